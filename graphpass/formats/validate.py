@@ -1,0 +1,45 @@
+"""The structural checks that passes rely on.
+
+ONNX's own checker is stricter than onnxruntime, and rejects published models that run.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from graphpass.errors import InputError
+from graphpass.graph.walk import defined_values, nested_graphs, operands, root_graphs
+
+
+def validate(model: ir.Model) -> None:
+    for root in root_graphs(model):
+        graphs = list(nested_graphs(root))
+        defined = {value for graph in graphs for value in defined_values(graph)}
+        for graph in graphs:
+            for value in (*(v for node in graph for v in operands(node)), *graph.outputs):
+                if value not in defined:
+                    raise InputError(f"malformed model: {value.name!r} is read but never defined")
+            for node in graph:
+                if node.domain == "":
+                    _check_signature(node, root.opset_imports.get("", 0))
+
+
+def _check_signature(node: ir.Node, opset: int) -> None:
+    if not onnx.defs.has(node.op_type, opset):
+        return
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    label = f"malformed model: the {node.op_type} node {node.name or ''!r}"
+    required = node.inputs[: schema.min_input]
+    if len(required) < schema.min_input or any(value is None for value in required):
+        raise InputError(f"{label} lacks an input")
+    if len(node.inputs) > schema.max_input:
+        raise InputError(f"{label} has too many inputs")
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise InputError(f"{label} has the wrong number of outputs")
+    for name, formal in schema.attributes.items():
+        given = node.attributes.get(name)
+        if given is None and formal.required:
+            raise InputError(f"{label} lacks the attribute {name!r}")
+        if given is not None and not given.is_ref() and given.type != int(formal.type):
+            raise InputError(f"{label} has the wrong type for its attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Helpers over onnx-ir: walking, building, editing and partitioning graphs."""

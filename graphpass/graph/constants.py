@@ -1,0 +1,49 @@
+"""Values that are known before the model runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_CONSTANT_DTYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor that `value` always holds. Its data is not read."""
+    if value is None:
+        return None
+    producer = value.producer()
+    if producer is None:
+        # An initializer that is also an input is a default, which the caller may override.
+        return None if value.is_graph_input() else value.const_value
+    if producer.op_type != "Constant" or producer.domain != "":
+        return None
+    for name, attribute in producer.attributes.items():
+        if attribute.is_ref():
+            return None
+        if name == "value":
+            return attribute.as_tensor()
+        if name in _CONSTANT_DTYPES:
+            return ir.Tensor(np.array(attribute.value, _CONSTANT_DTYPES[name]))
+    return None
+
+
+def constant_array(value: ir.Value | None) -> Array | None:
+    tensor = constant_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def constant_scalar(value: ir.Value | None) -> Array | None:
+    """The constant's array, if it has exactly one element. Its rank may be above 0."""
+    tensor = constant_tensor(value)
+    return tensor.numpy() if tensor is not None and tensor.size == 1 else None

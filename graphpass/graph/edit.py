@@ -1,0 +1,66 @@
+"""Edits that keep a graph valid and its interface unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import nested_graphs, subgraphs
+
+
+def can_bypass(old: ir.Value, new: ir.Value) -> bool:
+    """Whether `new` can stand in for `old` without an Identity between them."""
+    if not old.is_graph_output():
+        return True
+    producer = new.producer()
+    return producer is not None and producer.graph is old.graph and not new.is_graph_output()
+
+
+def replace_value(scope: Scope, old: ir.Value, new: ir.Value) -> None:
+    """Make every reader of `old` read `new`. A graph output keeps its name and declared type."""
+    if not old.is_graph_output():
+        old.replace_all_uses_with(new)
+        return
+    if not can_bypass(old, new):
+        # Inner readers need not wait for the Identity, which goes last.
+        for user, index in old.uses():
+            user.replace_input_with(index, new)
+        new = Builder(scope).op("Identity", new)
+    take_name(scope, old, new)
+    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def take_name(scope: Scope, old: ir.Value, new: ir.Value) -> None:
+    name = old.name
+    old.name = scope.names.fresh("replaced")
+    new.name = name
+
+
+def replace_node(scope: Scope, node: ir.Node, results: Iterable[ir.Value]) -> None:
+    """Remove `node` in favour of new values, which take the names of its outputs."""
+    for old, new in zip(node.outputs, results, strict=False):
+        if old.name and not old.is_graph_output():
+            take_name(scope, old, new)
+        replace_value(scope, old, new)
+    remove_nodes(scope.graph, [node])
+
+
+def remove_nodes(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
+    """Remove nodes whose results no other node reads, and release what they read."""
+    nodes = list(nodes)
+    for node in nodes:
+        for body in subgraphs(node):
+            for inner in (n for nested in nested_graphs(body) for n in nested):
+                _detach(inner)
+        _detach(node)
+    graph.remove(nodes)
+
+
+def _detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)

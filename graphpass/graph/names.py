@@ -1,0 +1,45 @@
+"""Names for new values and nodes.
+
+ONNX links values by name across nested graphs, and onnx-ir keeps names unique only within one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from graphpass.graph.walk import defined_values, nested_graphs, root_graphs
+
+
+class Names:
+    """Hands out names that occur nowhere else in a model."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._taken: set[str | None] = set()
+        self._issued: Counter[str] = Counter()
+        for root in root_graphs(model):
+            for graph in nested_graphs(root):
+                self._taken.update(value.name for value in defined_values(graph))
+                self._taken.update(node.name for node in graph)
+
+    def fresh(self, stem: str) -> str:
+        while True:
+            name = f"{stem}_{self._issued[stem]}"
+            self._issued[stem] += 1
+            if name not in self._taken:
+                self._taken.add(name)
+                return name
+
+
+def rename_duplicates(model: ir.Model) -> None:
+    """Rename inner values that share a name, so that moving a node never captures one."""
+    names = Names(model)
+    for root in root_graphs(model):
+        seen: set[str] = set()
+        for graph in nested_graphs(root):
+            for value in defined_values(graph):
+                if value.name in seen:
+                    value.name = names.fresh(value.name)
+                if value.name:
+                    seen.add(value.name)

@@ -1,0 +1,83 @@
+"""Moving a region of a graph into a model-local function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_array
+from graphpass.graph.edit import remove_nodes, replace_value, take_name
+from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
+
+_FUNCTIONS_IR_VERSION = 8
+
+
+def outline(
+    model: ir.Model,
+    scope: Scope,
+    region: Sequence[ir.Node],
+    embeds: Callable[[ir.Node, int], bool],
+) -> ir.Node:
+    """Replace `region`, given in order, with a call to a new function, and return the call.
+
+    `embeds(node, index)` says which constant inputs are copied into the body.
+    The call takes the place of the last node, so the caller must sort the graph afterwards.
+    """
+    body = ir.Graph([], [], nodes=[], opset_imports={"": scope.opset})
+    name = scope.names.fresh("group")
+    while (GROUP_DOMAIN, name, "") in model.functions:
+        name = scope.names.fresh("group")
+    function = ir.Function(GROUP_DOMAIN, name, graph=body, attributes=[])
+    builder = Builder(function_scope(function, scope.names))
+
+    inner: dict[ir.Value, ir.Value] = {}
+    embedded: dict[ir.Value, ir.Value] = {}
+    arguments: list[ir.Value] = []
+
+    def read(node: ir.Node, index: int) -> ir.Value | None:
+        value = node.inputs[index]
+        if value is None:
+            return None
+        if embeds(node, index):
+            if value not in embedded:
+                array = constant_array(value)
+                assert array is not None
+                embedded[value] = builder.constant(array)
+            return embedded[value]
+        if value not in inner:
+            inner[value] = ir.Value(name=f"in{len(arguments)}")
+            body.inputs.append(inner[value])
+            arguments.append(value)
+        return inner[value]
+
+    for node in region:
+        copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
+
+    results = escaping_values(region)
+    body.outputs.extend(inner[value] for value in results)
+    model.functions[function.identifier()] = function
+    model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
+    model.opset_imports[GROUP_DOMAIN] = scope.opset_imports[GROUP_DOMAIN] = 1
+
+    call = ir.Node(GROUP_DOMAIN, name, arguments, num_outputs=len(results))
+    Builder(scope, before=region[-1]).insert(call)
+    for old, new in zip(results, call.outputs, strict=True):
+        if not old.is_graph_output():
+            take_name(scope, old, new)
+        replace_value(scope, old, new)
+    remove_nodes(scope.graph, region)
+    return call
+
+
+def escaping_values(region: Sequence[ir.Node]) -> list[ir.Value]:
+    """The results of a region that something outside it reads."""
+    members = set(region)
+    return [
+        value
+        for node in region
+        for value in node.outputs
+        if value.is_graph_output() or any(use.node not in members for use in value.uses())
+    ]

@@ -1,0 +1,88 @@
+"""Traversal of nested graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The bodies and branches that a node holds directly."""
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            found.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def nested_graphs(root: ir.Graph) -> Iterator[ir.Graph]:
+    """Yield `root` and every graph inside it, outermost first.
+
+    A graph's children are looked up after it is yielded, so the caller may edit it.
+    """
+    pending = [root]
+    while pending:
+        graph = pending.pop()
+        yield graph
+        pending.extend(reversed([child for node in graph for child in subgraphs(node)]))
+
+
+def root_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for root in root_graphs(model):
+        for graph in nested_graphs(root):
+            yield from graph
+
+
+def defined_values(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs, initializers and node outputs of one graph."""
+    outputs = (output for node in graph for output in node.outputs)
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]))
+
+
+def dependencies(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the outer values that its subgraphs read."""
+    values = [value for value in node.inputs if value is not None]
+    for body in subgraphs(node):
+        graphs = list(nested_graphs(body))
+        local = {value for graph in graphs for value in defined_values(graph)}
+        reads = (value for graph in graphs for inner in graph for value in inner.inputs)
+        values.extend(value for value in reads if value is not None and value not in local)
+    return values
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def sole_user(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if it is read once and only in its own graph."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, less the omitted optional ones."""
+    return [value for value in node.inputs if value is not None]
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the op requires."""
+    value = node.inputs[index]
+    assert value is not None, f"{node.op_type} lacks input {index}"
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None

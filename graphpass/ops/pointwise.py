@@ -1,0 +1,26 @@
+"""The ops that compute each output element from the input elements at the same position."""
+
+UNARY = frozenset(
+    """
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
+    HardSigmoid HardSwish Identity LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    """.split()  # noqa: SIM905
+)
+"""One input, whose type and shape the result has."""
+
+ARITHMETIC = frozenset(
+    """
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub
+    Sum Xor
+    """.split()  # noqa: SIM905
+)
+"""Inputs are broadcast; the result has the type of the first."""
+
+PREDICATES = frozenset(
+    {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
+)
+"""Inputs are broadcast; the result is bool."""
+
+BROADCASTING_SINCE = 7
+"""Older opsets broadcast by an `axis` attribute, not by numpy's rule."""

@@ -1,0 +1,43 @@
+"""Which nodes may be merged, precomputed or dropped."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_scalar
+from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.walk import nested_graphs, optional_operand, subgraphs
+from graphpass.ops.standard import standard_op
+
+_RANDOM_OPS = frozenset(
+    {
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    }
+)
+
+_EFFECT_FREE_DOMAINS = frozenset({"", "ai.onnx.ml", GROUP_DOMAIN})
+
+
+def is_random(node: ir.Node) -> bool:
+    if node.domain != "":
+        return False
+    if node.op_type == "Dropout" and (training := optional_operand(node, 2)) is not None:
+        flag = constant_scalar(training)
+        return flag is None or bool(flag.item())
+    return node.op_type in _RANDOM_OPS
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether the node's results depend on its inputs and attributes alone."""
+    return standard_op(node) is not None and not is_random(node) and not subgraphs(node)
+
+
+def is_removable(node: ir.Node) -> bool:
+    """Whether the node can go when nothing reads it. An unknown op may have side effects."""
+    inner = (n for body in subgraphs(node) for graph in nested_graphs(body) for n in graph)
+    return all(n.domain in _EFFECT_FREE_DOMAINS for n in (node, *inner))

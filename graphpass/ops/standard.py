@@ -1,0 +1,45 @@
+"""Recognizing ONNX's own operators and reading their parameters across opsets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_array
+from graphpass.graph.walk import optional_operand
+
+
+def standard_op(node: ir.Node | None) -> str | None:
+    """The node's op type, if it means what the ONNX specification says.
+
+    None for another domain, and for a node with an attribute that its function's caller supplies.
+    """
+    if node is None or node.domain != "":
+        return None
+    if any(attribute.is_ref() for attribute in node.attributes.values()):
+        return None
+    return node.op_type
+
+
+def produced_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    producer = None if value is None else value.producer()
+    return producer if standard_op(producer) == op_type else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def has_parameter(node: ir.Node, name: str, index: int) -> bool:
+    """Whether a parameter that later opsets turned into input `index` is given in either form."""
+    return name in node.attributes or optional_operand(node, index) is not None
+
+
+def constant_ints(node: ir.Node, name: str, index: int) -> list[int] | None:
+    """Such a parameter's value, or None if it is absent or computed at run time."""
+    if name in node.attributes:
+        return list(node.attributes[name].as_ints())
+    array = constant_array(optional_operand(node, index))
+    return None if array is None else [int(item) for item in array.flat]

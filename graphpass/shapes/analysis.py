@@ -1,0 +1,156 @@
+"""Facts about a model's values, derived on demand from its inputs and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
+from graphpass.ops.standard import standard_op
+from graphpass.shapes import compute_rules, control_rules, dims, layout_rules, pointwise_rules
+from graphpass.shapes.fact import (
+    MAX_CONTENTS,
+    TRACKED_DTYPES,
+    UNKNOWN,
+    Fact,
+    Site,
+    UndecidedError,
+    tensor_fact,
+)
+from graphpass.shapes.fallback import infer_with_onnx
+
+_RULES = {**pointwise_rules.RULES, **layout_rules.RULES, **compute_rules.RULES}
+
+
+class Facts:
+    """`facts[value]` is what holds of the value in every run that succeeds.
+
+    A fact outlives edits to the graph, because passes replace values and never redefine them.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._known: dict[ir.Value, Fact] = {}
+        self._calling: set[ir.Function] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Derive everything again, which may give more after the graph was simplified."""
+        self._known = {value: _declared(value) for value in self._model.graph.inputs}
+        for node in self._model.graph:
+            self._derive(node)
+
+    def __getitem__(self, value: ir.Value) -> Fact:
+        if value not in self._known:
+            self._derive_upstream(value)
+        return self._known[value]
+
+    def bind(self, function: ir.Function, call: ir.Node) -> None:
+        """Let the values in a function's body have the facts that they have in one call."""
+        self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in call.inputs])
+
+    def _derive_upstream(self, wanted: ir.Value) -> None:
+        pending = [wanted]
+        while pending:
+            value = pending[-1]
+            producer = value.producer()
+            if value in self._known:
+                pending.pop()
+            elif producer is None:
+                tensor = constant_tensor(value)
+                self._known[value] = UNKNOWN if tensor is None else tensor_fact(tensor)
+            elif missing := [v for v in dependencies(producer) if v not in self._known]:
+                pending.extend(missing)
+            else:
+                self._derive(producer)
+
+    def _derive(self, node: ir.Node) -> None:
+        inputs = [UNKNOWN if value is None else self[value] for value in node.inputs]
+        results = self._apply_rule(Site(node, inputs, self._model.opset_imports.get("", 0)))
+        for index, value in enumerate(node.outputs):
+            fact = _tidy(results[index]) if index < len(results) else UNKNOWN
+            if fact.dtype is None and node.domain != "" and isinstance(value.type, ir.TensorType):
+                # onnxruntime checks declared types when it loads a model, but not shapes.
+                fact = Fact(value.type.dtype, fact.shape)
+            self._known[value] = fact
+
+    def _apply_rule(self, site: Site) -> Sequence[Fact]:
+        node = site.node
+        op_type = standard_op(node)
+        if op_type is None:
+            return self._call(site)
+        if op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
+            return [tensor_fact(tensor)]
+        if op_type in control_rules.RULES:
+            try:
+                return control_rules.RULES[op_type](site, self._infer_body)
+            except UndecidedError:
+                for body in subgraphs(node):
+                    self._forget(body)
+                return []
+        if subgraphs(node):
+            return []
+        try:
+            results = _RULES[op_type](site) if op_type in _RULES else []
+        except UndecidedError:
+            results = []
+        results = [results] if isinstance(results, Fact) else list(results)
+        if len(results) < len(node.outputs):
+            results += infer_with_onnx(site)[len(results) :]
+        return results
+
+    def _call(self, site: Site) -> Sequence[Fact]:
+        function = self._model.functions.get(site.node.op_identifier())
+        if function is None or function in self._calling or site.node.domain == "":
+            return []
+        self._calling.add(function)
+        results = self._infer_body(function.graph, site.inputs)
+        self._calling.remove(function)
+        self._forget(function.graph)  # other calls have other facts
+        return results
+
+    def _infer_body(self, body: ir.Graph, inputs: Sequence[Fact]) -> list[Fact]:
+        self._forget(body)
+        self._known.update(zip(body.inputs, inputs, strict=False))
+        for node in body:
+            self._derive(node)
+        return [self[value] for value in body.outputs]
+
+    def _forget(self, body: ir.Graph) -> None:
+        for graph in nested_graphs(body):
+            for value in defined_values(graph):
+                self._known.pop(value, None)
+
+
+def _declared(value: ir.Value) -> Fact:
+    """onnxruntime enforces an input's type, rank and numeric dims, but not its dim names."""
+    if not isinstance(value.type, ir.TensorType):
+        return UNKNOWN
+    if value.shape is None:
+        return Fact(value.type.dtype)
+    shape = tuple(
+        dim
+        if isinstance(dim, int) and dim >= 0
+        else dims.symbol(None if isinstance(dim, int) else dim.value)
+        for dim in value.shape
+    )
+    return Fact(value.type.dtype, shape)
+
+
+def _tidy(fact: Fact) -> Fact:
+    """Drop what a rule carried along but no longer applies, or has grown too large to track."""
+    shape, contents = fact.shape, fact.contents
+    if shape is not None:
+        shape = tuple(
+            dims.symbol() if dims.is_unwieldy(dim) or (isinstance(dim, int) and dim < 0) else dim
+            for dim in shape
+        )
+    if contents is not None and (
+        fact.dtype not in TRACKED_DTYPES
+        or shape not in ((len(contents),), *([()] if len(contents) == 1 else []))
+        or len(contents) > MAX_CONTENTS
+    ):
+        contents = None
+    return Fact(fact.dtype, shape, contents)

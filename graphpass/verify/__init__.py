@@ -1,0 +1,1 @@
+"""Checking a model's numerics against the original's."""
