@@ -41,5 +41,5 @@ def _check_signature(node: ir.Node, opset: int) -> None:
         given = node.attributes.get(name)
         if given is None and formal.required:
             raise InputError(f"{label} lacks the attribute {name!r}")
-        if given is not None and not given.is_ref() and given.type != int(formal.type):
+        if given is not None and not given.is_ref() and given.type != formal.type.value:
             raise InputError(f"{label} has the wrong type for its attribute {name!r}")

@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from graphpass.graph.walk import dependencies
+
 Array = NDArray[Any]
 
 _CONSTANT_DTYPES = {
@@ -47,3 +49,13 @@ def constant_scalar(value: ir.Value | None) -> Array | None:
     """The constant's array, if it has exactly one element. Its rank may be above 0."""
     tensor = constant_tensor(value)
     return tensor.numpy() if tensor is not None and tensor.size == 1 else None
+
+
+def constant_derived(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes of a sorted graph that read only constants, directly or through each other."""
+    found: set[ir.Node] = set()
+    for node in graph:
+        values = dependencies(node)
+        if values and all(v.producer() in found or constant_tensor(v) is not None for v in values):
+            found.add(node)
+    return found

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.constants import constant_array
+from graphpass.graph.constants import Array
 from graphpass.graph.edit import remove_nodes, replace_value, take_name
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
 
@@ -18,11 +18,11 @@ def outline(
     model: ir.Model,
     scope: Scope,
     region: Sequence[ir.Node],
-    embeds: Callable[[ir.Node, int], bool],
+    embedded: Mapping[tuple[ir.Node, int], Array | None],
 ) -> ir.Node:
     """Replace `region`, given in order, with a call to a new function, and return the call.
 
-    `embeds(node, index)` says which constant inputs are copied into the body.
+    `embedded[node, index]` is the constant that replaces an input in the body, if any does.
     The call takes the place of the last node, so the caller must sort the graph afterwards.
     """
     body = ir.Graph([], [], nodes=[], opset_imports={"": scope.opset})
@@ -33,19 +33,14 @@ def outline(
     builder = Builder(function_scope(function, scope.names))
 
     inner: dict[ir.Value, ir.Value] = {}
-    embedded: dict[ir.Value, ir.Value] = {}
     arguments: list[ir.Value] = []
 
     def read(node: ir.Node, index: int) -> ir.Value | None:
         value = node.inputs[index]
         if value is None:
             return None
-        if embeds(node, index):
-            if value not in embedded:
-                array = constant_array(value)
-                assert array is not None
-                embedded[value] = builder.constant(array)
-            return embedded[value]
+        if (array := embedded.get((node, index))) is not None:
+            return builder.constant(array)
         if value not in inner:
             inner[value] = ir.Value(name=f"in{len(arguments)}")
             body.inputs.append(inner[value])

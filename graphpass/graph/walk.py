@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
@@ -86,3 +86,15 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def users(value: ir.Value) -> list[ir.Node]:
+    return [use.node for use in value.uses()]
+
+
+def is_read_only_by(node: ir.Node, readers: Container[ir.Node]) -> bool:
+    """Whether no result of `node` goes anywhere but to `readers`."""
+    return all(
+        not value.is_graph_output() and all(user in readers for user in users(value))
+        for value in node.outputs
+    )

@@ -1,1 +1,1 @@
-"""From a fusion group to machine code: loop IR, C emitter, build and cache."""
+"""From a fusion group to a loop, from the loop to C, and from C to a custom-op library."""

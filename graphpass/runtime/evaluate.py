@@ -10,6 +10,14 @@ import onnx_ir as ir
 from graphpass.graph.constants import Array
 from graphpass.runtime.sessions import Session
 
+EXCHANGEABLE_DTYPES = frozenset(
+    ir.DataType[name]
+    for name in """
+    BOOL DOUBLE FLOAT FLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64
+    """.split()  # noqa: SIM905
+)
+"""The numeric types that onnxruntime takes from numpy and gives back."""
+
 _IR_VERSION = 10
 
 

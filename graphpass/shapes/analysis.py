@@ -47,9 +47,14 @@ class Facts:
             self._derive_upstream(value)
         return self._known[value]
 
-    def bind(self, function: ir.Function, call: ir.Node) -> None:
-        """Let the values in a function's body have the facts that they have in one call."""
-        self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in call.inputs])
+    def shapes_in(
+        self, function: ir.Function, arguments: Sequence[ir.Value | None]
+    ) -> dict[ir.Value, dims.Shape | None]:
+        """The shapes of the values in a function's body, in a call with these arguments."""
+        self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in arguments])
+        shapes = {value: self[value].shape for value in defined_values(function.graph)}
+        self._forget(function.graph)
+        return shapes
 
     def _derive_upstream(self, wanted: ir.Value) -> None:
         pending = [wanted]

@@ -66,13 +66,11 @@ def _stacked(fact: Fact) -> Fact:
 
 def _loop(site: Site, infer: InferBody) -> list[Fact]:
     body = site.attribute("body")
-    require(len(body.inputs) == len(site.inputs))
-    # onnxruntime feeds these two with the rank that the body declares.
-    counters = [
-        Fact(dtype, () if value.shape is not None and len(value.shape) == 0 else None)
-        for dtype, value in zip((ir.DataType.INT64, ir.DataType.BOOL), body.inputs, strict=False)
-    ]
-    counters[1:] = [Fact(ir.DataType.BOOL)]
+    require(len(body.inputs) == len(site.inputs) >= 2)
+    # onnxruntime feeds the iteration number with the rank that the body declares.
+    declared = body.inputs[0].shape
+    is_scalar = declared is not None and len(declared) == 0
+    counters = [Fact(ir.DataType.INT64, () if is_scalar else None), Fact(ir.DataType.BOOL)]
     carried, scanned = _carry(site.inputs[2:], lambda facts: infer(body, [*counters, *facts])[1:])
     return [*carried, *map(_stacked, scanned)]
 

@@ -46,10 +46,10 @@ def infer_with_onnx(site: Site) -> list[Fact]:
 
 
 def _type_proto(fact: Fact, labels: dict[Dim, str]) -> onnx.TypeProto:
-    shape = fact.shape and [
-        dim if isinstance(dim, int) else labels.setdefault(dim, f"d{len(labels)}")
-        for dim in fact.shape
-    ]
+    def label(dim: Dim) -> int | str:
+        return dim if isinstance(dim, int) else labels.setdefault(dim, f"d{len(labels)}")
+
+    shape = None if fact.shape is None else [label(dim) for dim in fact.shape]
     return onnx.helper.make_tensor_type_proto(int(fact.dtype or 0), shape)
 
 

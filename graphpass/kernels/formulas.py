@@ -1,0 +1,158 @@
+"""Each pointwise ONNX op in terms of primitives, with onnxruntime's NaN, Inf and signed zero."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.kernels.loop import Scalar
+from graphpass.kernels.terms import Term, UnsupportedError, select
+from graphpass.ops.standard import attribute, standard_op
+
+_SCALARS = {
+    ir.DataType.FLOAT: Scalar.F32,
+    ir.DataType.INT32: Scalar.I32,
+    ir.DataType.INT64: Scalar.I64,
+    ir.DataType.UINT8: Scalar.U8,
+    ir.DataType.BOOL: Scalar.BOOL,
+}
+
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+
+Formula = Callable[..., Term]
+"""Takes the node, for its attributes, and then a term for each input."""
+
+
+def scalar_type(dtype: ir.DataType | None) -> Scalar:
+    if dtype is None or dtype not in _SCALARS:
+        raise UnsupportedError(f"the type {dtype}")
+    return _SCALARS[dtype]
+
+
+def compute(node: ir.Node, operands: Sequence[Term | None]) -> Term:
+    formula = FORMULAS.get(standard_op(node) or "")
+    if formula is None:
+        raise UnsupportedError(f"the op {node.op_type}")
+    result = formula(node, *operands)
+    if result.dtype == Scalar.U8:
+        raise UnsupportedError("uint8, other than as the source of a Cast")
+    return result
+
+
+def _primitive(name: str) -> Formula:
+    return lambda node, first, *rest: first.apply(name, *rest)
+
+
+def _variadic(name: str) -> Formula:
+    return lambda node, *terms: functools.reduce(lambda a, b: a.apply(name, b), terms)
+
+
+def _clamp(x: Term, low: Term | float, high: Term | float) -> Term:
+    x = select(x < low, x.like(low), x)
+    return select(x > high, x.like(high), x)
+
+
+def _clip(node: ir.Node, x: Term, low: Term | None = None, high: Term | None = None) -> Term:
+    if x.dtype != Scalar.F32:
+        x = x if low is None else x.apply("max", low)
+        return x if high is None else x.apply("min", high)
+    # An absent bound is the largest float, so an infinity does not pass it.
+    return _clamp(
+        x, low or attribute(node, "min", -_FLOAT_MAX), high or attribute(node, "max", _FLOAT_MAX)
+    )
+
+
+def _pow(node: ir.Node, x: Term, exponent: Term) -> Term:
+    if x.dtype == Scalar.F32 and exponent.is_immediate(2):
+        return x * x
+    if x.dtype == Scalar.F32 and exponent.is_immediate(3):
+        return x * x * x
+    return x.apply("pow", exponent)
+
+
+def _gelu(node: ir.Node, x: Term) -> Term:
+    if attribute(node, "approximate", "none") == "tanh":
+        curve = ((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).apply("tanh")
+    else:
+        curve = (x * math.sqrt(0.5)).apply("erf")
+    return x * 0.5 * (curve + 1)
+
+
+def _softplus(node: ir.Node, x: Term) -> Term:
+    return x.apply("max", 0) + (-x.apply("abs")).apply("exp").apply("log1p")
+
+
+def _elu(node: ir.Node, x: Term) -> Term:
+    return select(x >= 0, x, x.apply("expm1") * attribute(node, "alpha", 1.0))
+
+
+def _selu(node: ir.Node, x: Term) -> Term:
+    alpha: float = attribute(node, "alpha", 1.6732632423543772)
+    gamma: float = attribute(node, "gamma", 1.0507009873554805)
+    return select(x > 0, x, x.apply("expm1") * alpha + 0) * gamma
+
+
+def _celu(node: ir.Node, x: Term) -> Term:
+    alpha: float = attribute(node, "alpha", 1.0)
+    return x.apply("max", 0) + ((x / alpha).apply("expm1") * alpha).apply("min", 0) + 0
+
+
+def _sign(node: ir.Node, x: Term) -> Term:
+    return select(x > 0, x.like(1), select(x < 0, x.like(-1), x + 0))
+
+
+def _is_inf(node: ir.Node, x: Term) -> Term:
+    if x.dtype != Scalar.F32:
+        raise UnsupportedError(f"IsInf of {x.dtype}")
+    # Nothing equals a NaN.
+    above = x.equals(math.inf if attribute(node, "detect_positive", 1) else math.nan)
+    below = x.equals(-math.inf if attribute(node, "detect_negative", 1) else math.nan)
+    return above.apply("or", below)
+
+
+def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
+    return _clamp(x * alpha + beta, 0, 1)
+
+
+_SAME_NAME = "Abs Add And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin Sqrt Sub"
+
+FORMULAS: dict[str, Formula] = {
+    **{name: _primitive(name.lower()) for name in [*_SAME_NAME.split(), "Tanh", "Xor"]},
+    "Cast": lambda node, x: x.to(scalar_type(ir.DataType(attribute(node, "to")))),
+    "Celu": _celu,
+    "Clip": _clip,
+    "Elu": _elu,
+    "Equal": lambda node, a, b: a.equals(b),
+    "Gelu": _gelu,
+    "Greater": lambda node, a, b: a > b,
+    "GreaterOrEqual": lambda node, a, b: a >= b,
+    "HardSigmoid": lambda node, x: _hard_sigmoid(
+        x, attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+    ),
+    "HardSwish": lambda node, x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "IsInf": _is_inf,
+    "IsNaN": lambda node, x: x.equals(x).apply("not"),
+    "LeakyRelu": lambda node, x: select(x >= 0, x, x * attribute(node, "alpha", 0.01)),
+    "Less": lambda node, a, b: a < b,
+    "LessOrEqual": lambda node, a, b: a <= b,
+    "Max": _variadic("max"),
+    "Mean": lambda node, *terms: _variadic("add")(node, *terms) / len(terms),
+    "Min": _variadic("min"),
+    "Mish": lambda node, x: x * _softplus(node, x).apply("tanh"),
+    "PRelu": lambda node, x, slope: select(x > 0, x, x * slope),
+    "Pow": _pow,
+    "Reciprocal": lambda node, x: x.like(1) / x,
+    "Relu": lambda node, x: select(x < 0, x.like(0), x),
+    "Selu": _selu,
+    "Sign": _sign,
+    "Softplus": _softplus,
+    "Softsign": lambda node, x: x / (x.apply("abs") + 1),
+    "Sum": _variadic("add"),
+    "Swish": lambda node, x: x * (x * attribute(node, "alpha", 1.0)).apply("sigmoid"),
+    "ThresholdedRelu": lambda node, x: select(x > attribute(node, "alpha", 1.0), x, 0),
+    "Where": lambda node, condition, a, b: select(condition, a, b),
+}

@@ -1,0 +1,103 @@
+/* What generated code calls: gp_<primitive>_<type of its last operand>. */
+#pragma once
+
+#include <string.h>
+
+#include "kernel.h"
+#include "transcendental.h"
+
+/* The last vector overlaps the one before it. That is safe because no output aliases an input. */
+#define GP_FOR_EACH_VECTOR(i, count)                             \
+  for (int64_t next = 0, last = (count) - GP_LANES, i = 0;       \
+       next < (count); next += GP_LANES, i = next < last ? next : last)
+
+#define GP_CONVERT(x, type) __builtin_convertvector(x, gp_##type)
+#define GP_UNARY(name, type, result, expression) \
+  GP_INLINE gp_##result gp_##name##_##type(gp_##type x) { return expression; }
+#define GP_BINARY(name, type, result, expression) \
+  GP_INLINE gp_##result gp_##name##_##type(gp_##type a, gp_##type b) { return expression; }
+
+#define GP_MEMORY(type, item)                                                  \
+  GP_INLINE gp_##type gp_load_##type(gp_stream stream, int64_t i) {            \
+    gp_##type x;                                                               \
+    memcpy(&x, (const item *)stream.data + (i & stream.mask), sizeof x);       \
+    return x;                                                                  \
+  }                                                                            \
+  GP_INLINE void gp_store_##type(gp_stream stream, int64_t i, gp_##type x) {   \
+    memcpy((item *)stream.data + (i & stream.mask), &x, sizeof x);             \
+  }
+
+GP_MEMORY(f32, float)
+GP_MEMORY(i32, int32_t)
+GP_MEMORY(i64, int64_t)
+GP_MEMORY(u8, uint8_t)
+
+/* gcc widens a vector of bytes one lane at a time, but vectorizes this loop. */
+GP_INLINE gp_i32 gp_to_i32_u8(gp_u8 x) {
+  gp_i32 wide;
+  GP_EACH_LANE(i) wide[i] = x[i];
+  return wide;
+}
+
+GP_INLINE gp_bool gp_load_bool(gp_stream stream, int64_t i) {
+  return gp_to_i32_u8(gp_load_u8(stream, i)) != 0;
+}
+
+GP_INLINE void gp_store_bool(gp_stream stream, int64_t i, gp_bool x) {
+  gp_store_u8(stream, i, GP_CONVERT(x & 1, u8));
+}
+
+GP_INLINE gp_i32 gp_bits_i32(uint32_t bits) { return (gp_i32){0} + (int32_t)bits; }
+GP_INLINE gp_i64 gp_bits_i64(uint64_t bits) { return (gp_i64){0} + (int64_t)bits; }
+GP_INLINE gp_u8 gp_bits_u8(uint8_t bits) { return (gp_u8){0} + bits; }
+GP_INLINE gp_f32 gp_bits_f32(uint32_t bits) { return (gp_f32)gp_bits_i32(bits); }
+GP_INLINE gp_bool gp_bits_bool(uint32_t bits) { return gp_bits_i32(bits) != 0; }
+
+#define GP_SELECT(type)                                                           \
+  GP_INLINE gp_##type gp_select_##type(gp_bool test, gp_##type a, gp_##type b) {  \
+    return (GP_CONVERT(test, type) & a) | (~GP_CONVERT(test, type) & b);          \
+  }
+
+GP_SELECT(i32)
+GP_SELECT(i64)
+GP_SELECT(bool)
+
+/* A NaN on either side of min or max is the result. */
+#define GP_ARITHMETIC(type)                                                                    \
+  GP_BINARY(add, type, type, a + b)                                                            \
+  GP_BINARY(sub, type, type, a - b)                                                            \
+  GP_BINARY(mul, type, type, a * b)                                                            \
+  GP_BINARY(lt, type, bool, GP_CONVERT(a < b, bool))                                           \
+  GP_BINARY(le, type, bool, GP_CONVERT(a <= b, bool))                                          \
+  GP_BINARY(eq, type, bool, GP_CONVERT(a == b, bool))                                          \
+  GP_BINARY(min, type, type, gp_select_##type(gp_lt_##type(b, a) | ~gp_eq_##type(b, b), b, a)) \
+  GP_BINARY(max, type, type, gp_select_##type(gp_lt_##type(a, b) | ~gp_eq_##type(b, b), b, a)) \
+  GP_UNARY(neg, type, type, -x)                                                                \
+  GP_UNARY(to_bool, type, bool, GP_CONVERT(x != 0, bool))
+
+GP_ARITHMETIC(f32)
+GP_ARITHMETIC(i32)
+GP_ARITHMETIC(i64)
+
+GP_BINARY(div, f32, f32, a / b)
+GP_UNARY(abs, i32, i32, gp_max_i32(x, -x))
+GP_UNARY(abs, i64, i64, gp_max_i64(x, -x))
+
+GP_BINARY(and, bool, bool, a & b)
+GP_BINARY(or, bool, bool, a | b)
+GP_BINARY(xor, bool, bool, a ^ b)
+GP_BINARY(eq, bool, bool, a == b)
+GP_UNARY(not, bool, bool, ~x)
+
+GP_UNARY(to_i32, f32, i32, GP_CONVERT(x, i32))
+GP_UNARY(to_i64, f32, i64, GP_CONVERT(x, i64))
+GP_UNARY(to_f32, i32, f32, GP_CONVERT(x, f32))
+GP_UNARY(to_i64, i32, i64, GP_CONVERT(x, i64))
+GP_UNARY(to_f32, i64, f32, GP_CONVERT(x, f32))
+GP_UNARY(to_i32, i64, i32, GP_CONVERT(x, i32))
+GP_UNARY(to_f32, bool, f32, GP_CONVERT(x & 1, f32))
+GP_UNARY(to_i32, bool, i32, x & 1)
+GP_UNARY(to_i64, bool, i64, GP_CONVERT(x & 1, i64))
+GP_UNARY(to_f32, u8, f32, gp_to_f32_i32(gp_to_i32_u8(x)))
+GP_UNARY(to_i64, u8, i64, gp_to_i64_i32(gp_to_i32_u8(x)))
+GP_UNARY(to_bool, u8, bool, gp_to_i32_u8(x) != 0)

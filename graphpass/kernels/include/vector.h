@@ -1,0 +1,89 @@
+/* Vector types, and the few operations on them that C has no operator for. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#define GP_LANES 16
+#define GP_X86(operation) _mm512_##operation##_ps
+#elif defined(__AVX2__)
+#define GP_LANES 8
+#define GP_X86(operation) _mm256_##operation##_ps
+#else
+#define GP_LANES 4
+#endif
+
+#if defined(GP_X86)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define GP_INLINE static inline __attribute__((always_inline))
+#define GP_VECTOR(item) item __attribute__((vector_size(GP_LANES * sizeof(item))))
+#define GP_EACH_LANE(lane) for (int lane = 0; lane < GP_LANES; lane++)
+
+typedef GP_VECTOR(float) gp_f32;
+typedef GP_VECTOR(int32_t) gp_i32;
+typedef GP_VECTOR(int64_t) gp_i64;
+typedef GP_VECTOR(uint8_t) gp_u8;
+typedef gp_i32 gp_bool; /* a mask: 0 or -1 */
+
+/* Subtracting zero keeps a -0.0, which adding it would not. */
+GP_INLINE gp_f32 gp_splat(float x) { return x - (gp_f32){0}; }
+
+GP_INLINE gp_f32 gp_select_f32(gp_bool test, gp_f32 a, gp_f32 b) {
+  return (gp_f32)((test & (gp_i32)a) | (~test & (gp_i32)b));
+}
+
+GP_INLINE gp_f32 gp_abs_f32(gp_f32 x) { return (gp_f32)((gp_i32)x & INT32_MAX); }
+
+/* Flips the sign of x in the lanes where the sign bit of `signs` is set. */
+GP_INLINE gp_f32 gp_flip_sign(gp_f32 x, gp_i32 signs) {
+  return (gp_f32)((gp_i32)x ^ (signs & INT32_MIN));
+}
+
+#if defined(GP_X86)
+
+#define GP_HAS_FMA 1
+#if GP_LANES == 16
+#define GP_X86_ROUND(x, mode) _mm512_roundscale_ps(x, mode | _MM_FROUND_NO_EXC)
+GP_INLINE int gp_any(gp_bool test) { return _mm512_movepi32_mask((__m512i)test); }
+#else
+#define GP_X86_ROUND(x, mode) _mm256_round_ps(x, mode | _MM_FROUND_NO_EXC)
+GP_INLINE int gp_any(gp_bool test) { return _mm256_movemask_ps((__m256)test); }
+#endif
+GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return GP_X86(fmadd)(a, b, c); }
+GP_INLINE gp_f32 gp_sqrt_f32(gp_f32 x) { return GP_X86(sqrt)(x); }
+GP_INLINE gp_f32 gp_floor_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_NEG_INF); }
+GP_INLINE gp_f32 gp_ceil_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_POS_INF); }
+GP_INLINE gp_f32 gp_round_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_NEAREST_INT); }
+/* These two leave a NaN in x as it is. */
+GP_INLINE gp_f32 gp_at_most(gp_f32 x, float limit) { return GP_X86(min)(gp_splat(limit), x); }
+GP_INLINE gp_f32 gp_at_least(gp_f32 x, float limit) { return GP_X86(max)(gp_splat(limit), x); }
+
+#else
+
+#define GP_BY_LANE(name, function) \
+  GP_INLINE gp_f32 name(gp_f32 x) { GP_EACH_LANE(i) x[i] = function(x[i]); return x; }
+GP_BY_LANE(gp_sqrt_f32, sqrtf)
+GP_BY_LANE(gp_floor_f32, floorf)
+GP_BY_LANE(gp_ceil_f32, ceilf)
+GP_BY_LANE(gp_round_f32, rintf)
+GP_INLINE int gp_any(gp_bool test) { return test[0] | test[1] | test[2] | test[3]; }
+GP_INLINE gp_f32 gp_at_most(gp_f32 x, float limit) {
+  return gp_select_f32(x > limit, gp_splat(limit), x);
+}
+GP_INLINE gp_f32 gp_at_least(gp_f32 x, float limit) {
+  return gp_select_f32(x < limit, gp_splat(limit), x);
+}
+#if defined(__aarch64__)
+#define GP_HAS_FMA 1
+GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return vfmaq_f32(c, a, b); }
+#else
+#define GP_HAS_FMA 0
+GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return a * b + c; }
+#endif
+
+#endif

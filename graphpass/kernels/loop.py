@@ -1,0 +1,93 @@
+"""The loop IR: what a kernel reads, computes for each element, and writes.
+
+A kernel holds no sizes. It derives every shape from those of its inputs, each time it runs.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from dataclasses import dataclass
+from typing import TypeAlias
+
+MAX_RANK = 12
+
+
+class Scalar(enum.StrEnum):
+    F32 = "f32"
+    I32 = "i32"
+    I64 = "i64"
+    U8 = "u8"
+    BOOL = "bool"
+
+
+class Division(enum.StrEnum):
+    """How a Split sizes its pieces."""
+
+    GIVEN = "given"
+    EQUAL = "equal"
+    LAST_SHORTER = "last_shorter"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One piece of the tensor that some inputs broadcast to."""
+
+    source: tuple[int, ...]
+    axis: int
+    division: Division
+    sizes: tuple[int, ...]
+    """One for each piece. They count only if the division is GIVEN."""
+    index: int
+
+
+@dataclass(frozen=True)
+class Load:
+    dtype: Scalar
+    input: int
+    piece: Piece | None = None
+
+
+@dataclass(frozen=True)
+class Immediate:
+    dtype: Scalar
+    bits: int
+    """The bit pattern, which tells -0.0 from 0.0 and makes a NaN equal to itself."""
+
+
+@dataclass(frozen=True)
+class Apply:
+    dtype: Scalar
+    primitive: str
+    operands: tuple[int, ...]
+
+
+Instruction: TypeAlias = Load | Immediate | Apply
+"""An instruction's position in its kernel is the register that holds its result."""
+
+
+@dataclass(frozen=True)
+class Store:
+    register: int
+    loads: tuple[int, ...]
+    """The registers of the loads whose shapes broadcast to the shape that is stored."""
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: Scalar
+    stores: tuple[Store, ...]
+    axis: int = 0
+    """The axis along which several stores are concatenated."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    inputs: tuple[Scalar, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def name(self) -> str:
+        """A hash of the meaning, so a library built for another model is never wrong for this."""
+        return f"fused_{hashlib.sha256(repr(self).encode()).hexdigest()[:20]}"

@@ -1,0 +1,112 @@
+"""Turning the explicit form of a fusion group into a loop.
+
+An Expand becomes a stride of 0 and a Split an offset, so neither leaves an instruction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_array
+from graphpass.graph.walk import is_used, operand, operands
+from graphpass.kernels.formulas import compute, scalar_type
+from graphpass.kernels.loop import Division, Kernel, Load, Output, Piece, Store
+from graphpass.kernels.terms import Tape, Term, UnsupportedError
+from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """A tensor: its element, and the loads whose shapes broadcast to its shape."""
+
+    element: Term | Load
+    extent: frozenset[Load]
+
+
+def lower_group(body: ir.Graph, input_types: Sequence[ir.DataType | None]) -> Kernel:
+    """Raises `UnsupportedError` for a body that is not in explicit form."""
+    lowering = _Lowering(body, input_types)
+    for node in body:
+        lowering.add(node)
+    outputs = tuple(lowering.output(value) for value in body.outputs)
+    return Kernel(lowering.input_types, lowering.tape.instructions, outputs)
+
+
+class _Lowering:
+    def __init__(self, body: ir.Graph, input_types: Sequence[ir.DataType | None]) -> None:
+        self.tape = Tape()
+        self.input_types = tuple(map(scalar_type, input_types))
+        self._tensors: dict[ir.Value, _Mapped] = {}
+        for index, value in enumerate(body.inputs):
+            self._define_load(value, Load(self.input_types[index], index))
+
+    def add(self, node: ir.Node) -> None:
+        if node.op_type == "Expand":
+            self._expand(node)
+        elif node.op_type == "Split":
+            self._split(node)
+        elif node.op_type not in ("Constant", "Shape", "Concat"):  # read where they are used
+            tensors = [None if value is None else self._tensor(value) for value in node.inputs]
+            element = compute(node, [None if t is None else self._term(t.element) for t in tensors])
+            extent = frozenset(load for tensor in tensors if tensor for load in tensor.extent)
+            self._tensors[node.outputs[0]] = _Mapped(element, extent)
+
+    def output(self, value: ir.Value) -> Output:
+        concat = produced_by(value, "Concat")
+        parts = [self._tensor(part) for part in (operands(concat) if concat else [value])]
+        stores = tuple(
+            Store(self._term(part.element).register, self._registers(part.extent)) for part in parts
+        )
+        axis = attribute(concat, "axis") if concat else 0
+        return Output(parts[0].element.dtype, stores, axis)
+
+    def _expand(self, node: ir.Node) -> None:
+        shape = produced_by(node.inputs[1], "Shape")
+        if shape is None or shape.attributes:
+            raise UnsupportedError("an Expand to anything but the shape of another value")
+        source, other = self._tensor(operand(node, 0)), self._tensor(operand(shape, 0))
+        self._tensors[node.outputs[0]] = _Mapped(source.element, source.extent | other.extent)
+
+    def _split(self, node: ir.Node) -> None:
+        whole = self._tensor(operand(node, 0))
+        if not isinstance(whole.element, Load) or any(load.piece for load in whole.extent):
+            raise UnsupportedError("a Split of a computed value")
+        source = tuple(sorted(load.input for load in whole.extent))
+        division, sizes = division_of(node)
+        for index, value in enumerate(node.outputs):
+            if is_used(value):
+                piece = Piece(source, attribute(node, "axis", 0), division, sizes, index)
+                self._define_load(value, Load(whole.element.dtype, whole.element.input, piece))
+
+    def _define_load(self, value: ir.Value, load: Load) -> None:
+        self._tensors[value] = _Mapped(load, frozenset({load}))
+
+    def _tensor(self, value: ir.Value) -> _Mapped:
+        if value in self._tensors:
+            return self._tensors[value]
+        array = constant_array(value)
+        if array is None or array.ndim:
+            raise UnsupportedError("an operand that is neither an input nor a scalar")
+        dtype = scalar_type(ir.DataType.from_numpy(array.dtype))
+        return _Mapped(self.tape.immediate(array, dtype), frozenset())
+
+    def _term(self, element: Term | Load) -> Term:
+        # Loads are recorded on first use: an input that is only split is never loaded whole.
+        return self.tape.record(element) if isinstance(element, Load) else element
+
+    def _registers(self, loads: frozenset[Load]) -> tuple[int, ...]:
+        return tuple(sorted(self._term(load).register for load in sorted(loads, key=repr)))
+
+
+def division_of(split: ir.Node) -> tuple[Division, tuple[int, ...]]:
+    count = len(split.outputs)
+    if not has_parameter(split, "split", 1):
+        uneven = "num_outputs" in split.attributes
+        return Division.LAST_SHORTER if uneven else Division.EQUAL, (0,) * count
+    sizes = constant_ints(split, "split", 1)
+    if sizes is None or len(sizes) != count or min(sizes) < 0:
+        raise UnsupportedError("a Split by sizes that are computed at run time")
+    return Division.GIVEN, tuple(sizes)

@@ -1,0 +1,135 @@
+"""Writing loop instructions as ordinary arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphpass.graph.constants import Array
+from graphpass.kernels.loop import Apply, Immediate, Instruction, Scalar
+
+_FLOAT = frozenset({Scalar.F32})
+_NUMBERS = frozenset({Scalar.F32, Scalar.I32, Scalar.I64})
+_BOOL = frozenset({Scalar.BOOL})
+
+CHEAP_PRIMITIVES = {
+    **dict.fromkeys(["add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le"], _NUMBERS),
+    **dict.fromkeys(["eq", "select"], _NUMBERS | _BOOL),
+    **dict.fromkeys(["and", "or", "xor", "not"], _BOOL),
+    **dict.fromkeys(["floor", "ceil", "round"], _FLOAT),
+    **{f"to_{dtype}": frozenset(Scalar) - {dtype} for dtype in _NUMBERS | _BOOL},
+}
+"""The primitives of an instruction or two, and the types that their last operand may have."""
+
+PRIMITIVES = CHEAP_PRIMITIVES | dict.fromkeys(
+    "div sqrt exp expm1 log log1p pow tanh sigmoid erf sin cos".split(),  # noqa: SIM905
+    _FLOAT,
+)
+
+_STORAGE = {
+    Scalar.F32: np.float32,
+    Scalar.I32: np.int32,
+    Scalar.I64: np.int64,
+    Scalar.U8: np.uint8,
+    Scalar.BOOL: np.bool_,
+}
+
+
+class UnsupportedError(Exception):
+    """No kernel can be generated for this op, type or form."""
+
+
+class Tape:
+    """Records instructions, each distinct one once."""
+
+    def __init__(self) -> None:
+        self._registers: dict[Instruction, int] = {}
+
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return tuple(self._registers)
+
+    def record(self, instruction: Instruction) -> Term:
+        register = self._registers.setdefault(instruction, len(self._registers))
+        return Term(self, register, instruction)
+
+    def immediate(self, number: float | Array, dtype: Scalar) -> Term:
+        data: Array = np.array(number, _STORAGE[dtype])
+        return self.record(Immediate(dtype, int(data.view(f"u{data.itemsize}"))))
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The result of an instruction. A Python number beside it takes its type."""
+
+    tape: Tape
+    register: int
+    instruction: Instruction
+
+    @property
+    def dtype(self) -> Scalar:
+        return self.instruction.dtype
+
+    def is_immediate(self, number: float) -> bool:
+        if not isinstance(self.instruction, Immediate):
+            return False
+        storage = np.dtype(_STORAGE[self.dtype])
+        bits = np.array(self.instruction.bits, f"u{storage.itemsize}")
+        return bool(bits.view(storage) == number)
+
+    def like(self, other: Term | float) -> Term:
+        if not isinstance(other, Term):
+            return self.tape.immediate(other, self.dtype)
+        if other.dtype != self.dtype:
+            raise UnsupportedError(f"operands of {self.dtype} and {other.dtype}")
+        return other
+
+    def apply(self, primitive: str, *others: Term | float, dtype: Scalar | None = None) -> Term:
+        return _record(primitive, [self, *map(self.like, others)], dtype or self.dtype)
+
+    def to(self, dtype: Scalar) -> Term:
+        return self if dtype == self.dtype else self.apply(f"to_{dtype}", dtype=dtype)
+
+    def equals(self, other: Term | float) -> Term:
+        return self.apply("eq", other, dtype=Scalar.BOOL)
+
+    def __lt__(self, other: Term | float) -> Term:
+        return self.apply("lt", other, dtype=Scalar.BOOL)
+
+    def __le__(self, other: Term | float) -> Term:
+        return self.apply("le", other, dtype=Scalar.BOOL)
+
+    def __gt__(self, other: Term | float) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: Term | float) -> Term:
+        return self.like(other) <= self
+
+    def __add__(self, other: Term | float) -> Term:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return self.apply("div", other)
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+
+def select(condition: Term, chosen: Term, otherwise: Term | float) -> Term:
+    if condition.dtype != Scalar.BOOL:
+        raise UnsupportedError(f"a condition of {condition.dtype}")
+    return _record("select", [condition, chosen, chosen.like(otherwise)], chosen.dtype)
+
+
+def _record(primitive: str, operands: list[Term], dtype: Scalar) -> Term:
+    last = operands[-1]
+    if last.dtype not in PRIMITIVES.get(primitive, ()):
+        raise UnsupportedError(f"{primitive} of {last.dtype}")
+    return last.tape.record(Apply(dtype, primitive, tuple(term.register for term in operands)))

@@ -1,0 +1,99 @@
+"""Finding a C compiler, and the vector instructions that this machine has."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphpass.errors import GraphpassError
+
+_HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
+
+
+class CompilerError(GraphpassError):
+    """There is no C compiler that can build the library."""
+
+
+@dataclass(frozen=True)
+class Arch:
+    """An instruction set. `include/cpu.h` checks for the same features when the library loads."""
+
+    name: str
+    features: tuple[str, ...]
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"-m{feature}" for feature in self.features]
+
+
+AVX512 = Arch("avx512", ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
+AVX2 = Arch("avx2", ("avx2", "fma"))
+BASELINE = Arch("baseline", ())
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    baseline_flags: tuple[str, ...] = ()
+    """What keeps a compiler that targets its host by default from doing so."""
+
+    def run(self, arguments: Sequence[str], folder: str | None = None) -> str:
+        name = shlex.join(self.command)
+        try:
+            done = subprocess.run(
+                [*self.command, *arguments],
+                cwd=folder,
+                input="",
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot run `{name}`: {error.strerror}") from error
+        if done.returncode:
+            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[0])
+            raise CompilerError(f"`{name}` failed: {cause}")
+        return done.stdout
+
+    def host_macros(self) -> str:
+        """The predefined macros, which tell the compiler's version and the CPU's features."""
+        query = ["-dM", "-E", "-x", "c", "-"]
+        try:
+            return self.run(["-march=native", *query])
+        except CompilerError:  # not every compiler knows `native` on every CPU
+            return self.run(query)
+
+
+def best_arch(macros: str) -> Arch:
+    return next(
+        arch
+        for arch in (AVX512, AVX2, BASELINE)
+        if all(f"#define __{feature.upper()}__ " in macros for feature in arch.features)
+    )
+
+
+def find_compiler() -> Compiler:
+    if sys.platform == "win32":
+        raise CompilerError("kernels cannot be built on Windows")
+    if configured := shlex.split(os.environ.get("CC", "")):
+        if shutil.which(configured[0]) is None:
+            raise CompilerError(f"$CC names {configured[0]!r}, which was not found")
+        return _compiler(configured)
+    for name in ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return _compiler([name])
+    if importlib.util.find_spec("ziglang"):
+        return _compiler([sys.executable, "-m", "ziglang", "cc"])
+    raise CompilerError(f"no C compiler was found. {_HOW_TO_GET_ONE}")
+
+
+def _compiler(command: list[str]) -> Compiler:
+    is_zig = len(command) > 1 and command[-1] == "cc" and "zig" in command[-2]
+    return Compiler(tuple(command), ("-mcpu=baseline",) if is_zig else ())

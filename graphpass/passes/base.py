@@ -1,0 +1,56 @@
+"""What a pass is, and what it works on."""
+
+from __future__ import annotations
+
+import abc
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from graphpass.graph.names import Names
+from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
+from graphpass.kernels.loop import Kernel
+from graphpass.passes.target import Target
+from graphpass.shapes.analysis import Facts
+
+
+class Context:
+    """A model on its way through a pipeline."""
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self.model = model
+        self.target = target
+        self.facts = Facts(model)
+        self.names = Names(model)
+        self.kernels: list[Kernel] = []
+        """One for each group that has been lowered."""
+        self.counts: Counter[str] = Counter()
+        """What the running pass has changed. A pass that counts nothing has changed nothing."""
+
+    def count(self, change: str, times: int = 1) -> None:
+        if times:
+            self.counts[change] += times
+
+    def scopes(self) -> Iterator[Scope]:
+        return scopes(self.model, self.names)
+
+    def groups(self) -> dict[ir.Function, list[tuple[Scope, ir.Node]]]:
+        """The function of each fusion group, with its calls."""
+        found: dict[ir.Function, list[tuple[Scope, ir.Node]]] = {}
+        for scope in self.scopes():
+            for node in scope.graph:
+                function = self.model.functions.get(node.op_identifier())
+                if function is not None and node.domain == GROUP_DOMAIN:
+                    found.setdefault(function, []).append((scope, node))
+        return found
+
+
+class Pass(abc.ABC):
+    """A frozen dataclass whose fields are its options, and whose docstring describes it.
+
+    A pass finds every graph valid and sorted, and leaves it so.
+    """
+
+    @abc.abstractmethod
+    def run(self, context: Context) -> None: ...

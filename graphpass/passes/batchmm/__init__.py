@@ -1,0 +1,30 @@
+"""The batchmm pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphpass.passes.base import Context, Pass
+from graphpass.passes.batchmm.operands import Joiner
+from graphpass.passes.batchmm.policy import Policy
+from graphpass.passes.batchmm.selected import batch_selected_rows
+from graphpass.passes.batchmm.side import batch_sides
+from graphpass.passes.batchmm.tree import reduce_trees
+
+
+@dataclass(frozen=True)
+class BatchMM(Pass):
+    """Turn matmuls that are summed, or that share an operand, into one."""
+
+    min_side: int | None = None
+    """Batch any this many matmuls that share an operand. By default, those for which it pays."""
+    min_tree: int | None = None
+    """Join any sum of this many matmuls. By default, those for which it pays."""
+
+    def run(self, context: Context) -> None:
+        policy = Policy(context.facts, self.min_side, self.min_tree)
+        for scope in context.scopes():
+            joiner = Joiner(context.facts)
+            context.count("matmuls summed in one", reduce_trees(scope, joiner, policy))
+            batched = batch_selected_rows(scope, context.facts, policy)
+            context.count("matmuls batched", batched + batch_sides(scope, joiner, policy))

@@ -1,0 +1,97 @@
+"""Matmuls of one weight with rows selected from one tensor become a matmul of that tensor.
+
+This is the input side of an unrolled recurrent layer: x[t] @ w for each t is (x @ w)[t].
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.edit import replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand
+from graphpass.ops.standard import attribute, constant_ints, has_parameter, standard_op
+from graphpass.passes.batchmm.operands import is_matrix_product, remove_orphans, shape_of
+from graphpass.passes.batchmm.policy import Policy
+from graphpass.shapes import dims
+from graphpass.shapes.analysis import Facts
+
+
+@dataclass(frozen=True)
+class _Member:
+    matmul: ir.Node
+    path: tuple[ir.Value, ...]
+    """The results of the selecting ops, from the source down to the matmul's left operand."""
+
+
+def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
+    """Return the number of matmuls that were batched."""
+    sharing: dict[tuple[ir.Value, ir.Value], list[_Member]] = defaultdict(list)
+    for node in scope.graph:
+        if is_matrix_product(node, facts) and facts[operand(node, 1)].rank == 2:
+            source, path = _trace_selection(operand(node, 0), facts)
+            if path:
+                sharing[source, operand(node, 1)].append(_Member(node, path))
+    batched = 0
+    for members in sharing.values():
+        # An earlier batch may have replaced the source.
+        source = operand(_producer(members[0].path[0]), 0)
+        matmuls = [member.matmul for member in members]
+        if _mostly_covers(members, source, facts) and policy.batches_selected(matmuls):
+            _batch(scope, source, members)
+            batched += len(members)
+    return batched
+
+
+def _trace_selection(value: ir.Value, facts: Facts) -> tuple[ir.Value, tuple[ir.Value, ...]]:
+    """The tensor that `value` is picked from: by one selecting op, and then perhaps a Squeeze."""
+    path: list[ir.Value] = []
+    for op_types in (("Squeeze",), ("Gather", "Slice", "Split")):
+        node = value.producer()
+        if node is not None and standard_op(node) in op_types and _keeps_rows(node, facts):
+            path.insert(0, value)
+            value = operand(node, 0)
+    return value, tuple(path)
+
+
+def _keeps_rows(node: ir.Node, facts: Facts) -> bool:
+    """Whether the op provably leaves the last axis alone."""
+    rank = facts[operand(node, 0)].rank
+    if node.op_type == "Slice" and not has_parameter(node, "axes", 3):
+        starts = constant_ints(node, "starts", 1)
+        axes = starts and list(range(len(starts)))
+    elif node.op_type in ("Slice", "Squeeze"):
+        axes = constant_ints(node, "axes", 3 if node.op_type == "Slice" else 1)
+    else:
+        axes = [attribute(node, "axis", 0)]
+    return rank is not None and bool(axes) and not {-1, rank - 1} & set(axes or ())
+
+
+def _mostly_covers(members: list[_Member], source: ir.Value, facts: Facts) -> bool:
+    """Whether the rows that nothing selects, and that would now be computed, are provably few."""
+    selected = sum((dims.product(shape_of(m.path[-1], facts)) for m in members), start=0)
+    return dims.is_nonnegative(selected * 4 - dims.product(shape_of(source, facts)) * 3)
+
+
+def _batch(scope: Scope, source: ir.Value, members: list[_Member]) -> None:
+    first = members[0].matmul
+    copies = {source: Builder(scope, before=first).op("MatMul", source, first.inputs[1])}
+    for member in members:
+        builder = Builder(scope, before=member.matmul)
+        for value in member.path:
+            if value not in copies:
+                node = _producer(value)
+                copy = builder.like(node, [copies[operand(node, 0)], *node.inputs[1:]])
+                copies.update(zip(node.outputs, copy.outputs, strict=True))
+        replace_node(scope, member.matmul, [copies[member.path[-1]]])
+    remove_orphans(member.path[-1] for member in members)
+
+
+def _producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node

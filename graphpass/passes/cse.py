@@ -1,0 +1,91 @@
+"""The cse pass."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.edit import remove_nodes
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import is_used
+from graphpass.ops.purity import is_pure
+from graphpass.ops.standard import QUANTIZATION_MARKERS
+from graphpass.passes.base import Context, Pass
+
+_GLIMPSE_ITEMS = 16
+
+
+@dataclass(frozen=True)
+class CommonSubexpressions(Pass):
+    """Merge equal constants, and nodes that compute the same thing."""
+
+    def run(self, context: Context) -> None:
+        for scope in context.scopes():
+            context.count("weights merged", _merge_weights(scope))
+            context.count("nodes merged", _merge_nodes(scope))
+
+
+def _merge_weights(scope: Scope) -> int:
+    weights = {
+        value: tensor
+        for value in scope.graph.initializers.values()
+        if (tensor := constant_tensor(value)) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and is_used(value)
+    }
+    # Most weights differ in their first few items, and need not be read whole.
+    glimpses = {value: _glimpse(tensor) for value, tensor in weights.items()}
+    lookalikes = Counter(glimpses.values())
+    first: dict[Hashable, ir.Value] = {}
+    merged = 0
+    for value, tensor in weights.items():
+        if lookalikes[glimpses[value]] > 1:
+            original = first.setdefault(_tensor_key(tensor), value)
+            if original is not value and not value.is_graph_output():
+                value.replace_all_uses_with(original)
+                del scope.graph.initializers[value.name or ""]
+                merged += 1
+    return merged
+
+
+def _merge_nodes(scope: Scope) -> int:
+    first: dict[Hashable, ir.Node] = {}
+    merged = 0
+    for node in scope.graph:
+        if not is_pure(node) or node.op_type in QUANTIZATION_MARKERS:
+            continue
+        original = first.setdefault(_node_key(node), node)
+        if original is not node and not any(value.is_graph_output() for value in node.outputs):
+            for old, new in zip(node.outputs, original.outputs, strict=True):
+                old.replace_all_uses_with(new)
+            remove_nodes(scope.graph, [node])
+            merged += 1
+    return merged
+
+
+def _node_key(node: ir.Node) -> Hashable:
+    attributes = frozenset((name, _attribute_key(a)) for name, a in node.attributes.items())
+    wanted_outputs = tuple(bool(value.name) for value in node.outputs)
+    return node.op_type, tuple(node.inputs), attributes, wanted_outputs
+
+
+def _attribute_key(attribute: ir.Attr) -> Hashable:
+    if attribute.type == ir.AttributeType.TENSOR:
+        return _tensor_key(attribute.as_tensor())
+    # Bytes, unlike numbers, tell -0.0 from 0.0.
+    return ir.serde.serialize_attribute(attribute).SerializeToString()
+
+
+def _glimpse(tensor: ir.TensorProtocol) -> Hashable:
+    return tensor.dtype, tensor.shape.numpy(), tensor.numpy().flat[:_GLIMPSE_ITEMS].tobytes()
+
+
+def _tensor_key(tensor: ir.TensorProtocol) -> Hashable:
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor.dtype, tensor.shape.numpy(), tuple(tensor.numpy().flat)
+    return tensor.dtype, tensor.shape.numpy(), hashlib.sha256(tensor.tobytes()).digest()

@@ -1,0 +1,177 @@
+"""Deciding which nodes form a fusion group."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_derived
+from graphpass.graph.partition import Cluster, Partition
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import is_read_only_by, is_used, operands, users
+from graphpass.kernels.support import is_cheap, is_supported
+from graphpass.passes.runtime_fusions import fused_by_runtime
+from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import Shape, padded, static_size
+
+_EXPAND_SINCE = 8
+_MAX_READS = 256
+"""The operands that a group's nodes may have in all. It bounds compile time and stack use."""
+_SMALL_MAP = 4096
+"""Up to this size, running a node costs more than repeating its work for every element."""
+
+
+def plan_groups(scope: Scope, facts: Facts) -> list[list[ir.Node]]:
+    """The groups worth a kernel, each in the graph's order. The graph is not changed."""
+    if scope.opset < _EXPAND_SINCE:
+        return []
+    excluded = constant_derived(scope.graph) | fused_by_runtime(scope.graph, facts)
+    candidates = [n for n in scope.graph if n not in excluded and is_supported(n, facts)]
+    if len(candidates) < 2:
+        return []
+    regions = _Grouper(scope.graph, facts, candidates).regions()
+    return [region for region in regions if _computes_floats(region, facts)]
+
+
+def _computes_floats(region: list[ir.Node], facts: Facts) -> bool:
+    """Groups of integers alone are mostly shape arithmetic, which onnxruntime has to see."""
+    pointwise = (node for node in region if node.op_type not in ("Split", "Concat"))
+    values = (value for node in pointwise for value in (*operands(node), *node.outputs))
+    return any(facts[value].dtype == ir.DataType.FLOAT for value in values)
+
+
+@dataclass(frozen=True)
+class _Group:
+    map_shape: Shape
+    """The shape that the kernel loops over."""
+    reads: int
+
+
+class _Grouper:
+    """Walks backwards, and lets the consumers of each node absorb it."""
+
+    def __init__(self, graph: ir.Graph, facts: Facts, candidates: list[ir.Node]) -> None:
+        self._facts = facts
+        self._partition = Partition(graph)
+        self._candidates = [node for node in candidates if self._may_join(node)]
+        self._groups = {
+            self._partition[node]: _Group(self._map_shape(node), len(node.inputs))
+            for node in self._candidates
+        }
+
+    def regions(self) -> list[list[ir.Node]]:
+        for node in self._candidates:
+            if node.op_type == "Concat":
+                self._partition.seal_outputs(self._partition[node])
+        # A merge that would close a cycle can become legal once the clusters on it have merged.
+        while sum(self._absorb(node) for node in reversed(self._candidates)):
+            pass
+        return self._partition.regions()
+
+    def _may_join(self, node: ir.Node) -> bool:
+        if any(self._facts[value].contents is not None for value in node.outputs):
+            return False
+        pieces = {"Split": node.outputs, "Concat": operands(node)}.get(node.op_type, [])
+        shapes = [self._facts[value].shape or () for value in pieces if is_used(value)]
+        return all(_may_be_equal(shape, shapes[0]) for shape in shapes)
+
+    def _map_shape(self, node: ir.Node) -> Shape:
+        used = [value for value in node.outputs if is_used(value)] or node.outputs
+        return self._facts[(operands(node) if node.op_type == "Concat" else used)[0]].shape or ()
+
+    def _consumers(self, node: ir.Node) -> list[Cluster]:
+        """The other groups that read the node, earliest first."""
+        readers = (user for value in node.outputs for user in users(value))
+        clusters = {self._partition[user] for user in readers if user.graph is node.graph}
+        clusters.discard(self._partition[node])
+        return sorted((c for c in clusters if c in self._groups), key=lambda c: c.rank)
+
+    def _absorb(self, node: ir.Node) -> bool:
+        if node.op_type == "Split":
+            return self._absorb_split(node)
+        merged = False
+        for consumer in self._consumers(node):
+            if self._fits(node, consumer) and not self._is_split_source(node, consumer):
+                merged |= self._merge(self._partition[node], consumer)
+        return merged
+
+    def _is_split_source(self, node: ir.Node, consumer: Cluster) -> bool:
+        """A Split reads memory, so only `_absorb_split` may put its producer in a group."""
+        readers = users(node.outputs[0])
+        return any(user.op_type == "Split" and user in consumer.nodes for user in readers)
+
+    def _fits(self, node: ir.Node, consumer: Cluster) -> bool:
+        own = self._partition[node]
+        map_shape = self._groups[consumer].map_shape
+        if _may_be_equal(self._groups[own].map_shape, map_shape):
+            return True
+        # A smaller producer is computed again for each element that it is broadcast to.
+        if len(own.nodes) > 1 or not is_read_only_by(node, consumer.nodes):
+            return False
+        size = static_size(map_shape)
+        is_small = size is not None and size <= _SMALL_MAP
+        return node.op_type != "Concat" and (is_small or is_cheap(node, self._facts))
+
+    def _absorb_split(self, split: ir.Node) -> bool:
+        """Take a Split, and the ops that feed only it, if one group reads all of its pieces."""
+        own, consumers = self._partition[split], self._consumers(split)
+        if len(own.nodes) > 1 or len(consumers) != 1 or own.users[consumers[0]]:
+            return False
+        (consumer,) = consumers
+        piece, group = self._groups[own], self._groups[consumer]
+        if not is_read_only_by(split, consumer.nodes) or self._is_split_source(split, consumer):
+            return False
+        if not _may_be_equal(piece.map_shape, group.map_shape):
+            return False
+        spare = _MAX_READS - group.reads - len(split.outputs)
+        if spare < 0:
+            return False
+
+        cone = self._cone(split, max_reads=spare // len(split.outputs))
+        for node in cone:
+            del self._groups[self._partition[node]], self._groups[own]
+            own = self._partition.merge(self._partition[node], own) or own
+            self._groups[own] = piece
+        reads = len(split.outputs) * (1 + sum(len(node.inputs) for node in cone))
+        self._groups[own] = _Group(piece.map_shape, reads)
+        self._partition.seal_inputs(own)
+        return self._merge(own, consumer)
+
+    def _cone(self, split: ir.Node, max_reads: int) -> list[ir.Node]:
+        """The pointwise ops that the Split can move above, each after all that read it."""
+        whole = self._facts[operands(split)[0]].shape or ()
+        members = [split]
+        for member in members:
+            for node in (value.producer() for value in operands(member)):
+                if (
+                    node is not None
+                    and node not in members
+                    and node.graph is split.graph
+                    and node.op_type not in ("Split", "Concat")
+                    and self._partition[node] in self._groups
+                    and len(self._partition[node].nodes) == 1
+                    and len(node.inputs) <= max_reads
+                    and is_read_only_by(node, members)
+                    and (_may_be_equal(self._map_shape(node), whole) or is_cheap(node, self._facts))
+                ):
+                    members.append(node)
+                    max_reads -= len(node.inputs)
+        return members[1:]
+
+    def _merge(self, source: Cluster, consumer: Cluster) -> bool:
+        reads = self._groups[source].reads + self._groups[consumer].reads
+        if reads > _MAX_READS or (merged := self._partition.merge(source, consumer)) is None:
+            return False
+        del self._groups[source]
+        self._groups[merged] = _Group(self._groups.pop(consumer).map_shape, reads)
+        return True
+
+
+def _may_be_equal(a: Shape, b: Shape) -> bool:
+    """Takes a dynamic dim to be more than 1. The kernel is right either way, only slower."""
+    rank = max(len(a), len(b))
+    return all(
+        x == y or (1 not in (x, y) and not (isinstance(x, int) and isinstance(y, int)))
+        for x, y in zip(padded(a, rank), padded(b, rank), strict=True)
+    )

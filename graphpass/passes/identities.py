@@ -1,0 +1,148 @@
+"""The identities pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_array, constant_tensor
+from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
+from graphpass.graph.walk import is_used, operand, optional_operand
+from graphpass.ops.pointwise import BROADCASTING_SINCE
+from graphpass.ops.purity import is_pure
+from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
+from graphpass.passes.base import Context, Pass
+from graphpass.shapes.analysis import Facts
+
+Rule = Callable[[ir.Node, Facts], ir.Value | None]
+"""Gives the value that the node's first result is equal to, bit for bit."""
+
+_MAX_NEUTRAL_ITEMS = 4096
+
+
+@dataclass(frozen=True)
+class Identities(Pass):
+    """Remove nodes that provably change nothing."""
+
+    def run(self, context: Context) -> None:
+        for scope in context.scopes():
+            if scope.opset < BROADCASTING_SINCE:
+                continue
+            for node in scope.graph:
+                rule = _RULES.get(node.op_type)
+                if rule is None or not is_pure(node) or any(map(is_used, node.outputs[1:])):
+                    continue
+                same = rule(node, context.facts)
+                if same is not None and can_bypass(node.outputs[0], same):
+                    replace_value(scope, node.outputs[0], same)
+                    remove_nodes(scope.graph, [node])
+                    context.count("identities removed")
+
+
+def _input(node: ir.Node, facts: Facts) -> ir.Value | None:
+    return node.inputs[0]
+
+
+def _if_shape_is_kept(node: ir.Node, facts: Facts, index: int = 0) -> ir.Value | None:
+    value = operand(node, index)
+    shape = facts[value].shape
+    return value if shape is not None and shape == facts[node.outputs[0]].shape else None
+
+
+def _if_alone(node: ir.Node, facts: Facts) -> ir.Value | None:
+    return node.inputs[0] if len(node.inputs) == 1 else None
+
+
+def _cast(node: ir.Node, facts: Facts) -> ir.Value | None:
+    dtype = facts[operand(node, 0)].dtype
+    return node.inputs[0] if dtype is not None and dtype == facts[node.outputs[0]].dtype else None
+
+
+def _slice(node: ir.Node, facts: Facts) -> ir.Value | None:
+    steps = constant_ints(node, "steps", 4) if has_parameter(node, "steps", 4) else []
+    return _if_shape_is_kept(node, facts) if steps is not None and set(steps) <= {1} else None
+
+
+def _pad(node: ir.Node, facts: Facts) -> ir.Value | None:
+    pads = constant_ints(node, "pads", 1)
+    return node.inputs[0] if pads is not None and not any(pads) else None
+
+
+def _transpose(node: ir.Node, facts: Facts) -> ir.Value | None:
+    order = attribute(node, "perm")
+    if order is None:
+        return None
+    if list(order) == list(range(len(order))):
+        return node.inputs[0]
+    inner = produced_by(node.inputs[0], "Transpose")
+    inner_order = None if inner is None else attribute(inner, "perm")
+    if inner is None or inner_order is None or sorted(inner_order) != sorted(order):
+        return None
+    return inner.inputs[0] if list(inner_order) == list(np.argsort(order)) else None
+
+
+def _involution(node: ir.Node, facts: Facts) -> ir.Value | None:
+    inner = produced_by(node.inputs[0], node.op_type)
+    return None if inner is None else inner.inputs[0]
+
+
+def _neutral(number: float, commutes: bool) -> Rule:
+    def rule(node: ir.Node, facts: Facts) -> ir.Value | None:
+        for index in (1, 0) if commutes else (1,):
+            if _is_filled_with(node.inputs[index], number):
+                return _if_broadcast_is_idle(node, facts, kept=1 - index)
+        return None
+
+    return rule
+
+
+def _is_filled_with(value: ir.Value | None, number: float) -> bool:
+    tensor = constant_tensor(value)
+    if tensor is None or not 0 < tensor.size <= _MAX_NEUTRAL_ITEMS:
+        return False
+    array = tensor.numpy()
+    if array.dtype.kind not in "biuf":
+        return False
+    return array.tobytes() == np.full(array.shape, number).astype(array.dtype).tobytes()
+
+
+def _if_broadcast_is_idle(node: ir.Node, facts: Facts, kept: int) -> ir.Value | None:
+    others = [value for index, value in enumerate(node.inputs) if index != kept and value]
+    if all(facts[value].rank == 0 for value in others):
+        return node.inputs[kept]
+    return _if_shape_is_kept(node, facts, kept)
+
+
+def _where(node: ir.Node, facts: Facts) -> ir.Value | None:
+    condition = constant_array(node.inputs[0])
+    if condition is None or condition.size == 0 or condition.all() != condition.any():
+        return None
+    return _if_broadcast_is_idle(node, facts, kept=1 if condition.all() else 2)
+
+
+def _split(node: ir.Node, facts: Facts) -> ir.Value | None:
+    is_whole = len(node.outputs) == 1 and optional_operand(node, 1) is None
+    return node.inputs[0] if is_whole else _if_shape_is_kept(node, facts)
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(["Identity", "Dropout"], _input),
+    **dict.fromkeys(["Reshape", "Expand", "Flatten", "Squeeze", "Tile"], _if_shape_is_kept),
+    **dict.fromkeys(["Concat", "Sum", "Mean", "Min", "Max"], _if_alone),
+    **dict.fromkeys(["Cast", "CastLike"], _cast),
+    **dict.fromkeys(["Neg", "Not"], _involution),
+    "Add": _neutral(-0.0, commutes=True),  # adding +0.0 turns -0.0 into +0.0
+    "Sub": _neutral(0.0, commutes=False),
+    "Mul": _neutral(1, commutes=True),
+    "Div": _neutral(1, commutes=False),
+    "And": _neutral(True, commutes=True),
+    "Or": _neutral(False, commutes=True),
+    "Pad": _pad,
+    "Slice": _slice,
+    "Split": _split,
+    "Transpose": _transpose,
+    "Where": _where,
+}

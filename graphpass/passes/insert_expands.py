@@ -1,0 +1,118 @@
+"""The insert-expands pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_array
+from graphpass.graph.scope import function_scope
+from graphpass.graph.walk import is_used, operand, operands
+from graphpass.passes.base import Context, Pass
+from graphpass.shapes import dims
+from graphpass.shapes.dims import Shape
+
+COMPACT = "graphpass.compact_form"
+"""The key in an explicit function's `meta` that holds the function it was made from."""
+
+
+@dataclass(frozen=True)
+class InsertExpands(Pass):
+    """In each group, make every broadcast an Expand and move every Split up to the inputs."""
+
+    def run(self, context: Context) -> None:
+        for function, calls in context.groups().items():
+            if COMPACT not in function.meta:
+                explicit = make_explicit(context, function, [call for _, call in calls])
+                context.model.functions[function.identifier()] = explicit
+                context.count("groups made explicit")
+                context.count("expands", sum(node.op_type == "Expand" for node in explicit))
+
+
+def make_explicit(context: Context, compact: ir.Function, calls: Sequence[ir.Node]) -> ir.Function:
+    """A function that computes the same, in which the operands of each op have one shape."""
+    body = ir.Graph([], [], nodes=[], opset_imports=dict(compact.opset_imports))
+    explicit = ir.Function(compact.domain, compact.name, graph=body, attributes=[])
+    explicit.meta[COMPACT] = compact
+    # What is proven of one call's arguments says nothing about another's.
+    arguments = calls[0].inputs if len(calls) == 1 else [None] * len(compact.inputs)
+    shapes = context.facts.shapes_in(compact, arguments)
+    _Rewriter(Builder(function_scope(explicit, context.names)), shapes).copy(compact.graph)
+    return explicit
+
+
+class _Rewriter:
+    def __init__(self, builder: Builder, shapes: dict[ir.Value, Shape | None]) -> None:
+        self._builder = builder
+        self._shapes = shapes
+        self._copies: dict[ir.Value, ir.Value] = {}
+
+    def copy(self, source: ir.Graph) -> None:
+        body = self._builder.scope.graph
+        for value in source.inputs:
+            self._copies[value] = ir.Value(name=value.name)
+            body.inputs.append(self._copies[value])
+        cones = {node: _cone(node) for node in source if node.op_type == "Split"}
+        moved = {node for cone in cones.values() for node in cone}
+        for node in source:
+            if node in cones:
+                self._move_split(node, cones[node])
+            elif node not in moved:
+                is_pointwise = node.op_type not in ("Constant", "Concat")
+                expanded = self._expanded(operands(node)) if is_pointwise else self._copies
+                self._copies.update(self._clone(node, expanded))
+        body.outputs.extend(self._copies[value] for value in source.outputs)
+
+    def _clone(self, node: ir.Node, inputs: dict[ir.Value, ir.Value]) -> dict[ir.Value, ir.Value]:
+        """Copy a node onto `inputs`, and give the copies of its results."""
+        copied = [value and (inputs.get(value) or self._copies[value]) for value in node.inputs]
+        return dict(zip(node.outputs, self._builder.like(node, copied).outputs, strict=True))
+
+    def _expanded(self, values: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """Each of the values that is no immediate, at the shape that they all broadcast to."""
+        tensors = [value for value in dict.fromkeys(values) if constant_array(value) is None]
+        if len(tensors) < 2:
+            return {value: self._copies[value] for value in tensors}
+        shapes = [shape for value in tensors if (shape := self._shapes[value]) is not None]
+        common = dims.broadcast(shapes) if len(shapes) == len(tensors) else None
+        full = [v for v in tensors if common is not None and self._shapes[v] == common]
+        model = (full or tensors)[0]
+        widest = self._copies[model]
+        if not full:
+            for other in tensors[1:]:
+                widest = self._expand(widest, self._builder.op("Shape", self._copies[other]))
+        expanded = {value: self._copies[value] for value in full} | {model: widest}
+        if narrow := [value for value in tensors if value not in expanded]:
+            target = self._builder.op("Shape", widest)
+            expanded |= {value: self._expand(self._copies[value], target) for value in narrow}
+        return {value: expanded[value] for value in tensors}
+
+    def _expand(self, value: ir.Value, shape: ir.Value) -> ir.Value:
+        return self._builder.op("Expand", value, shape)
+
+    def _move_split(self, split: ir.Node, cone: list[ir.Node]) -> None:
+        """Turn split(f(x, y)) into f on each piece of split(x) and split(y)."""
+        whole = operand(split, 0)
+        read = [whole, *(value for node in cone for value in operands(node))]
+        leaves = self._expanded([value for value in read if value.producer() not in cone])
+        pieces = {leaf: self._clone(split, {whole: full}) for leaf, full in leaves.items()}
+        for result in filter(is_used, split.outputs):
+            values = {leaf: pieces[leaf][result] for leaf in leaves}
+            for node in cone:
+                values.update(self._clone(node, values))
+            self._copies[result] = values[whole]
+
+
+def _cone(split: ir.Node) -> list[ir.Node]:
+    """The ops of the group that compute the Split's input, in order."""
+    found: set[ir.Node] = set()
+    pending = [operand(split, 0)]
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node.op_type != "Constant" and node not in found:
+            found.add(node)
+            pending.extend(operands(node))
+    return [node for node in split.graph or () if node in found]

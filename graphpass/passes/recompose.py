@@ -1,0 +1,67 @@
+"""The recompose pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_derived
+from graphpass.graph.edit import remove_nodes, replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import is_used
+from graphpass.passes.base import Context, Pass
+from graphpass.passes.decompose import ORIGIN, Decomposition
+from graphpass.passes.grouping import plan_groups
+
+
+@dataclass(frozen=True)
+class Recompose(Pass):
+    """Undo each decomposition that batchmm did not use and that fuse would gain nothing from."""
+
+    def run(self, context: Context) -> None:
+        for scope in context.scopes():
+            decompositions = [node.meta.pop(ORIGIN) for node in scope.graph if ORIGIN in node.meta]
+            if not decompositions:
+                continue
+            planned = plan_groups(scope, context.facts) if context.target.has_kernels else []
+            group_of = {node: group for group in planned for node in group}
+            precomputed = constant_derived(scope.graph)
+            for decomposition in decompositions:
+                if _is_intact(decomposition) and not _pays(decomposition, group_of, precomputed):
+                    _restore(scope, decomposition)
+                    context.count(f"{decomposition.original.op_type} restored")
+
+
+def _is_intact(decomposition: Decomposition) -> bool:
+    # A Gemm that ignores its bias has lost it, and old opsets require one.
+    has_inputs = all(decomposition.inputs)
+    return has_inputs and all(part.graph is not None for part in decomposition.parts)
+
+
+def _pays(
+    decomposition: Decomposition,
+    group_of: Mapping[ir.Node, Sequence[ir.Node]],
+    precomputed: set[ir.Node],
+) -> bool:
+    """Whether some parts ride along with other ops, and the rest are at most one step."""
+    parts = set(decomposition.parts)
+    # onnxruntime folds a Transpose into the MatMul that reads it.
+    running = [p for p in parts if p not in precomputed and p.op_type != "Transpose"]
+    steps = {frozenset(group_of.get(part, [part])) for part in running}
+    own_steps = [step for step in steps if step <= parts]
+    return len(own_steps) < len(steps) and len(own_steps) <= 1
+
+
+def _restore(scope: Scope, decomposition: Decomposition) -> None:
+    original, (*earlier, last) = decomposition.original, decomposition.parts
+    inputs = [read and read[0].inputs[read[1]] for read in decomposition.inputs]
+    restored = Builder(scope, before=last).like(original, inputs)
+    restored.name, restored.doc_string = original.name, original.doc_string
+    restored.metadata_props.update(original.metadata_props)
+    replace_node(scope, last, restored.outputs)
+    for part in reversed(earlier):
+        if not any(map(is_used, part.outputs)):
+            remove_nodes(scope.graph, [part])

@@ -1,0 +1,113 @@
+"""The pointwise ops that onnxruntime merges into their neighbours, and that a group would hide."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_derived, constant_scalar, constant_tensor
+from graphpass.graph.walk import operands, sole_user, users
+from graphpass.ops.standard import produced_by, standard_op
+from graphpass.shapes.analysis import Facts
+
+_ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Clip", "HardSigmoid", "Sigmoid", "Tanh"})
+_POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"})
+_BLOCKED_OPS = frozenset(
+    {"Add", "Sum", "Mul", "Concat", "Resize", "Relu", "Sigmoid", "Tanh", "HardSigmoid", "Gelu"}
+)
+
+
+def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
+    precomputed = constant_derived(graph)
+    claimed: set[ir.Node] = set()
+    for node in graph:
+        op_type = standard_op(node)
+        if op_type == "Conv":
+            claimed.update(_conv_epilogue(node, facts, precomputed))
+        elif op_type == "MatMul":
+            claimed.update(_matmul_scales(node))
+        elif op_type in ("MatMulInteger", "ConvInteger"):
+            claimed.update(_dequantization(node))
+        elif op_type == "ReduceMean":
+            claimed.update(_layer_norm(node))
+    return claimed | _blocked_chains(graph, facts, claimed)
+
+
+def _follow(node: ir.Node, *op_types: str) -> ir.Node | None:
+    """The only reader of the node's result, if it is one of these ops."""
+    user = sole_user(node.outputs[0])
+    return user if standard_op(user) in op_types else None
+
+
+def _chain(node: ir.Node, *op_types: str) -> list[ir.Node]:
+    """The ops that follow the node one after another, as far as they are of these types."""
+    chain = [node]
+    for op_type in op_types:
+        if (user := _follow(chain[-1], op_type)) is None:
+            break
+        chain.append(user)
+    return chain[1:]
+
+
+def _conv_epilogue(conv: ir.Node, facts: Facts, precomputed: set[ir.Node]) -> list[ir.Node]:
+    """Per-channel constants go into the weights, and an activation into the Conv's own loop."""
+    chain = [conv]
+    while (user := _follow(chain[-1], "Mul", "Add")) is not None and any(
+        constant_tensor(value) is not None or value.producer() in precomputed
+        for value in operands(user)
+    ):
+        chain.append(user)
+    if (activation := _follow(chain[-1], *_ACTIVATIONS)) is not None:
+        chain.append(activation)
+    return chain[1:]
+
+
+def _matmul_scales(matmul: ir.Node) -> list[ir.Node]:
+    """A scalar factor on an operand is free in the product."""
+    producers = (value.producer() for value in operands(matmul) if sole_user(value))
+    return [
+        node
+        for node in producers
+        if node is not None
+        and standard_op(node) in ("Mul", "Div")
+        and constant_scalar(node.inputs[1]) is not None
+    ]
+
+
+def _dequantization(product: ir.Node) -> list[ir.Node]:
+    """The Cast, scale and bias after an integer product, and the Mul that makes the scale."""
+    chain = _chain(product, "Cast", "Mul", "Add")
+    if len(chain) == 3 and all(constant_tensor(value) is None for value in operands(chain[2])):
+        chain.pop()
+    scales = (produced_by(value, "Mul") for node in chain[1:2] for value in operands(node))
+    return [*chain, *filter(None, scales)]
+
+
+def _layer_norm(mean: ir.Node) -> list[ir.Node]:
+    """A LayerNormalization or RMS norm in plain ops, found by the mean of its squares."""
+    square = produced_by(mean.inputs[0], "Pow")
+    tail = _chain(mean, "Add", "Sqrt", "Div", "Mul", "Add")
+    if square is None or len(tail) < 4 or tail[2] not in users(operands(square)[0]):
+        return []
+    centre = produced_by(square.inputs[0], "Sub")
+    return [square, *tail[:4]] if centre is None else [centre, square, *tail]
+
+
+def _blocked_chains(graph: ir.Graph, facts: Facts, epilogues: set[ir.Node]) -> set[ir.Node]:
+    """The ops between 2-D convolutions that run in onnxruntime's blocked channel layout.
+
+    A kernel there would cost a change of layout before it and another after it.
+    """
+    blocked: set[ir.Node | None] = set()
+    for node in graph:
+        op_type = standard_op(node)
+        if not node.outputs or facts[node.outputs[0]].rank != 4:
+            continue
+        images = [v for v in operands(node) if facts[v].rank == 4 and constant_tensor(v) is None]
+        follows = bool(images) and all(value.producer() in blocked for value in images)
+        if (
+            op_type == "Conv"
+            or op_type in _POOLS
+            or (follows and (op_type in _BLOCKED_OPS or node in epilogues))
+        ):
+            blocked.add(node)
+    return {node for node in blocked if node is not None}

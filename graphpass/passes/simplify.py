@@ -1,0 +1,37 @@
+"""The simplify pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from graphpass.passes.base import Context, Pass
+from graphpass.passes.cse import CommonSubexpressions
+from graphpass.passes.dce import DeadCode
+from graphpass.passes.fold import DEFAULT_MAX_GROWTH, Fold
+from graphpass.passes.identities import Identities
+
+_MAX_ROUNDS = 16
+
+
+@dataclass(frozen=True)
+class Simplify(Pass):
+    """Run identities, cse, fold and dce until none of them finds more."""
+
+    max_growth: int = DEFAULT_MAX_GROWTH
+    """The bytes by which folding may enlarge the model."""
+    _skipped: frozenset[type[Pass]] = frozenset()
+
+    def without(self, skipped: Iterable[type[Pass]]) -> Simplify:
+        return replace(self, _skipped=frozenset(skipped))
+
+    def run(self, context: Context) -> None:
+        steps = (Identities(), CommonSubexpressions(), Fold(self.max_growth), DeadCode())
+        for _ in range(_MAX_ROUNDS):
+            before = context.counts.total()
+            for step in steps:
+                if type(step) not in self._skipped:
+                    step.run(context)
+            if context.counts.total() == before:
+                return
+            context.facts.refresh()

@@ -1,0 +1,23 @@
+"""What a model is optimized for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    pipeline: str
+    """The passes that run unless others are asked for."""
+    has_kernels: bool
+
+
+CPU = Target(
+    "cpu",
+    "inline,simplify,shape-prop,decompose,batchmm,recompose,simplify,fuse,insert-expands,lower",
+    has_kernels=True,
+)
+PORTABLE = Target("portable", "inline,simplify,shape-prop", has_kernels=False)
+
+TARGETS = {target.name: target for target in (CPU, PORTABLE)}

@@ -1,0 +1,34 @@
+"""The passes, by the names that a pipeline calls them."""
+
+from __future__ import annotations
+
+from graphpass.passes.base import Pass
+from graphpass.passes.batchmm import BatchMM
+from graphpass.passes.cse import CommonSubexpressions
+from graphpass.passes.dce import DeadCode
+from graphpass.passes.decompose import Decompose
+from graphpass.passes.fold import Fold
+from graphpass.passes.fuse import Fuse
+from graphpass.passes.identities import Identities
+from graphpass.passes.inline import Inline
+from graphpass.passes.insert_expands import InsertExpands
+from graphpass.passes.lower import Lower
+from graphpass.passes.recompose import Recompose
+from graphpass.passes.shape_prop import ShapeProp
+from graphpass.passes.simplify import Simplify
+
+PASSES: dict[str, type[Pass]] = {
+    "inline": Inline,
+    "simplify": Simplify,
+    "dce": DeadCode,
+    "identities": Identities,
+    "cse": CommonSubexpressions,
+    "fold": Fold,
+    "shape-prop": ShapeProp,
+    "decompose": Decompose,
+    "batchmm": BatchMM,
+    "recompose": Recompose,
+    "fuse": Fuse,
+    "insert-expands": InsertExpands,
+    "lower": Lower,
+}
