@@ -1,0 +1,65 @@
+"""An ONNX optimizer that generates fused CPU kernels and checks its own results.
+
+The names here are the public interface. Everything in the submodules may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphpass.api.bench import Benchmark, bench
+    from graphpass.api.check import check, save_golden
+    from graphpass.api.dump import Stage, dump
+    from graphpass.api.optimize import OptimizeResult, optimize
+    from graphpass.api.session import session
+    from graphpass.errors import GraphpassError, InputError, InternalError
+    from graphpass.pipeline.plugins import Pass, PassContext
+    from graphpass.verify.report import CheckReport, MismatchError, Verdict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Benchmark",
+    "CheckReport",
+    "GraphpassError",
+    "InputError",
+    "InternalError",
+    "MismatchError",
+    "OptimizeResult",
+    "Pass",
+    "PassContext",
+    "Stage",
+    "Verdict",
+    "bench",
+    "check",
+    "dump",
+    "optimize",
+    "save_golden",
+    "session",
+]
+
+# Importing onnx and onnxruntime takes a second, which `graphpass --help` must not.
+_HOMES = {
+    "api.bench": ("Benchmark", "bench"),
+    "api.check": ("check", "save_golden"),
+    "api.dump": ("Stage", "dump"),
+    "api.optimize": ("OptimizeResult", "optimize"),
+    "api.session": ("session",),
+    "errors": ("GraphpassError", "InputError", "InternalError"),
+    "pipeline.plugins": ("Pass", "PassContext"),
+    "verify.report": ("CheckReport", "MismatchError", "Verdict"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"graphpass.{module}"), name)
+        raise AttributeError(f"module 'graphpass' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

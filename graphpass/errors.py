@@ -14,17 +14,20 @@ class InputError(GraphpassError):
     """A model, an input file, a path or an option cannot be used."""
 
 
-class MismatchError(GraphpassError):
-    """The optimized model does not compute what the original does."""
+class RunError(GraphpassError):
+    """onnxruntime refused a model or its inputs, or crashed on them."""
 
 
 class InternalError(GraphpassError):
     """A fault of graphpass itself."""
 
 
-def suggestion(unknown: str, known: Iterable[str]) -> str:
-    """Say what to write in place of an unknown name."""
+def suggestion(unknown: str, known: Iterable[str], or_list: bool = True) -> str:
+    """Say what to write in place of an unknown name: the nearest, or else all there are."""
     names = list(known)
-    if nearest := difflib.get_close_matches(unknown, names, n=1):
+    by_case = [name for name in names if name.lower() == unknown.lower()]
+    if nearest := by_case or difflib.get_close_matches(unknown, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if not or_list:
+        return ""
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -29,25 +29,30 @@ _LOOKALIKES = {
 
 
 def load_model(path: Path) -> ir.Model:
-    """Load a model. External weights stay on disk until something reads them."""
+    """Load a binary model. External weights stay on disk until something reads them."""
     try:
-        return _from_proto(_parse(path.read_bytes()), path.parent)
+        return model_from_proto(parse_binary(path.read_bytes(), str(path)), path.parent, str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error
+
+
+def model_from_proto(proto: onnx.ModelProto, folder: Path, label: str) -> ir.Model:
+    try:
+        return _from_proto(proto, folder)
     except (InputError, CycleError) as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{label}: {error}") from error
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
+def parse_binary(data: bytes, label: str) -> onnx.ModelProto:
     if not data:
-        raise InputError("the file is empty")
+        raise InputError(f"{label}: the file is empty")
     proto = onnx.ModelProto()
     try:
         proto.ParseFromString(data)
     except DecodeError as error:
-        raise InputError(f"not an ONNX model: {_diagnose(data)}") from error
+        raise InputError(f"{label}: not an ONNX model: {_diagnose(data)}") from error
     if not proto.HasField("graph") or not proto.ir_version or not proto.opset_import:
-        raise InputError(f"not an ONNX model: {_diagnose(data)}")
+        raise InputError(f"{label}: not an ONNX model: {_diagnose(data)}")
     return proto
 
 

@@ -26,7 +26,7 @@ def data_path(path: Path) -> Path:
 
 def save_model(model: ir.Model, path: Path) -> list[Path]:
     """Write `model` and return the files written. Weights go outside if they came from there."""
-    external = bool(data_files(model)) or _weight_bytes(model) > _MAX_INLINE_BYTES
+    external = bool(data_files(model)) or weight_bytes(model) > _MAX_INLINE_BYTES
     _load_external_attributes(model)
     if not external:
         path.write_bytes(_serialize(model))
@@ -40,11 +40,26 @@ def save_model(model: ir.Model, path: Path) -> list[Path]:
     return [data, path]
 
 
-def _weight_bytes(model: ir.Model) -> int:
+def weight_bytes(model: ir.Model) -> int:
     return sum(t.nbytes for t in stored_tensors(model) if t.dtype != ir.DataType.STRING)
 
 
 def _serialize(model: ir.Model) -> bytes:
+    serialized: bytes = _proto(model).SerializeToString()
+    return serialized
+
+
+def inline_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all of its weights in it. They are in memory from then on."""
+    _load_external_attributes(model)
+    for graph in nested_graphs(model.graph):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = _in_memory(value.const_value)
+    return _proto(model)
+
+
+def _proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     sparse.restore(proto, model.meta.get(SPARSE_INITIALIZERS, {}))
     for tensor in proto.graph.initializer:
@@ -58,8 +73,7 @@ def _serialize(model: ir.Model) -> bytes:
     ]
     del proto.graph.value_info[:]
     proto.graph.value_info.extend(declared)
-    serialized: bytes = proto.SerializeToString()
-    return serialized
+    return proto
 
 
 def _drop_repeated_metadata(tensor: onnx.TensorProto) -> None:

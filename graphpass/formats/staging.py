@@ -29,3 +29,11 @@ def publish(staged: Iterable[Path], folder: Path) -> None:
             os.fsync(file.fileno())
     for path in staged:
         path.replace(folder / path.name)
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """A place to write one file, which is moved to `path` if the block succeeds."""
+    with staging_folder(path) as folder:
+        yield folder / path.name
+        publish([folder / path.name], path.parent)

@@ -5,6 +5,8 @@ ONNX's own checker is stricter than onnxruntime, and rejects published models th
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -41,5 +43,9 @@ def _check_signature(node: ir.Node, opset: int) -> None:
         given = node.attributes.get(name)
         if given is None and formal.required:
             raise InputError(f"{label} lacks the attribute {name!r}")
-        if given is not None and not given.is_ref() and given.type != formal.type.value:
+        if given is not None and not given.is_ref() and given.type != _kind(formal):
             raise InputError(f"{label} has the wrong type for its attribute {name!r}")
+
+
+def _kind(formal: Any) -> int:
+    return int(formal.type)  # onnx's stubs do not know that this is an enum

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import nested_graphs, subgraphs
+from graphpass.graph.walk import is_used, nested_graphs, subgraphs
 
 
 def can_bypass(old: ir.Value, new: ir.Value) -> bool:
@@ -59,6 +59,19 @@ def remove_nodes(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
                 _detach(inner)
         _detach(node)
     graph.remove(nodes)
+
+
+def remove_dead_code(graph: ir.Graph, may_go: Callable[[ir.Node], bool]) -> tuple[int, int]:
+    """Return how many nodes and how many weights nothing read."""
+    nodes = 0
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)) and may_go(node):
+            remove_nodes(graph, [node])
+            nodes += 1
+    dead = [n for n, v in graph.initializers.items() if not is_used(v) and not v.is_graph_input()]
+    for name in dead:
+        del graph.initializers[name]
+    return nodes, len(dead)
 
 
 def _detach(node: ir.Node) -> None:

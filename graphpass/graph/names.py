@@ -32,13 +32,30 @@ class Names:
                 return name
 
 
+def name_everything(model: ir.Model) -> None:
+    """Name the values that were created without a name, and make node and value names unique."""
+    names = Names(model)
+    for root in root_graphs(model):
+        for graph in nested_graphs(root):
+            seen: set[str | None] = set()
+            for node in graph:
+                if node.name and node.name in seen:
+                    node.name = names.fresh(node.name)
+                seen.add(node.name)
+                for value in (output for output in node.outputs if output.name is None):
+                    value.name = names.fresh(node.op_type.lower())
+    rename_duplicates(model)
+
+
 def rename_duplicates(model: ir.Model) -> None:
     """Rename inner values that share a name, so that moving a node never captures one."""
     names = Names(model)
     for root in root_graphs(model):
         seen: set[str] = set()
         for graph in nested_graphs(root):
-            for value in defined_values(graph):
+            # Outputs go first, because their names are the model's interface.
+            values = defined_values(graph)
+            for value in sorted(values, key=lambda value: not value.is_graph_output()):
                 if value.name in seen:
                     value.name = names.fresh(value.name)
                 if value.name:

@@ -53,6 +53,11 @@ def build_library(kernels: Iterable[Kernel], path: Path, arch: Arch | None = Non
     return arch
 
 
+def is_kernel_library(path: Path) -> bool:
+    """Whether the file is the output of some build, and so may be replaced by another."""
+    return path.is_file() and b"graphpass_kernel_library_" in path.read_bytes()
+
+
 def _compile(compiler: Compiler, arch: Arch, folder: str) -> Path:
     flags = [*compiler.baseline_flags, *_FLAGS]
     # The entry point has to run on any CPU, to find out whether the kernels can.

@@ -21,12 +21,21 @@ def lookup(key: str) -> Path | None:
         return None
 
 
-def own_copy(library: Path) -> Path | None:
-    """The cached library with the same bytes, if there is one."""
+def library_path(model: Path) -> Path:
+    return model.with_suffix(".so")
+
+
+def find_library(model: Path, trust_any: bool) -> tuple[Path | None, Path | None]:
+    """The library to load for a model, or else the one beside it that must not be loaded."""
+    beside = library_path(model)
+    if not beside.is_file():
+        return None, None
     try:
-        return _intact(_digest(library.read_bytes()))
+        # The cached copy is loaded, because the other could change after it was hashed.
+        own = _intact(_digest(beside.read_bytes()))
     except (OSError, RuntimeError):
-        return None
+        own = None
+    return (own or beside, None) if own or trust_any else (None, beside)
 
 
 def store(key: str, library: Path) -> None:

@@ -23,7 +23,7 @@ CHEAP_PRIMITIVES = {
 """The primitives of an instruction or two, and the types that their last operand may have."""
 
 PRIMITIVES = CHEAP_PRIMITIVES | dict.fromkeys(
-    "div sqrt exp expm1 log log1p pow tanh sigmoid erf sin cos".split(),  # noqa: SIM905
+    "div sqrt exp expm1 log log1p pow tanh sigmoid erf sin cos".split(),
     _FLOAT,
 )
 

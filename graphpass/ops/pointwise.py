@@ -5,7 +5,7 @@ UNARY = frozenset(
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish Identity LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
-    """.split()  # noqa: SIM905
+    """.split()
 )
 """One input, whose type and shape the result has."""
 
@@ -13,7 +13,7 @@ ARITHMETIC = frozenset(
     """
     Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub
     Sum Xor
-    """.split()  # noqa: SIM905
+    """.split()
 )
 """Inputs are broadcast; the result has the type of the first."""
 

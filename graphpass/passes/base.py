@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -13,6 +15,15 @@ from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.target import Target
 from graphpass.shapes.analysis import Facts
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Remark:
+    node: str
+    op_type: str
+    reason: str
 
 
 class Context:
@@ -27,6 +38,12 @@ class Context:
         """One for each group that has been lowered."""
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
+        self.remarks: list[Remark] = []
+
+    def remark(self, node: ir.Node, reason: str) -> None:
+        """Note why the running pass left a node alone."""
+        name = node.name or (node.outputs[0].name if node.outputs else None)
+        self.remarks.append(Remark(name or "", node.op_type, reason))
 
     def count(self, change: str, times: int = 1) -> None:
         if times:
@@ -44,6 +61,10 @@ class Context:
                 if function is not None and node.domain == GROUP_DOMAIN:
                     found.setdefault(function, []).append((scope, node))
         return found
+
+
+def option(default: _T, description: str) -> _T:
+    return field(default=default, metadata={"help": description})
 
 
 class Pass(abc.ABC):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphpass.graph.edit import remove_nodes
-from graphpass.graph.walk import is_used
+from graphpass.graph.edit import remove_dead_code
 from graphpass.ops.purity import is_removable
 from graphpass.passes.base import Context, Pass
 
@@ -17,12 +16,6 @@ class DeadCode(Pass):
     def run(self, context: Context) -> None:
         # Inner graphs go first, because what dies in them may be all that reads an outer value.
         for scope in reversed(list(context.scopes())):
-            graph = scope.graph
-            for node in reversed(graph):
-                if not any(map(is_used, node.outputs)) and is_removable(node):
-                    remove_nodes(graph, [node])
-                    context.count("dead nodes")
-            for name, value in list(graph.initializers.items()):
-                if not is_used(value) and not value.is_graph_input():
-                    del graph.initializers[name]
-                    context.count("dead weights")
+            nodes, weights = remove_dead_code(scope.graph, is_removable)
+            context.count("dead nodes", nodes)
+            context.count("dead weights", weights)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
@@ -16,9 +17,8 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operand, operands, users
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, standard_op
-from graphpass.passes.base import Context, Pass
+from graphpass.passes.base import Context, Pass, option
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES, evaluate
-from graphpass.runtime.sessions import RunError
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
 
@@ -35,8 +35,7 @@ _FREE_BYTES = 64
 class Fold(Pass):
     """Compute what does not depend on the inputs, and take the branch of a constant If."""
 
-    max_growth: int = DEFAULT_MAX_GROWTH
-    """The bytes by which folding may enlarge the model."""
+    max_growth: int = option(DEFAULT_MAX_GROWTH, "bytes by which folding may enlarge the model")
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():

@@ -39,7 +39,7 @@ def make_explicit(context: Context, compact: ir.Function, calls: Sequence[ir.Nod
     explicit.meta[COMPACT] = compact
     # What is proven of one call's arguments says nothing about another's.
     arguments = calls[0].inputs if len(calls) == 1 else [None] * len(compact.inputs)
-    shapes = context.facts.shapes_in(compact, arguments)
+    shapes = {v: fact.shape for v, fact in context.facts.inside(compact, arguments).items()}
     _Rewriter(Builder(function_scope(explicit, context.names)), shapes).copy(compact.graph)
     return explicit
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from graphpass.passes.base import Context, Pass
+from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.cse import CommonSubexpressions
 from graphpass.passes.dce import DeadCode
 from graphpass.passes.fold import DEFAULT_MAX_GROWTH, Fold
@@ -18,11 +18,10 @@ _MAX_ROUNDS = 16
 class Simplify(Pass):
     """Run identities, cse, fold and dce until none of them finds more."""
 
-    max_growth: int = DEFAULT_MAX_GROWTH
-    """The bytes by which folding may enlarge the model."""
-    _skipped: frozenset[type[Pass]] = frozenset()
+    max_growth: int = option(DEFAULT_MAX_GROWTH, "bytes by which folding may enlarge the model")
+    _skipped: frozenset[type] = frozenset()
 
-    def without(self, skipped: Iterable[type[Pass]]) -> Simplify:
+    def without(self, skipped: Iterable[type]) -> Simplify:
         return replace(self, _skipped=frozenset(skipped))
 
     def run(self, context: Context) -> None:

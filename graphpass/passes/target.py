@@ -15,9 +15,9 @@ class Target:
 
 CPU = Target(
     "cpu",
-    "inline,simplify,shape-prop,decompose,batchmm,recompose,simplify,fuse,insert-expands,lower",
+    "inline,simplify,shape-prop,custom,decompose,batchmm,recompose,simplify,fuse,insert-expands,lower",
     has_kernels=True,
 )
-PORTABLE = Target("portable", "inline,simplify,shape-prop", has_kernels=False)
+PORTABLE = Target("portable", "inline,simplify,shape-prop,custom", has_kernels=False)
 
 TARGETS = {target.name: target for target in (CPU, PORTABLE)}

@@ -1,14 +1,13 @@
-"""Running passes, and keeping their times and counts."""
+"""Running passes, and keeping their times, counts and remarks."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from graphpass.errors import GraphpassError, InternalError
-from graphpass.passes.base import Context
+from graphpass.passes.base import Context, Remark
 from graphpass.pipeline.spec import Step
 
 
@@ -16,25 +15,22 @@ from graphpass.pipeline.spec import Step
 class PassRecord:
     name: str
     seconds: float
-    counts: Mapping[str, int]
+    counts: dict[str, int]
     """What the pass changed. The keys are labels for people, and may be reworded."""
+    remarks: tuple[Remark, ...]
+    """Why it left nodes alone."""
 
 
-def run_passes(
-    context: Context, steps: Iterable[Step], on_start: Callable[[str], None] = lambda name: None
-) -> list[PassRecord]:
-    records = []
-    for name, action in steps:
-        on_start(name)
-        context.counts = Counter()
-        start = time.perf_counter()
-        try:
-            action.run(context)
-        except (GraphpassError, MemoryError):
-            raise
-        except Exception as error:
-            raise InternalError(
-                f"the pass {name} failed with {error!r}. `--skip {name}` leaves it out"
-            ) from error
-        records.append(PassRecord(name, time.perf_counter() - start, dict(context.counts)))
-    return records
+def run_pass(context: Context, step: Step) -> PassRecord:
+    context.counts, context.remarks = Counter(), []
+    start = time.perf_counter()
+    try:
+        step.action.run(context)
+    except (GraphpassError, MemoryError):
+        raise
+    except Exception as error:
+        raise InternalError(
+            f"the pass {step.name} failed with {error!r}. `--skip {step.name}` leaves it out"
+        ) from error
+    seconds = time.perf_counter() - start
+    return PassRecord(step.name, seconds, dict(context.counts), tuple(context.remarks))

@@ -8,13 +8,14 @@ import onnx
 import onnx_ir as ir
 
 from graphpass.graph.constants import Array
-from graphpass.runtime.sessions import Session
+from graphpass.runtime.sessions import run_once
+from graphpass.runtime.setup import Setup
 
 EXCHANGEABLE_DTYPES = frozenset(
     ir.DataType[name]
     for name in """
     BOOL DOUBLE FLOAT FLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64
-    """.split()  # noqa: SIM905
+    """.split()
 )
 """The numeric types that onnxruntime takes from numpy and gives back."""
 
@@ -40,4 +41,4 @@ def evaluate(
     model = onnx.helper.make_model(
         graph, ir_version=_IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", opset)]
     )
-    return list(Session(model.SerializeToString(), threads=1).run(feed).values())
+    return list(run_once(Setup(model.SerializeToString(), threads=1), feed).values())

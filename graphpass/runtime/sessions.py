@@ -1,77 +1,137 @@
-"""Opening and running onnxruntime sessions."""
+"""Sessions that live in a worker process. A crash there is a `RunError` here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self
 
-import onnxruntime as ort
+from graphpass.errors import GraphpassError, RunError
+from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.timing import Timing
 
-from graphpass.errors import GraphpassError
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[1:]; from graphpass.runtime.worker import serve; serve()"
+)
 
-InferenceSession: TypeAlias = ort.InferenceSession
-SessionOptions: TypeAlias = ort.SessionOptions
-Feed = Mapping[str, Any]
-
-_FATAL_ONLY = 4
-
-
-class RunError(GraphpassError):
-    """onnxruntime refused a model or its inputs."""
+_per_thread = threading.local()
 
 
-def user_session(
-    model: Path, library: Path | None, options: SessionOptions | None
-) -> InferenceSession:
-    """A CPU session with the caller's options, or onnxruntime's defaults."""
-    return _open(str(model), library, options or ort.SessionOptions())
+class _Worker:
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self._parent = os.getpid()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, *filter(None, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._stop = weakref.finalize(self, _end, self._process, self._parent)
+
+    @property
+    def is_usable(self) -> bool:
+        return self._parent == os.getpid() and self._process.poll() is None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests is not None and replies is not None
+        try:
+            pickle.dump((method, arguments), requests, pickle.HIGHEST_PROTOCOL)
+            requests.flush()
+            reply = pickle.load(replies)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            status = self._process.wait()
+            self._stop()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise RunError(f"onnxruntime crashed ({cause})") from error
+        except BaseException:  # an interrupted call leaves the pipes out of step
+            self._stop()
+            raise
+        if isinstance(reply, GraphpassError):
+            raise reply
+        return reply
+
+
+def _end(process: subprocess.Popen[bytes], parent: int) -> None:
+    if os.getpid() == parent:
+        process.kill()
+        with contextlib.suppress(OSError), process:
+            pass
+
+
+def _worker() -> _Worker:
+    """This thread's worker, which is kept because starting one takes a quarter of a second."""
+    worker: _Worker | None = getattr(_per_thread, "worker", None)
+    if worker is None or not worker.is_usable:
+        worker = _per_thread.worker = _Worker()
+    return worker
+
+
+def _anchored(setup: Setup) -> Setup:
+    """The worker does not follow this process from one folder to another."""
+    model = setup.model.absolute() if isinstance(setup.model, Path) else setup.model
+    return replace(setup, model=model, libraries=tuple(p.absolute() for p in setup.libraries))
 
 
 class Session:
-    """A quiet CPU session whose failures are `RunError`s."""
+    """Opens on first use, and again after it was closed or its worker was lost."""
 
-    def __init__(
-        self,
-        model: Path | bytes,
-        library: Path | None = None,
-        *,
-        optimized: bool = False,
-        threads: int = 0,
-    ) -> None:
-        options = ort.SessionOptions()
-        levels = ort.GraphOptimizationLevel
-        options.graph_optimization_level = (
-            levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
-        )
-        options.intra_op_num_threads = threads
-        options.log_severity_level = _FATAL_ONLY
-        # Idle workers that spin would steal time from the session that is measured next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = _open(model if isinstance(model, bytes) else str(model), library, options)
-        self._names: list[str] = [output.name for output in self._session.get_outputs()]
+    def __init__(self, setup: Setup) -> None:
+        self.setup = _anchored(setup)
+        self._place: tuple[_Worker, int] | None = None
 
-    def run(self, feed: Feed) -> dict[str, Any]:
-        try:
-            return dict(zip(self._names, self._session.run(None, dict(feed)), strict=True))
-        except Exception as error:  # onnxruntime's errors share no narrower base class
-            raise RunError(_brief(error)) from error
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
-def _open(model: str | bytes, library: Path | None, options: SessionOptions) -> InferenceSession:
-    try:
-        if library is not None:
-            options.register_custom_ops_library(str(library.absolute()))
-        return ort.InferenceSession(
-            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
-    except Exception as error:  # onnxruntime's errors share no narrower base class
-        raise RunError(_brief(error)) from error
+    def open(self) -> int:
+        worker = _worker()
+        if self._place is None or self._place[0] is not worker:
+            number = next(worker.numbers)
+            worker.call("open", number, self.setup)
+            self._place = worker, number
+        return self._place[1]
+
+    def close(self) -> None:
+        place, self._place = self._place, None
+        if place is not None and place[0].is_usable:
+            place[0].call("close", [place[1]])
+
+    def run(self, feed: Feed) -> Feed:
+        number = self.open()
+        results: Feed = _worker().call("run", number, feed)
+        return results
 
 
-def _brief(error: Exception) -> str:
-    """The message on one line, without the "[ONNXRuntimeError] : 1 : FAIL :" in front."""
-    message = " ".join(str(error).split())
-    if message.startswith("[ONNXRuntimeError]"):
-        message = message.split(" : ", 3)[-1]
-    return message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}"
+def run_once(setup: Setup, feed: Feed) -> Feed:
+    with Session(setup) as session:
+        return session.run(feed)
+
+
+def time_setups(
+    setups: Sequence[Setup], feed: Feed, seconds: float, min_rounds: int = 3
+) -> list[Timing]:
+    """Time the setups in turn, for about `seconds` in all."""
+    with contextlib.ExitStack() as stack:
+        numbers = [stack.enter_context(Session(setup)).open() for setup in setups]
+        timings: list[Timing] = _worker().call("time", numbers, feed, seconds, min_rounds)
+    return timings
+
+
+def profile(setup: Setup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
+    """For each op type: how many nodes ran, and their seconds in a typical run."""
+    result: dict[str, tuple[int, float]] = _worker().call("profile", _anchored(setup), feed, runs)
+    return result

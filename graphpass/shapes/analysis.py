@@ -47,14 +47,19 @@ class Facts:
             self._derive_upstream(value)
         return self._known[value]
 
-    def shapes_in(
+    def assume(self, value: ir.Value, fact: Fact) -> None:
+        """Record what the creator of a value knows of it."""
+        self._known[value] = fact
+
+    def inside(
         self, function: ir.Function, arguments: Sequence[ir.Value | None]
-    ) -> dict[ir.Value, dims.Shape | None]:
-        """The shapes of the values in a function's body, in a call with these arguments."""
+    ) -> dict[ir.Value, Fact]:
+        """The facts of the values in a function's body, in a call with these arguments."""
         self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in arguments])
-        shapes = {value: self[value].shape for value in defined_values(function.graph)}
+        graphs = nested_graphs(function.graph)
+        found = {value: self[value] for graph in graphs for value in defined_values(graph)}
         self._forget(function.graph)
-        return shapes
+        return found
 
     def _derive_upstream(self, wanted: ir.Value) -> None:
         pending = [wanted]

@@ -6,9 +6,10 @@ import itertools
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import nested_graphs
+from graphpass.graph.walk import all_nodes, defined_values, nested_graphs
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
+from graphpass.shapes.fact import Fact
 
 
 def annotate(model: ir.Model, facts: Facts) -> int:
@@ -32,6 +33,26 @@ def annotate(model: ir.Model, facts: Facts) -> int:
                 value.shape = ir.Shape(map(labels.of, fact.shape or ())) if has_shape else None
                 changed += before != (value.type, value.shape)
     return changed
+
+
+def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
+    """What is proven of each value, as in `float[batch,256]`. It is shown, and never stored."""
+    labels = _Labels(model, facts)
+
+    def label(fact: Fact) -> str:
+        dtype = "?" if fact.dtype is None else fact.dtype.name.lower()
+        if fact.shape is None:
+            return dtype if fact.dtype is None else f"{dtype}[...]"
+        return (
+            f"{dtype}[{','.join(str(labels.of(d)) for d in fact.shape)}]" if fact.shape else dtype
+        )
+
+    known = {value: facts[value] for g in nested_graphs(model.graph) for value in defined_values(g)}
+    calls = {node.op_identifier(): node for node in reversed(list(all_nodes(model)))}
+    for identifier, function in model.functions.items():
+        if identifier in calls:
+            known |= facts.inside(function, calls[identifier].inputs)
+    return {value: label(fact) for value, fact in known.items()}
 
 
 class _Labels:

@@ -155,9 +155,9 @@ _SHAPE_PRESERVING = """
     BatchNormalization Clip CumSum Dropout GroupNormalization Hardmax InstanceNormalization LRN
     LayerNormalization LogSoftmax LpNormalization MeanVarianceNormalization ReverseSequence
     RotaryEmbedding Scatter ScatterElements ScatterND Softmax Trilu
-""".split()  # noqa: SIM905
+""".split()
 
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()  # noqa: SIM905
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SHAPE_PRESERVING, _same_as_input),

@@ -13,7 +13,7 @@ _EXACT_SIZES = frozenset(
     """
     Attention DepthToSpace DequantizeLinear Det EyeLike GRU GridSample LSTM QuantizeLinear
     RMSNormalization RNN RandomNormal RandomUniform SpaceToDepth
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 # Their rank depends on run-time values, of which ONNX's inference assumes the usual ones.

@@ -1,1 +1,1 @@
-"""Checking a model's numerics against the original's."""
+"""Finding out whether two models compute the same, and where they start to differ."""

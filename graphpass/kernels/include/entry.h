@@ -6,6 +6,9 @@
 #include "cpu.h"
 #include "driver.h"
 
+/* Tells a library of ours, and its format, from any other file with the same name. */
+__attribute__((visibility("default"))) const char graphpass_kernel_library_1 = 1;
+
 typedef struct {
   const OrtApi *api;
   const gp_kernel *kernel;

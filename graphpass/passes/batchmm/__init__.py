@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphpass.passes.base import Context, Pass
+from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.batchmm.operands import Joiner
 from graphpass.passes.batchmm.policy import Policy
 from graphpass.passes.batchmm.selected import batch_selected_rows
@@ -16,10 +16,8 @@ from graphpass.passes.batchmm.tree import reduce_trees
 class BatchMM(Pass):
     """Turn matmuls that are summed, or that share an operand, into one."""
 
-    min_side: int | None = None
-    """Batch any this many matmuls that share an operand. By default, those for which it pays."""
-    min_tree: int | None = None
-    """Join any sum of this many matmuls. By default, those for which it pays."""
+    min_side: int | None = option(None, "batch any this many that share an operand, pay or not")
+    min_tree: int | None = option(None, "join any sum of this many, pay or not")
 
     def run(self, context: Context) -> None:
         policy = Policy(context.facts, self.min_side, self.min_tree)

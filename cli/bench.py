@@ -1,0 +1,89 @@
+"""`graphpass bench`."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import graphpass
+
+from . import options, terminal
+from .terminal import STANDARD_STREAM, duration, plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_OP_ROWS = 12
+
+
+@click.command()
+@click.argument("models", type=options.FILE, nargs=-1, required=True)
+@click.option("--threads", type=click.IntRange(1), help="Default: 1.")
+@click.option("--seconds", type=click.FloatRange(0), help="For each set of inputs. Default: 3.")
+@click.option("--by-op/--no-by-op", default=True, help="Show the time by op type (default).")
+@options.running
+@options.reading
+@options.trust_library
+@options.json_report
+@options.common
+def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: Any) -> None:
+    """Time models side by side under ORT_ENABLE_ALL, with and without their libraries."""
+    from graphpass.reports.json import to_json
+
+    from .config import settings
+
+    arguments = settings(flags)
+    terminal.check_report_paths([json_file], [*models, *arguments.get("inputs", ())])
+    with terminal.progress(quiet) as progress:
+        sources = [terminal.read_model(name) for name in models]
+        results = graphpass.bench(sources, progress=progress, **arguments)
+    if json_file:
+        terminal.write_text(json_file, to_json("bench", {"results": results}))
+    screen = terminal.console(stderr=json_file == STANDARD_STREAM)
+    for _, group in itertools.groupby(results, key=lambda result: result.inputs):
+        _show(screen, list(group))
+
+
+def _show(screen: Console, results: Sequence[graphpass.Benchmark]) -> None:
+    from graphpass.reports.text import describe_shapes
+
+    first = results[0]
+    threads = f"{first.threads} thread{'s' * (first.threads > 1)}"
+    title = f"{first.inputs}: {describe_shapes(first.shapes)} ({threads}, {first.rounds} rounds)"
+    screen.print(plain(title, "bold"))
+    rows = (
+        [
+            f"{number}. {result.model}{' + library' * result.library}",
+            duration(result.median),
+            f"{duration(result.low)} to {duration(result.high)}",
+            f"{result.speedup:.2f}x",
+        ]
+        for number, result in enumerate(results, 1)
+    )
+    screen.print(terminal.table(["model", "median", "middle half", "speed-up"], rows))
+    screen.print()
+    if first.ops:
+        columns = [f"{number}." for number in range(1, len(results) + 1)]
+        screen.print(terminal.table(["time (nodes) by op", *columns], _op_rows(results)))
+        screen.print()
+
+
+def _op_rows(results: Sequence[graphpass.Benchmark]) -> list[list[str]]:
+    by_model = [{op.op_type: op for op in result.ops} for result in results]
+    totals: Counter[str] = Counter()
+    for ops in by_model:
+        totals.update({name: round(op.seconds * 1e9) for name, op in ops.items()})
+    return [
+        [
+            name,
+            *(
+                f"{duration(o[name].seconds)} ({o[name].nodes})" if name in o else ""
+                for o in by_model
+            ),
+        ]
+        for name, _ in totals.most_common(_OP_ROWS)
+    ]

@@ -1,0 +1,111 @@
+"""`graphpass check`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import graphpass
+
+from . import options, terminal
+from .exits import Exit
+from .terminal import STANDARD_STREAM, plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_NOT_FOR_SAVING = ("rtol", "atol", "provider", "tf32", "trust_library")
+
+
+@click.command()
+@click.argument("reference", type=options.FILE)
+@click.argument("candidate", type=options.FILE, required=False)
+@click.option("--golden", type=options.FILE, help="Compare with stored outputs.")
+@click.option("--save-golden", type=options.FILE, help="Store inputs and outputs for --golden.")
+@options.running
+@options.reading
+@options.judging
+@options.trust_library
+@options.json_report
+@click.option("--junit", type=options.FILE, help="Write the results as JUnit XML.")
+@click.option("--markdown", type=options.FILE, help="Write the results as Markdown.")
+@options.common
+def check(
+    reference: str,
+    candidate: str | None,
+    golden: str | None,
+    save_golden: str | None,
+    json_file: str | None,
+    junit: str | None,
+    markdown: str | None,
+    quiet: bool,
+    **flags: Any,
+) -> Exit:
+    """Compare two models, and say where a difference starts.
+
+    With one model: compare it with golden outputs, with itself on another provider, or with itself
+    and its kernel library.
+    """
+    from graphpass.reports.json import fields_of, to_json
+    from graphpass.reports.junit import to_junit
+    from graphpass.reports.markdown import to_markdown
+
+    from .config import settings
+
+    arguments = settings(dict(flags))
+    strict = arguments.pop("strict", False)
+    reports = [json_file, junit, markdown]
+    if save_golden:
+        if candidate or golden or any(reports) or flags["provider"] == "cuda":
+            raise click.UsageError(
+                "--save-golden stores one model's outputs on the CPU, and no more"
+            )
+        kept = {key: value for key, value in arguments.items() if key not in _NOT_FOR_SAVING}
+        count = graphpass.save_golden(terminal.read_model(reference), save_golden, **kept)
+        terminal.console().print(
+            plain(f"saved {count} input sets and their outputs in {save_golden}")
+        )
+        return Exit.DONE
+    if golden and not flags["inputs"]:
+        arguments.pop("inputs", None)  # a config file's are for the other commands
+    terminal.check_report_paths(reports, [reference, candidate, golden, *flags["inputs"]])
+
+    models = [terminal.read_model(name) for name in (reference, candidate) if name is not None]
+    with terminal.progress(quiet) as progress:
+        report = graphpass.check(*models, golden=golden, progress=progress, **arguments)
+    if json_file:
+        fields = {"summary": report.summary(), **fields_of(report)}
+        terminal.write_text(json_file, to_json("check", fields))
+    if junit:
+        terminal.write_text(junit, to_junit(report))
+    if markdown:
+        terminal.write_text(markdown, to_markdown(report))
+    _show(terminal.console(stderr=STANDARD_STREAM in reports), report)
+    if report.verdict == graphpass.Verdict.MISMATCH:
+        return Exit.DIFFERENT
+    return Exit.BAD_INPUT if strict and not report.passed else Exit.DONE
+
+
+def _show(screen: Console, report: graphpass.CheckReport) -> None:
+    from graphpass.reports import text
+
+    from .summary import VERDICT_STYLES
+
+    for title, runs in text.by_inputs(report).items():
+        rows = []
+        for output in text.worst_by_output(runs):
+            name, verdict, *figures = text.cells(output)
+            style = VERDICT_STYLES[output.verdict]
+            rows.append([plain(text.printable(name)), plain(verdict, style), *map(plain, figures)])
+        if rows:
+            screen.print(plain(text.printable(title), "bold"))
+            screen.print(terminal.table(text.COLUMNS, rows, left=2))
+            screen.print()
+    for output in report.failure.outputs if report.failure else ():
+        if output.histogram:
+            heading = f"absolute errors of {text.printable(output.name)}"
+            screen.print(plain("\n  ".join([heading, *text.histogram_lines(output)]) + "\n"))
+    screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))
+    for note in report.notes:
+        terminal.warn(note)

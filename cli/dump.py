@@ -1,0 +1,183 @@
+"""`graphpass dump`."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import graphpass
+
+from . import options, terminal
+from .terminal import STANDARD_STREAM, plain
+
+if TYPE_CHECKING:
+    from graphpass.pipeline.spec import Catalog
+
+_DEFAULT = "default"
+
+_COLOURS = re.compile(
+    r'(?P<string>"(?:[^"\\]|\\.)*")|(?P<comment>#.*)|(?<== )(?P<op>[A-Za-z][\w.]+)(?= [<(])'
+)
+
+
+@click.command()
+@click.argument("model", type=options.FILE, required=False)
+@click.option(
+    "--passes",
+    metavar="[LIST]",
+    is_flag=False,
+    flag_value=_DEFAULT,
+    help="Print the IR after each pass that changes it. Without a model, list the passes.",
+)
+@click.option("--diff", is_flag=True, help="Print only what each pass changed.")
+@click.option("--folder", type=options.FILE, help="Write each stage there, as a numbered file.")
+@click.option("--c", "c_file", type=options.FILE, help="Write the generated C; - for stdout.")
+@click.option("--dot", type=options.FILE, help="Write a picture of the last stage.")
+@click.option("--svg", type=options.FILE, help="The same as SVG. Needs Graphviz.")
+@options.pipeline
+@options.reading
+@options.common
+def dump(
+    model: str | None,
+    passes: str | None,
+    diff: bool,
+    folder: str | None,
+    c_file: str | None,
+    dot: str | None,
+    svg: str | None,
+    remarks: bool,
+    quiet: bool,
+    **flags: Any,
+) -> None:
+    """Print a model's IR, before and after each pass; or list the passes."""
+    from .config import settings
+    from .summary import remark_lines
+
+    if model is None and passes is not None and _names_a_file(passes):
+        model, passes = passes, _DEFAULT
+    arguments = settings({**flags, "passes": None if passes == _DEFAULT else passes, "options": {}})
+    if model is None:
+        if diff or folder or c_file or dot or svg or remarks:
+            raise click.UsageError("this needs a MODEL")
+        _list_passes(arguments, only_pipeline=passes not in (None, _DEFAULT))
+        return
+    if passes is None and not (diff or folder or c_file or remarks):
+        arguments["passes"] = ""
+    if svg and not shutil.which("dot"):
+        raise graphpass.InputError("--svg needs Graphviz's `dot`. Install it, or use --dot")
+    terminal.check_report_paths([c_file, dot, svg], [model])
+
+    prints_ir = diff or not (folder or c_file or dot or svg or (remarks and passes is None))
+    stages = graphpass.dump(terminal.read_model(model), **arguments)
+    previous = ""
+    for number, stage in enumerate(stages):
+        for note in stage.notes:
+            terminal.warn(note)
+        text = stage.text() if prints_ir or folder else ""
+        if text != previous or (stage.record and stage.record.counts):
+            if folder:
+                _save(stage, Path(folder), number)
+            if prints_ir and (stage.record or not diff):
+                _print_stage(stage, text, previous if diff else None, arguments.get("passes") != "")
+        if remarks and stage.record:
+            _print([f"# {line}" for line in remark_lines([stage.record])])
+        previous = text
+    if c_file:
+        terminal.write_text(c_file, stage.c_source() or "/* This model has no kernels. */\n")
+    if dot:
+        terminal.write_text(dot, stage.dot())
+    if svg:
+        terminal.write_text(svg, _render(stage.dot()))
+
+
+def _names_a_file(text: str) -> bool:
+    """Whether `--passes X` with no model means the model X."""
+    looks_like_path = "{" not in text and bool(re.search(r"[/\\]|\.(onnx\w*|txt|ir)$", text))
+    return text == STANDARD_STREAM or looks_like_path or (len(text) < 255 and Path(text).is_file())
+
+
+def _save(stage: graphpass.Stage, folder: Path, number: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{number:02}-{stage.record.name if stage.record else 'input'}.onnxtxt"
+    stage.save(path)
+    terminal.console(stderr=True).print(plain(f"wrote {path}"))
+
+
+def _print_stage(stage: graphpass.Stage, text: str, previous: str | None, titled: bool) -> None:
+    from .summary import describe_counts
+
+    record = stage.record
+    if titled:
+        changes = f" ({describe_counts(record)})" if record and record.counts else ""
+        _print([f"# ---- after {record.name}{changes} ----" if record else "# ---- input ----"])
+    if previous is None:
+        _print(text.splitlines())
+    else:
+        lines = difflib.unified_diff(previous.splitlines(), text.splitlines(), n=1, lineterm="")
+        _print(list(lines)[2:], is_diff=True)
+
+
+def _print(lines: list[str], is_diff: bool = False) -> None:
+    from graphpass.reports.text import printable
+
+    screen = terminal.console()
+    lines = [line if line.isprintable() else printable(line) for line in lines]
+    if screen.is_terminal and not screen.no_color:
+        lines = [_diff_colour(line) if is_diff else _COLOURS.sub(_colour, line) for line in lines]
+    terminal.write_text(STANDARD_STREAM, "".join(f"{line}\n" for line in lines))
+
+
+def _colour(match: re.Match[str]) -> str:
+    if match["comment"]:
+        return (
+            click.style(match[0], bold=True)
+            if "----" in match[0]
+            else click.style(match[0], "green")
+        )
+    return click.style(match[0], "cyan", bold=True) if match["op"] else match[0]
+
+
+def _diff_colour(line: str) -> str:
+    colour = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
+    return click.style(line, colour) if colour else line
+
+
+def _render(dot: str) -> str:
+    done = subprocess.run(["dot", "-Tsvg"], input=dot, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise graphpass.InputError(f"Graphviz failed: {done.stderr.strip()[:300]}")
+    return done.stdout
+
+
+def _list_passes(arguments: dict[str, Any], only_pipeline: bool) -> None:
+    from graphpass.api.arguments import names_of, target_for
+    from graphpass.pipeline.spec import Catalog
+
+    catalog, target = Catalog(arguments.get("plugins", ())), target_for(arguments.get("target"))
+    text, skip = arguments.get("passes", target.pipeline), names_of(arguments.get("skip", ()))
+    names = [step.name for step in catalog.pipeline(text, skip, arguments.get("options"))]
+    sections = {f"Pipeline for the target {target.name}, in order:": names}
+    if not only_pipeline:
+        sections["\nOther passes:"] = [name for name in catalog.kinds if name not in names]
+    screen = terminal.console()
+    for title, members in sections.items():
+        screen.print(plain(title, "bold"))
+        for name, description in _pass_rows(catalog, members):
+            screen.print(plain(f"  {name:15}", "cyan"), plain(description))
+
+
+def _pass_rows(catalog: Catalog, names: list[str]) -> Iterator[tuple[str, str]]:
+    from graphpass.pipeline.options import options_of
+
+    for name in names:
+        yield name, catalog.description(name)
+        for option in options_of(catalog.kinds[name]).values():
+            default = f"<{option.type}>" if option.default is None else option.default
+            yield "", f"  {option.name}={default}  {option.help}".rstrip()

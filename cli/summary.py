@@ -1,0 +1,109 @@
+"""The screen that `optimize` ends with."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from graphpass import OptimizeResult, Verdict
+from graphpass.pipeline.manager import PassRecord
+from graphpass.reports.text import describe_shapes
+
+from .terminal import duration, file_size, plain, table, warn
+
+VERDICT_STYLES = {
+    Verdict.MATCH: "green",
+    Verdict.MISMATCH: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+    Verdict.UNCHECKED: "bold yellow",
+}
+
+_OP_ROWS = 8
+_NAMED_NODES = 3
+
+
+def show_optimization(
+    screen: Console, model: str, result: OptimizeResult, was_kept: bool, verbose: bool, why: bool
+) -> None:
+    if verbose:
+        rows = ([r.name, describe_counts(r), duration(r.seconds)] for r in result.passes)
+        screen.print(table(["pass", "changes", "time"], rows, left=2), "", sep="")
+    if why:
+        for line in remark_lines(result.passes):
+            screen.print(plain(line))
+    screen.print(_op_table(result))
+    screen.print()
+    for title, content in _findings(result, was_kept):
+        screen.print(plain(f"{title:8}", "dim"), content)
+    if was_kept and not result.output.name.endswith(("txt", "text")):
+        library = f", library={str(result.library)!r}" if result.library else ""
+        screen.print(plain("\n  import graphpass", "cyan"))
+        screen.print(
+            plain(f"  session = graphpass.session({str(result.output)!r}{library})", "cyan")
+        )
+    for note in result.notes:
+        warn(note)
+    if result.check is not None and result.check.verdict == Verdict.UNCHECKED:
+        warn(
+            f"the output is UNCHECKED, because {result.check.notes[0]}\n"
+            f"Give inputs for {model} with --inputs. --strict makes this an error"
+        )
+
+
+def describe_counts(record: PassRecord) -> str:
+    return ", ".join(f"{change}: {times}" for change, times in record.counts.items())
+
+
+def remark_lines(records: Iterable[PassRecord]) -> Iterator[str]:
+    """A line for each reason, with a few of the nodes that it applies to."""
+    nodes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for record in records:
+        for remark in record.remarks:
+            nodes[record.name, remark.op_type, remark.reason].append(remark.node)
+    for (name, op_type, reason), names in nodes.items():
+        more = f" and {len(names) - _NAMED_NODES} more" if len(names) > _NAMED_NODES else ""
+        yield f"{name}: {op_type} {', '.join(names[:_NAMED_NODES])}{more}: {reason}"
+
+
+def _op_table(result: OptimizeResult) -> Table:
+    before, after = result.ops_before, result.ops_after
+    counts = {op: (before.get(op, 0), after.get(op, 0)) for op in {**before, **after}}
+    changed = sorted(counts, key=lambda op: -abs(counts[op][0] - counts[op][1]))[:_OP_ROWS]
+    shown = {op: counts[op] for op in changed if counts[op][0] != counts[op][1]}
+    rest = [pair for op, pair in counts.items() if op not in shown]
+    if rest and shown:
+        shown["others"] = sum(old for old, _ in rest), sum(new for _, new in rest)
+    rows = [[plain(op), plain(str(old)), plain(str(new))] for op, (old, new) in shown.items()]
+    totals = ("total", str(sum(before.values())), str(sum(after.values())))
+    return table(["op", "before", "after"], [*rows, [plain(cell, "bold") for cell in totals]])
+
+
+def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Text]]:
+    kernels = f", sharing {result.kernels} {result.arch} kernels" if result.arch else ""
+    if result.kernels == 1:
+        kernels = kernels.replace("sharing", "with").removesuffix("s")
+    yield "groups", plain(f"{result.groups}{kernels}")
+    yield "size", plain(f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}")
+    if result.check is None:
+        yield "check", plain("skipped", "yellow")
+    else:
+        is_unchecked = result.check.verdict == Verdict.UNCHECKED
+        summary = "UNCHECKED" if is_unchecked else result.check.summary()
+        yield "check", plain(summary, VERDICT_STYLES[result.check.verdict])
+    if (latency := result.latency) is not None:
+        best = latency.with_library or latency.without_library
+        line = plain(f"{duration(latency.original)} -> {duration(best)}, ")
+        line.append(f"{latency.original / best:.2f}x", "bold")
+        if latency.with_library:
+            line.append(f" ({latency.original / latency.without_library:.2f}x without the library)")
+        yield "latency", line
+        yield (
+            "",
+            plain(f"one thread, ORT_ENABLE_ALL, {describe_shapes(latency.shapes)}"[:90], "dim"),
+        )
+    if was_kept:
+        yield "wrote", plain(", ".join(str(f) for f in (result.output, result.library) if f))

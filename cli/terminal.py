@@ -1,0 +1,127 @@
+"""Data goes to stdout; progress and messages go to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+STANDARD_STREAM = "-"
+
+_UNBOUNDED_WIDTH = 10_000
+
+
+def console(stderr: bool = False) -> Console:
+    """Colour on a terminal only, and never markup: text may come from a model."""
+    from rich.console import Console
+
+    class PipeAware(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError
+
+    result = PipeAware(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not result.is_terminal:
+        result.width = _UNBOUNDED_WIDTH
+    return result
+
+
+def plain(content: str, style: str = "") -> Text:
+    from rich.text import Text
+
+    from graphpass.reports.text import printable
+
+    return Text("\n".join(map(printable, content.split("\n"))), style)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], left: int = 1) -> Table:
+    """The first `left` columns are names, and the others figures."""
+    from rich.table import Table
+
+    result = Table(box=None, header_style="dim", pad_edge=False, show_header=any(columns))
+    for index, title in enumerate(columns):
+        result.add_column(
+            plain(title), justify="left" if index < left else "right", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def complain(message: str) -> None:
+    console(stderr=True).print(plain("error:", "bold red"), plain(message))
+
+
+def warn(message: str) -> None:
+    console(stderr=True).print(plain("warning:", "bold yellow"), plain(message))
+
+
+@contextlib.contextmanager
+def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. In a log, a line for each activity that starts after a pause."""
+    import time
+
+    messages = console(stderr=True)
+    if messages.is_terminal and not quiet:
+        with messages.status("starting") as status:
+            yield lambda activity: status.update(plain(activity))
+        return
+    last = time.monotonic()
+
+    def log(activity: str) -> None:
+        nonlocal last
+        if not quiet and time.monotonic() - last > 2:
+            messages.print(plain(f"{activity} ..."))
+            last = time.monotonic()
+
+    yield log
+
+
+def read_model(name: str) -> str | bytes:
+    return sys.stdin.buffer.read() if name == STANDARD_STREAM else name
+
+
+def write_text(name: str, content: str) -> None:
+    from graphpass.formats.staging import staged_file
+
+    path = Path(name)
+    if name == STANDARD_STREAM:
+        sys.stdout.buffer.write(content.encode())
+    elif path.exists() and not path.is_file() and not path.is_dir():  # a pipe or a device
+        path.write_text(content, "utf-8")
+    else:
+        with staged_file(path) as staged:
+            staged.write_text(content, "utf-8")
+
+
+def check_report_paths(reports: Iterable[str | None], inputs: Iterable[object]) -> None:
+    """Fail before the work is done, rather than after."""
+    from graphpass.api.destination import refuse_to_replace
+    from graphpass.errors import InputError
+
+    paths = [Path(name) for name in reports if name not in (None, STANDARD_STREAM) and name]
+    refuse_to_replace(paths, [Path(name) for name in inputs if isinstance(name, str)])
+    for path in paths:
+        if not path.parent.is_dir() or path.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise InputError(f"cannot write {path}: {cause}")
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3)):
+        if seconds >= scale * 0.9995:
+            return f"{seconds / scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"
+    return f"{seconds * 1e6:.3g} us"
+
+
+def file_size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,84 @@
+"""Checking and normalizing the arguments that several public functions share."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from graphpass.api.source import PathLike, Reading
+from graphpass.errors import InputError, suggestion
+from graphpass.passes.target import CPU, PORTABLE, TARGETS, Target
+from graphpass.runtime.setup import PROVIDERS
+from graphpass.shapes.pins import Pins
+from graphpass.verify.feeds import InputSource
+from graphpass.verify.tolerance import Tolerance
+
+Inputs: TypeAlias = InputSource | Iterable[InputSource]
+Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+Bound: TypeAlias = float | Mapping[str, float]
+"""One for all outputs, or one for each by name, where "*" stands for the others."""
+Progress: TypeAlias = Callable[[str], None]
+
+
+def no_progress(activity: str) -> None:
+    pass
+
+
+def reading_of(
+    inputs: Inputs,
+    shapes: Shapes | None,
+    dims: Mapping[str, int] | None,
+    weights: PathLike | None,
+    dtypes: Mapping[str, str] | None,
+) -> Reading:
+    sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
+    return Reading(Pins(shapes or {}, dims or {}), weights, dtypes or {}, sources)
+
+
+def names_of(names: str | Iterable[str]) -> list[str]:
+    entries = [names] if isinstance(names, str) else names
+    return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+def known_provider(name: str) -> str:
+    if name not in PROVIDERS:
+        raise InputError(f"there is no provider {name!r}. {suggestion(name, PROVIDERS)}")
+    return name
+
+
+def target_for(name: str | None, provider: str = "cpu") -> Target:
+    if name is not None and name not in TARGETS:
+        raise InputError(f"there is no target {name!r}. {suggestion(name, TARGETS)}")
+    default = CPU if known_provider(provider) == "cpu" else PORTABLE
+    return default if name is None else TARGETS[name]
+
+
+def with_bounds(
+    tolerance: Tolerance, rtol: Bound | None, atol: Bound | None, model: ir.Model
+) -> Tolerance:
+    outputs = [value.name or "" for value in model.graph.outputs]
+
+    def by_output(bound: Bound | None) -> dict[str | None, float]:
+        bounds = bound if isinstance(bound, Mapping) else {} if bound is None else {"*": bound}
+        for name, number in bounds.items():
+            if name != "*" and name not in outputs:
+                raise InputError(f"there is no output {name!r}. {suggestion(name, outputs)}")
+            if not 0 <= number < math.inf:
+                raise InputError(f"a tolerance must be finite and not negative, unlike {number}")
+        return {None if name == "*" else name: number for name, number in bounds.items()}
+
+    return replace(tolerance, rtol=by_output(rtol), atol=by_output(atol))
+
+
+def existing_files(paths: Iterable[PathLike]) -> tuple[Path, ...]:
+    files = tuple(map(Path, paths))
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such file")
+    return files

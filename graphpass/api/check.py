@@ -1,0 +1,146 @@
+"""`graphpass.check` and `graphpass.save_golden`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graphpass.api import arguments
+from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
+from graphpass.api.source import (
+    ModelLike,
+    PathLike,
+    Reading,
+    library_for,
+    open_source,
+    scratch_folder,
+)
+from graphpass.errors import InputError, RunError
+from graphpass.runtime.setup import Setup
+from graphpass.verify import golden as golden_files
+from graphpass.verify.checker import Checker, worst
+from graphpass.verify.feeds import read_cases
+from graphpass.verify.reference import LiveReference, Reference, StoredReference
+from graphpass.verify.report import CheckReport, Verdict
+from graphpass.verify.subject import Subject
+from graphpass.verify.tolerance import Tolerance, tolerance_for
+
+_GIVE_INPUTS = "Give it inputs with --inputs"
+
+
+def check(
+    reference: ModelLike,
+    candidate: ModelLike | None = None,
+    *,
+    golden: PathLike | None = None,
+    inputs: Inputs = (),
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    rtol: Bound | None = None,
+    atol: Bound | None = None,
+    provider: str = "cpu",
+    tf32: bool = False,
+    trust_library: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    progress: Progress = arguments.no_progress,
+) -> CheckReport:
+    """Compare two models; or one with golden outputs, with itself on CUDA, or with its library.
+
+    The reference always runs on the CPU. A difference is reported, not raised.
+    """
+    reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
+    if golden is not None and (candidate is not None or reading.inputs):
+        raise InputError("a golden file holds the inputs and the reference, so give only one model")
+    on_cpu = Setup(Path(), arguments.existing_files(custom_ops))
+    on_provider = replace(on_cpu, provider=arguments.known_provider(provider), tf32=tf32)
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        progress("loading")
+        opener = _Opener(scratch, stack, trust_library, [])
+        first = opener.open(reference, reading, on_cpu)
+        model = first.subject.model
+        bounds = arguments.with_bounds(Tolerance(), rtol, atol, model)
+        expected: Reference
+        if golden is None:
+            cases = read_cases(reading.inputs, model)
+            expected = LiveReference(first.subject, cases, tolerance_for(model, bounds, tf32), seed)
+        else:
+            expected = StoredReference(golden_files.load_golden(Path(golden), bounds))
+
+        compared = []
+        if candidate is not None:
+            compared.append(opener.open(candidate, replace(reading, is_optional=True), on_provider))
+        is_subject = candidate is None and (golden is not None or provider != "cpu")
+        if is_subject or first.library is not None:
+            compared.append(opener.open(reference, reading, on_provider if is_subject else on_cpu))
+        if not compared:
+            way_out = "Give a second model, --golden, --save-golden or --provider cuda"
+            reasons = "".join(f"; {note}" for note in opener.notes)
+            raise InputError(f"there is nothing to compare with{reasons}. {way_out}")
+        reports = [Checker(expected, c.subject, c.library, progress).check() for c in compared]
+    if reports[0].verdict == Verdict.UNCHECKED:
+        raise InputError(f"{first.subject.label}: {reports[0].notes[0]}. {_GIVE_INPUTS}")
+    return CheckReport(
+        verdict=worst(report.verdict for report in reports),
+        runs=tuple(run for report in reports for run in report.runs),
+        interface=reports[0].interface,
+        notes=tuple(dict.fromkeys(opener.notes)),
+    )
+
+
+def save_golden(
+    model: ModelLike,
+    path: PathLike,
+    *,
+    inputs: Inputs = (),
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    custom_ops: Iterable[PathLike] = (),
+) -> int:
+    """Store inputs with the model's outputs and noise on the CPU. Return how many sets."""
+    path = Path(path)
+    if path.exists() and not golden_files.is_golden(path):
+        raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
+    reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        setup = Setup(Path(), arguments.existing_files(custom_ops))
+        subject = _Opener(scratch, stack, False, []).open(model, reading, setup).subject
+        cases = read_cases(reading.inputs, subject.model)
+        reference = LiveReference(subject, cases, tolerance_for(subject.model, Tolerance()), seed)
+        try:
+            golden = reference.golden()
+        except RunError as error:
+            problem = f"{subject.label} does not run on any generated input: {error}"
+            raise InputError(f"{problem}. {_GIVE_INPUTS}") from error
+    golden_files.save_golden(golden, path)
+    return len(golden.cases)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    subject: Subject
+    library: Path | None
+
+
+@dataclass(frozen=True)
+class _Opener:
+    scratch: Path
+    stack: contextlib.ExitStack
+    trust_library: bool
+    notes: list[str]
+
+    def open(self, given: ModelLike, reading: Reading, setup: Setup) -> _Opened:
+        source, model = open_source(given, reading, self.scratch)
+        subject = Subject(source.label, replace(setup, model=source.path), model, self.scratch)
+        self.notes.extend(source.notes)
+        library = None
+        if setup.provider == "cpu":
+            library = library_for(source, model, self.trust_library, self.notes)
+        return _Opened(self.stack.enter_context(subject), library)

@@ -1,0 +1,159 @@
+"""`graphpass.optimize`: run the pipeline, build the kernels, check, and only then write."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphpass.api import arguments
+from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
+from graphpass.api.destination import destination_for
+from graphpass.api.gate import Gate, Latency
+from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
+from graphpass.errors import InputError
+from graphpass.formats.save import save_model
+from graphpass.formats.staging import publish, staging_folder
+from graphpass.formats.text.save import save_text
+from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.walk import nested_graphs
+from graphpass.kernels.build import build_library
+from graphpass.kernels.toolchain import CompilerError
+from graphpass.passes.base import Context
+from graphpass.pipeline.manager import PassRecord, run_pass
+from graphpass.pipeline.options import OptionValue
+from graphpass.pipeline.plugins import Plugin
+from graphpass.pipeline.spec import Catalog
+from graphpass.runtime.setup import Setup
+from graphpass.verify.feeds import read_cases
+from graphpass.verify.report import CheckReport
+from graphpass.verify.tolerance import Tolerance
+
+_GROUP = "(fusion group)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeResult:
+    output: Path
+    library: Path | None
+    arch: str | None
+    """The instruction set that the library is built for."""
+    ops_before: dict[str, int]
+    ops_after: dict[str, int]
+    """Nodes by op type, with those in branches and loop bodies. A group counts as one."""
+    groups: int
+    kernels: int
+    """Equal groups share a kernel."""
+    bytes_before: int
+    bytes_after: int
+    passes: tuple[PassRecord, ...]
+    check: CheckReport | None
+    latency: Latency | None
+    notes: tuple[str, ...]
+
+
+def optimize(
+    model: ModelLike,
+    output: PathLike | None = None,
+    *,
+    passes: str | None = None,
+    skip: str | Iterable[str] = (),
+    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
+    plugins: Iterable[Plugin] = (),
+    target: str | None = None,
+    format: str | None = None,
+    library: bool = True,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    check: bool = True,
+    strict: bool = False,
+    inputs: Inputs = (),
+    seed: int = 0,
+    rtol: Bound | None = None,
+    atol: Bound | None = None,
+    provider: str = "cpu",
+    tf32: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    reproducer: PathLike | None = None,
+    measure: bool = True,
+    progress: Progress = arguments.no_progress,
+) -> OptimizeResult:
+    """Write an optimized model, by default to `NAME.opt.onnx`, and its kernel library beside it.
+
+    Raises `MismatchError` if it does not match the original, and then writes nothing.
+    """
+    goal = arguments.target_for(target, provider)
+    pipeline = goal.pipeline if passes is None else passes
+    steps = Catalog(plugins).pipeline(pipeline, arguments.names_of(skip), options)
+    reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
+    if strict and not check:
+        raise InputError("a check cannot be both strict and skipped")
+    with scratch_folder() as scratch:
+        progress("loading")
+        source, loaded = open_source(model, reading, scratch)
+        destination = destination_for(source, output, format)
+        cases = read_cases(reading.inputs, loaded)
+        bounds = arguments.with_bounds(Tolerance(), rtol, atol, loaded)
+        libraries = arguments.existing_files(custom_ops)
+        ops_before, notes = _op_counts(loaded), list(source.notes)
+
+        with staging_folder(destination.model) as staging:
+            context, records = Context(loaded, goal), []
+            for step in steps:
+                progress(f"running {step.name}")
+                records.append(run_pass(context, step))
+            progress("writing")
+            runnable = (scratch if destination.is_text else staging) / destination.model.name
+            files = save_model(loaded, runnable)
+            if destination.is_text:
+                files = [save_text(loaded, staging / destination.model.name)]
+            ops_after, kernels = _op_counts(loaded), set(context.kernels)
+            del context, loaded  # the check loads copies of its own
+
+            built, arch = None, None
+            if kernels and library:
+                progress(f"compiling {len(kernels)} kernels")
+                try:
+                    arch = build_library(kernels, staging / destination.library.name).name
+                    built = staging / destination.library.name
+                except CompilerError as error:
+                    notes.append(f"the model runs without generated kernels, because {error}")
+
+            report, latency = None, None
+            if check:
+                setup = Setup(runnable, libraries, provider=provider, tf32=tf32)
+                gate = Gate(source, setup, built, scratch, progress)
+                report = gate.check(cases, bounds, seed, strict, (goal, steps), reproducer)
+                latency = gate.latency() if measure else None
+
+            bytes_before = sum(f.stat().st_size for f in source.files or [source.path])
+            bytes_after = sum(f.stat().st_size for f in files)
+            publish([*filter(None, [built]), *files], destination.model.parent)
+            if built is None:
+                destination.library.unlink(missing_ok=True)  # of an earlier run, and of no use
+    return OptimizeResult(
+        output=destination.model,
+        library=built and destination.library,
+        arch=arch,
+        ops_before=ops_before,
+        ops_after=ops_after,
+        groups=ops_after.get(_GROUP, 0),
+        kernels=len(kernels),
+        bytes_before=bytes_before,
+        bytes_after=bytes_after,
+        passes=tuple(records),
+        check=report,
+        latency=latency,
+        notes=tuple(notes),
+    )
+
+
+def _op_counts(model: ir.Model) -> dict[str, int]:
+    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
+    counts = Counter(_GROUP if node.domain == GROUP_DOMAIN else node.op_type for node in nodes)
+    return dict(counts.most_common())

@@ -1,0 +1,133 @@
+"""Opening a model that is given in any of the formats that graphpass reads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from graphpass.errors import InputError
+from graphpass.formats.arrays import read_arrays
+from graphpass.formats.load import load_model, model_from_proto, parse_binary
+from graphpass.formats.save import save_model
+from graphpass.formats.text.decode import decode_text
+from graphpass.formats.text.parse import is_onnx_text, parse_text
+from graphpass.formats.weights import data_files
+from graphpass.graph.constants import Array
+from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.kernels.cache import find_library
+from graphpass.shapes.pins import Pins, pin_sizes
+from graphpass.torchscript.importer import import_torchscript
+from graphpass.torchscript.parameters import Supplements
+from graphpass.torchscript.syntax import is_torchscript
+from graphpass.verify.feeds import InputSource
+
+PathLike: TypeAlias = str | os.PathLike[str]
+ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto
+"""A file, the contents of one, or a model in memory."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user supplies that a model's file does not say."""
+
+    pins: Pins = field(default_factory=Pins)
+    weights: PathLike | None = None
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    inputs: Sequence[InputSource] = ()
+    is_optional: bool = False
+    """For a second model, which may have been written with the sizes and the weights in it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    origin: Path | None
+    """The file that the user named."""
+    path: Path
+    """The model as a binary ONNX file, which onnxruntime can run."""
+    files: tuple[Path, ...]
+    """The user's files that make up the model."""
+    notes: tuple[str, ...]
+    pins: Pins
+
+    def load(self) -> ir.Model:
+        model = load_model(self.path)
+        pin_sizes(model, self.pins)
+        return model
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
+        yield Path(folder)
+
+
+def open_source(given: ModelLike, reading: Reading, scratch: Path) -> tuple[Source, ir.Model]:
+    """The source, and its model with the sizes pinned. The format is told by the contents."""
+    if isinstance(given, onnx.ModelProto):
+        given = given.SerializeToString()
+    origin = None if isinstance(given, bytes) else Path(given)
+    label = str(origin or "<input>")
+    try:
+        data = given if isinstance(given, bytes) else Path(given).read_bytes()
+    except OSError as error:
+        raise InputError(f"{label}: {error.strerror or error}") from error
+
+    pins = Pins() if reading.is_optional else reading.pins
+    text, notes, is_binary = decode_text(data), list[str](), False
+    if text is not None and is_torchscript(text):
+        proto, notes = import_torchscript(text, label, _supplements(reading))
+        pins = Pins()
+    elif (reading.weights is not None or reading.dtypes) and not reading.is_optional:
+        raise InputError(f"{label}: weights and dtypes can be supplied for TorchScript IR only")
+    elif text is not None and is_onnx_text(text):
+        proto = parse_text(text, label)
+    else:
+        proto, is_binary = parse_binary(data, label), True
+    del data, text
+    model = model_from_proto(proto, origin.parent if origin else Path(), label)
+    del proto
+
+    files = (*filter(None, [origin]), *data_files(model))
+    if is_binary and origin is not None and origin.is_file():
+        path = origin
+    else:
+        path = Path(tempfile.mkdtemp(dir=scratch), "source.onnx")
+        save_model(model, path)
+    try:
+        pin_sizes(model, pins)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
+    return Source(label, origin, path, files, tuple(notes), pins), model
+
+
+def library_for(source: Source, model: ir.Model, trust_any: bool, notes: list[str]) -> Path | None:
+    """The kernel library beside a model, if it may be loaded. Notes one that may not."""
+    if source.origin is None or GROUP_DOMAIN not in model.opset_imports:
+        return None
+    library, foreign = find_library(source.origin, trust_any)
+    if foreign is not None:
+        notes.append(
+            f"{foreign} was left out, because this user's graphpass did not build it. "
+            "--trust-library loads it"
+        )
+    return library
+
+
+def _supplements(reading: Reading) -> Supplements:
+    examples: Mapping[str, Array] = {}
+    for source in reading.inputs[:1]:
+        if isinstance(source, Mapping):
+            examples = source
+        elif Path(source).is_file() and isinstance(arrays := read_arrays(Path(source)), dict):
+            examples = arrays
+    weights = None if reading.weights is None else Path(reading.weights)
+    return Supplements(reading.pins, weights, reading.dtypes, examples)

@@ -1,0 +1,37 @@
+"""numpy's .npy and .npz files. Nothing is ever pickled or unpickled."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from graphpass.errors import InputError
+from graphpass.graph.constants import Array
+
+
+def read_arrays(path: Path) -> dict[str, Array] | Array:
+    try:
+        with path.open("rb") as file:
+            contents = np.load(file, allow_pickle=False)
+            if isinstance(contents, np.ndarray):
+                return contents
+            return {name: np.asarray(contents[name]) for name in contents.files}
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        is_pickle = "Object arrays" in str(error)
+        cause = "holds Python objects" if is_pickle else "is damaged, or not an .npz or .npy file"
+        raise InputError(f"{path} {cause}. Save plain arrays with numpy.savez") from error
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Like `numpy.savez`, but for any names, and with the same bytes each time."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.astype(str) if array.dtype == object else array
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, plain, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""ONNX's textual syntax, made lossless."""

@@ -1,0 +1,46 @@
+"""Text files as editors, shells and word processors save them."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SAMPLE_BYTES = 4096
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_STRING_OR_ODD_SPACE = re.compile(r'"(?:[^"\\\n]|\\.)*"|[\u00a0\u2007\u202f\u200b\ufeff]')
+
+
+def decode_text(data: bytes) -> str | None:
+    """The text with plain line ends and spaces, or None if the data is binary."""
+    try:
+        text = _decode(data)
+    except UnicodeError:
+        return None
+    if text is None:
+        return None
+    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff")) if "\r" in text else text.lstrip("\ufeff")
+    if not text.isascii():  # a paste from a web page indents with no-break spaces
+        text = _STRING_OR_ODD_SPACE.sub(lambda m: m[0] if m[0][0] == '"' else " ", text)
+    return text.rstrip("\x1a")
+
+
+def _decode(data: bytes) -> str | None:
+    for mark, encoding in _BOMS:
+        if data.startswith(mark):
+            return data.decode(encoding)
+    sample = data[:_SAMPLE_BYTES]
+    for zeros, encoding in ((sample[1::2], "utf-16-le"), (sample[::2], "utf-16-be")):
+        if len(sample) > 8 and zeros.count(0) > 0.9 * len(zeros):
+            return data.decode(encoding)
+    if _CONTROL.search(sample):
+        return None
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252")

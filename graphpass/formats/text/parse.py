@@ -1,0 +1,117 @@
+"""Reading ONNX text, with errors that say where."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import onnx
+from google.protobuf import text_format
+
+from graphpass.errors import InputError, suggestion
+from graphpass.formats.text.errors import error_at
+from graphpass.formats.text.patches import PREFIX, apply_patches
+
+DEFAULT_OPSET = 21
+_DEFAULT_IR_VERSION = 10
+
+_BLANK = r"(?:\s|#[^\n]*+)*+"
+_NAME = r'(?:[A-Za-z_]\w*|"[^"\n]*")'
+_START = re.compile(rf"{_BLANK}(?:<{_BLANK}\w+{_BLANK}:|{_NAME}{_BLANK}\()")
+_POSITION = re.compile(r"line: (\d+) column: (\d+)")
+_PATCH = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
+
+
+def is_onnx_text(text: str) -> bool:
+    return _START.match(text) is not None
+
+
+def parse_text(text: str, label: str) -> onnx.ModelProto:
+    model = parse_syntax(text, label)
+    patches = list(_PATCH.finditer(text)) if "#patch-" in text else []
+    for patch in patches:
+        if not patch[1].startswith(PREFIX):
+            raise error_at(text, label, patch.start(1), "a newer graphpass wrote this. Upgrade")
+    try:
+        apply_patches(model, [patch[1] for patch in patches])
+    except text_format.ParseError as error:
+        offset = patches[(error.GetLine() or 1) - 1].start(1)
+        raise error_at(text, label, offset, "this patch is damaged") from error
+    model.ir_version = model.ir_version or _DEFAULT_IR_VERSION
+    if not model.opset_import:
+        model.opset_import.add(domain="", version=DEFAULT_OPSET)
+    checker = _NameChecker(text, label)
+    checker.graph(model.graph, set())
+    for function in model.functions:
+        checker.nodes(function.node, set(function.input), function.output)
+    return model
+
+
+def parse_syntax(text: str, label: str) -> onnx.ModelProto:
+    try:
+        return onnx.parser.parse_model(text)
+    except onnx.parser.ParseError as error:
+        report = error.args[0]
+        report = report.decode(errors="replace") if isinstance(report, bytes) else str(report)
+        if (position := _POSITION.search(report)) is None:
+            raise InputError(f"{label}: {report}") from error
+        lines = text.split("\n", int(position[1]))[: int(position[1])]
+        before = lines[-1].encode()[: int(position[2]) - 1].decode(errors="ignore")
+        offset = sum(len(line) + 1 for line in lines[:-1]) + len(before)
+        message = report.splitlines()[-1].rstrip(".")
+        if text.startswith("...", offset):
+            message = "this weight was left out for reading. Write whole files with `dump --folder`"
+        raise error_at(text, label, offset, message) from error
+    except (ValueError, IndexError, RuntimeError) as error:
+        raise InputError(
+            f"{label}: a number cannot be read or is out of range ({error})"
+        ) from error
+
+
+class _NameChecker:
+    """The parser accepts undefined values, double assignments and misspelt ops."""
+
+    def __init__(self, text: str, label: str) -> None:
+        self._text, self._label = text, label
+
+    def graph(self, graph: onnx.GraphProto, outer: set[str]) -> None:
+        given = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+        given |= {tensor.values.name for tensor in graph.sparse_initializer}
+        self.nodes(graph.node, given, [value.name for value in graph.output], outer)
+
+    def nodes(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        given: set[str],
+        results: Iterable[str],
+        outer: Iterable[str] = (),
+    ) -> None:
+        defined = set(given)
+        for name in (name for node in nodes for name in node.output if name):
+            if name in defined:
+                raise self._error(name, f"{name!r} is assigned twice", r"[^=()\n]*=", last=True)
+            defined.add(name)
+        visible = {*defined, *outer, ""}
+        for name in (*(name for node in nodes for name in node.input), *results):
+            if name not in visible:
+                hint = suggestion(name, visible - {""}, or_list=False)
+                raise self._error(name, f"{name!r} is not defined. {hint}".strip())
+        for node in nodes:
+            if node.domain == "" and not onnx.defs.has(node.op_type):
+                self._refuse_misspelling(node.op_type)
+            for attribute in node.attribute:
+                for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    self.graph(body, visible)
+
+    def _refuse_misspelling(self, op_type: str) -> None:
+        """An op that is like none of ONNX's may be one of the runtime's own, and passes."""
+        known = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+        if len(op_type) < 16 and (hint := suggestion(op_type, known, or_list=False)):
+            raise self._error(op_type, f"ONNX has no op {op_type!r}. {hint}")
+
+    def _error(self, name: str, message: str, then: str = "", last: bool = False) -> InputError:
+        pattern = rf'^[^#\n]*?(?<![\w."])("?{re.escape(name)}"?)(?![\w."])(?={then})'
+        places = [match.start(1) for match in re.finditer(pattern, self._text, re.MULTILINE)]
+        if not places:
+            return InputError(f"{self._label}: {message}")
+        return error_at(self._text, self._label, places[-1 if last else 0], message)

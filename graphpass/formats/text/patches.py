@@ -1,0 +1,135 @@
+"""What ONNX's textual syntax cannot say, carried in comments.
+
+A patch is a `ModelProto` in protobuf's text format that holds only what the parser got wrong, and
+the names that lead there. Other tools skip it. One for something that was edited away is unused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import onnx
+from google.protobuf import text_format
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+PREFIX = "#patch-1 "
+
+_KEYS: dict[str, tuple[str, ...]] = {
+    "AttributeProto": ("name",),
+    "FunctionProto": ("domain", "name", "overload"),
+    "NodeProto": ("output",),
+    "TensorProto": ("name",),
+    "ValueInfoProto": ("name",),
+}
+"""The fields that tell an item of a list from the others."""
+
+_DESCENDED = frozenset({"GraphProto", *_KEYS})
+_CREATED = frozenset({"AttributeProto", "ValueInfoProto"})
+_DATA_FIELDS = frozenset(
+    "raw_data float_data double_data int32_data int64_data uint64_data string_data".split()
+)
+
+
+def patch_lines(wanted: onnx.ModelProto, parsed: onnx.ModelProto) -> Iterator[str]:
+    for patch in _patches(wanted, parsed):
+        yield PREFIX + text_format.MessageToString(patch, as_one_line=True, as_utf8=False)
+
+
+def apply_patches(model: onnx.ModelProto, lines: Sequence[str]) -> None:
+    """Raises `text_format.ParseError`, whose line number counts the patches."""
+    merged = onnx.ModelProto()
+    text_format.MergeLines([line.removeprefix(PREFIX) for line in lines], merged)
+    _apply(model, merged)
+
+
+def _kind(field: FieldDescriptor) -> str | None:
+    return field.message_type.name if field.message_type else None
+
+
+def _is_list(message: Any, field: FieldDescriptor) -> bool:
+    return hasattr(getattr(message, field.name), "extend")
+
+
+def _key(item: Any) -> Hashable:
+    return repr([getattr(item, name) for name in _KEYS[item.DESCRIPTOR.name]])
+
+
+def _stub(message: Any, is_listed: bool) -> Any:
+    """A message with nothing but the fields that identify it."""
+    names = _KEYS.get(message.DESCRIPTOR.name, ()) if is_listed else ()
+    return type(message)(**{name: getattr(message, name) for name in names})
+
+
+def _patches(wanted: Any, parsed: Any, is_listed: bool = False) -> Iterator[Any]:
+    """One for each message that differs, so that each is a short line."""
+    own, has_own = _stub(wanted, is_listed), False
+    same_data = isinstance(wanted, onnx.TensorProto) and _has_same_data(wanted, parsed)
+    for field, value in wanted.ListFields():
+        found = getattr(parsed, field.name)
+        if (same_data and field.name in _DATA_FIELDS) or _is_same(value, found):
+            continue
+        if _kind(field) in _KEYS and _is_list(wanted, field):
+            by_key = {_key(item): item for item in found}
+            for item in value:
+                match = by_key.get(_key(item))
+                for inner in [item] if match is None else _patches(item, match, is_listed=True):
+                    patch = _stub(wanted, is_listed)
+                    getattr(patch, field.name).append(inner)
+                    yield patch
+        elif _kind(field) in _DESCENDED and isinstance(value, Message):
+            for inner in _patches(value, found):
+                patch = _stub(wanted, is_listed)
+                getattr(patch, field.name).CopyFrom(inner)
+                yield patch
+        else:
+            _set(own, field, value)
+            has_own = True
+    if has_own:
+        yield own
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return repr(a) == repr(b) if isinstance(a, float) else bool(a == b)
+
+
+def _has_same_data(a: onnx.TensorProto, b: onnx.TensorProto) -> bool:
+    try:
+        first, second = onnx.numpy_helper.to_array(a), onnx.numpy_helper.to_array(b)
+    except (ValueError, TypeError):
+        return False
+    if first.dtype == object:
+        return list(a.string_data) == list(b.string_data)
+    return first.tobytes() == second.tobytes()
+
+
+def _set(message: Any, field: FieldDescriptor, value: Any) -> None:
+    if isinstance(message, onnx.TensorProto) and field.name in _DATA_FIELDS:
+        for name in _DATA_FIELDS:
+            message.ClearField(name)
+    if _is_list(message, field):
+        message.ClearField(field.name)
+        getattr(message, field.name).extend(value)
+    elif isinstance(value, Message):
+        getattr(message, field.name).CopyFrom(value)
+    else:
+        setattr(message, field.name, value)
+
+
+def _apply(target: Any, patch: Any) -> None:
+    for field, value in patch.ListFields():
+        found = getattr(target, field.name)
+        if _kind(field) in _KEYS and _is_list(patch, field):
+            by_key = {_key(item): item for item in found}
+            for item in value:
+                if (match := by_key.get(_key(item))) is not None:
+                    _apply(match, item)
+                elif field.name == "tensors" or (
+                    _kind(field) in _CREATED and item.HasField("type")
+                ):
+                    found.append(item)
+        elif _kind(field) in _DESCENDED and isinstance(value, Message):
+            _apply(found, value)
+        else:
+            _set(target, field, value)

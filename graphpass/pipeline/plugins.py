@@ -1,0 +1,145 @@
+"""Passes that users write, and the small view of a pipeline that they are given."""
+
+from __future__ import annotations
+
+import abc
+import importlib.metadata
+import importlib.util
+import itertools
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from graphpass.errors import GraphpassError, InputError
+from graphpass.formats.validate import validate
+from graphpass.graph.names import Names, name_everything
+from graphpass.graph.order import sort_nodes
+from graphpass.graph.walk import nested_graphs, root_graphs
+from graphpass.passes import base
+
+ENTRY_POINT_GROUP = "graphpass.passes"
+
+
+class PassContext:
+    """What a custom pass works on. It edits `model` in place, with onnx-ir."""
+
+    def __init__(self, context: base.Context) -> None:
+        self._context = context
+
+    @property
+    def model(self) -> ir.Model:
+        return self._context.model
+
+    def graphs(self) -> Iterator[ir.Graph]:
+        """The main graph, function bodies, and the branches and loop bodies in them."""
+        return (scope.graph for scope in self._context.scopes())
+
+    def dtype(self, value: ir.Value) -> ir.DataType | None:
+        return self._context.facts[value].dtype
+
+    def shape(self, value: ir.Value) -> tuple[int | None, ...] | None:
+        """What is proven of a value's shape. None stands for a dynamic dim, or an unknown rank."""
+        shape = self._context.facts[value].shape
+        return None if shape is None else tuple(d if isinstance(d, int) else None for d in shape)
+
+    def count(self, change: str, times: int = 1) -> None:
+        """Report a change, for the summary."""
+        self._context.count(change, times)
+
+    def remark(self, node: ir.Node, reason: str) -> None:
+        """Say why a node was left alone."""
+        self._context.remark(node, reason)
+
+
+class Pass(abc.ABC):
+    """A custom pass. If it is a dataclass, its int, float, bool and str fields are its options."""
+
+    @abc.abstractmethod
+    def run(self, context: PassContext) -> None: ...
+
+
+Plugin: TypeAlias = str | os.PathLike[str] | Mapping[str, type[Pass]]
+"""A table of passes by name, or a Python file that has one as `PASSES`."""
+
+
+@dataclass(frozen=True)
+class CustomPass(base.Pass):
+    """Runs a user's pass, and restores afterwards what the built-in passes rely on."""
+
+    name: str
+    action: Pass
+
+    def run(self, context: base.Context) -> None:
+        model = context.model
+        try:
+            self.action.run(PassContext(context))
+        except Exception as error:
+            raise InputError(f"the custom pass {self.name} failed: {_located(error)}") from error
+        try:
+            name_everything(model)
+            validate(model)
+            for graph in (g for root in root_graphs(model) for g in nested_graphs(root)):
+                sort_nodes(graph)
+        except (GraphpassError, ValueError) as error:
+            raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error
+        context.names = Names(model)
+        context.facts.refresh()
+
+
+def custom_passes(plugins: Iterable[Plugin], reserved: Iterable[str]) -> dict[str, type[Pass]]:
+    """The passes of installed packages, then those of the plugins."""
+    found: dict[str, type[Pass]] = {}
+    tables = (p if isinstance(p, Mapping) else _table_in(Path(p)) for p in plugins)
+    for name, kind in itertools.chain(_installed(), *(table.items() for table in tables)):
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"{name!r} cannot name a pass. Use letters, digits, '-' and '_'")
+        if name in reserved or found.get(name, kind) is not kind:
+            raise InputError(f"there are two passes named {name!r}. Rename the custom one")
+        if not (isinstance(kind, type) and issubclass(kind, Pass)):
+            raise InputError(f"the custom pass {name} is not a subclass of graphpass.Pass")
+        found[name] = kind
+    return found
+
+
+def _installed() -> Iterator[tuple[str, type[Pass]]]:
+    entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        try:
+            yield entry.name, entry.load()
+        except Exception as error:
+            raise InputError(
+                f"the installed pass {entry.name} ({entry.value}) does not load: {_located(error)}"
+            ) from error
+
+
+def _table_in(path: Path) -> Mapping[str, type[Pass]]:
+    spec = importlib.util.spec_from_file_location(f"graphpass_plugin_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path}: there is no such Python file")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # dataclasses look their module up there
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"the plugin {path} does not load: {_located(error)}") from error
+    table = getattr(module, "PASSES", None)
+    if not isinstance(table, Mapping) or not table:
+        raise InputError(f'the plugin {path} needs a table such as PASSES = {{"my-pass": MyPass}}')
+    return table
+
+
+def _located(error: Exception) -> str:
+    """The error, with the innermost line that is the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [f for f in frames if not re.search(r"site-packages|^<", f.filename)] or frames
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError) or not own:
+        return text
+    return f"{text} ({own[-1].filename}:{own[-1].lineno})"

@@ -1,0 +1,33 @@
+"""Results as JSON. docs/reports.md has the schema."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+SCHEMA_VERSION = 1
+
+
+def to_json(command: str, fields: Mapping[str, object]) -> str:
+    document = {"schema": SCHEMA_VERSION, "command": command, **fields}
+    return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
+
+
+def fields_of(result: object) -> dict[str, object]:
+    assert dataclasses.is_dataclass(result)
+    return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+
+
+def _plain(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        value = fields_of(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return 1e308  # JSON has no infinity, and a number keeps a reader's comparisons working
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,43 @@
+"""A check as JUnit XML: a test case for each run."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+
+from graphpass.reports.text import COLUMNS, cells, describe_mode, histogram_lines, printable
+from graphpass.verify.report import CheckReport, Run, Verdict, describe_failure
+
+
+def to_junit(report: CheckReport) -> str:
+    suite = ElementTree.Element("testsuite", name="graphpass check")
+    interface = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="interface")
+    if report.interface:
+        ElementTree.SubElement(interface, "failure", message=printable(report.summary()))
+    for run in report.runs:
+        name = printable(f"{run.inputs} ({describe_mode(run)})")
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(run.model), name=name)
+        if run.verdict == Verdict.MISMATCH:
+            ElementTree.SubElement(case, "failure", message=printable(describe_failure(run)))
+        elif run.verdict == Verdict.INCONCLUSIVE:
+            ElementTree.SubElement(case, "skipped", message="inconclusive")
+        ElementTree.SubElement(case, "system-out").text = _details(run)
+    suite.set("tests", str(len(suite)))
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    suite.set("errors", "0")
+    if report.notes:
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, report.notes))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _details(run: Run) -> str:
+    lines = []
+    for output in run.outputs:
+        lines.append(
+            ", ".join(f"{c}: {v}" for c, v in zip(COLUMNS, cells(output), strict=True) if v)
+        )
+        lines += histogram_lines(output)
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,60 @@
+"""The wording that every form of a report shares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from graphpass.verify.report import CheckReport, Difference, Run, Verdict
+
+COLUMNS = ("output", "verdict", "max abs", "max rel", "off", "cosine", "noise")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that no name can steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    sizes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape)
+    return " ".join(sizes)
+
+
+def describe_mode(run: Run) -> str:
+    modes = ["with library"] * run.library + ["ORT optimizer on"] * run.runtime_optimizer
+    return ", ".join(modes) or "plain"
+
+
+def cells(output: Difference) -> list[str]:
+    noise = "" if output.noise is None else f"{output.noise:.1e}"
+    if output.problem is not None and output.share_off == 1:
+        return [output.name, output.verdict, "", "", "", "", noise]
+    figures = [f"{output.max_abs:.1e}", f"{output.max_rel:.1e}", f"{output.share_off:.2%}"]
+    return [output.name, output.verdict, *figures, f"{output.cosine:.6f}", noise]
+
+
+def worst_by_output(runs: Sequence[Run]) -> list[Difference]:
+    """For each output, the comparison that went least well."""
+    severity = [Verdict.MATCH, Verdict.INCONCLUSIVE, Verdict.MISMATCH].index
+    outputs = sorted(
+        (output for run in runs for output in run.outputs),
+        key=lambda output: (severity(output.verdict), output.max_rel),
+    )
+    worst = {output.name: output for output in outputs}
+    return [worst[name] for name in dict.fromkeys(o.name for run in runs for o in run.outputs)]
+
+
+def by_inputs(report: CheckReport) -> dict[str, list[Run]]:
+    """The runs under a title for each set of inputs."""
+    groups: dict[str, list[Run]] = {}
+    for run in report.runs:
+        title = f"{run.inputs}: {describe_shapes(run.shapes)}".rstrip(": ")
+        groups.setdefault(title, []).append(run)
+    return groups
+
+
+def histogram_lines(output: Difference, width: int = 30) -> list[str]:
+    peak = max((count for _, count in output.histogram), default=0)
+    return [
+        f"<= {bound:7.0e} {count:>9} {'#' * -(-count * width // peak)}".rstrip()
+        for bound, count in output.histogram
+    ]

@@ -1,0 +1,144 @@
+"""onnxruntime itself, in the calling process."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnxruntime as ort
+
+from graphpass.errors import InputError, RunError
+from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.timing import Timing, time_interleaved
+
+InferenceSession: TypeAlias = ort.InferenceSession
+SessionOptions: TypeAlias = ort.SessionOptions
+
+_FATAL_ONLY = 4
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NO_CUDA = (
+    "onnxruntime did not start its CUDA provider. It needs an NVIDIA GPU with its driver, and: "
+    "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
+
+
+def user_session(
+    model: Path, library: Path | None, options: SessionOptions | None
+) -> InferenceSession:
+    """A CPU session with the caller's options, or onnxruntime's defaults."""
+    return _open(str(model), [library] if library else [], options or ort.SessionOptions(), [_CPU])
+
+
+class Engine:
+    """Quiet sessions, known by number. Its methods are what the worker process serves."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[int, InferenceSession] = {}
+
+    def open(self, number: int, setup: Setup) -> None:
+        self._sessions[number] = _start(setup, _options(setup))
+
+    def close(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            self._sessions.pop(number, None)
+
+    def run(self, number: int, feed: Feed) -> dict[str, Any]:
+        session = self._sessions[number]
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, _run(session, feed), strict=True))
+
+    def time(
+        self, numbers: Sequence[int], feed: Feed, seconds: float, min_rounds: int
+    ) -> list[Timing]:
+        sessions = [self._sessions[number] for number in numbers]
+        calls = [lambda session=session: _run(session, feed) for session in sessions]
+        return time_interleaved(calls, seconds, min_rounds)
+
+    def profile(self, setup: Setup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
+        """For each op type: how many nodes ran, and their seconds in a typical run."""
+        with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
+            options = _options(setup)
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            session = _start(setup, options)
+            for _ in range(runs):
+                _run(session, feed)
+            events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        return _by_op_type(events, runs)
+
+
+def _by_op_type(events: Sequence[Mapping[str, Any]], runs: int) -> dict[str, tuple[int, float]]:
+    durations = defaultdict(list)
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            node = event["args"]["op_name"], event["name"], event["args"].get("node_index")
+            durations[node].append(event["dur"] * 1e-6)
+    nodes = Counter(op_type for op_type, _, _ in durations)
+    seconds: dict[str, float] = defaultdict(float)
+    for (op_type, _, _), samples in durations.items():
+        seconds[op_type] += statistics.median(samples) * len(samples) / runs
+    return {op_type: (count, seconds[op_type]) for op_type, count in nodes.items()}
+
+
+def _options(setup: Setup) -> SessionOptions:
+    options = ort.SessionOptions()
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if setup.optimized else levels.ORT_DISABLE_ALL
+    )
+    options.intra_op_num_threads = setup.threads
+    options.log_severity_level = _FATAL_ONLY
+    # Idle workers that spin would steal time from the session that is measured next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _start(setup: Setup, options: SessionOptions) -> InferenceSession:
+    model = setup.model if isinstance(setup.model, bytes) else str(setup.model)
+    if setup.provider == "cpu":
+        return _open(model, setup.libraries, options, [_CPU])
+    if _CUDA not in ort.get_available_providers():
+        raise InputError(_NO_CUDA)
+    ort.preload_dlls()  # finds the CUDA and cuDNN libraries that pip installed
+    cuda = (_CUDA, {"use_tf32": str(int(setup.tf32))})
+    try:
+        session = _open(model, setup.libraries, options, [cuda, _CPU])
+    except RunError as error:
+        if "CUDA failure" in str(error):
+            raise InputError(f"{_NO_CUDA} ({error})") from error
+        raise
+    # Where the provider fails to load, onnxruntime only warns, and runs on the CPU.
+    if _CUDA not in session.get_providers():
+        raise InputError(_NO_CUDA)
+    return session
+
+
+def _open(
+    model: str | bytes, libraries: Sequence[Path], options: SessionOptions, providers: list[Any]
+) -> InferenceSession:
+    try:
+        for library in libraries:
+            options.register_custom_ops_library(str(library.absolute()))
+        return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    except Exception as error:  # onnxruntime's errors share no narrower base class
+        raise RunError(_brief(error)) from error
+
+
+def _run(session: InferenceSession, feed: Feed) -> list[Any]:
+    try:
+        results: list[Any] = session.run(None, feed)
+    except Exception as error:  # onnxruntime's errors share no narrower base class
+        raise RunError(_brief(error)) from error
+    return results
+
+
+def _brief(error: Exception) -> str:
+    """The message on one line, without the "[ONNXRuntimeError] : 1 : FAIL :" in front."""
+    message = " ".join(str(error).split())
+    if message.startswith("[ONNXRuntimeError]"):
+        message = message.split(" : ", 3)[-1]
+    return message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}"

@@ -1,0 +1,24 @@
+"""How a model is to be run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Feed: TypeAlias = dict[str, Any]
+"""Values by name: arrays, or lists of them for sequences."""
+
+PROVIDERS = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path | bytes
+    libraries: tuple[Path, ...] = ()
+    optimized: bool = False
+    """Whether onnxruntime applies its own graph optimizations, as it does for users."""
+    threads: int = 0
+    """0 leaves the number to onnxruntime."""
+    provider: str = "cpu"
+    tf32: bool = False

@@ -1,0 +1,73 @@
+"""Fixing the sizes of a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphpass.errors import InputError, suggestion
+from graphpass.shapes.analysis import Facts
+
+
+@dataclass(frozen=True)
+class Pins:
+    shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    """By input. A string is the name of a dynamic dim."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """By the name of a dynamic dim."""
+
+
+def _dim_names(model: ir.Model) -> set[str]:
+    dims = (dim for value in model.graph.inputs for dim in value.shape or ())
+    return {dim.value for dim in dims if isinstance(dim, ir.SymbolicDim) and dim.value}
+
+
+def pin_sizes(model: ir.Model, pins: Pins) -> None:
+    """Write the sizes into the inputs, and into the outputs whose sizes then follow."""
+    if not pins.shapes and not pins.dims:
+        return
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    for name, sizes in pins.shapes.items():
+        if name not in inputs:
+            raise InputError(f"the model has no input {name!r}. {suggestion(name, inputs)}")
+        _pin_shape(inputs[name], sizes)
+    known = _dim_names(model)
+    for name, size in pins.dims.items():
+        if name not in known:
+            raise InputError(f"no input has a dim {name!r}. {suggestion(name, sorted(known))}")
+        if size < 0:
+            raise InputError(f"the dim {name!r} cannot have the size {size}")
+    for value in inputs.values():
+        if value.shape is not None:
+            names = ("" if isinstance(dim, int) else dim.value or "" for dim in value.shape)
+            _set_known(value, [pins.dims.get(name) for name in names])
+    facts = Facts(model)
+    for value in model.graph.outputs:
+        _set_known(value, facts[value].shape or ())
+
+
+def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> None:
+    if not isinstance(value.type, ir.TensorType):
+        raise InputError(f"the input {value.name!r} is not a tensor, so it has no shape to set")
+    wanted = "x".join(map(str, sizes))
+    declared = list(sizes if value.shape is None else value.shape)
+    if len(declared) != len(sizes):
+        raise InputError(
+            f"the input {value.name!r} has {len(declared)} axes, but {wanted} does not"
+        )
+    for axis, (old, new) in enumerate(zip(declared, sizes, strict=True)):
+        if isinstance(new, int) and new < 0:
+            raise InputError(f"the input {value.name!r} cannot have the shape {wanted}")
+        if isinstance(old, int) and old >= 0 and old != new:
+            raise InputError(
+                f"axis {axis} of the input {value.name!r} is fixed at {old}, so it cannot be {new}"
+            )
+    value.shape = ir.Shape(sizes)
+
+
+def _set_known(value: ir.Value, sizes: Sequence[object]) -> None:
+    if value.shape is not None and len(value.shape) == len(sizes):
+        pairs = zip(value.shape, sizes, strict=True)
+        value.shape = ir.Shape(new if isinstance(new, int) else old for old, new in pairs)

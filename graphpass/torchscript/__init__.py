@@ -1,0 +1,1 @@
+"""Converting the text of a TorchScript graph to ONNX, without torch."""

@@ -1,0 +1,124 @@
+"""From the text of a TorchScript graph to an ONNX model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from graphpass.errors import InputError, suggestion
+from graphpass.formats.text.errors import error_at
+from graphpass.graph.builder import Builder
+from graphpass.graph.edit import remove_dead_code
+from graphpass.graph.names import Names, rename_duplicates
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import nested_graphs
+from graphpass.shapes.analysis import Facts
+from graphpass.torchscript.aliasing import Tensor
+from graphpass.torchscript.emitter import Emitter
+from graphpass.torchscript.interpreter import Interpreter
+from graphpass.torchscript.operators import Unbound, items_of
+from graphpass.torchscript.parameters import Parameters, Supplements, plain_name
+from graphpass.torchscript.syntax import Block, ConversionError, parse_graph
+
+_OPSET, _IR_VERSION = 20, 10
+_NAMES_SHOWN = 4
+
+
+def import_torchscript(
+    text: str, label: str, supplements: Supplements
+) -> tuple[onnx.ModelProto, list[str]]:
+    """The model, and notes on what had to be assumed."""
+    try:
+        model, parameters = _convert(parse_graph(text), supplements)
+    except ConversionError as error:
+        if error.offset is None:
+            raise InputError(f"{label}: {error}") from error
+        raise error_at(text, label, error.offset, str(error)) from error
+    except RecursionError as error:
+        raise InputError(f"{label}: its blocks are nested too deeply") from error
+    notes = []
+    if parameters.unbound:
+        count, names = len(parameters.unbound), ", ".join(parameters.unbound[:_NAMES_SHOWN])
+        notes.append(
+            f"{label} holds no weights, so {count} became inputs "
+            f"({names}{', ...' * (count > _NAMES_SHOWN)}). Give them with --weights"
+        )
+    if parameters.guessed:
+        ranks = ", ".join(f"{rank} for {name}" for name, rank in parameters.guessed.items())
+        notes.append(f"{label} does not give every rank. Assumed: {ranks}. Set them with --shape")
+    return ir.serde.serialize_model(model), notes
+
+
+def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Parameters]:
+    graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": _OPSET})
+    model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="graphpass")
+    e = Emitter(Builder(Scope(graph, model.opset_imports, False, Names(model))), Facts(model))
+    parameters = Parameters(e, source, supplements)
+
+    names = _unique([parameter.name for parameter in source.parameters], "input")
+    arguments = [parameters.argument(*pair) for pair in zip(source.parameters, names, strict=True)]
+    results = Interpreter(e, parameters, source).run(source, arguments)
+    _check_names(supplements, graph, [parameter.name for parameter in source.parameters])
+
+    named = list(_named_results(e, source, source.results, results))
+    taken = {value.name for value in graph.inputs} | set(graph.initializers)
+    for name, (_, result) in zip(
+        _unique([name for name, _ in named], "output"), named, strict=True
+    ):
+        output = e.op("Identity", e.tensor(result.read() if isinstance(result, Tensor) else result))
+        output.name = f"{name}_out" if name in taken else name
+        graph.outputs.append(output)
+    if not graph.outputs:
+        raise ConversionError("the graph returns no tensor")
+    for nested in reversed(list(nested_graphs(graph))):
+        remove_dead_code(nested, lambda node: True)
+        for value in nested.outputs:
+            _declare(value, e.facts)
+    rename_duplicates(model)
+    return model, parameters
+
+
+def _unique(names: list[str], stem: str) -> list[str]:
+    """The names as they are in the Python source, where that is unambiguous."""
+    plain = [plain_name(name) for name in names]
+    counts = Counter(plain)
+    numbered = [f"{stem}_{index}" if len(names) > 1 else stem for index in range(len(names))]
+    return [
+        name if counts[name] == 1 and name and not name.isdecimal() else fallback
+        for name, fallback in zip(plain, numbered, strict=True)
+    ]
+
+
+def _named_results(
+    e: Emitter, source: Block, names: list[str], results: list[Any]
+) -> Iterator[tuple[str, Any]]:
+    tuples = {
+        s.outputs[0].name: s.inputs for s in source.statements if s.kind.endswith("Construct")
+    }
+    for name, result in zip(names, results, strict=True):
+        if isinstance(result, list | tuple | Unbound):
+            items = items_of(e, result)
+            parts = tuples.get(name, [])
+            yield from _named_results(
+                e, source, parts if len(parts) == len(items) else [""] * len(items), items
+            )
+        elif isinstance(result, Tensor | ir.Value | int | float):
+            yield name, result
+
+
+def _check_names(supplements: Supplements, graph: ir.Graph, written: list[str]) -> None:
+    inputs = [value.name or "" for value in graph.inputs]
+    for name in (*supplements.pins.shapes, *supplements.dtypes):
+        if name not in (*inputs, *written, *graph.initializers, "*"):
+            raise ConversionError(f"the graph has no input {name!r}. {suggestion(name, inputs)}")
+
+
+def _declare(value: ir.Value, facts: Facts) -> None:
+    fact = facts[value]
+    value.type = None if fact.dtype is None else ir.TensorType(fact.dtype)
+    if fact.shape is not None and fact.dtype is not None:
+        value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in fact.shape)

@@ -1,0 +1,142 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphpass.errors import GraphpassError
+
+
+class Verdict(enum.StrEnum):
+    MATCH = "match"
+    MISMATCH = "mismatch"
+    INCONCLUSIVE = "inconclusive"
+    """The reference differs from itself by so much that agreement would mean nothing."""
+    UNCHECKED = "unchecked"
+    """The reference ran on no input."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One output or inner value, against the reference. Figures cover the finite elements."""
+
+    name: str
+    verdict: Verdict
+    problem: str | None = None
+    """What differs besides the numbers: the type, the shape, or where NaN and Inf are."""
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    """The largest error over the size of the expected element plus the typical size."""
+    share_off: float = 0.0
+    cosine: float = 1.0
+    tolerance: float | None = None
+    """The largest `max_rel` that passes. None if the user's `rtol` and `atol` decide."""
+    noise: float | None = None
+    """`max_rel` of the reference against itself, with its data nudged by one ulp."""
+    histogram: tuple[tuple[float, int], ...] = ()
+    """If elements are off: bounds on the absolute error, and how many lie up to each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """The first value that differs although both models computed it from the same values."""
+
+    value: str
+    node: str
+    op_type: str
+    difference: Difference
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The candidate, run one way on one set of inputs."""
+
+    model: str
+    inputs: str
+    shapes: dict[str, tuple[int, ...]]
+    library: bool
+    runtime_optimizer: bool
+    verdict: Verdict
+    outputs: tuple[Difference, ...] = ()
+    error: str | None = None
+    segments: int = 0
+    """How many inner values agreed, where the outputs alone could not decide."""
+    divergence: Divergence | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckReport:
+    verdict: Verdict
+    runs: tuple[Run, ...] = ()
+    interface: tuple[str, ...] = ()
+    """How the inputs and outputs that the models declare differ."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == Verdict.MATCH
+
+    @property
+    def failure(self) -> Run | None:
+        """The run that tells most about a mismatch."""
+        failed = [run for run in self.runs if run.verdict == Verdict.MISMATCH]
+        return next((run for run in failed if run.divergence), failed[0] if failed else None)
+
+    def summary(self) -> str:
+        """The verdict and its grounds, in a sentence or two."""
+        if self.interface:
+            return f"the interfaces differ: {'; '.join(self.interface)}"
+        if (failure := self.failure) is not None:
+            return describe_failure(failure)
+        if self.verdict == Verdict.UNCHECKED:
+            return f"unchecked: {'; '.join(self.notes)}"
+        cases = len({run.inputs for run in self.runs})
+        scope = f"on {cases} input set{'s' * (cases != 1)}"
+        if len({run.library for run in self.runs}) > 1:
+            scope += ", with and without the library"
+        if self.verdict == Verdict.INCONCLUSIVE:
+            return f"inconclusive {scope}: rounding alone changes the reference's outputs too much"
+        if segments := max(run.segments for run in self.runs):
+            return (
+                f"match in {segments} segments {scope}; "
+                "the outputs alone are inconclusive, as rounding changes them too much"
+            )
+        error = max((output.max_abs for run in self.runs for output in run.outputs), default=0.0)
+        return f"match {scope}; largest error {error:.1e}"
+
+
+def describe_failure(run: Run) -> str:
+    where = f"on {run.inputs}" + (", with the library" if run.library else "")
+    if run.runtime_optimizer:
+        where += ", once onnxruntime has optimized it"
+    wrong = next((output for output in run.outputs if output.verdict == Verdict.MISMATCH), None)
+    if run.error is not None:
+        text = f"the model fails {where}: {run.error}"
+    elif wrong is None:
+        text = f"an inner value differs {where}"
+    else:
+        cause = wrong.problem or f"off by up to {wrong.max_abs:.2g}"
+        text = f"the output {wrong.name!r} differs {where}: {cause}"
+    if (start := run.divergence) is not None:
+        node = f"the {start.op_type} node" + (f" {start.node!r}" if start.node else "")
+        text += f". It starts at {start.value!r}, from {node}"
+    return text
+
+
+class MismatchError(GraphpassError):
+    """The optimized model does not compute what the original does."""
+
+    def __init__(
+        self, message: str, report: CheckReport, culprit: str | None, reproducer: Path | None
+    ) -> None:
+        super().__init__(message, report, culprit, reproducer)
+        self.report = report
+        self.culprit = culprit
+        """The name of the pass or kernel at fault."""
+        self.reproducer = reproducer
+        """A folder with the smallest pair of models that differ, and their inputs."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])

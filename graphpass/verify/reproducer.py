@@ -1,0 +1,31 @@
+"""The smallest pair of models that shows a difference."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graphpass.formats.arrays import write_arrays
+from graphpass.runtime.setup import Feed
+from graphpass.verify.fragments import Fragment
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """The two ways in which a diverging value is computed, and what both are given."""
+
+    reference: Fragment
+    candidate: Fragment
+    known: Feed
+
+    def save(self, folder: Path, library: Path | None) -> None:
+        """Write what `graphpass check reference.onnx candidate.onnx --inputs inputs.npz` reads."""
+        reads = {value.name: value for value in (*self.reference.reads, *self.candidate.reads)}
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, part in (("reference", self.reference), ("candidate", self.candidate)):
+            proto = replace(part, reads=list(reads.values())).proto(self.known)
+            (folder / f"{name}.onnx").write_bytes(proto.SerializeToString())
+        write_arrays(folder / "inputs.npz", {n: a for n, a in self.known.items() if n in reads})
+        if library is not None:
+            shutil.copyfile(library, folder / "candidate.so")
