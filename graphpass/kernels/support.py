@@ -23,11 +23,13 @@ def immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
     return scalar.reshape(()) if ranks and scalar.ndim <= max(ranks) else None
 
 
-def is_supported(node: ir.Node, facts: Facts) -> bool:
-    """Whether a kernel can compute the node, at the types and ranks that it is proven to have."""
-    ranks = [facts[value].rank for value in (*operands(node), *node.outputs)]
-    if any(rank is None or rank > MAX_RANK for rank in ranks):
-        return False
+def obstacle(node: ir.Node, facts: Facts) -> str | None:
+    """Why no kernel can compute the node, at the types and ranks that it is proven to have."""
+    values = [*operands(node), *node.outputs]
+    if any(facts[value].dtype is None or facts[value].rank is None for value in values):
+        return "the type or the rank of an operand is not known"
+    if any((facts[value].rank or 0) > MAX_RANK for value in values):
+        return f"kernels handle at most {MAX_RANK} axes"
     try:
         if standard_op(node) == "Split":
             division_of(node)
@@ -35,9 +37,9 @@ def is_supported(node: ir.Node, facts: Facts) -> bool:
             scalar_type(facts[node.outputs[0]].dtype)
         else:
             _trace(node, facts)
-    except UnsupportedError:
-        return False
-    return True
+    except UnsupportedError as error:
+        return f"kernels do not support {error}"
+    return None
 
 
 def is_cheap(node: ir.Node, facts: Facts) -> bool:
@@ -54,7 +56,7 @@ def _trace(node: ir.Node, facts: Facts) -> Tape:
         if (scalar := immediate(node, index, facts)) is not None:
             return tape.immediate(scalar, dtype)
         if node.op_type == "Clip" and index:
-            raise UnsupportedError("Clip's bounds do not broadcast, so they must be immediates")
+            raise UnsupportedError("a Clip whose bounds are not constant")  # they do not broadcast
         return tape.record(Load(dtype, index))
 
     compute(node, [None if v is None else term(i, v) for i, v in enumerate(node.inputs)])

@@ -10,9 +10,11 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from graphpass.graph.edit import remove_dead_code
 from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
 from graphpass.kernels.loop import Kernel
+from graphpass.ops.standard import standard_op
 from graphpass.passes.target import Target
 from graphpass.shapes.analysis import Facts
 
@@ -51,6 +53,11 @@ class Context:
 
     def scopes(self) -> Iterator[Scope]:
         return scopes(self.model, self.names)
+
+    def drop_unread_constants(self) -> None:
+        """onnxruntime warns about each one when it loads a model."""
+        for scope in self.scopes():
+            remove_dead_code(scope.graph, lambda node: standard_op(node) == "Constant")
 
     def groups(self) -> dict[ir.Function, list[tuple[Scope, ir.Node]]]:
         """The function of each fusion group, with its calls."""

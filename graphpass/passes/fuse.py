@@ -25,7 +25,8 @@ class Fuse(Pass):
             return immediate(node, index, context.facts)
 
         for scope in context.scopes():
-            regions = [r for r in plan_groups(scope, context.facts) if escaping_values(r)]
+            regions = plan_groups(scope, context.facts, context.remark)
+            regions = [region for region in regions if escaping_values(region)]
             # Asking for facts between two outlinings would derive them again through the calls.
             embedded = {
                 (node, index): embed(node, index)
@@ -39,3 +40,5 @@ class Fuse(Pass):
                 context.count("ops fused", len(region))
             if regions:
                 sort_nodes(scope.graph)
+        if context.counts:
+            context.drop_unread_constants()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,11 +11,16 @@ from graphpass.graph.constants import constant_derived
 from graphpass.graph.partition import Cluster, Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operands, users
-from graphpass.kernels.support import is_cheap, is_supported
+from graphpass.kernels.support import is_cheap, obstacle
+from graphpass.ops import pointwise
+from graphpass.ops.standard import standard_op
 from graphpass.passes.runtime_fusions import fused_by_runtime
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
+_ELEMENTWISE = (
+    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where", "Split", "Concat"}
+)
 _EXPAND_SINCE = 8
 _MAX_READS = 256
 """The operands that a group's nodes may have in all. It bounds compile time and stack use."""
@@ -22,22 +28,36 @@ _SMALL_MAP = 4096
 """Up to this size, running a node costs more than repeating its work for every element."""
 
 
-def plan_groups(scope: Scope, facts: Facts) -> list[list[ir.Node]]:
+def plan_groups(
+    scope: Scope, facts: Facts, remark: Callable[[ir.Node, str], None] = lambda node, reason: None
+) -> list[list[ir.Node]]:
     """The groups worth a kernel, each in the graph's order. The graph is not changed."""
-    if scope.opset < _EXPAND_SINCE:
-        return []
-    excluded = constant_derived(scope.graph) | fused_by_runtime(scope.graph, facts)
-    candidates = [n for n in scope.graph if n not in excluded and is_supported(n, facts)]
-    if len(candidates) < 2:
-        return []
-    regions = _Grouper(scope.graph, facts, candidates).regions()
-    return [region for region in regions if _computes_floats(region, facts)]
+    precomputed, claimed = constant_derived(scope.graph), fused_by_runtime(scope.graph, facts)
+    candidates = []
+    for node in scope.graph:
+        if standard_op(node) not in _ELEMENTWISE or node in precomputed:
+            continue
+        if scope.opset < _EXPAND_SINCE:
+            remark(node, f"groups need opset {_EXPAND_SINCE} or later")
+        elif node in claimed:
+            remark(node, "onnxruntime fuses it with its neighbours itself")
+        elif (reason := obstacle(node, facts)) is not None:
+            remark(node, reason)
+        else:
+            candidates.append(node)
+    regions = _Grouper(scope.graph, facts, candidates).regions() if candidates[1:] else []
+    groups = [region for region in regions if _computes_floats(region, facts)]
+    grouped = {node for group in groups for node in group}
+    for node in candidates:
+        if node not in grouped and _computes_floats([node], facts):
+            remark(node, "no neighbour is a pointwise op of its shape that can join it")
+    return groups
 
 
 def _computes_floats(region: list[ir.Node], facts: Facts) -> bool:
     """Groups of integers alone are mostly shape arithmetic, which onnxruntime has to see."""
-    pointwise = (node for node in region if node.op_type not in ("Split", "Concat"))
-    values = (value for node in pointwise for value in (*operands(node), *node.outputs))
+    computing = (node for node in region if node.op_type not in ("Split", "Concat"))
+    values = (value for node in computing for value in (*operands(node), *node.outputs))
     return any(facts[value].dtype == ir.DataType.FLOAT for value in values)
 
 

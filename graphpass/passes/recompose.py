@@ -33,6 +33,8 @@ class Recompose(Pass):
                 if _is_intact(decomposition) and not _pays(decomposition, group_of, precomputed):
                     _restore(scope, decomposition)
                     context.count(f"{decomposition.original.op_type} restored")
+        if context.counts:
+            context.drop_unread_constants()
 
 
 def _is_intact(decomposition: Decomposition) -> bool:

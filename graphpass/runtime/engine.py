@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import statistics
 import tempfile
 from collections import Counter, defaultdict
@@ -137,8 +138,11 @@ def _run(session: InferenceSession, feed: Feed) -> list[Any]:
 
 
 def _brief(error: Exception) -> str:
-    """The message on one line, without the "[ONNXRuntimeError] : 1 : FAIL :" in front."""
+    """The message on one line, without its error code and its place in onnxruntime's source."""
     message = " ".join(str(error).split())
     if message.startswith("[ONNXRuntimeError]"):
         message = message.split(" : ", 3)[-1]
+    message = re.sub(r"/\S+\.(?:h|cc):\d+ .*?\)(?: const)? (?:\[with .*?\] )?", "", message)
+    message = message.replace("Non-zero status code returned while running", "in the")
+    message = message.replace(" Status Message:", ":")
     return message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}"

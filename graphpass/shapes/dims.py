@@ -166,10 +166,14 @@ def broadcast_dim(a: Dim, b: Dim) -> Dim:
         return b
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
-    members = _arguments(a, "broadcast") or {a}
-    members = members | (_arguments(b, "broadcast") or {b})
+    members = broadcast_members(a) | broadcast_members(b)
     members = {dim for dim in members if not _is_clamp_of(dim, members)}
     return members.pop() if len(members) == 1 else derived("broadcast", *members, unordered=True)
+
+
+def broadcast_members(dim: Dim) -> set[Dim]:
+    """The dims that were broadcast to give this one."""
+    return _arguments(dim, "broadcast") or {dim}
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:

@@ -69,13 +69,13 @@ class Parameters:
         kind = definition.type
         if kind.startswith(("__torch__", "ClassType")):
             return Module("")
+        supplied = {*self._given.pins.shapes, *self._given.examples}
+        if kind == "NoneType" or (kind.endswith("?") and not supplied & {name, f"{name}_0"}):
+            return None
         if kind.startswith("("):
-            kinds = re.findall(r"\w+(?:\([^()]*\))?", kind[1:-1])
+            kinds = re.findall(r"\w+(?:\([^()]*\))?", kind)
             parts = (Definition(definition.name, part, definition.offset) for part in kinds)
             return tuple(self.argument(part, f"{name}_{i}") for i, part in enumerate(parts))
-        is_supplied = name in self._given.pins.shapes or name in self._given.examples
-        if kind == "NoneType" or (kind.endswith("?") and not is_supplied):
-            return None
         if kind in NUMBER_TYPES:
             return self._e.number(self._input(name, NUMBER_TYPES[kind], []))
         if tensor_type(kind) is None:

@@ -163,7 +163,7 @@ class _Parser:
 
     def _type(self) -> str:
         start = self._skip()
-        text = self._until(",)=\n#%")
+        text = self._until(",)= \t\n#%")
         if not text:
             raise ConversionError("expected a type", start)
         return text

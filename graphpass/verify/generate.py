@@ -19,8 +19,9 @@ from graphpass.shapes.analysis import Facts
 from graphpass.verify.feeds import Case, required_inputs
 from graphpass.verify.hints import Hints, read_hints
 from graphpass.verify.sizes import LADDERS, Shapes, candidate_shapes
+from graphpass.verify.ties import read_ties
 
-_MAX_ELEMENTS = 2**26
+_MAX_ELEMENTS = 2**25
 _KNOB_SIZE = 4
 """A float input this small is likely a speed or a temperature, and has to be near 1."""
 _WORDS = ("one", "Two", "three 3", "")
@@ -45,7 +46,7 @@ def generate_cases(
     errors: list[RunError] = []
     found = 0
     for ladder, style in plans:
-        for shapes in candidate_shapes(generator.inputs, ladder):
+        for shapes in candidate_shapes(generator.inputs, generator.ties, ladder):
             try:
                 feed, results = generator.attempt(run, shapes, style)
             except RunError as error:
@@ -66,6 +67,7 @@ class _Generator:
         self._defaults = [value for value in model.graph.inputs if value.is_initializer()]
         self._random = np.random.default_rng(seed)
         facts = Facts(model)
+        self.ties = read_ties(model, self.inputs, facts)
         self._hints = {value: read_hints(value, facts) for value in self.inputs}
 
     def attempt(

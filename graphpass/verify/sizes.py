@@ -9,8 +9,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from graphpass.verify.ties import Axis
+
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
-_Symbol: TypeAlias = str | tuple[str, int]
+_Symbol: TypeAlias = str | Axis
 """A dim's name, or its input and axis if it has none."""
 
 
@@ -35,33 +37,61 @@ _STEPS = {_Role.BATCH: 1, _Role.CHANNELS: 0, _Role.LENGTH: 3, _Role.SPATIAL: 32}
 # Multiples of 32 survive the strides of image models; audio models want a window's length.
 _LARGER = [(64, 256), (512, 224), (256, 512), (576, 640), (288, 384), (16000, 1024)]
 
-LADDERS: list[list[_Sizing]] = [
-    [
-        _Sizing(rows, length, spatial, distinct)
-        for length, spatial in [first, *_LARGER]
+# Weights that are inputs have rows for several gates: these are 4 and 3 times the columns.
+_GATED = [_Sizing(16, 4, 32, distinct=False), _Sizing(15, 5, 32, distinct=False)]
+
+
+def _ladder(batch: int, length: int, spatial: int) -> list[_Sizing]:
+    return [
+        _Sizing(rows, *sizes, distinct)
+        for sizes in [(length, spatial), *_LARGER]
         for rows, distinct in dict.fromkeys([(batch, batch > 1), (batch, False), (1, False)])
     ]
-    for batch, first in [(1, (32, 192)), (2, (13, 64))]
-] + [[_Sizing(1, 1, 1, distinct=False), _Sizing(1, 1, 32, distinct=False)]]
+
+
+LADDERS = [
+    _ladder(1, 32, 192) + _GATED,
+    _ladder(2, 13, 64),
+    [_Sizing(1, 1, 1, distinct=False), _Sizing(1, 1, 32, distinct=False)],
+]
 """A typical case, an awkward one and the smallest: each a list to try until the model runs."""
 
 
-def candidate_shapes(inputs: Sequence[ir.Value], ladder: Sequence[_Sizing]) -> Iterator[Shapes]:
+def candidate_shapes(
+    inputs: Sequence[ir.Value], ties: Sequence[tuple[Axis, Axis | int]], ladder: Sequence[_Sizing]
+) -> Iterator[Shapes]:
+    declared = {value.name or "": _dims(value) for value in inputs}
     roles: dict[_Symbol, _Role] = {}
     for value in inputs:
         for axis, symbol in enumerate(_dims(value)):
             if not isinstance(symbol, int):
                 roles.setdefault(symbol, _role(value, axis, symbol))
+    leaders = _leaders(declared, list(roles), ties)
     tried: list[Shapes] = []
     for sizing in ladder:
-        sizes = _assign(roles, sizing)
+        sizes: dict[int | _Symbol, int] = dict(_assign(roles, sizing).items())
         shapes = {
-            value.name or "": tuple(d if isinstance(d, int) else sizes[d] for d in _dims(value))
-            for value in inputs
+            name: tuple(d if isinstance(d, int) else sizes[d] for d in map(leaders.get, dims, dims))
+            for name, dims in declared.items()
         }
         if shapes not in tried:
             tried.append(shapes)
             yield shapes
+
+
+def _leaders(
+    declared: dict[str, list[int | _Symbol]],
+    symbols: list[_Symbol],
+    ties: Sequence[tuple[Axis, Axis | int]],
+) -> dict[int | _Symbol, int | _Symbol]:
+    """For each symbol, the size or else the first symbol that it is tied to."""
+    leaders: dict[int | _Symbol, int | _Symbol] = {symbol: symbol for symbol in symbols}
+    for tie in ties:
+        ends = (end if isinstance(end, int) else leaders[declared[end[0]][end[1]]] for end in tie)
+        first, second = sorted(ends, key=lambda d: -1 if isinstance(d, int) else symbols.index(d))
+        if not isinstance(second, int):
+            leaders = {s: first if leader == second else leader for s, leader in leaders.items()}
+    return leaders
 
 
 def _dims(value: ir.Value) -> list[int | _Symbol]:
@@ -77,6 +107,8 @@ def _dims(value: ir.Value) -> list[int | _Symbol]:
 def _role(value: ir.Value, axis: int, symbol: _Symbol) -> _Role:
     rank = len(_dims(value))
     name = symbol.lower() if isinstance(symbol, str) else ""
+    if rank > 5:
+        return _Role.CHANNELS
     if "seq" in name or "len" in name:
         return _Role.LENGTH
     # A recurrent state is [layers, batch, hidden].

@@ -19,6 +19,7 @@ _BLANK = r"(?:\s|#[^\n]*+)*+"
 _NAME = r'(?:[A-Za-z_]\w*|"[^"\n]*")'
 _START = re.compile(rf"{_BLANK}(?:<{_BLANK}\w+{_BLANK}:|{_NAME}{_BLANK}\()")
 _POSITION = re.compile(r"line: (\d+) column: (\d+)")
+_ESCAPE = re.compile(r"\\u\{([0-9a-f]{1,5})\}|\\.")
 _PATCH = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
 
 
@@ -48,6 +49,8 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
 
 
 def parse_syntax(text: str, label: str) -> onnx.ModelProto:
+    if "\\u{" in text:
+        text = _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[0], text)
     try:
         return onnx.parser.parse_model(text)
     except onnx.parser.ParseError as error:

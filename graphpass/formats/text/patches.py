@@ -26,7 +26,8 @@ _KEYS: dict[str, tuple[str, ...]] = {
 """The fields that tell an item of a list from the others."""
 
 _DESCENDED = frozenset({"GraphProto", *_KEYS})
-_CREATED = frozenset({"AttributeProto", "ValueInfoProto"})
+_CREATED = frozenset({"attribute", "attribute_proto", "value_info"})
+"""The lists from which the printer leaves out what it cannot say."""
 _DATA_FIELDS = frozenset(
     "raw_data float_data double_data int32_data int64_data uint64_data string_data".split()
 )
@@ -125,9 +126,7 @@ def _apply(target: Any, patch: Any) -> None:
             for item in value:
                 if (match := by_key.get(_key(item))) is not None:
                     _apply(match, item)
-                elif field.name == "tensors" or (
-                    _kind(field) in _CREATED and item.HasField("type")
-                ):
+                elif field.name == "tensors" or (field.name in _CREATED and item.HasField("type")):
                     found.append(item)
         elif _kind(field) in _DESCENDED and isinstance(value, Message):
             _apply(found, value)

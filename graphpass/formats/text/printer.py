@@ -144,7 +144,7 @@ class _Printer:
             array = array.view(_BY_BITS[tensor.dtype])
         if tensor.dtype == ir.DataType.STRING:
             return f"{{{', '.join(map(_literal, array.tolist()))}}}"
-        if array.dtype.kind not in "biuf" or array.dtype.isbuiltin != 1:
+        if array.dtype.kind not in "biuf" or array.dtype.type.__module__ != "numpy":
             return "{}"  # packed and complex types are left to a patch
         lines = []
         for start in range(0, array.size, _CHUNK_ITEMS):
@@ -207,12 +207,14 @@ def _name(name: str | None) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Without the characters that would end a line, or steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+    """The syntax has no escape for what would end a line or steer a terminal, so this is ours."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else f"\\u{{{ord(c):x}}}" for c in text)
 
 
 def _string(text: str) -> str:
-    return '"' + _escaped(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
 def _literal(value: object) -> str:

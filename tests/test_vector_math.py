@@ -1,0 +1,94 @@
+"""The generated kernels against exact results and against onnxruntime, on every instruction set."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import ARCHES, assert_same, build_for, open_session, parse
+
+from graphpass.kernels.formulas import FORMULAS
+
+pytestmark = pytest.mark.parametrize("arch", ARCHES, ids=lambda arch: arch.name)
+
+ULP_BOUNDS = {
+    "Exp": (np.exp, 2),
+    "Log": (np.log, 2),
+    "Tanh": (np.tanh, 4),
+    "Sigmoid": (lambda x: np.where(x < -87, 0, 1 / (1 + np.exp(-x))), 4),
+    "Erf": (np.vectorize(math.erf), 3),
+    "Sin": (np.sin, 3),
+    "Cos": (np.cos, 3),
+    "Softplus": (lambda x: np.logaddexp(x, 0), 4),
+    "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 3),
+}
+SPECIAL = np.array(
+    [0, -0.0, 1, -1, 0.5, -2.5, 3, 7, 1e-40, 30, -30, 3e38, -3e38, np.inf, -np.inf, np.nan], "f"
+)
+BINARY = "Add Sub Mul Div Pow Max Min Sum Mean PRelu Equal Greater GreaterOrEqual Less LessOrEqual"
+BOOLEAN = {"And", "Or", "Xor", "Not", "Where", "Cast"}
+
+
+def after_neg(ops):
+    """A Neg before each op makes a group, and changes nothing that a second one cannot undo."""
+    inputs = {op: f"n{op}, b" if op in BINARY.split() else f"n{op}" for op in ops}
+    body = "".join(f"n{op} = Neg (a{op}) {op}_y = {op} ({inputs[op]})\n" for op in ops)
+    sources = ", ".join(f"float[n] a{op}" for op in ops)
+    results = ", ".join(f"{op}_y" for op in ops)
+    return parse(f"g ({sources}, float[n] b) => ({results}) {{ {body} }}", opset=24)
+
+
+def test_error_bounds(arch):
+    random = np.random.default_rng(0)
+    any_float = random.integers(0, 2**32, 200_000, np.uint32).view(np.float32)
+    scaled = (random.uniform(-1, 1, 50_000) * scale for scale in (1, 5, 100, 1e5))
+    x = np.concatenate([any_float[np.isfinite(any_float)], *scaled], dtype=np.float32)
+    session = build_for(arch, after_neg(ULP_BOUNDS), groups=len(ULP_BOUNDS))
+    results = session.run(None, {f"a{op}": -x for op in ULP_BOUNDS} | {"b": x})
+    for (op, (exact, bound)), got in zip(ULP_BOUNDS.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            want = exact(x.astype(np.float64))
+            rounded = want.astype(np.float32)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(got[~finite], rounded[~finite], op)
+        ulps = np.abs(got[finite] - want[finite]) / np.spacing(np.abs(rounded[finite]))
+        assert ulps.max() <= bound, (op, x[finite][ulps.argmax()], ulps.max())
+
+
+def test_special_values_behave_as_in_onnxruntime(arch):
+    ops = sorted(set(FORMULAS) - BOOLEAN)
+    a, b = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
+    model, feed = after_neg(ops), {f"a{op}": -a for op in ops} | {"b": b}
+    results = build_for(arch, model, groups=len(ops)).run(None, feed)
+    for op, got, want in zip(ops, results, open_session(model).run(None, feed), strict=True):
+        # onnxruntime's own sine and cosine are only approximate for the largest floats.
+        compared = np.abs(a) != 3e38 if op in ("Sin", "Cos") else slice(None)
+        try:
+            assert_same(got[compared], want[compared])
+        except AssertionError as error:
+            raise AssertionError(op) from error
+
+
+def test_integers_and_bools(arch):
+    model = parse("""
+        g (float[n] x, int32[n] i, int64[n] l, bool[n] m, uint8[n] u) => (y, z, w) {
+            wide = Cast <to = 7> (i)
+            product = Mul (wide, l)
+            size = Abs (product)
+            z = Max (size, l)
+            negative = Less (l, wide)
+            either = Xor (negative, m)
+            w = Not (either)
+            pixel = Cast <to = 1> (u)
+            whole = Cast <to = 6> (x)
+            back = Cast <to = 1> (whole)
+            y = Where (w, pixel, back)
+        }""")
+    random = np.random.default_rng(0)
+    feed = {
+        "x": random.uniform(-9, 9, 37).astype(np.float32),
+        "i": random.integers(-(2**31), 2**31, 37, np.int32),
+        "l": random.integers(-(2**31), 2**31, 37),
+        "m": random.random(37) < 0.5,
+        "u": random.integers(0, 256, 37, np.uint8),
+    }
+    assert_same(build_for(arch, model, groups=1).run(None, feed), open_session(model).run(None, feed))
