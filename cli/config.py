@@ -120,6 +120,7 @@ def _readers(folder: Path) -> Mapping[str, _Reader]:
         "options": _table_of(_table_of(_typed("plain values", int, float, bool, str))),
         "plugins": _list_of(path),
         "target": _text_value,
+        "arch": _list_of(_text_value),
         "shapes": _table_of(_shape),
         "dims": _table_of(whole),
         "weights": path,

@@ -27,6 +27,9 @@ from .terminal import STANDARD_STREAM
 @click.option("--passes", metavar="LIST", help="The pipeline, as in simplify,batchmm{min_side=8}.")
 @options.pipeline
 @click.option("--library/--no-library", default=None, help="Build the kernel library (default).")
+@click.option(
+    "--arch", metavar="LIST", help="Build for avx512, avx2 or baseline. Default: this machine."
+)
 @options.reading
 @click.option("--check/--no-check", default=None, help="Compare with the original (default).")
 @options.running

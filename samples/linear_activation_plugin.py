@@ -34,7 +34,9 @@ class FuseLinearActivation(graphpass.Pass):
         (activation,) = readers
         if activation.domain or activation.op_type not in ACTIVATIONS:
             return context.remark(linear, "no activation follows it")
-        if context.dtype(result) != ir.DataType.FLOAT or (self.needs_bias and not linear.inputs[2:]):
+        if context.dtype(result) != ir.DataType.FLOAT or (
+            self.needs_bias and not linear.inputs[2:]
+        ):
             return context.remark(linear, "FusedGemm is not used for this kind of layer")
 
         attributes = {**linear.attributes, "activation": activation.op_type}

@@ -37,5 +37,7 @@ def assert_facts_hold(proto, feeds):
             pairs += zip(fact.contents or (), data.flat, strict=False)
             for claimed, size in pairs:
                 if claimed is not None:
-                    expected = claimed if isinstance(claimed, int) else sizes.setdefault(claimed, size)
+                    expected = (
+                        claimed if isinstance(claimed, int) else sizes.setdefault(claimed, size)
+                    )
                     assert size == expected, (name, fact)

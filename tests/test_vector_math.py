@@ -91,4 +91,6 @@ def test_integers_and_bools(arch):
         "m": random.random(37) < 0.5,
         "u": random.integers(0, 256, 37, np.uint8),
     }
-    assert_same(build_for(arch, model, groups=1).run(None, feed), open_session(model).run(None, feed))
+    assert_same(
+        build_for(arch, model, groups=1).run(None, feed), open_session(model).run(None, feed)
+    )

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from graphpass.api.source import PathLike, Reading
 from graphpass.errors import InputError, suggestion
+from graphpass.kernels.toolchain import ARCHES, Arch
 from graphpass.passes.target import CPU, PORTABLE, TARGETS, Target
 from graphpass.runtime.setup import PROVIDERS
 from graphpass.shapes.pins import Pins
@@ -44,6 +45,13 @@ def reading_of(
 def names_of(names: str | Iterable[str]) -> list[str]:
     entries = [names] if isinstance(names, str) else names
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+def arches_of(names: str | Iterable[str]) -> list[Arch]:
+    for name in (wanted := names_of(names)):
+        if name not in ARCHES:
+            raise InputError(f"there is no instruction set {name!r}. {suggestion(name, ARCHES)}")
+    return [ARCHES[name] for name in wanted]
 
 
 def known_provider(name: str) -> str:

@@ -21,7 +21,7 @@ from graphpass.formats.text.save import save_text
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.build import build_library
-from graphpass.kernels.toolchain import CompilerError
+from graphpass.kernels.toolchain import Arch, CompilerError
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
@@ -40,7 +40,7 @@ class OptimizeResult:
     output: Path
     library: Path | None
     arch: str | None
-    """The instruction set that the library is built for."""
+    """The instruction sets that the library is built for, with commas between them."""
     ops_before: dict[str, int]
     ops_after: dict[str, int]
     """Nodes by op type, with those in branches and loop bodies. A group counts as one."""
@@ -66,6 +66,7 @@ def optimize(
     target: str | None = None,
     format: str | None = None,
     library: bool = True,
+    arch: str | Iterable[str] = (),
     shapes: Shapes | None = None,
     dims: Mapping[str, int] | None = None,
     weights: PathLike | None = None,
@@ -91,6 +92,7 @@ def optimize(
     pipeline = goal.pipeline if passes is None else passes
     steps = Catalog(plugins).pipeline(pipeline, arguments.names_of(skip), options)
     reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
+    arches = arguments.arches_of(arch)
     if strict and not check:
         raise InputError("a check cannot be both strict and skipped")
     with scratch_folder() as scratch:
@@ -112,14 +114,14 @@ def optimize(
             files = save_model(loaded, runnable)
             if destination.is_text:
                 files = [save_text(loaded, staging / destination.model.name)]
-            ops_after, kernels = _op_counts(loaded), set(context.kernels)
+            ops_after, kernels = _op_counts(loaded), context.kernels
             del context, loaded  # the check loads copies of its own
 
-            built, arch = None, None
+            built, built_for = None, list[Arch]()
             if kernels and library:
                 progress(f"compiling {len(kernels)} kernels")
                 try:
-                    arch = build_library(kernels, staging / destination.library.name).name
+                    built_for = build_library(kernels, staging / destination.library.name, arches)
                     built = staging / destination.library.name
                 except CompilerError as error:
                     notes.append(f"the model runs without generated kernels, because {error}")
@@ -139,7 +141,7 @@ def optimize(
     return OptimizeResult(
         output=destination.model,
         library=built and destination.library,
-        arch=arch,
+        arch=",".join(arch.name for arch in built_for) or None,
         ops_before=ops_before,
         ops_after=ops_after,
         groups=ops_after.get(_GROUP, 0),

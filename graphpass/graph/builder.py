@@ -90,6 +90,9 @@ class Builder:
     def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         return self._with_axes("Unsqueeze", value, axes, input_since=13)
 
+    def squeeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
+        return self._with_axes("Squeeze", value, axes, input_since=13)
+
     def mean(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         return self._with_axes("ReduceMean", value, axes, input_since=18)
 

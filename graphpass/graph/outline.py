@@ -14,23 +14,34 @@ from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
 _FUNCTIONS_IR_VERSION = 8
 
 
+def new_function(model: ir.Model, caller: Scope, stem: str) -> ir.Function:
+    """Add an empty function of our own domain to the model."""
+    imports = {"": caller.opset, GROUP_DOMAIN: 1}
+    name = caller.names.fresh(stem)
+    while (GROUP_DOMAIN, name, "") in model.functions:
+        name = caller.names.fresh(stem)
+    body = ir.Graph([], [], nodes=[], opset_imports=imports)
+    function = ir.Function(GROUP_DOMAIN, name, graph=body, attributes=[])
+    model.functions[function.identifier()] = function
+    model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
+    model.opset_imports[GROUP_DOMAIN] = caller.opset_imports[GROUP_DOMAIN] = 1
+    return function
+
+
 def outline(
     model: ir.Model,
     scope: Scope,
     region: Sequence[ir.Node],
     embedded: Mapping[tuple[ir.Node, int], Array | None],
+    stem: str = "group",
 ) -> ir.Node:
     """Replace `region`, given in order, with a call to a new function, and return the call.
 
     `embedded[node, index]` is the constant that replaces an input in the body, if any does.
     The call takes the place of the last node, so the caller must sort the graph afterwards.
     """
-    body = ir.Graph([], [], nodes=[], opset_imports={"": scope.opset})
-    name = scope.names.fresh("group")
-    while (GROUP_DOMAIN, name, "") in model.functions:
-        name = scope.names.fresh("group")
-    function = ir.Function(GROUP_DOMAIN, name, graph=body, attributes=[])
-    builder = Builder(function_scope(function, scope.names))
+    function = new_function(model, scope, stem)
+    body, builder = function.graph, Builder(function_scope(function, scope.names))
 
     inner: dict[ir.Value, ir.Value] = {}
     arguments: list[ir.Value] = []
@@ -49,15 +60,13 @@ def outline(
 
     for node in region:
         copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            new.name = old.name and new.name  # an optional result that is not asked for stays so
         inner.update(zip(node.outputs, copy.outputs, strict=True))
 
     results = escaping_values(region)
     body.outputs.extend(inner[value] for value in results)
-    model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
-    model.opset_imports[GROUP_DOMAIN] = scope.opset_imports[GROUP_DOMAIN] = 1
-
-    call = ir.Node(GROUP_DOMAIN, name, arguments, num_outputs=len(results))
+    call = ir.Node(GROUP_DOMAIN, function.name, arguments, num_outputs=len(results))
     Builder(scope, before=region[-1]).insert(call)
     for old, new in zip(results, call.outputs, strict=True):
         if not old.is_graph_output():

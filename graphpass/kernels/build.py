@@ -5,14 +5,22 @@ from __future__ import annotations
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.kernels import cache
 from graphpass.kernels.emit_c import emit_library
 from graphpass.kernels.loop import Kernel
-from graphpass.kernels.toolchain import Arch, Compiler, best_arch, find_compiler
+from graphpass.kernels.toolchain import (
+    ARCHES,
+    Arch,
+    Compiler,
+    CompilerError,
+    best_arch,
+    find_compiler,
+)
 
 _INCLUDE = Path(__file__).parent / "include"
 
@@ -31,26 +39,23 @@ _FLAGS = (
 )
 
 
-def build_library(kernels: Iterable[Kernel], path: Path, arch: Arch | None = None) -> Arch:
-    """Write the library to `path`, and return what it is built for. Raises `CompilerError`."""
+def build_library(ops: Mapping[str, Kernel], path: Path, arches: Iterable[Arch] = ()) -> list[Arch]:
+    """Write the library, by default for this machine. Raises `CompilerError`."""
     compiler = find_compiler()
     macros = compiler.host_macros()
-    arch = arch or best_arch(macros)
-    sources = {header.name: header.read_text() for header in sorted(_INCLUDE.glob("*.h"))}
-    sources["kernels.c"] = emit_library(kernels)
-    sources["entry.c"] = f'#define GP_BUILT_FOR_{arch.name.upper()}\n#include "entry.h"\n'
-
-    recipe = (sources, compiler, sorted(macros.splitlines()), arch, _FLAGS)
-    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
-    if (cached := cache.lookup(key)) is not None:
-        shutil.copyfile(cached, path)
-        return arch
+    wanted = set(arches) or {best_arch(macros)}
+    chosen = [arch for arch in ARCHES.values() if arch in wanted]
+    names = " ".join(f"X({arch.name})" for arch in chosen)
+    units = [
+        # The entry point has to run on any CPU, to find out which kernels can.
+        _Unit(f'#define GP_ARCHES(X) {names}\n#include "entry.h"\n', ()),
+        *(_Unit('#include "runtime.h"\n', tuple(arch.flags)) for arch in chosen),
+        *(_Unit(emit_library(ops), tuple(arch.flags)) for arch in chosen),
+    ]
     with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
-        for name, text in sources.items():
-            Path(folder, name).write_text(text)
-        shutil.copyfile(_compile(compiler, arch, folder), path)
-    cache.store(key, path)
-    return arch
+        build = _Build(compiler, macros, Path(folder))
+        shutil.copyfile(build.library(units), path)
+    return chosen
 
 
 def is_kernel_library(path: Path) -> bool:
@@ -58,12 +63,48 @@ def is_kernel_library(path: Path) -> bool:
     return path.is_file() and b"graphpass_kernel_library_" in path.read_bytes()
 
 
-def _compile(compiler: Compiler, arch: Arch, folder: str) -> Path:
-    flags = [*compiler.baseline_flags, *_FLAGS]
-    # The entry point has to run on any CPU, to find out whether the kernels can.
-    units = [[*flags, "-c", "entry.c"], [*flags, *arch.flags, "-c", "kernels.c"]]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda arguments: compiler.run(arguments, folder), units))
-    link = ["-shared", "entry.o", "kernels.o", "-o", "kernels.so", "-lm"]
-    compiler.run([*compiler.baseline_flags, *link], folder)
-    return Path(folder, "kernels.so")
+@dataclass(frozen=True)
+class _Unit:
+    source: str
+    flags: tuple[str, ...]
+
+
+class _Build:
+    """Runs the compiler in one folder, by relative names, so that no path reaches its output."""
+
+    def __init__(self, compiler: Compiler, macros: str, folder: Path) -> None:
+        self._compiler, self._folder = compiler, folder
+        headers = {header.name: header.read_text() for header in sorted(_INCLUDE.glob("*.h"))}
+        for name, text in headers.items():
+            (folder / name).write_text(text)
+        self._setting = repr((headers, compiler, sorted(macros.splitlines()), _FLAGS))
+
+    def library(self, units: Sequence[_Unit]) -> Path:
+        def link(name: str) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                objects = [path.name for path in pool.map(self._object, units)]
+            return ["-shared", *objects, "-o", name, "-lm"]
+
+        return self._cached(units, ".so", link)
+
+    def _object(self, unit: _Unit) -> Path:
+        def compile_(name: str) -> list[str]:
+            source = (self._folder / name).with_suffix(".c")
+            source.write_text(unit.source)
+            return [*_FLAGS, *unit.flags, "-c", source.name, "-o", name]
+
+        return self._cached(unit, ".o", compile_)
+
+    def _cached(self, subject: object, suffix: str, prepare: Callable[[str], list[str]]) -> Path:
+        """`prepare` takes the name of the file to make, and gives the compiler's arguments."""
+        key = hashlib.sha256(f"{self._setting}{subject!r}".encode()).hexdigest()
+        path = self._folder / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}{suffix}"
+        if (cached := cache.lookup(key)) is not None:
+            shutil.copyfile(cached, path)
+        else:
+            arguments = [*self._compiler.baseline_flags, *prepare(path.name)]
+            self._compiler.run(arguments, str(self._folder))
+            if not path.is_file():
+                raise CompilerError(f"`{self._compiler.command[0]}` wrote no output")
+            cache.store(key, path)
+        return path

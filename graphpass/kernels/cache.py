@@ -1,4 +1,4 @@
-"""The libraries that this user's graphpass has built.
+"""The libraries and object files that this user's graphpass has built.
 
 A library is native code. The cache is also the record of which ones are safe to load unasked.
 Each is stored under the hash of its bytes; a recipe file points from a build's key to that hash.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def lookup(key: str) -> Path | None:
-    """The library that the build with this key gave."""
+    """The file that the build with this key gave."""
     try:
         return _intact((_folder() / f"{key}.recipe").read_text("ascii"))
     except (OSError, ValueError, RuntimeError):
@@ -38,12 +38,12 @@ def find_library(model: Path, trust_any: bool) -> tuple[Path | None, Path | None
     return (own or beside, None) if own or trust_any else (None, beside)
 
 
-def store(key: str, library: Path) -> None:
+def store(key: str, built: Path) -> None:
     # Without a writable cache, builds are only repeated.
     with contextlib.suppress(OSError, RuntimeError):
-        data = library.read_bytes()
+        data = built.read_bytes()
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(_folder() / f"{_digest(data)}.so", data)
+        _write(_folder() / _digest(data), data)
         _write(_folder() / f"{key}.recipe", _digest(data).encode())
 
 
@@ -58,7 +58,7 @@ def _digest(data: bytes) -> str:
 
 
 def _intact(digest: str) -> Path | None:
-    path = _folder() / f"{digest}.so"
+    path = _folder() / digest
     return path if _digest(path.read_bytes()) == digest else None
 
 

@@ -1,30 +1,33 @@
-"""Printing kernels as C: a vector loop for each, and tables that tell the driver its shapes."""
+"""Printing kernels as C: vector loops for each, and tables that tell the runtime its shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.kernels.loop import Immediate, Kernel, Load, Scalar, Store
+from graphpass.kernels.loop import Apply, Immediate, Kernel, Load, Reduce, Scalar, Store
+from graphpass.kernels.products import Attention, Product
+from graphpass.kernels.schedule import Schedule, schedule
 from graphpass.kernels.terms import CHEAP_PRIMITIVES
 
-_MEMORY_COST = 1
 _COSTLY_PRIMITIVE_COST = 4
 
 
-def emit_library(kernels: Iterable[Kernel]) -> str:
-    by_name = dict(sorted((kernel.name, kernel) for kernel in set(kernels)))
+def emit_library(ops: Mapping[str, Kernel]) -> str:
+    """`ops` has a kernel for the name of each function. Functions may share one."""
+    kernels = dict(sorted((kernel.name, kernel) for kernel in set(ops.values())))
+    entries = (f'    GP_OP("{name}", {ops[name].name}),' for name in sorted(ops))
     return "\n".join(
         [
             '#include "kernel.h"',
             '#include "primitives.h"',
             "",
-            *(f"{_row_function(kernel)}\n{_descriptor(kernel)}" for kernel in by_name.values()),
-            f'const char gp_domain[] = "{GROUP_DOMAIN}";',
-            "const gp_op gp_ops[] = {",
-            *(f"    GP_OP({name}_kernel)," for name in by_name),
+            *(line for kernel in kernels.values() for line in _definition(kernel)),
+            "static const gp_op ops[] = {",
+            *entries,
             "};",
-            f"const int gp_op_count = {len(by_name)};",
+            f'const gp_library GP_EXTERN(gp_library) = {{"{GROUP_DOMAIN}", {{{len(ops)}, ops}}}};',
             "",
         ]
     )
@@ -38,81 +41,112 @@ def _stores(kernel: Kernel) -> list[tuple[Scalar, Store]]:
     return [(output.dtype, store) for output in kernel.outputs for store in output.stores]
 
 
-def _row_function(kernel: Kernel) -> str:
-    """Streams are numbered as the driver expects: the loads, then the stores."""
-    streams = {register: index for index, register in enumerate(_loads(kernel))}
-    statements = []
-    for register, instruction in enumerate(kernel.instructions):
-        dtype = instruction.dtype
-        if isinstance(instruction, Load):
-            value = f"gp_load_{dtype}(s{streams[register]}, i)"
-        elif isinstance(instruction, Immediate):
-            value = f"gp_bits_{dtype}({instruction.bits:#x}u)"
-        else:
-            operand_type = kernel.instructions[instruction.operands[-1]].dtype
-            arguments = ", ".join(f"r{operand}" for operand in instruction.operands)
-            value = f"gp_{instruction.primitive}_{operand_type}({arguments})"
-        statements.append(f"const gp_{dtype} r{register} = {value};")
-    stores = _stores(kernel)
-    for stream, (dtype, store) in enumerate(stores, len(streams)):
-        statements.append(f"gp_store_{dtype}(s{stream}, i, r{store.register});")
-    return "\n".join(
-        [
-            f"static void {kernel.name}(const gp_stream *streams, int64_t count) {{",
-            *(f"  const gp_stream s{n} = streams[{n}];" for n in range(len(streams) + len(stores))),
-            "  GP_FOR_EACH_VECTOR(i, count) {",
-            *(f"    {statement}" for statement in statements),
-            "  }",
-            "}",
-            "",
-        ]
-    )
-
-
-def _descriptor(kernel: Kernel) -> str:
+def _definition(kernel: Kernel) -> Iterator[str]:
     loads = _loads(kernel)
     position = {register: index for index, register in enumerate(loads)}
     stores = (_list("int", (position[r] for r in store.loads)) for _, store in _stores(kernel))
     outputs = (f"{{{_type(o.dtype)}, {len(o.stores)}, {o.axis}}}" for o in kernel.outputs)
-    return "\n".join(
-        [
-            f"static const gp_kernel {kernel.name}_kernel = {{",
-            f'    .name = "{kernel.name}",',
-            f"    .row = {kernel.name},",
-            "    .lanes = GP_LANES,",
-            f"    .cost = {_cost(kernel)},",
-            f"    .inputs = {_list('gp_type', map(_type, kernel.inputs))},",
-            f"    .loads = {_list('gp_load', map(_load, loads.values()))},",
-            f"    .stores = {_list('gp_indices', stores)},",
-            f"    .outputs = {_list('gp_output', outputs)},",
-            "};",
-            "",
-        ]
-    )
+    kind = "pointwise" if kernel.product is None else type(kernel.product).__name__.lower()
+    has_row = not isinstance(kernel.product, Attention) or len(kernel.instructions) > 1
+    fields = {
+        "row": f"{kernel.name}_row" if has_row else "NULL",
+        "row_axes": kernel.row_axes,
+        "cost": _cost(kernel),
+        "inputs": _list("gp_type", map(_type, kernel.inputs)),
+        "loads": _list("gp_load", map(_load, loads.values())),
+        "stores": _list("gp_indices", stores),
+        "outputs": _list("gp_output", outputs),
+        "run": f"GP_EXTERN(gp_run_{kind})",
+    }
+    if kernel.product is not None:
+        fields |= {"operands": _list("int", kernel.operands), kind: _product(kernel.product)}
+    if has_row:
+        yield from _RowFunction(kernel).lines()
+    yield f"static const gp_kernel {kernel.name} = {{"
+    yield from (f"    .{name} = {value}," for name, value in fields.items())
+    yield "};\n"
+
+
+class _RowFunction:
+    """Streams are numbered as the runtime expects: the loads, then the stores."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._streams = {register: index for index, register in enumerate(_loads(kernel))}
+
+    def lines(self) -> Iterator[str]:
+        count = len(self._streams) + len(_stores(self._kernel))
+        yield f"static void {self._kernel.name}_row(const gp_stream *streams, int64_t count) {{"
+        yield from (f"  const gp_stream s{n} = streams[{n}];" for n in range(count))
+        for stage in schedule(self._kernel):
+            yield from (f"  {line}" for line in self._stage(stage))
+        yield "}\n"
+
+    def _stage(self, stage: Schedule) -> Iterator[str]:
+        yield from map(self._assignment, stage.before)
+        reductions = stage.reductions.items()
+        yield from (f"gp_f32 r{r} = gp_start_{reduce.kind}();" for r, reduce in reductions)
+        yield "GP_FOR_EACH_VECTOR(i, count) {"
+        yield from (f"  {self._assignment(register)}" for register in stage.inside)
+        for r, reduce in reductions:
+            arguments = f"r{r}, r{reduce.operand}, GP_NEW_LANES(i, count)"
+            yield f"  r{r} = gp_step_{reduce.kind}({arguments});"
+        if not reductions:
+            for stream, (dtype, store) in enumerate(_stores(self._kernel), len(self._streams)):
+                yield f"  gp_store_{dtype}(s{stream}, i, r{store.register});"
+        yield "}"
+        yield from (f"r{r} = gp_finish_{reduce.kind}(r{r});" for r, reduce in reductions)
+
+    def _assignment(self, register: int) -> str:
+        instructions = self._kernel.instructions
+        instruction = instructions[register]
+        dtype = instruction.dtype
+        if isinstance(instruction, Load):
+            value = f"gp_load_{dtype}(s{self._streams[register]}, i)"
+        elif isinstance(instruction, Immediate):
+            value = f"gp_bits_{dtype}({instruction.bits:#x}u)"
+        elif isinstance(instruction, Apply):
+            arguments = ", ".join(f"r{operand}" for operand in instruction.operands)
+            operand_type = instructions[instruction.operands[-1]].dtype
+            value = f"gp_{instruction.primitive}_{operand_type}({arguments})"
+        else:
+            value = "gp_splat(count)"
+        return f"const gp_{dtype} r{register} = {value};"
 
 
 def _load(load: Load) -> str:
-    piece = load.piece
-    if piece is None:
-        return f"{{.input = {load.input}}}"
-    return (
-        f"{{{load.input}, {_list('int', piece.source)}, {piece.axis}, GP_{piece.division.name}, "
-        f"{_list('int64_t', piece.sizes)}, {piece.index}}}"
-    )
+    fields: list[object] = [load.input, load.added_axes]
+    if (piece := load.piece) is not None:
+        fields += [_list("int", piece.source), piece.axis, f"GP_{piece.division.name}"]
+        fields += [_list("int64_t", piece.sizes), piece.index]
+    return _braced(fields)
+
+
+def _product(product: Product) -> str:
+    if isinstance(product, Attention):
+        orders = (_list("int", order) if order else "{0}" for order in product.orders)
+        return _braced([_braced(orders), int(product.zeroes_nan)])
+    values = dataclasses.asdict(product).items()
+    return _braced(f".{n} = {_braced(v) if isinstance(v, tuple) else int(v)}" for n, v in values)
 
 
 def _cost(kernel: Kernel) -> int:
     """Roughly the time for one element, in units of one load."""
-    applied = [i for i in kernel.instructions if not isinstance(i, Load | Immediate)]
+    applied = (item for item in kernel.instructions if isinstance(item, Apply))
     costly = sum(instruction.primitive not in CHEAP_PRIMITIVES for instruction in applied)
+    reductions = sum(isinstance(item, Reduce) for item in kernel.instructions)
     streams = len(_loads(kernel)) + len(_stores(kernel))
-    return streams * _MEMORY_COST + costly * _COSTLY_PRIMITIVE_COST
+    return streams + reductions + costly * _COSTLY_PRIMITIVE_COST
 
 
 def _type(dtype: Scalar) -> str:
     return f"GP_{dtype.name}"
 
 
+def _braced(items: Iterable[object]) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
+
+
 def _list(item_type: str, items: Iterable[object]) -> str:
-    texts = [str(item) for item in items]
-    return f"{{{len(texts)}, (const {item_type}[]){{{', '.join(texts)}}}}}"
+    listed = list(items)
+    return f"{{{len(listed)}, (const {item_type}[]){_braced(listed)}}}"

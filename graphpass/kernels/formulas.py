@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.kernels.loop import Scalar
+from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.terms import Term, UnsupportedError, select
 from graphpass.ops.standard import attribute, standard_op
 
@@ -34,7 +35,7 @@ def scalar_type(dtype: ir.DataType | None) -> Scalar:
 
 
 def compute(node: ir.Node, operands: Sequence[Term | None]) -> Term:
-    formula = FORMULAS.get(standard_op(node) or "")
+    formula = FORMULAS.get(name := standard_op(node) or "") or ROW_FORMULAS.get(name)
     if formula is None:
         raise UnsupportedError(f"the op {node.op_type}")
     result = formula(node, *operands)

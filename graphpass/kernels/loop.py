@@ -8,7 +8,9 @@ from __future__ import annotations
 import enum
 import hashlib
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
+
+from graphpass.kernels.products import Product
 
 MAX_RANK = 12
 
@@ -46,6 +48,8 @@ class Load:
     dtype: Scalar
     input: int
     piece: Piece | None = None
+    added_axes: int = 0
+    """Axes of size 1 after the last, which align a vector with the channels."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,21 @@ class Apply:
     operands: tuple[int, ...]
 
 
-Instruction: TypeAlias = Load | Immediate | Apply
+@dataclass(frozen=True)
+class Reduce:
+    """The sum or the maximum of the operand over the row, for each element of that row."""
+
+    dtype: Scalar
+    kind: Literal["sum", "max"]
+    operand: int
+
+
+@dataclass(frozen=True)
+class RowLength:
+    dtype: Scalar
+
+
+Instruction: TypeAlias = Load | Immediate | Apply | Reduce | RowLength
 """An instruction's position in its kernel is the register that holds its result."""
 
 
@@ -86,8 +104,12 @@ class Kernel:
     inputs: tuple[Scalar, ...]
     instructions: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
+    row_axes: int = 0
+    """How many of the last axes make up the row of a `Reduce`."""
+    product: Product | None = None
+    """Computed from the inputs `operands`. A load reads it as the input after the last."""
+    operands: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
-        """A hash of the meaning, so a library built for another model is never wrong for this."""
-        return f"fused_{hashlib.sha256(repr(self).encode()).hexdigest()[:20]}"
+        return f"kernel_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"

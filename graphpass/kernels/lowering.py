@@ -5,17 +5,20 @@ An Expand becomes a stride of 0 and a Split an offset, so neither leaves an inst
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array
 from graphpass.graph.walk import is_used, operand, operands
 from graphpass.kernels.formulas import compute, scalar_type
-from graphpass.kernels.loop import Division, Kernel, Load, Output, Piece, Store
+from graphpass.kernels.loop import Division, Kernel, Load, Output, Piece, Scalar, Store
+from graphpass.kernels.products import Product
+from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
 from graphpass.kernels.terms import Tape, Term, UnsupportedError
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
+from graphpass.shapes.fact import Fact
 
 
 @dataclass(frozen=True)
@@ -26,35 +29,75 @@ class _Mapped:
     extent: frozenset[Load]
 
 
-def lower_group(body: ir.Graph, input_types: Sequence[ir.DataType | None]) -> Kernel:
-    """Raises `UnsupportedError` for a body that is not in explicit form."""
-    lowering = _Lowering(body, input_types)
+def lower_group(
+    body: ir.Graph,
+    facts: Mapping[ir.Value, Fact],
+    product_of: Callable[[ir.Node], Product | None],
+) -> Kernel:
+    """`facts` are those of the body's values. Raises `UnsupportedError` if it is not explicit."""
+    lowering = Lowering(body, facts)
     for node in body:
-        lowering.add(node)
-    outputs = tuple(lowering.output(value) for value in body.outputs)
-    return Kernel(lowering.input_types, lowering.tape.instructions, outputs)
+        if (product := product_of(node)) is not None:
+            lowering.add_product(product, operands(node), node.outputs[0])
+        else:
+            lowering.add(node)
+    return lowering.kernel(body.outputs)
 
 
-class _Lowering:
-    def __init__(self, body: ir.Graph, input_types: Sequence[ir.DataType | None]) -> None:
+class Lowering:
+    def __init__(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> None:
         self.tape = Tape()
-        self.input_types = tuple(map(scalar_type, input_types))
+        self._body, self._facts = body, facts
+        self._kernel = Kernel(tuple(scalar_type(facts[v].dtype) for v in body.inputs), (), ())
         self._tensors: dict[ir.Value, _Mapped] = {}
         for index, value in enumerate(body.inputs):
-            self._define_load(value, Load(self.input_types[index], index))
+            self._define_load(value, Load(self._kernel.inputs[index], index))
+
+    def kernel(self, results: Sequence[ir.Value]) -> Kernel:
+        outputs = tuple(map(self._output, results))
+        return replace(self._kernel, instructions=self.tape.instructions, outputs=outputs)
+
+    def add_product(self, product: Product, sources: Sequence[ir.Value], result: ir.Value) -> None:
+        inputs = list(self._body.inputs)
+        if self._kernel.product is not None or not all(value in inputs for value in sources):
+            raise UnsupportedError("a second product, or one of computed values")
+        positions = tuple(map(inputs.index, sources))
+        self._kernel = replace(self._kernel, product=product, operands=positions)
+        self._define_load(result, Load(Scalar.F32, len(inputs)))
+
+    def rescale(self, value: ir.Value, scaling: ir.Node) -> None:
+        """Apply a Mul or Div by a constant to `value`, in place of the tensor that it reads."""
+        sources = (v if constant_array(v) is not None else value for v in operands(scaling))
+        self._compute(scaling, [self._tensor(source) for source in sources])
+        self._tensors[value] = self._tensors[scaling.outputs[0]]
 
     def add(self, node: ir.Node) -> None:
         if node.op_type == "Expand":
             self._expand(node)
         elif node.op_type == "Split":
             self._split(node)
+        elif node.op_type in ROW_FORMULAS:
+            self._row_op(node)
         elif node.op_type not in ("Constant", "Shape", "Concat"):  # read where they are used
-            tensors = [None if value is None else self._tensor(value) for value in node.inputs]
-            element = compute(node, [None if t is None else self._term(t.element) for t in tensors])
-            extent = frozenset(load for tensor in tensors if tensor for load in tensor.extent)
-            self._tensors[node.outputs[0]] = _Mapped(element, extent)
+            self._compute(node, [None if v is None else self._tensor(v) for v in node.inputs])
 
-    def output(self, value: ir.Value) -> Output:
+    def _compute(self, node: ir.Node, tensors: Sequence[_Mapped | None]) -> None:
+        element = compute(node, [None if t is None else self._term(t.element) for t in tensors])
+        extent = frozenset(load for tensor in tensors if tensor for load in tensor.extent)
+        self._tensors[node.outputs[0]] = _Mapped(element, extent)
+
+    def _row_op(self, node: ir.Node) -> None:
+        rank = self._facts[operand(node, 0)].rank
+        axes = row_axes(node, rank, self._body.opset_imports[""])
+        if self._kernel.row_axes not in (0, axes):
+            raise UnsupportedError("reductions over different axes")
+        self._kernel = replace(self._kernel, row_axes=axes)
+        tensors = [self._tensor(value) for value in elementwise_operands(node)]
+        if node.op_type == "InstanceNormalization":
+            tensors[1:] = [_by_channel(tensor, axes) for tensor in tensors[1:]]
+        self._compute(node, tensors)
+
+    def _output(self, value: ir.Value) -> Output:
         concat = produced_by(value, "Concat")
         parts = [self._tensor(part) for part in (operands(concat) if concat else [value])]
         stores = tuple(
@@ -99,6 +142,13 @@ class _Lowering:
 
     def _registers(self, loads: frozenset[Load]) -> tuple[int, ...]:
         return tuple(sorted(self._term(load).register for load in sorted(loads, key=repr)))
+
+
+def _by_channel(vector: _Mapped, spatial_axes: int) -> _Mapped:
+    if not isinstance(vector.element, Load) or vector.element.piece:
+        raise UnsupportedError("a norm whose scale or bias is computed in its group")
+    load = replace(vector.element, added_axes=spatial_axes)
+    return _Mapped(load, frozenset({load}))
 
 
 def division_of(split: ir.Node) -> tuple[Division, tuple[int, ...]]:

@@ -4,33 +4,42 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphpass.graph.constants import Array, constant_scalar
-from graphpass.graph.walk import operands
-from graphpass.kernels.formulas import compute, scalar_type
+from graphpass.graph.constants import Array, constant_array, constant_scalar
+from graphpass.graph.walk import operand, operands
+from graphpass.kernels.formulas import FORMULAS, compute, scalar_type
 from graphpass.kernels.loop import MAX_RANK, Apply, Load
 from graphpass.kernels.lowering import division_of
+from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
 from graphpass.kernels.terms import CHEAP_PRIMITIVES, Tape, Term, UnsupportedError
 from graphpass.ops.standard import standard_op
 from graphpass.shapes.analysis import Facts
 
 
-def immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
+def embedded_constant(node: ir.Node, index: int, facts: Facts) -> Array | None:
+    """The input's value, if it belongs in a group's body and not among its arguments."""
+    is_setting = index == 1 and (node.op_type == "Split" or node.op_type.startswith("Reduce"))
+    return constant_array(node.inputs[index]) if is_setting else _immediate(node, index, facts)
+
+
+def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
     """The input as a scalar, if it is a constant of one element that adds no axis to the result."""
     scalar = constant_scalar(node.inputs[index])
-    if scalar is None or node.op_type in ("Split", "Concat"):
+    if scalar is None or standard_op(node) not in FORMULAS:
         return None
     ranks = [facts[v].rank or 0 for v in operands(node) if constant_scalar(v) is None]
     return scalar.reshape(()) if ranks and scalar.ndim <= max(ranks) else None
 
 
-def obstacle(node: ir.Node, facts: Facts) -> str | None:
+def obstacle(node: ir.Node, facts: Facts, opset: int) -> str | None:
     """Why no kernel can compute the node, at the types and ranks that it is proven to have."""
-    values = [*operands(node), *node.outputs]
+    values = [*operands(node), *(value for value in node.outputs if value.name)]
     if any(facts[value].dtype is None or facts[value].rank is None for value in values):
         return "the type or the rank of an operand is not known"
     if any((facts[value].rank or 0) > MAX_RANK for value in values):
         return f"kernels handle at most {MAX_RANK} axes"
     try:
+        if standard_op(node) in ROW_FORMULAS:
+            row_axes(node, facts[operand(node, 0)].rank, opset)
         if standard_op(node) == "Split":
             division_of(node)
         if standard_op(node) in ("Split", "Concat"):
@@ -53,11 +62,12 @@ def _trace(node: ir.Node, facts: Facts) -> Tape:
 
     def term(index: int, value: ir.Value) -> Term:
         dtype = scalar_type(facts[value].dtype)
-        if (scalar := immediate(node, index, facts)) is not None:
+        if (scalar := _immediate(node, index, facts)) is not None:
             return tape.immediate(scalar, dtype)
         if node.op_type == "Clip" and index:
             raise UnsupportedError("a Clip whose bounds are not constant")  # they do not broadcast
         return tape.record(Load(dtype, index))
 
-    compute(node, [None if v is None else term(i, v) for i, v in enumerate(node.inputs)])
+    inputs = elementwise_operands(node) if node.op_type in ROW_FORMULAS else node.inputs
+    compute(node, [None if v is None else term(i, v) for i, v in enumerate(inputs)])
     return tape

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from graphpass.graph.constants import Array
-from graphpass.kernels.loop import Apply, Immediate, Instruction, Scalar
+from graphpass.kernels.loop import Apply, Immediate, Instruction, Reduce, RowLength, Scalar
 
 _FLOAT = frozenset({Scalar.F32})
 _NUMBERS = frozenset({Scalar.F32, Scalar.I32, Scalar.I64})
@@ -87,6 +88,14 @@ class Term:
 
     def apply(self, primitive: str, *others: Term | float, dtype: Scalar | None = None) -> Term:
         return _record(primitive, [self, *map(self.like, others)], dtype or self.dtype)
+
+    def reduce(self, kind: Literal["sum", "max"]) -> Term:
+        if self.dtype != Scalar.F32:
+            raise UnsupportedError(f"a reduction of {self.dtype}")
+        return self.tape.record(Reduce(self.dtype, kind, self.register))
+
+    def mean(self) -> Term:
+        return self.reduce("sum") / self.tape.record(RowLength(self.dtype))
 
     def to(self, dtype: Scalar) -> Term:
         return self if dtype == self.dtype else self.apply(f"to_{dtype}", dtype=dtype)

@@ -29,12 +29,16 @@ class Arch:
 
     @property
     def flags(self) -> list[str]:
-        return [f"-m{feature}" for feature in self.features]
+        return [f"-DGP_ARCH={self.name}", *(f"-m{feature}" for feature in self.features)]
 
 
 AVX512 = Arch("avx512", ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
 AVX2 = Arch("avx2", ("avx2", "fma"))
 BASELINE = Arch("baseline", ())
+"""What every CPU of the compiler's target has: NEON on 64-bit Arm, SSE2 on x86-64."""
+
+ARCHES = {arch.name: arch for arch in (AVX512, AVX2, BASELINE)}
+"""The fastest comes first."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Compiler:
 def best_arch(macros: str) -> Arch:
     return next(
         arch
-        for arch in (AVX512, AVX2, BASELINE)
+        for arch in ARCHES.values()
         if all(f"#define __{feature.upper()}__ " in macros for feature in arch.features)
     )
 

@@ -36,8 +36,8 @@ class Context:
         self.target = target
         self.facts = Facts(model)
         self.names = Names(model)
-        self.kernels: list[Kernel] = []
-        """One for each group that has been lowered."""
+        self.kernels: dict[str, Kernel] = {}
+        """By the name of the function that each stands in for."""
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -11,16 +11,22 @@ from graphpass.graph.constants import constant_derived
 from graphpass.graph.partition import Cluster, Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operands, users
+from graphpass.kernels.products import takes_epilogue
+from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.support import is_cheap, obstacle
 from graphpass.ops import pointwise
 from graphpass.ops.standard import standard_op
+from graphpass.passes.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
 from graphpass.passes.runtime_fusions import fused_by_runtime
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
 _ELEMENTWISE = (
-    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where", "Split", "Concat"}
+    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where"}
 )
+_PIECEWISE = frozenset({"Split", "Concat"})
+_NORMS = frozenset({"InstanceNormalization", "LayerNormalization", "RMSNormalization"})
+"""A kernel beats onnxruntime's even for one of these alone."""
 _EXPAND_SINCE = 8
 _MAX_READS = 256
 """The operands that a group's nodes may have in all. It bounds compile time and stack use."""
@@ -29,29 +35,45 @@ _SMALL_MAP = 4096
 
 
 def plan_groups(
-    scope: Scope, facts: Facts, remark: Callable[[ir.Node, str], None] = lambda node, reason: None
+    model: ir.Model,
+    scope: Scope,
+    facts: Facts,
+    remark: Callable[[ir.Node, str], None] = lambda node, reason: None,
 ) -> list[list[ir.Node]]:
     """The groups worth a kernel, each in the graph's order. The graph is not changed."""
+    candidates = list(_candidates(scope, facts, remark))
+    products = [node for node in scope.graph if takes_epilogue(model, node)]
+    if not candidates and not products:
+        return []
+    regions = _Grouper(scope, facts, candidates).regions(products)
+    groups = [region for region in regions if _computes_floats(region, facts)]
+    grouped = {node for group in groups for node in group}
+    for node in (node for node in (*products, *candidates) if node not in grouped):
+        if node.domain or node.op_type in _NORMS:
+            groups.append([node])
+        elif _computes_floats([node], facts):
+            remark(node, "no neighbour of its shape can form a group with it")
+    return groups
+
+
+def _candidates(
+    scope: Scope, facts: Facts, remark: Callable[[ir.Node, str], None]
+) -> Iterator[ir.Node]:
     precomputed, claimed = constant_derived(scope.graph), fused_by_runtime(scope.graph, facts)
-    candidates = []
+    fusable = _ELEMENTWISE | _PIECEWISE | ROW_FORMULAS.keys()
     for node in scope.graph:
-        if standard_op(node) not in _ELEMENTWISE or node in precomputed:
+        if standard_op(node) not in fusable or node in precomputed:
             continue
         if scope.opset < _EXPAND_SINCE:
             remark(node, f"groups need opset {_EXPAND_SINCE} or later")
         elif node in claimed:
             remark(node, "onnxruntime fuses it with its neighbours itself")
-        elif (reason := obstacle(node, facts)) is not None:
+        elif (reason := obstacle(node, facts, scope.opset)) is not None:
             remark(node, reason)
+        elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset):
+            remark(node, "its rows are too short to fill a vector, or its operands vary in them")
         else:
-            candidates.append(node)
-    regions = _Grouper(scope.graph, facts, candidates).regions() if candidates[1:] else []
-    groups = [region for region in regions if _computes_floats(region, facts)]
-    grouped = {node for group in groups for node in group}
-    for node in candidates:
-        if node not in grouped and _computes_floats([node], facts):
-            remark(node, "no neighbour is a pointwise op of its shape that can join it")
-    return groups
+            yield node
 
 
 def _computes_floats(region: list[ir.Node], facts: Facts) -> bool:
@@ -66,28 +88,50 @@ class _Group:
     map_shape: Shape
     """The shape that the kernel loops over."""
     reads: int
+    row: Shape = ()
+    """The last axes, which its reductions run over."""
+    has_pieces: bool = False
 
 
 class _Grouper:
     """Walks backwards, and lets the consumers of each node absorb it."""
 
-    def __init__(self, graph: ir.Graph, facts: Facts, candidates: list[ir.Node]) -> None:
+    def __init__(self, scope: Scope, facts: Facts, candidates: list[ir.Node]) -> None:
         self._facts = facts
-        self._partition = Partition(graph)
+        self._partition = Partition(scope.graph)
         self._candidates = [node for node in candidates if self._may_join(node)]
+        self._row_scalars = row_scalars(self._candidates)
         self._groups = {
-            self._partition[node]: _Group(self._map_shape(node), len(node.inputs))
+            self._partition[node]: _Group(
+                self._map_shape(node),
+                len(node.inputs),
+                row_of(node, facts, scope.opset),
+                node.op_type in _PIECEWISE,
+            )
             for node in self._candidates
         }
 
-    def regions(self) -> list[list[ir.Node]]:
+    def regions(self, products: list[ir.Node]) -> list[list[ir.Node]]:
         for node in self._candidates:
             if node.op_type == "Concat":
                 self._partition.seal_outputs(self._partition[node])
         # A merge that would close a cycle can become legal once the clusters on it have merged.
         while sum(self._absorb(node) for node in reversed(self._candidates)):
             pass
+        for node in reversed(products):
+            self._attach(node)
         return self._partition.regions()
+
+    def _attach(self, product: ir.Node) -> None:
+        """Let one group finish the product's tiles. It takes nothing more after that."""
+        shape = self._facts[product.outputs[0]].shape
+        for consumer in self._consumers(product):
+            group = self._groups[consumer]
+            fits = shape is not None and _may_be_equal(shape, group.map_shape)
+            is_plain = not group.row and all(node.op_type != "Split" for node in consumer.nodes)
+            if fits and is_plain and self._partition.merge(self._partition[product], consumer):
+                del self._groups[consumer]
+                return
 
     def _may_join(self, node: ir.Node) -> bool:
         if any(self._facts[value].contents is not None for value in node.outputs):
@@ -98,7 +142,8 @@ class _Grouper:
 
     def _map_shape(self, node: ir.Node) -> Shape:
         used = [value for value in node.outputs if is_used(value)] or node.outputs
-        return self._facts[(operands(node) if node.op_type == "Concat" else used)[0]].shape or ()
+        maps_input = node.op_type == "Concat" or node.op_type in ROW_FORMULAS
+        return self._facts[(operands(node) if maps_input else used)[0]].shape or ()
 
     def _consumers(self, node: ir.Node) -> list[Cluster]:
         """The other groups that read the node, earliest first."""
@@ -124,14 +169,19 @@ class _Grouper:
     def _fits(self, node: ir.Node, consumer: Cluster) -> bool:
         own = self._partition[node]
         map_shape = self._groups[consumer].map_shape
-        if _may_be_equal(self._groups[own].map_shape, map_shape):
+        is_same_map = _may_be_equal(self._groups[own].map_shape, map_shape)
+        if node.op_type.startswith("Reduce"):  # its result has no place in memory
+            return is_same_map and is_read_only_by(node, consumer.nodes)
+        if is_same_map and node not in self._row_scalars:
             return True
         # A smaller producer is computed again for each element that it is broadcast to.
         if len(own.nodes) > 1 or not is_read_only_by(node, consumer.nodes):
             return False
         size = static_size(map_shape)
         is_small = size is not None and size <= _SMALL_MAP
-        return node.op_type != "Concat" and (is_small or is_cheap(node, self._facts))
+        if node.op_type not in _ELEMENTWISE:
+            return False
+        return is_small or node in self._row_scalars or is_cheap(node, self._facts)
 
     def _absorb_split(self, split: ir.Node) -> bool:
         """Take a Split, and the ops that feed only it, if one group reads all of its pieces."""
@@ -142,7 +192,7 @@ class _Grouper:
         piece, group = self._groups[own], self._groups[consumer]
         if not is_read_only_by(split, consumer.nodes) or self._is_split_source(split, consumer):
             return False
-        if not _may_be_equal(piece.map_shape, group.map_shape):
+        if group.row or not _may_be_equal(piece.map_shape, group.map_shape):
             return False
         spare = _MAX_READS - group.reads - len(split.outputs)
         if spare < 0:
@@ -154,7 +204,7 @@ class _Grouper:
             own = self._partition.merge(self._partition[node], own) or own
             self._groups[own] = piece
         reads = len(split.outputs) * (1 + sum(len(node.inputs) for node in cone))
-        self._groups[own] = _Group(piece.map_shape, reads)
+        self._groups[own] = replace(piece, reads=reads)
         self._partition.seal_inputs(own)
         return self._merge(own, consumer)
 
@@ -168,7 +218,7 @@ class _Grouper:
                     node is not None
                     and node not in members
                     and node.graph is split.graph
-                    and node.op_type not in ("Split", "Concat")
+                    and node.op_type in _ELEMENTWISE
                     and self._partition[node] in self._groups
                     and len(self._partition[node].nodes) == 1
                     and len(node.inputs) <= max_reads
@@ -180,11 +230,19 @@ class _Grouper:
         return members[1:]
 
     def _merge(self, source: Cluster, consumer: Cluster) -> bool:
-        reads = self._groups[source].reads + self._groups[consumer].reads
-        if reads > _MAX_READS or (merged := self._partition.merge(source, consumer)) is None:
+        above, below = self._groups[source], self._groups[consumer]
+        row, has_pieces = above.row or below.row, above.has_pieces or below.has_pieces
+        group = _Group(below.map_shape, above.reads + below.reads, row, has_pieces)
+        if group.reads > _MAX_READS or (row and (has_pieces or below.row not in ((), row))):
             return False
-        del self._groups[source]
-        self._groups[merged] = _Group(self._groups.pop(consumer).map_shape, reads)
+        # What comes before a reduction along one axis may have any shape that broadcasts to it.
+        watched = [*consumer.nodes * bool(above.row), *source.nodes * (len(row) > 1)]
+        if not all(keeps_rows(node, row, self._facts) for node in watched):
+            return False
+        if (merged := self._partition.merge(source, consumer)) is None:
+            return False
+        del self._groups[source], self._groups[consumer]
+        self._groups[merged] = group
         return True
 
 

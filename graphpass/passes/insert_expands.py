@@ -11,6 +11,9 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_array
 from graphpass.graph.scope import function_scope
 from graphpass.graph.walk import is_used, operand, operands
+from graphpass.kernels.formulas import FORMULAS
+from graphpass.kernels.products import PRODUCT
+from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Shape
@@ -25,7 +28,7 @@ class InsertExpands(Pass):
 
     def run(self, context: Context) -> None:
         for function, calls in context.groups().items():
-            if COMPACT not in function.meta:
+            if COMPACT not in function.meta and PRODUCT not in function.meta:
                 explicit = make_explicit(context, function, [call for _, call in calls])
                 context.model.functions[function.identifier()] = explicit
                 context.count("groups made explicit")
@@ -61,7 +64,7 @@ class _Rewriter:
             if node in cones:
                 self._move_split(node, cones[node])
             elif node not in moved:
-                is_pointwise = node.op_type not in ("Constant", "Concat")
+                is_pointwise = standard_op(node) in FORMULAS
                 expanded = self._expanded(operands(node)) if is_pointwise else self._copies
                 self._copies.update(self._clone(node, expanded))
         body.outputs.extend(self._copies[value] for value in source.outputs)

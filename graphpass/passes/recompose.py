@@ -12,6 +12,7 @@ from graphpass.graph.constants import constant_derived
 from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
+from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.decompose import ORIGIN, Decomposition
 from graphpass.passes.grouping import plan_groups
@@ -26,7 +27,11 @@ class Recompose(Pass):
             decompositions = [node.meta.pop(ORIGIN) for node in scope.graph if ORIGIN in node.meta]
             if not decompositions:
                 continue
-            planned = plan_groups(scope, context.facts) if context.target.has_kernels else []
+            planned = (
+                plan_groups(context.model, scope, context.facts)
+                if context.target.has_kernels
+                else []
+            )
             group_of = {node: group for group in planned for node in group}
             precomputed = constant_derived(scope.graph)
             for decomposition in decompositions:
@@ -49,6 +54,8 @@ def _pays(
     precomputed: set[ir.Node],
 ) -> bool:
     """Whether some parts ride along with other ops, and the rest are at most one step."""
+    if decomposition.original.op_type in ROW_FORMULAS:  # it can join a group whole
+        return False
     parts = set(decomposition.parts)
     # onnxruntime folds a Transpose into the MatMul that reads it.
     running = [p for p in parts if p not in precomputed and p.op_type != "Transpose"]

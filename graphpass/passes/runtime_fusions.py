@@ -10,10 +10,13 @@ from graphpass.ops.standard import produced_by, standard_op
 from graphpass.shapes.analysis import Facts
 
 _ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Clip", "HardSigmoid", "Sigmoid", "Tanh"})
-_POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"})
 _BLOCKED_OPS = frozenset(
-    {"Add", "Sum", "Mul", "Concat", "Resize", "Relu", "Sigmoid", "Tanh", "HardSigmoid", "Gelu"}
+    """
+    Add AveragePool BatchNormalization Concat Div Erf Gelu GlobalAveragePool GlobalMaxPool
+    HardSigmoid MaxPool Mul Relu Resize Sigmoid Sum Tanh
+    """.split()
 )
+_CHANNEL_BLOCK = 16
 
 
 def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
@@ -27,8 +30,10 @@ def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
             claimed.update(_matmul_scales(node))
         elif op_type in ("MatMulInteger", "ConvInteger"):
             claimed.update(_dequantization(node))
-        elif op_type == "ReduceMean":
-            claimed.update(_layer_norm(node))
+        elif op_type == "DequantizeLinear":
+            claimed.update(users(node.outputs[0]))
+        elif op_type == "QuantizeLinear":
+            claimed.update(filter(None, [operands(node)[0].producer()]))
     return claimed | _blocked_chains(graph, facts, claimed)
 
 
@@ -82,32 +87,31 @@ def _dequantization(product: ir.Node) -> list[ir.Node]:
     return [*chain, *filter(None, scales)]
 
 
-def _layer_norm(mean: ir.Node) -> list[ir.Node]:
-    """A LayerNormalization or RMS norm in plain ops, found by the mean of its squares."""
-    square = produced_by(mean.inputs[0], "Pow")
-    tail = _chain(mean, "Add", "Sqrt", "Div", "Mul", "Add")
-    if square is None or len(tail) < 4 or tail[2] not in users(operands(square)[0]):
-        return []
-    centre = produced_by(square.inputs[0], "Sub")
-    return [square, *tail[:4]] if centre is None else [centre, square, *tail]
-
-
 def _blocked_chains(graph: ir.Graph, facts: Facts, epilogues: set[ir.Node]) -> set[ir.Node]:
     """The ops between 2-D convolutions that run in onnxruntime's blocked channel layout.
 
     A kernel there would cost a change of layout before it and another after it.
     """
-    blocked: set[ir.Node | None] = set()
+    blocked: set[ir.Node] = set()
     for node in graph:
         op_type = standard_op(node)
         if not node.outputs or facts[node.outputs[0]].rank != 4:
             continue
         images = [v for v in operands(node) if facts[v].rank == 4 and constant_tensor(v) is None]
         follows = bool(images) and all(value.producer() in blocked for value in images)
-        if (
-            op_type == "Conv"
-            or op_type in _POOLS
-            or (follows and (op_type in _BLOCKED_OPS or node in epilogues))
-        ):
+        if op_type == "Conv" or (follows and (op_type in _BLOCKED_OPS or node in epilogues)):
             blocked.add(node)
-    return {node for node in blocked if node is not None}
+    return blocked
+
+
+def layout_changes(graph: ir.Graph, facts: Facts) -> int:
+    """About how often onnxruntime has to leave its blocked layout between 2-D convolutions."""
+    blocked = fused_by_runtime(graph, facts)
+    changes = 0
+    for node in blocked:
+        shape = facts[node.outputs[0]].shape or ()
+        if len(shape) == 4:
+            is_ragged = isinstance(shape[1], int) and shape[1] % _CHANNEL_BLOCK != 0
+            readers = (user for user in users(node.outputs[0]) if user.op_type != "Shape")
+            changes += (is_ragged and node.op_type == "Conv") or not set(readers) <= blocked
+    return changes

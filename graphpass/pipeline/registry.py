@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphpass.passes.attention import FuseAttention
 from graphpass.passes.base import Pass
 from graphpass.passes.batchmm import BatchMM
 from graphpass.passes.cse import CommonSubexpressions
@@ -13,9 +14,12 @@ from graphpass.passes.identities import Identities
 from graphpass.passes.inline import Inline
 from graphpass.passes.insert_expands import InsertExpands
 from graphpass.passes.lower import Lower
+from graphpass.passes.pack_conv import PackConv
+from graphpass.passes.pack_matmul import PackMatMul
 from graphpass.passes.recompose import Recompose
 from graphpass.passes.shape_prop import ShapeProp
 from graphpass.passes.simplify import Simplify
+from graphpass.passes.steer import Steer
 
 PASSES: dict[str, type[Pass]] = {
     "inline": Inline,
@@ -27,7 +31,11 @@ PASSES: dict[str, type[Pass]] = {
     "shape-prop": ShapeProp,
     "decompose": Decompose,
     "batchmm": BatchMM,
+    "attention": FuseAttention,
+    "pack-matmul": PackMatMul,
+    "pack-conv": PackConv,
     "recompose": Recompose,
+    "steer": Steer,
     "fuse": Fuse,
     "insert-expands": InsertExpands,
     "lower": Lower,

@@ -2,21 +2,27 @@
 #pragma once
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "cpu.h"
-#include "driver.h"
+#include "kernel.h"
 
 /* Tells a library of ours, and its format, from any other file with the same name. */
 __attribute__((visibility("default"))) const char graphpass_kernel_library_1 = 1;
 
-typedef struct {
-  const OrtApi *api;
-  const gp_kernel *kernel;
-} gp_state;
+#define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
+GP_ARCHES(GP_DECLARE)
+
+/* GP_ARCHES lists the fastest first. */
+static const gp_library *gp_best_library(void) {
+#define GP_TRY(arch) if (gp_cpu_has_##arch()) return &gp_library_##arch;
+  GP_ARCHES(GP_TRY)
+  return NULL;
+}
 
 static const gp_kernel *gp_kernel_of(const OrtCustomOp *op) { return ((const gp_op *)op)->kernel; }
 
-const char *gp_op_name(const OrtCustomOp *op) { return gp_kernel_of(op)->name; }
+const char *gp_op_name(const OrtCustomOp *op) { return ((const gp_op *)op)->name; }
 
 const char *gp_op_provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
 
@@ -39,13 +45,10 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
                         void **result) {
   gp_state *state = *result = malloc(sizeof *state);
   if (!state) return api->CreateStatus(ORT_INVALID_ARGUMENT, "out of memory");
-  *state = (gp_state){api, gp_kernel_of(op)};
+  /* onnxruntime does not tell its number of threads, so work is cut for the most it may have. */
+  long cores = sysconf(_SC_NPROCESSORS_ONLN);
+  *state = (gp_state){api, gp_kernel_of(op), cores < 1 ? 1 : cores};
   return NULL;
-}
-
-OrtStatus *gp_op_compute(void *opaque, OrtKernelContext *context) {
-  const gp_state *state = opaque;
-  return gp_run(state->api, context, state->kernel);
 }
 
 void gp_op_destroy(void *state) { free(state); }
@@ -54,10 +57,12 @@ void gp_op_destroy(void *state) { free(state); }
 __attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOptions *options,
                                                                     const OrtApiBase *base) {
   const OrtApi *api = base->GetApi(ORT_API_VERSION);
-  if (!api || !gp_cpu_is_capable()) return NULL;
+  const gp_library *library = gp_best_library();
+  if (!api || !library) return NULL;
   /* The domain must outlive every session, and no callback tells when that is. */
   OrtCustomOpDomain *domain;
-  ORT_TRY(api->CreateCustomOpDomain(gp_domain, &domain));
-  for (int i = 0; i < gp_op_count; i++) ORT_TRY(api->CustomOpDomain_Add(domain, &gp_ops[i].ort));
+  ORT_TRY(api->CreateCustomOpDomain(library->domain, &domain));
+  for (int i = 0; i < library->ops.count; i++)
+    ORT_TRY(api->CustomOpDomain_Add(domain, &library->ops.items[i].ort));
   return api->AddCustomOpDomain(options, domain);
 }

@@ -11,6 +11,9 @@
   for (int64_t next = 0, last = (count) - GP_LANES, i = 0;       \
        next < (count); next += GP_LANES, i = next < last ? next : last)
 
+/* Inside GP_FOR_EACH_VECTOR: the lanes that are in the row, and that no earlier vector had. */
+#define GP_NEW_LANES(i, count) gp_lanes_between(next - i, (count) - i)
+
 #define GP_CONVERT(x, type) __builtin_convertvector(x, gp_##type)
 #define GP_UNARY(name, type, result, expression) \
   GP_INLINE gp_##result gp_##name##_##type(gp_##type x) { return expression; }
@@ -101,3 +104,17 @@ GP_UNARY(to_i64, bool, i64, GP_CONVERT(x & 1, i64))
 GP_UNARY(to_f32, u8, f32, gp_to_f32_i32(gp_to_i32_u8(x)))
 GP_UNARY(to_i64, u8, i64, gp_to_i64_i32(gp_to_i32_u8(x)))
 GP_UNARY(to_bool, u8, bool, gp_to_i32_u8(x) != 0)
+
+GP_INLINE gp_f32 gp_start_sum(void) { return gp_splat(0); }
+GP_INLINE gp_f32 gp_start_max(void) { return gp_splat(-INFINITY); }
+
+GP_INLINE gp_f32 gp_step_sum(gp_f32 sum, gp_f32 x, gp_bool lanes) {
+  return sum + gp_select_f32(lanes, x, gp_start_sum());
+}
+
+GP_INLINE gp_f32 gp_step_max(gp_f32 max, gp_f32 x, gp_bool lanes) {
+  return gp_select_f32(lanes & (x > max), x, max);
+}
+
+GP_INLINE gp_f32 gp_finish_sum(gp_f32 sums) { return gp_splat(gp_sum_of_lanes(sums)); }
+GP_INLINE gp_f32 gp_finish_max(gp_f32 maxima) { return gp_splat(gp_max_of_lanes(maxima)); }

@@ -3,13 +3,13 @@
 
 #include <string.h>
 
-#include "view.h"
+#include "call.h"
+#include "vector.h"
 
 enum {
-  GP_VECTOR_BYTES = GP_MAX_LANES * GP_MAX_ITEM_BYTES,
+  GP_VECTOR_BYTES = GP_LANES * GP_MAX_ITEM_BYTES,
   GP_STAGE_VECTORS = 256,  /* the room for staging, shared by all operands */
   GP_TASK_COST = 1 << 17,  /* the work for which waking a thread pays, in loads */
-  GP_MAX_TASKS = 64,
 };
 
 typedef struct {
@@ -26,27 +26,35 @@ typedef struct {
   int64_t size, task_size;
 } gp_sweep;
 
-/* Drops axes of size 1 and joins those that every operand walks as one, to make rows long. */
-static void gp_collapse(gp_sweep *sweep) {
+static bool gp_walk_as_one(const gp_sweep *sweep, int inner, int outer) {
+  for (int k = 0; k < sweep->count; k++) {
+    const int64_t *strides = sweep->operands[k].strides;
+    if (strides[outer] != strides[inner] * sweep->shape.dims[inner]) return false;
+  }
+  return true;
+}
+
+/* Drops axes of size 1 and joins those that every operand walks as one, to make rows long.
+ * A reducing kernel's rows are exactly its row axes: returns false if they cannot be. */
+static bool gp_collapse(gp_sweep *sweep) {
   int64_t *dims = sweep->shape.dims;
-  int rank = 0;
+  int rank = 0, row_axes = sweep->kernel->row_axes;
   for (int axis = 0; axis < sweep->shape.rank; axis++) {
-    if (dims[axis] == 1) continue;
-    bool joins = rank > 0;
-    for (int k = 0; joins && k < sweep->count; k++) {
-      const int64_t *strides = sweep->operands[k].strides;
-      joins = strides[axis] == strides[rank - 1] * dims[rank - 1];
-    }
-    if (joins) {
+    bool is_row_of_one = rank == 0 && axis == row_axes - 1;
+    if (dims[axis] == 1 && !is_row_of_one) continue;
+    bool would_extend_row = row_axes && axis >= row_axes && rank == 1;
+    if (rank > 0 && !would_extend_row && gp_walk_as_one(sweep, rank - 1, axis)) {
       dims[rank - 1] *= dims[axis];
       continue;
     }
+    if (rank > 0 && axis < row_axes) return false;
     for (int k = 0; k < sweep->count; k++)
       sweep->operands[k].strides[rank] = sweep->operands[k].strides[axis];
     dims[rank++] = dims[axis];
   }
   if (rank == 0) dims[rank++] = 1;
   sweep->shape.rank = rank;
+  return true;
 }
 
 static void gp_locate(int64_t *index, const gp_shape *shape, int64_t position) {
@@ -78,8 +86,6 @@ static inline void gp_copy(char *to, int64_t to_stride, const char *from, int64_
 #undef GP_COPY_ITEMS
 }
 
-static int64_t gp_smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
 static bool gp_is_contiguous(const gp_operand *operand, const gp_shape *shape) {
   int64_t stride = operand->item_bytes;
   for (int axis = 0; axis < shape->rank; stride *= shape->dims[axis++])
@@ -106,13 +112,13 @@ static void gp_transfer(const gp_operand *operand, const gp_shape *shape, int64_
 static void gp_sweep_staged(const gp_sweep *sweep, int64_t position, int64_t end) {
   const gp_kernel *kernel = sweep->kernel;
   const gp_shape *shape = &sweep->shape;
-  int64_t wanted = (end - position + GP_MAX_LANES - 1) / GP_MAX_LANES;
+  int64_t wanted = (end - position + GP_LANES - 1) / GP_LANES;
   int64_t vectors = gp_smaller(wanted, GP_STAGE_VECTORS / sweep->count + 1);
   _Alignas(64) char buffers[sweep->count][vectors * GP_VECTOR_BYTES];
   gp_stream streams[sweep->count];
   for (int64_t count; position < end; position += count) {
-    count = gp_smaller(end - position, vectors * GP_MAX_LANES);
-    bool is_short = count < kernel->lanes;
+    count = gp_smaller(end - position, vectors * GP_LANES);
+    bool is_short = count < GP_LANES;
     for (int k = 0; k < sweep->count; k++) {
       const gp_operand *operand = &sweep->operands[k];
       streams[k] = (gp_stream){buffers[k], operand->data ? -1 : 0};
@@ -123,70 +129,70 @@ static void gp_sweep_staged(const gp_sweep *sweep, int64_t position, int64_t end
       else if (k < kernel->loads.count)
         gp_transfer(operand, shape, position, count, buffers[k], true);
     }
-    kernel->row(streams, is_short ? kernel->lanes : count);
+    kernel->row(streams, count);
     for (int k = kernel->loads.count; k < sweep->count; k++)
       if (sweep->operands[k].data && streams[k].data == buffers[k])
         gp_transfer(&sweep->operands[k], shape, position, count, buffers[k], false);
   }
 }
 
-/* For rows of a vector or more, along which each operand is either dense or constant. */
+static void gp_repeat(char *vector, const char *item, int item_bytes) {
+  if (item_bytes != sizeof(int32_t)) return gp_copy(vector, item_bytes, item, 0, GP_LANES, item_bytes);
+  gp_i32 items = (gp_i32){0} + *(const int32_t *)item;
+  memcpy(vector, &items, sizeof items);
+}
+
+/* For rows along which each operand is either dense or constant. */
 static void gp_sweep_rows(const gp_sweep *sweep, int64_t position, int64_t end) {
   const gp_shape *shape = &sweep->shape;
+  const gp_operand *operands = sweep->operands;
   _Alignas(64) char repeated[sweep->count][GP_VECTOR_BYTES];
-  const char *repeats[sweep->count];
   gp_stream streams[sweep->count];
   for (int k = 0; k < sweep->count; k++) {
-    streams[k] = (gp_stream){repeated[k], sweep->operands[k].strides[0] ? -1 : 0};
-    repeats[k] = NULL;
-    if (!sweep->operands[k].data) memset(repeated[k], 0, GP_VECTOR_BYTES);
+    streams[k] = (gp_stream){repeated[k], operands[k].strides[0] ? -1 : 0};
+    if (!operands[k].data) memset(repeated[k], 0, GP_VECTOR_BYTES);
   }
   int64_t index[GP_MAX_RANK];
   gp_locate(index, shape, position);
   for (int64_t count; position < end; position += count, gp_next_row(index, shape)) {
     count = gp_smaller(end - position, shape->dims[0] - index[0]);
-    if (count < sweep->kernel->lanes) { /* a task's range cuts the row */
+    if (count < GP_LANES) {
       gp_sweep_staged(sweep, position, position + count);
       continue;
     }
     for (int k = 0; k < sweep->count; k++) {
-      const gp_operand *operand = &sweep->operands[k];
-      if (!operand->data) continue;
-      char *address = gp_address(operand, index, shape->rank);
-      if (streams[k].mask) {
-        streams[k].data = address;
-      } else if (repeats[k] != address) {
-        gp_copy(repeated[k], operand->item_bytes, address, 0, GP_MAX_LANES, operand->item_bytes);
-        repeats[k] = address;
-      }
+      if (!operands[k].data) continue;
+      char *address = gp_address(&operands[k], index, shape->rank);
+      if (streams[k].mask) streams[k].data = address;
+      else gp_repeat(repeated[k], address, operands[k].item_bytes);
     }
     sweep->kernel->row(streams, count);
   }
 }
 
-static void gp_sweep_task(void *argument, size_t task) {
-  const gp_sweep *sweep = argument;
-  bool has_rows = sweep->shape.dims[0] >= sweep->kernel->lanes;
+/* Computes the elements from `position` up to `end` of a collapsed sweep. */
+static void gp_sweep_range(const gp_sweep *sweep, int64_t position, int64_t end) {
+  bool has_rows = sweep->shape.dims[0] >= GP_LANES;
   for (int k = 0; has_rows && k < sweep->count; k++) {
     int64_t stride = sweep->operands[k].strides[0];
     has_rows = stride == 0 || stride == sweep->operands[k].item_bytes;
   }
-  int64_t position = task * sweep->task_size;
-  int64_t end = gp_smaller(position + sweep->task_size, sweep->size);
-  (has_rows ? gp_sweep_rows : gp_sweep_staged)(sweep, position, end);
+  (has_rows || sweep->kernel->row_axes ? gp_sweep_rows : gp_sweep_staged)(sweep, position, end);
 }
 
-static OrtStatus *gp_run_sweep(const OrtApi *api, OrtKernelContext *context, gp_sweep *sweep) {
-  sweep->task_size = sweep->size = gp_size(&sweep->shape);
+static void gp_sweep_task(void *argument, size_t task) {
+  const gp_sweep *sweep = argument;
+  int64_t position = task * sweep->task_size;
+  gp_sweep_range(sweep, position, gp_smaller(position + sweep->task_size, sweep->size));
+}
+
+static OrtStatus *gp_run_sweep(const gp_call *call, gp_sweep *sweep) {
+  sweep->size = gp_size(&sweep->shape);
   if (sweep->size == 0) return NULL;
-  gp_collapse(sweep);
-  int64_t tasks = gp_smaller(sweep->size * sweep->kernel->cost / GP_TASK_COST, GP_MAX_TASKS);
-  if (tasks < 2) {
-    gp_sweep_task(sweep, 0);
-    return NULL;
-  }
+  if (!gp_collapse(sweep)) return gp_refuse(call, "an operand is broadcast within a reduced row");
   /* Whole cache lines, so that no two threads write to one. */
-  sweep->task_size = ((sweep->size + tasks - 1) / tasks + 63) / 64 * 64;
-  tasks = (sweep->size + sweep->task_size - 1) / sweep->task_size;
-  return api->KernelContext_ParallelFor(context, gp_sweep_task, tasks, 0, sweep);
+  int64_t unit = sweep->kernel->row_axes ? sweep->shape.dims[0] : 64;
+  int64_t tasks = gp_task_count(call, (double)sweep->size * sweep->kernel->cost / GP_TASK_COST);
+  sweep->task_size = gp_round_up(gp_divide_up(sweep->size, tasks), unit);
+  return gp_in_parallel(call, gp_sweep_task, gp_divide_up(sweep->size, sweep->task_size), sweep);
 }

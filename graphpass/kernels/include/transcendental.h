@@ -42,6 +42,11 @@ GP_INLINE gp_f32 gp_exp_in_range(gp_f32 x) {
   return (parts.fraction + 1.0f) * gp_power_of_two(parts.n);
 }
 
+/* For a softmax, where a weight below the smallest normal number may as well be 0. */
+GP_INLINE gp_f32 gp_exp_of_nonpositive(gp_f32 x) {
+  return gp_select_f32(x < -87.0f, gp_splat(0), gp_exp_in_range(gp_at_least(x, -87.0f)));
+}
+
 GP_INLINE gp_f32 gp_exp_f32(gp_f32 x) {
   /* Masked scores are common, and underflowing on the way to their 0 would be slow. */
   gp_bool vanishes = x < -104.0f;

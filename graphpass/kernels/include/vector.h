@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #if defined(__AVX512F__)
 #define GP_LANES 16
@@ -59,6 +60,8 @@ GP_INLINE gp_f32 gp_sqrt_f32(gp_f32 x) { return GP_X86(sqrt)(x); }
 GP_INLINE gp_f32 gp_floor_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_NEG_INF); }
 GP_INLINE gp_f32 gp_ceil_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_POS_INF); }
 GP_INLINE gp_f32 gp_round_f32(gp_f32 x) { return GP_X86_ROUND(x, _MM_FROUND_TO_NEAREST_INT); }
+/* b, unless a is larger. */
+GP_INLINE gp_f32 gp_larger_of(gp_f32 a, gp_f32 b) { return GP_X86(max)(a, b); }
 /* These two leave a NaN in x as it is. */
 GP_INLINE gp_f32 gp_at_most(gp_f32 x, float limit) { return GP_X86(min)(gp_splat(limit), x); }
 GP_INLINE gp_f32 gp_at_least(gp_f32 x, float limit) { return GP_X86(max)(gp_splat(limit), x); }
@@ -72,6 +75,7 @@ GP_BY_LANE(gp_floor_f32, floorf)
 GP_BY_LANE(gp_ceil_f32, ceilf)
 GP_BY_LANE(gp_round_f32, rintf)
 GP_INLINE int gp_any(gp_bool test) { return test[0] | test[1] | test[2] | test[3]; }
+GP_INLINE gp_f32 gp_larger_of(gp_f32 a, gp_f32 b) { return gp_select_f32(a > b, a, b); }
 GP_INLINE gp_f32 gp_at_most(gp_f32 x, float limit) {
   return gp_select_f32(x > limit, gp_splat(limit), x);
 }
@@ -86,4 +90,35 @@ GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return vfmaq_f32(c, a, b
 GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return a * b + c; }
 #endif
 
+#endif
+
+GP_INLINE gp_f32 gp_read(const float *address) {
+  gp_f32 x;
+  memcpy(&x, address, sizeof x);
+  return x;
+}
+
+GP_INLINE void gp_write(float *address, gp_f32 x) { memcpy(address, &x, sizeof x); }
+
+GP_INLINE gp_bool gp_lanes_between(int64_t first, int64_t end) {
+  gp_i32 lanes;
+  GP_EACH_LANE(i) lanes[i] = i;
+  return (lanes >= (int32_t)first) & (lanes < (int32_t)(end < GP_LANES ? end : GP_LANES));
+}
+
+#if GP_LANES == 16
+GP_INLINE float gp_sum_of_lanes(gp_f32 x) { return _mm512_reduce_add_ps(x); }
+GP_INLINE float gp_max_of_lanes(gp_f32 x) { return _mm512_reduce_max_ps(x); }
+#else
+GP_INLINE float gp_sum_of_lanes(gp_f32 x) {
+  for (int half = GP_LANES / 2; half; half /= 2)
+    for (int i = 0; i < half; i++) x[i] += x[i + half];
+  return x[0];
+}
+
+GP_INLINE float gp_max_of_lanes(gp_f32 x) {
+  float max = x[0];
+  GP_EACH_LANE(i) max = x[i] > max ? x[i] : max;
+  return max;
+}
 #endif

@@ -18,6 +18,16 @@ typedef struct {
   int64_t strides[GP_MAX_RANK]; /* in bytes */
 } gp_view;
 
+static int64_t gp_smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t gp_larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t gp_divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static int64_t gp_round_up(int64_t a, int64_t b) { return gp_divide_up(a, b) * b; }
+
+/* The size of equal parts of `total`, a multiple of `unit` and no more than about `most`. */
+static int64_t gp_part_size(int64_t total, int64_t most, int64_t unit) {
+  return gp_round_up(gp_divide_up(total, gp_divide_up(total, gp_larger(most, 1))), unit);
+}
+
 static int gp_item_bytes(gp_type type) {
   return type == GP_I64 ? 8 : type == GP_F32 || type == GP_I32 ? 4 : 1;
 }
@@ -93,10 +103,31 @@ static bool gp_take_piece(gp_view *view, const gp_load *load) {
   return true;
 }
 
+static bool gp_add_axes(gp_view *view, int count) {
+  if ((view->shape.rank += count) > GP_MAX_RANK) return false;
+  for (int axis = view->shape.rank - 1; axis >= 0; axis--) {
+    view->shape.dims[axis] = axis < count ? 1 : view->shape.dims[axis - count];
+    view->strides[axis] = axis < count ? 0 : view->strides[axis - count];
+  }
+  return true;
+}
+
+/* ONNX's Transpose. An empty order changes nothing. */
+static bool gp_transpose(gp_view *view, gp_indices order) {
+  gp_view source = *view;
+  int rank = view->shape.rank;
+  for (int i = 0; i < order.count && order.count == rank; i++) {
+    view->shape.dims[rank - 1 - i] = source.shape.dims[rank - 1 - order.items[i]];
+    view->strides[rank - 1 - i] = source.strides[rank - 1 - order.items[i]];
+  }
+  return order.count == 0 || order.count == rank;
+}
+
 /* The view that a load reads. Returns false where the group's body would refuse the shapes. */
 static bool gp_resolve_load(gp_view *view, const gp_load *load, const gp_view *inputs) {
   const gp_view *input = &inputs[load->input];
   *view = *input;
+  if (load->added_axes) return gp_add_axes(view, load->added_axes);
   if (load->division == GP_WHOLE) return true;
   for (int i = 0; i < load->source.count; i++)
     if (!gp_broadcast_into(&view->shape, &inputs[load->source.items[i]].shape)) return false;

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.constants import Array, constant_array, constant_tensor
-from graphpass.graph.edit import remove_nodes
-from graphpass.graph.walk import is_used, operand, operands
-from graphpass.ops.purity import is_pure
+from graphpass.graph.walk import operand, operands
 from graphpass.ops.standard import (
     attribute,
     constant_ints,
     has_parameter,
-    produced_by,
     standard_op,
 )
+from graphpass.passes.weights import stored_weight, weight_array
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape
 
@@ -39,20 +36,6 @@ def shape_of(value: ir.Value, facts: Facts) -> Shape:
     shape = facts[value].shape
     assert shape is not None
     return shape
-
-
-def stored_weight(value: ir.Value) -> ir.Value | None:
-    """The constant that `value` is, or is the transpose of."""
-    transpose = produced_by(value, "Transpose")
-    source = value if transpose is None else operand(transpose, 0)
-    return source if constant_tensor(source) is not None else None
-
-
-def _weight_array(value: ir.Value) -> Array:
-    array = constant_array(stored_weight(value))
-    assert array is not None
-    transpose = produced_by(value, "Transpose")
-    return array if transpose is None else array.transpose(attribute(transpose, "perm"))
 
 
 @dataclass(frozen=True)
@@ -116,7 +99,7 @@ class Joiner:
         key = (tuple(values), axis)
         # In a function the result is a node, which an earlier reader could not use.
         if key not in self._weights or builder.scope.in_function:
-            joined = np.concatenate([_weight_array(value) for value in values], axis)
+            joined = np.concatenate([weight_array(value) for value in values], axis)
             self._weights[key] = builder.constant(np.ascontiguousarray(joined))
         return self._weights[key]
 
@@ -128,18 +111,3 @@ class Joiner:
         adjacent = all(a.stop == b.start for a, b in itertools.pairwise(spans))
         covers = spans[0].start == 0 and spans[-1].stop == shape_of(source, self.facts)[axis]
         return source if adjacent and covers else None
-
-
-def remove_orphans(values: Iterable[ir.Value]) -> None:
-    """Remove the nodes and weights behind former operands that nothing reads any more."""
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        node, graph = value.producer(), value.graph
-        if graph is None or is_used(value):
-            continue
-        if node is None and value.is_initializer() and not value.is_graph_input():
-            del graph.initializers[value.name or ""]
-        elif node is not None and is_pure(node) and not any(map(is_used, node.outputs)):
-            pending.extend(operands(node))
-            remove_nodes(graph, [node])

@@ -15,8 +15,9 @@ from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, standard_op
-from graphpass.passes.batchmm.operands import is_matrix_product, remove_orphans, shape_of
+from graphpass.passes.batchmm.operands import is_matrix_product, shape_of
 from graphpass.passes.batchmm.policy import Policy
+from graphpass.passes.weights import remove_orphans
 from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
 

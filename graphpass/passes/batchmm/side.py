@@ -17,11 +17,10 @@ from graphpass.passes.batchmm.operands import (
     ROWS,
     Joiner,
     is_matrix_product,
-    remove_orphans,
     shape_of,
-    stored_weight,
 )
 from graphpass.passes.batchmm.policy import Policy
+from graphpass.passes.weights import remove_orphans, stored_weight
 from graphpass.shapes.dims import Shape
 
 _DYNAMIC_SPLIT_SINCE = 13

@@ -19,10 +19,10 @@ from graphpass.passes.batchmm.operands import (
     ROWS,
     Joiner,
     is_matrix_product,
-    remove_orphans,
     shape_of,
 )
 from graphpass.passes.batchmm.policy import Policy
+from graphpass.passes.weights import remove_orphans
 from graphpass.shapes.analysis import Facts
 
 _SUMS = ("Add", "Sum")

@@ -72,7 +72,9 @@ def arithmetic(x, y):
         whole / 3 + (1 - x) + x % 0.7 + torch.lerp(x, y, 0.3) + torch.addcmul(x, x, y, value=2),
         ((x > 0) & ~(y > 0) | (x == y)).float() + x.masked_fill(y < 0, 2.0) + x.abs() ** 1.5,
         functional.silu(x) + functional.elu(x) + functional.softplus(x, 2.0) + functional.mish(x),
-        functional.hardswish(x) + functional.hardsigmoid(x) + functional.gelu(x, approximate="tanh"),
+        functional.hardswish(x)
+        + functional.hardsigmoid(x)
+        + functional.gelu(x, approximate="tanh"),
         x.var(1, keepdim=True) + x.std(0) + x.mean() + x.sum((0, 1)) + x.max(1, keepdim=True)[0],
         x.argmax(1) + x.min(1)[1],
         functional.log_softmax(x, 0) + torch.einsum("ij,kj->ik", x, y).sum(1, keepdim=True),
@@ -128,7 +130,9 @@ class Block(nn.Module):
     def forward(self, tokens):
         x = self.embedding(tokens)
         batch, length, width = x.shape
-        q, k, v = self.qkv(self.norm(x)).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        q, k, v = (
+            self.qkv(self.norm(x)).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        )
         fused = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         spelled = (q @ k.transpose(-1, -2) / 2.0).softmax(-1) @ v
         return x + self.out((fused + spelled).transpose(1, 2).reshape(batch, length, width))

@@ -1,0 +1,69 @@
+/* One call of a kernel, and what it asks of onnxruntime: inputs, outputs, threads and errors. */
+#pragma once
+
+#include "view.h"
+
+struct gp_call {
+  const OrtApi *api;
+  OrtKernelContext *context;
+  const gp_kernel *kernel;
+  int cores;
+  gp_view *inputs; /* with room for the product after the last */
+  gp_view *loads, *stores;
+};
+
+static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
+  return call->api->CreateStatus(ORT_INVALID_ARGUMENT, reason);
+}
+
+static OrtStatus *gp_read_input(const gp_call *call, int index) {
+  const OrtApi *api = call->api;
+  const OrtValue *value;
+  OrtTensorInfo *info;
+  size_t rank = 0;
+  int64_t dims[GP_MAX_RANK];
+  ORT_TRY(api->KernelContext_GetInput(call->context, index, &value));
+  ORT_TRY(api->GetTensorTypeAndShape(value, &info));
+  OrtStatus *status = api->GetDimensionsCount(info, &rank);
+  if (!status && rank > GP_MAX_RANK) status = gp_refuse(call, "an input has too many axes");
+  if (!status) status = api->GetDimensions(info, dims, rank);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  ORT_TRY(status);
+
+  gp_view *view = &call->inputs[index];
+  view->item_bytes = gp_item_bytes(call->kernel->inputs.items[index]);
+  view->shape.rank = rank;
+  for (size_t axis = 0; axis < rank; axis++) view->shape.dims[axis] = dims[rank - 1 - axis];
+  gp_make_contiguous(view);
+  return api->GetTensorMutableData(value, (void **)&view->data);
+}
+
+/* Gives data and strides to a view that has its shape. */
+static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *view) {
+  OrtValue *value;
+  int64_t dims[GP_MAX_RANK];
+  int rank = view->shape.rank;
+  for (int i = 0; i < rank; i++) dims[i] = view->shape.dims[rank - 1 - i];
+  ORT_TRY(call->api->KernelContext_GetOutput(call->context, index, dims, rank, &value));
+  if (!value) return gp_refuse(call, "an output is missing");
+  view->item_bytes = gp_item_bytes(call->kernel->outputs.items[index].type);
+  gp_make_contiguous(view);
+  return call->api->GetTensorMutableData(value, (void **)&view->data);
+}
+
+static const gp_view *gp_operand_of_product(const gp_call *call, int position) {
+  return &call->inputs[call->kernel->operands.items[position]];
+}
+
+/* How many tasks to cut work into that would fill `worthwhile` of them. */
+static int64_t gp_task_count(const gp_call *call, double worthwhile) {
+  int64_t most = call->cores == 1 ? 1 : 2 * call->cores;
+  return worthwhile < 2 ? 1 : worthwhile < most ? (int64_t)worthwhile / 2 * 2 : most;
+}
+
+static OrtStatus *gp_in_parallel(const gp_call *call, void (*task)(void *, size_t), int64_t count,
+                                 void *argument) {
+  if (count > 1) return call->api->KernelContext_ParallelFor(call->context, task, count, 0, argument);
+  if (count == 1) task(argument, 0);
+  return NULL;
+}

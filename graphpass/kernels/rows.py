@@ -1,0 +1,71 @@
+"""The ONNX ops that reduce over their last axes, in terms of primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from graphpass.graph.walk import operands
+from graphpass.kernels.terms import Term, UnsupportedError
+from graphpass.ops.standard import attribute, constant_ints
+
+_SOFTMAX_ON_ONE_AXIS_SINCE = 13
+
+
+def row_axes(node: ir.Node, rank: int | None, opset: int) -> int:
+    """How many of the last axes the op reduces over."""
+    axes: list[int] | None
+    if not rank or any(value.name for value in node.outputs[1:]):
+        raise UnsupportedError("a reduction of a scalar, or a norm that returns its statistics")
+    if node.op_type.startswith("Reduce"):
+        axes = constant_ints(node, "axes", 1) if attribute(node, "keepdims", 1) else None
+    elif node.op_type == "InstanceNormalization":
+        axes = list(range(2, rank))
+    elif node.op_type.endswith("Softmax") and opset >= _SOFTMAX_ON_ONE_AXIS_SINCE:
+        axes = [attribute(node, "axis", -1)]
+    else:
+        first = attribute(node, "axis", 1 if node.op_type.endswith("Softmax") else -1)
+        axes = list(range(first, 0 if first < 0 else rank))
+    positive = sorted(axis + rank if axis < 0 else axis for axis in axes or ())
+    if not positive or positive[0] < 0 or positive != list(range(positive[0], rank)):
+        raise UnsupportedError("a reduction that drops its axes, or is not over the last ones")
+    return len(positive)
+
+
+def elementwise_operands(node: ir.Node) -> list[ir.Value]:
+    return operands(node)[:1] if node.op_type.startswith("Reduce") else operands(node)
+
+
+def _rescaled(node: ir.Node, x: Term, scale: Term, bias: Term | None = None) -> Term:
+    deviation = ((x * x).mean() + attribute(node, "epsilon", 1e-5)).apply("sqrt")
+    scaled = x * (x.like(1) / deviation) * scale
+    return scaled if bias is None else scaled + bias
+
+
+def _normalized(node: ir.Node, x: Term, *affine: Term) -> Term:
+    # Centring first keeps the variance exact when the mean is large.
+    return _rescaled(node, x - x.mean(), *affine)
+
+
+def _softmax(node: ir.Node, x: Term) -> Term:
+    weight = (x - x.reduce("max")).apply("exp")
+    return weight * (x.like(1) / weight.reduce("sum"))
+
+
+def _log_softmax(node: ir.Node, x: Term) -> Term:
+    shifted = x - x.reduce("max")
+    return shifted - shifted.apply("exp").reduce("sum").apply("log")
+
+
+ROW_FORMULAS: dict[str, Callable[..., Term]] = {
+    "InstanceNormalization": _normalized,
+    "LayerNormalization": _normalized,
+    "LogSoftmax": _log_softmax,
+    "RMSNormalization": _rescaled,
+    "ReduceL2": lambda node, x: (x * x).reduce("sum").apply("sqrt"),
+    "ReduceMean": lambda node, x: x.mean(),
+    "ReduceSum": lambda node, x: x.reduce("sum"),
+    "ReduceSumSquare": lambda node, x: (x * x).reduce("sum"),
+    "Softmax": _softmax,
+}

@@ -1,0 +1,134 @@
+"""The pack-conv pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, operands
+from graphpass.kernels.products import PANEL, Conv, Pair
+from graphpass.kernels.terms import UnsupportedError
+from graphpass.ops.standard import attribute, standard_op
+from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.packing import OPSET_SINCE, Plan, Step, into_panels, pack
+from graphpass.passes.runtime_fusions import layout_changes
+from graphpass.shapes.analysis import Facts
+
+_CONVS_PER_LAYOUT_CHANGE = 8
+"""onnxruntime's 2-D kernels are as fast as ours, where it can keep its layout for this long."""
+_MAX_WINDOW = 2**16
+
+
+@dataclass(frozen=True)
+class PackConv(Pass):
+    """Give convolutions with constant weights a kernel, and store the weights as it reads them."""
+
+    images: bool | None = option(None, "take 2-D ones, or not, whether or not it seems to pay")
+
+    def run(self, context: Context) -> None:
+        for scope in context.scopes():
+            if scope.opset >= OPSET_SINCE and context.target.has_kernels:
+                plans = list(self._plans(context, scope))
+                context.count("convolutions packed", pack(context.model, scope, plans, _fallback))
+
+    def _plans(self, context: Context, scope: Scope) -> Iterator[tuple[ir.Node, Plan]]:
+        facts = context.facts
+        nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
+        images = {node for node in nodes if facts[operand(node, 1)].rank == 4}
+        takes_images = self.images
+        if takes_images is None and images:
+            changes = layout_changes(scope.graph, facts)
+            takes_images = changes * _CONVS_PER_LAYOUT_CHANGE > len(images)
+        for node in nodes:
+            if node in images and not takes_images and node.op_type == "Conv":
+                context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
+                continue
+            try:
+                yield node, _plan(node, facts)
+            except UnsupportedError as error:
+                context.remark(node, f"kernels do not support {error}")
+
+
+def _plan(node: ir.Node, facts: Facts) -> Plan:
+    weights = constant_tensor(node.inputs[1])
+    if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
+        raise UnsupportedError("weights that are not float32 constants")
+    shape = weights.shape.numpy()
+    conv = _describe(node, shape)
+    if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
+        raise UnsupportedError("a bias that is not known to fit")
+    steps: list[Step] = []
+    rows = conv.out_channels // conv.groups
+    if conv.is_transposed:
+        (ky, kx), (sy, sx) = conv.kernel, conv.strides
+        by_phase = (conv.groups, shape[0] // conv.groups, rows, ky // sy, sy, kx // sx, sx)
+        steps.append(Step(by_phase, (0, 2, 4, 6, 1, 3, 5)))
+        rows *= sy * sx
+    if conv.is_packed:
+        steps += into_panels((conv.groups,), rows, (weights.size // conv.groups // rows,))
+    return Plan(conv, shape, tuple(steps))
+
+
+def _describe(node: ir.Node, weights: Sequence[int]) -> Conv:
+    axes, groups = len(weights) - 2, attribute(node, "group", 1)
+    if axes not in (1, 2) or groups < 1 or weights[0] % groups:
+        raise UnsupportedError("convolutions that are not 1-D or 2-D")
+
+    def pair(values: Sequence[int] | None, default: int) -> Pair:
+        given = [default] * axes if not values else list(values)
+        if len(given) != axes or not all(default <= value <= _MAX_WINDOW for value in given):
+            raise UnsupportedError("such sizes, strides or pads")
+        return (default, given[0]) if axes == 1 else (given[0], given[1])
+
+    kernel = pair(weights[2:], 1)
+    strides, dilations = (pair(attribute(node, name), 1) for name in ("strides", "dilations"))
+    is_transposed, padding = node.op_type == "ConvTranspose", attribute(node, "auto_pad", "NOTSET")
+    pads = attribute(node, "pads") if padding == "NOTSET" else None
+    before, after = pair(pads and pads[:axes], 0), pair(pads and pads[axes:], 0)
+    if padding.startswith("SAME"):
+        if is_transposed or strides != (1, 1) or dilations != (1, 1):
+            raise UnsupportedError("padding that depends on the size of the input")
+        less, more = ((kernel[0] - 1) // 2, (kernel[1] - 1) // 2), (kernel[0] // 2, kernel[1] // 2)
+        before, after = (less, more) if padding == "SAME_UPPER" else (more, less)
+    if kernel != pair(attribute(node, "kernel_shape") or weights[2:], 1):
+        raise UnsupportedError("a kernel_shape that contradicts the weights")
+    extra = pair(attribute(node, "output_padding"), 0)
+    if is_transposed and (
+        attribute(node, "output_shape")
+        or dilations != (1, 1)
+        or any(k % s or e >= s for k, s, e in zip(kernel, strides, extra, strict=True))
+    ):
+        raise UnsupportedError("a transposed convolution whose stride does not divide its window")
+    channels = (weights[0], weights[1] * groups)
+    inputs, outputs = channels if is_transposed else channels[::-1]
+    rows = outputs // groups * (math.prod(strides) if is_transposed else 1)
+    is_packed = rows >= PANEL // 2
+    return Conv(
+        axes, inputs, outputs, groups, is_transposed, is_packed,
+        kernel, strides, dilations, before, after, extra,
+    )  # fmt: skip
+
+
+def _fallback(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
+    """A 1-D Conv as a 2-D one of height 1, for which onnxruntime has faster kernels."""
+    tensor = constant_tensor(node.inputs[1])
+    assert tensor is not None
+    conv = _describe(node, tensor.shape.numpy())
+    if not _is_faster_as_image(conv):
+        return builder.like(node, inputs).outputs[0]
+    image, weights = (builder.unsqueeze(value, [2]) for value in inputs[:2])
+    pads = (*conv.pads_before, *conv.pads_after)
+    settings = {"strides": conv.strides, "dilations": conv.dilations, "pads": pads}
+    return builder.squeeze(builder.op("Conv", image, weights, *inputs[2:], **settings), [2])
+
+
+def _is_faster_as_image(conv: Conv) -> bool:
+    is_plain = conv.spatial_axes == 1 and not conv.is_transposed and conv.groups == 1
+    fills_blocks = conv.in_channels % PANEL == 0 and conv.out_channels % PANEL == 0
+    return is_plain and fills_blocks and conv.kernel[1] > 1

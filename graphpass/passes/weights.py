@@ -1,0 +1,50 @@
+"""Weights as passes meet them: stored in the model, and perhaps read through a Transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import Array, constant_array, constant_tensor
+from graphpass.graph.edit import remove_nodes
+from graphpass.graph.walk import is_used, operand, operands, users
+from graphpass.ops.purity import is_pure
+from graphpass.ops.standard import attribute, produced_by
+
+
+def stored_weight(value: ir.Value) -> ir.Value | None:
+    """The constant that `value` is, or is the transpose of."""
+    transpose = produced_by(value, "Transpose")
+    source = value if transpose is None else operand(transpose, 0)
+    return source if constant_tensor(source) is not None else None
+
+
+def weight_array(value: ir.Value) -> Array:
+    array = constant_array(stored_weight(value))
+    assert array is not None
+    transpose = produced_by(value, "Transpose")
+    return array if transpose is None else array.transpose(attribute(transpose, "perm"))
+
+
+def is_weight_of(value: ir.Value, readers: Iterable[ir.Node]) -> bool:
+    """Whether the stored weight is not needed once the readers do without it."""
+    stored = stored_weight(value)
+    if stored is None or stored.is_graph_output() or value.is_graph_output():
+        return False
+    return (stored is value or len(stored.uses()) == 1) and set(users(value)) <= set(readers)
+
+
+def remove_orphans(values: Iterable[ir.Value]) -> None:
+    """Remove the nodes and weights behind former operands that nothing reads any more."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node, graph = value.producer(), value.graph
+        if graph is None or is_used(value):
+            continue
+        if node is None and value.is_initializer() and not value.is_graph_input():
+            del graph.initializers[value.name or ""]
+        elif node is not None and is_pure(node) and not any(map(is_used, node.outputs)):
+            pending.extend(operands(node))
+            remove_nodes(graph, [node])
