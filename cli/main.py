@@ -38,16 +38,16 @@ def cli() -> None:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
     warnings.showwarning = lambda message, *details, **named: warn(str(message))
-    sys.exit(_run())
+    sys.exit(run(sys.argv[1:]))
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
     sys.exit(128 + number)  # unwinds, which removes the scratch files
 
 
-def _run() -> int:
+def run(arguments: list[str]) -> int:
     try:
-        status = cli.main(prog_name="graphpass", standalone_mode=False)
+        status = cli.main(arguments, prog_name="graphpass", standalone_mode=False)
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
@@ -63,7 +63,7 @@ def _run() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno() if sys.__stdout__ else 1)
         return Exit.CLOSED_PIPE
     except Exception as error:
-        if "--debug" in sys.argv:
+        if "--debug" in arguments:
             traceback.print_exc()
         return _report(error)
     return int(status or Exit.DONE)

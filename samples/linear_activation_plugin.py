@@ -39,8 +39,8 @@ class FuseLinearActivation(graphpass.Pass):
         ):
             return context.remark(linear, "FusedGemm is not used for this kind of layer")
 
-        attributes = {**linear.attributes, "activation": activation.op_type}
-        fused = ir.node("FusedGemm", linear.inputs, attributes, domain="com.microsoft")
+        attributes = [*linear.attributes.values(), ir.AttrString("activation", activation.op_type)]
+        fused = ir.Node("com.microsoft", "FusedGemm", linear.inputs, attributes)
         fused.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
         ir.convenience.replace_nodes_and_values(
             graph, activation, [linear, activation], [fused], activation.outputs, fused.outputs

@@ -6,7 +6,9 @@ import pytest
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache of libraries."""
-    os.environ["GRAPHPASS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["GRAPHPASS_CACHE_DIR"] = str(shared / "cache")
 
 
 @pytest.fixture(autouse=True)

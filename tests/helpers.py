@@ -1,16 +1,19 @@
 """What many tests share. Results come straight from onnxruntime, not through graphpass's check."""
 
+import contextlib
+import io
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+from graphpass.cli.main import run
 
 import graphpass
-from graphpass.kernels import toolchain
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "samples"
@@ -36,6 +39,7 @@ def open_session(model, library=None, threads=1):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # for AddressSanitizer
     if library:
         options.register_custom_ops_library(str(Path(library).absolute()))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
@@ -76,17 +80,10 @@ def run_cli(*arguments, stdin=b"", env=None):
     return done
 
 
-def _runnable_arches():
-    best = toolchain.best_arch(toolchain.find_compiler().host_macros())
-    every = [toolchain.AVX512, toolchain.AVX2, toolchain.BASELINE]
-    return every[every.index(best) :]
-
-
-ARCHES = _runnable_arches()
-
-
-def build_for(arch, model, groups=None, **options):
-    """A session on the model's kernels, built for one instruction set."""
-    result = graphpass.optimize(model, "out.onnx", check=False, arch=arch.name, **options)
-    assert groups in (None, result.groups) and result.arch == arch.name
-    return open_session("out.onnx", result.library)
+def run_in_process(*arguments):
+    """Like `run_cli`, but without the second that a new interpreter takes to import onnx."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        returncode = run([str(argument) for argument in arguments])
+    out, err = (stream.buffer.getvalue().decode(errors="replace") for stream in (out, err))
+    return SimpleNamespace(returncode=returncode, out=out, err=err)

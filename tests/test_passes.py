@@ -23,7 +23,7 @@ def cases():
             yield pytest.param(preamble, text, id=f"{path.stem}: {title}")
 
 
-@pytest.mark.parametrize(("preamble", "text"), cases())
+@pytest.mark.parametrize(("preamble", "text"), list(cases()))
 def test_case(preamble, text):
     lines = [*preamble.splitlines(), *text.splitlines()]
     passes = [line.removeprefix("# RUN:") for line in lines if line.startswith("# RUN:")][-1]

@@ -144,7 +144,7 @@ FORMULAS: dict[str, Formula] = {
     "Mean": lambda node, *terms: _variadic("add")(node, *terms) / len(terms),
     "Min": _variadic("min"),
     "Mish": lambda node, x: x * _softplus(node, x).apply("tanh"),
-    "PRelu": lambda node, x, slope: select(x > 0, x, x * slope),
+    "PRelu": lambda node, x, slope: select(x >= 0, x, x * slope),
     "Pow": _pow,
     "Reciprocal": lambda node, x: x.like(1) / x,
     "Relu": lambda node, x: select(x < 0, x.like(0), x),

@@ -27,6 +27,8 @@ class _Mapped:
 
     element: Term | Load
     extent: frozenset[Load]
+    is_reduced: bool = False
+    """Whether it has one element for each row, and so is smaller than its extent."""
 
 
 def lower_group(
@@ -84,7 +86,11 @@ class Lowering:
     def _compute(self, node: ir.Node, tensors: Sequence[_Mapped | None]) -> None:
         element = compute(node, [None if t is None else self._term(t.element) for t in tensors])
         extent = frozenset(load for tensor in tensors if tensor for load in tensor.extent)
-        self._tensors[node.outputs[0]] = _Mapped(element, extent)
+        sources = [tensor for tensor in tensors if tensor and tensor.extent]
+        is_reduced = node.op_type.startswith("Reduce") or (
+            bool(sources) and all(tensor.is_reduced for tensor in sources)
+        )
+        self._tensors[node.outputs[0]] = _Mapped(element, extent, is_reduced)
 
     def _row_op(self, node: ir.Node) -> None:
         rank = self._facts[operand(node, 0)].rank
@@ -100,6 +106,8 @@ class Lowering:
     def _output(self, value: ir.Value) -> Output:
         concat = produced_by(value, "Concat")
         parts = [self._tensor(part) for part in (operands(concat) if concat else [value])]
+        if any(part.is_reduced for part in parts):
+            raise UnsupportedError("a reduction as the result of a group")
         stores = tuple(
             Store(self._term(part.element).register, self._registers(part.extent)) for part in parts
         )

@@ -38,7 +38,8 @@ def elementwise_operands(node: ir.Node) -> list[ir.Value]:
 
 
 def _rescaled(node: ir.Node, x: Term, scale: Term, bias: Term | None = None) -> Term:
-    deviation = ((x * x).mean() + attribute(node, "epsilon", 1e-5)).apply("sqrt")
+    epsilon: float = attribute(node, "epsilon", 1e-5)
+    deviation = ((x * x).mean() + epsilon).apply("sqrt")
     scaled = x * (x.like(1) / deviation) * scale
     return scaled if bias is None else scaled + bias
 

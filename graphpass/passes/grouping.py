@@ -150,7 +150,8 @@ class _Grouper:
         readers = (user for value in node.outputs for user in users(value))
         clusters = {self._partition[user] for user in readers if user.graph is node.graph}
         clusters.discard(self._partition[node])
-        return sorted((c for c in clusters if c in self._groups), key=lambda c: c.rank)
+        groups = (c for c in clusters if c in self._groups and not _is_lone_reduction(c))
+        return sorted(groups, key=lambda c: c.rank)
 
     def _absorb(self, node: ir.Node) -> bool:
         if node.op_type == "Split":
@@ -244,6 +245,11 @@ class _Grouper:
         del self._groups[source], self._groups[consumer]
         self._groups[merged] = group
         return True
+
+
+def _is_lone_reduction(cluster: Cluster) -> bool:
+    """Kernels store whole rows, so a reduction cannot be what a group ends with."""
+    return len(cluster.nodes) == 1 and cluster.nodes[0].op_type.startswith("Reduce")
 
 
 def _may_be_equal(a: Shape, b: Shape) -> bool:

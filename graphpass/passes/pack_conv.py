@@ -59,7 +59,7 @@ def _plan(node: ir.Node, facts: Facts) -> Plan:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
-    shape = weights.shape.numpy()
+    shape = tuple(weights.shape.numpy())
     conv = _describe(node, shape)
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")

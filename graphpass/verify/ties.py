@@ -33,7 +33,8 @@ def read_ties(
             members = [member for dim in meeting for member in dims.broadcast_members(dim)]
             tied = sorted(axes[dim] for dim in members if dim in axes)
             sizes = [dim for dim in members if isinstance(dim, int) and dim > 1]
-            ties.update({(tied[0], other): None for other in (*tied[1:], *sizes) if tied})
+            others: list[Axis | int] = [*tied[1:], *sizes]
+            ties.update({(tied[0], other): None for other in others if tied})
     return list(ties)
 
 

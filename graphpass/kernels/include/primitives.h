@@ -73,8 +73,8 @@ GP_SELECT(bool)
   GP_BINARY(lt, type, bool, GP_CONVERT(a < b, bool))                                           \
   GP_BINARY(le, type, bool, GP_CONVERT(a <= b, bool))                                          \
   GP_BINARY(eq, type, bool, GP_CONVERT(a == b, bool))                                          \
-  GP_BINARY(min, type, type, gp_select_##type(gp_lt_##type(b, a) | ~gp_eq_##type(b, b), b, a)) \
-  GP_BINARY(max, type, type, gp_select_##type(gp_lt_##type(a, b) | ~gp_eq_##type(b, b), b, a)) \
+  GP_BINARY(min, type, type, gp_select_##type(gp_lt_##type(a, b) | ~gp_eq_##type(a, a), a, b)) \
+  GP_BINARY(max, type, type, gp_select_##type(gp_lt_##type(b, a) | ~gp_eq_##type(a, a), a, b)) \
   GP_UNARY(neg, type, type, -x)                                                                \
   GP_UNARY(to_bool, type, bool, GP_CONVERT(x != 0, bool))
 

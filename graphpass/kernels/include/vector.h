@@ -5,7 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(GP_LANES) /* lets tests try the tiling of a wider CPU than they run on */
+#elif defined(__AVX512F__)
 #define GP_LANES 16
 #define GP_X86(operation) _mm512_##operation##_ps
 #elif defined(__AVX2__)
@@ -74,7 +75,11 @@ GP_BY_LANE(gp_sqrt_f32, sqrtf)
 GP_BY_LANE(gp_floor_f32, floorf)
 GP_BY_LANE(gp_ceil_f32, ceilf)
 GP_BY_LANE(gp_round_f32, rintf)
-GP_INLINE int gp_any(gp_bool test) { return test[0] | test[1] | test[2] | test[3]; }
+GP_INLINE int gp_any(gp_bool test) {
+  int any = 0;
+  GP_EACH_LANE(i) any |= test[i];
+  return any;
+}
 GP_INLINE gp_f32 gp_larger_of(gp_f32 a, gp_f32 b) { return gp_select_f32(a > b, a, b); }
 GP_INLINE gp_f32 gp_at_most(gp_f32 x, float limit) {
   return gp_select_f32(x > limit, gp_splat(limit), x);
@@ -106,7 +111,7 @@ GP_INLINE gp_bool gp_lanes_between(int64_t first, int64_t end) {
   return (lanes >= (int32_t)first) & (lanes < (int32_t)(end < GP_LANES ? end : GP_LANES));
 }
 
-#if GP_LANES == 16
+#if defined(__AVX512F__)
 GP_INLINE float gp_sum_of_lanes(gp_f32 x) { return _mm512_reduce_add_ps(x); }
 GP_INLINE float gp_max_of_lanes(gp_f32 x) { return _mm512_reduce_max_ps(x); }
 #else

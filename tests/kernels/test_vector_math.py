@@ -3,12 +3,9 @@
 import math
 
 import numpy as np
-import pytest
-from helpers import ARCHES, assert_same, build_for, open_session, parse
+from helpers import assert_same, parse
 
 from graphpass.kernels.formulas import FORMULAS
-
-pytestmark = pytest.mark.parametrize("arch", ARCHES, ids=lambda arch: arch.name)
 
 ULP_BOUNDS = {
     "Exp": (np.exp, 2),
@@ -37,13 +34,14 @@ def after_neg(ops):
     return parse(f"g ({sources}, float[n] b) => ({results}) {{ {body} }}", opset=24)
 
 
-def test_error_bounds(arch):
+def test_error_bounds(build):
     random = np.random.default_rng(0)
     any_float = random.integers(0, 2**32, 200_000, np.uint32).view(np.float32)
     scaled = (random.uniform(-1, 1, 50_000) * scale for scale in (1, 5, 100, 1e5))
     x = np.concatenate([any_float[np.isfinite(any_float)], *scaled], dtype=np.float32)
-    session = build_for(arch, after_neg(ULP_BOUNDS), groups=len(ULP_BOUNDS))
-    results = session.run(None, {f"a{op}": -x for op in ULP_BOUNDS} | {"b": x})
+    kernels = build(after_neg(ULP_BOUNDS))
+    assert kernels.ops == {"fused": len(ULP_BOUNDS)}
+    results = kernels.session.run(None, {f"a{op}": -x for op in ULP_BOUNDS} | {"b": x})
     for (op, (exact, bound)), got in zip(ULP_BOUNDS.items(), results, strict=True):
         with np.errstate(all="ignore"):
             want = exact(x.astype(np.float64))
@@ -54,21 +52,24 @@ def test_error_bounds(arch):
         assert ulps.max() <= bound, (op, x[finite][ulps.argmax()], ulps.max())
 
 
-def test_special_values_behave_as_in_onnxruntime(arch):
+def test_special_values_behave_as_in_onnxruntime(build):
     ops = sorted(set(FORMULAS) - BOOLEAN)
     a, b = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
-    model, feed = after_neg(ops), {f"a{op}": -a for op in ops} | {"b": b}
-    results = build_for(arch, model, groups=len(ops)).run(None, feed)
-    for op, got, want in zip(ops, results, open_session(model).run(None, feed), strict=True):
+    kernels, feed = build(after_neg(ops)), {f"a{op}": -a for op in ops} | {"b": b}
+    assert kernels.ops == {"fused": len(ops)}
+    results, expected = (session.run(None, feed) for session in (kernels.session, kernels.original))
+    for op, got, want in zip(ops, results, expected, strict=True):
         # onnxruntime's own sine and cosine are only approximate for the largest floats.
         compared = np.abs(a) != 3e38 if op in ("Sin", "Cos") else slice(None)
         try:
             assert_same(got[compared], want[compared])
+            zeros = (got == 0) & (want == 0)
+            assert_same(np.signbit(got[zeros]), np.signbit(want[zeros]))
         except AssertionError as error:
             raise AssertionError(op) from error
 
 
-def test_integers_and_bools(arch):
+def test_integers_and_bools(build):
     model = parse("""
         g (float[n] x, int32[n] i, int64[n] l, bool[n] m, uint8[n] u) => (y, z, w) {
             wide = Cast <to = 7> (i)
@@ -91,6 +92,6 @@ def test_integers_and_bools(arch):
         "m": random.random(37) < 0.5,
         "u": random.integers(0, 256, 37, np.uint8),
     }
-    assert_same(
-        build_for(arch, model, groups=1).run(None, feed), open_session(model).run(None, feed)
-    )
+    kernels = build(model)
+    assert kernels.ops == {"fused": 1}
+    kernels.agree(feed)

@@ -1,0 +1,37 @@
+"""Running generated kernels side by side with the model that they came from."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import pytest
+from helpers import assert_same, open_session
+
+import graphpass
+
+AWKWARD = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 23, 25, 47, 49, 127, 129)
+"""Empty, one, primes, and one off each size of a vector or a tile."""
+
+
+class Kernels:
+    def __init__(self, model, arch, **options):
+        result = graphpass.optimize(model, "out.onnx", check=False, arch=arch, **options)
+        assert result.arch == arch, result.notes
+        nodes = onnx.load("out.onnx").graph.node
+        self.ops = Counter(node.op_type.partition("_")[0] for node in nodes)
+        self.original = open_session(model)
+        self.bodies = open_session("out.onnx")
+        self.session = open_session("out.onnx", result.library, threads=2)
+
+    def agree(self, feed, callers=1):
+        """The kernels and the bodies give what the original does, from several threads at once."""
+        expected = self.original.run(None, feed)
+        assert_same(self.bodies.run(None, feed), expected)
+        with ThreadPoolExecutor(callers) as pool:
+            for results in pool.map(lambda _: self.session.run(None, feed), range(callers**2)):
+                assert_same(results, expected)
+
+    def refuse(self, feed):
+        for session in (self.original, self.session):
+            with pytest.raises(Exception, match="ONNXRuntimeError"):
+                session.run(None, feed)

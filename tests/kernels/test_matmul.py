@@ -1,0 +1,49 @@
+import numpy as np
+from helpers import normal, parse
+from kernel_cases import AWKWARD
+
+EVERY_SIZE = {"pack-matmul": {"min_weights": 0}}
+
+
+def weights(*shape):
+    return normal(*shape) / np.float32(np.sqrt(shape[0]))
+
+
+def test_sizes(build):
+    sizes = [(1, 16), (7, 17), (16, 47), (33, 49), (13, 129), (769, 100), (1601, 31), (24, 1003)]
+    inputs = ", ".join(f"float[rows,{depth}] x{n}" for n, (depth, _) in enumerate(sizes))
+    body = " ".join(f"y{n} = MatMul (x{n}, w{n})" for n in range(len(sizes)))
+    results = ", ".join(f"y{n}" for n in range(len(sizes)))
+    stored = {f"w{n}": weights(*size) for n, size in enumerate(sizes)}
+    kernels = build(
+        parse(f"g ({inputs}) => ({results}) {{ {body} }}", **stored), options=EVERY_SIZE
+    )
+    assert kernels.ops == {"matmul": len(sizes)}
+    for rows in (*AWKWARD, 4, 6, 11, 13, 301):
+        feed = {f"x{n}": normal(rows, depth) for n, (depth, _) in enumerate(sizes)}
+        kernels.agree(feed, callers=3 if rows == 301 else 1)
+
+
+def test_epilogue_with_any_broadcast(build):
+    text = """
+        g (float[a,b,k] x, float[c,d,e] other) => (linear, y) {
+            product = MatMul (x, w)
+            linear = Add (product, bias)
+            active = Gelu (linear)
+            y = Mul (active, other)
+        }"""
+    kernels = build(parse(text, w=weights(40, 411), bias=normal(411)))
+    assert kernels.ops == {"matmul": 1}
+    for other in [(3, 50, 411), (1, 1, 1), (3, 1, 411), (1, 50, 1)]:
+        for x in [(3, 50, 40), (1, 50, 40), (1, 1, 40)]:
+            kernels.agree({"x": normal(*x), "other": normal(*other)})
+    kernels.agree({"x": normal(0, 5, 40), "other": normal(1, 1, 1)})
+    kernels.refuse({"x": normal(3, 5, 41), "other": normal(1, 1, 1)})
+    kernels.refuse({"x": normal(3, 5, 40), "other": normal(3, 5, 410)})
+
+
+def test_nan_and_infinity_stay_in_their_rows(build):
+    kernels = build(parse("g (float[n,90] x) => (y) { y = MatMul (x, w) }", w=weights(90, 50)))
+    x = normal(11, 90)
+    x[2, 3], x[10, 89] = np.nan, np.inf
+    kernels.agree({"x": x})

@@ -1,0 +1,69 @@
+import itertools
+
+import numpy as np
+from helpers import normal, parse
+from kernel_cases import AWKWARD
+
+
+def test_softmax_and_spelled_out_norm(build):
+    model = parse("""
+        g (float[a,b,n] x, float[c,1,m] mask) => (weights, logs, normal)
+        <float half = {0.5}, float tiny = {1e-6}, int64[1] last = {-1}>
+        {
+            scaled = Mul (x, half)
+            masked = Add (scaled, mask)
+            weights = Softmax (masked)
+            negated = Neg (x)
+            logs = LogSoftmax (negated)
+            square = Mul (x, x)
+            mean = ReduceMean (square, last)
+            padded = Add (mean, tiny)
+            root = Sqrt (padded)
+            normal = Div (x, root)
+        }""")
+    kernels = build(model)
+    assert set(kernels.ops) == {"fused"}
+    for rows, length in itertools.product((0, 1, 3), AWKWARD):
+        for mask in ((1, 1, 1), (2, 1, length)):
+            kernels.agree({"x": normal(2, rows, length), "mask": normal(*mask)})
+    kernels.agree({"x": normal(2, 3, 1), "mask": normal(2, 1, 40)})
+    for special in (-np.inf, np.nan, -3e38):
+        mask = normal(2, 1, 21)
+        mask[0, 0, 5:] = mask[1] = special
+        kernels.agree({"x": normal(2, 3, 21), "mask": mask})
+    kernels.agree({"x": normal(5, 211, 131), "mask": normal(5, 1, 131)}, callers=3)
+    kernels.refuse({"x": normal(2, 3, 20), "mask": normal(2, 1, 21)})
+
+
+def test_norms(build):
+    text = """
+        g (float[a,b,37] x, float[c,d,37] skip, float[e,3,h,w] image) => (sum, y, rms, z) {
+            sum = Add (x, skip)
+            y = LayerNormalization (sum, gain, shift)
+            rms = RMSNormalization (x, gain)
+            normal = InstanceNormalization (image, channel_gain, channel_shift)
+            z = Relu (normal)
+        }"""
+    vectors = {"gain": normal(37), "shift": normal(37, seed=1)}
+    vectors |= {"channel_gain": normal(3), "channel_shift": normal(3, seed=1)}
+    kernels = build(parse(text, opset=23, **vectors))
+    assert set(kernels.ops) == {"fused"}
+    for size in AWKWARD[1:]:
+        feed = {"x": normal(2, size, 37), "skip": normal(2, 1, 37), "image": normal(2, 3, 5, size)}
+        kernels.agree(feed)
+    large = {"x": normal(9, 401, 37), "skip": normal(1, 1, 37), "image": normal(2, 3, 101, 211)}
+    kernels.agree(large, callers=3)
+
+
+def test_a_reduction_that_nothing_spreads_again_keeps_its_shape(build):
+    model = parse("""
+        g (float[a,40] x) => (mean, root) <int64[1] last = {-1}> {
+            squashed = Tanh (x)
+            square = Mul (squashed, squashed)
+            mean = ReduceMean (square, last)
+            total = ReduceSum (square, last)
+            root = Sqrt (total)
+        }""")
+    kernels = build(model)
+    assert kernels.ops == {"fused": 1, "ReduceMean": 1, "ReduceSum": 1, "Sqrt": 1}
+    kernels.agree({"x": normal(3, 40)})

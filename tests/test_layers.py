@@ -1,0 +1,40 @@
+"""Imports go one way, and each outside library has one home."""
+
+import ast
+import tomllib
+
+import pytest
+from helpers import ROOT
+
+LAYERS = """
+    errors limits graph ops formats runtime shapes torchscript autodiff kernels passes verify
+    pipeline reports api cli
+""".split()
+HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}
+SOURCES = [*(ROOT / "graphpass").rglob("*.py"), *(ROOT / "cli").glob("*.py")]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_only_from_earlier_layers(layer):
+    later = LAYERS[LAYERS.index(layer) + 1 :]
+    for path in SOURCES:
+        if layer in path.relative_to(ROOT).with_suffix("").parts[:2]:
+            for name in imports_of(path):
+                package, _, rest = name.partition(".")
+                assert package != "graphpass" or rest.partition(".")[0] not in later, (path, name)
+                assert HOMES.get(package, layer) == layer, (path, name)
+
+
+def test_every_package_is_a_layer_and_goes_into_the_wheel():
+    folders = {path.parent.relative_to(ROOT).parts for path in SOURCES} - {("cli",)}
+    assert {parts[1] for parts in folders if parts[1:]} <= set(LAYERS)
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(parts) for parts in folders} | {"graphpass.cli"}
