@@ -1,4 +1,4 @@
-"""Print the polynomial coefficients in graphpass/kernels/include/vector_math.h."""
+"""Print the polynomial coefficients in graphpass/kernels/include/transcendental.h."""
 
 import math
 from collections.abc import Callable
@@ -46,6 +46,9 @@ def main() -> None:
     )
     fit("erf near 0", lambda s: erf(sqrt(s)) / sqrt(s) - 1, np.ones_like, 0, 1, 6)
     fit("erf tail", lambda t: np.log(erfc(t + 1)), lambda t: erfc(t + 1), 0, 3, 7)
+    fit("exp", lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -0.35, 0.35, 4)
+    fit("exp2", lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.5, 0.5, 4)
+    fit("erfc", lambda x: np.log2(erfc(x)) / x, lambda x: x * erfc(x) * (1 + x), 0, 4.5, 7)
 
 
 if __name__ == "__main__":

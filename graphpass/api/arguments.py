@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphpass.api.source import PathLike, Reading
 from graphpass.errors import InputError, suggestion
-from graphpass.kernels.toolchain import ARCHES, Arch
+from graphpass.kernels.toolchain import ARCHES, Arch, host_arch
 from graphpass.passes.target import CPU, PORTABLE, TARGETS, Target
 from graphpass.runtime.setup import PROVIDERS
 from graphpass.shapes.pins import Pins
@@ -60,11 +60,14 @@ def known_provider(name: str) -> str:
     return name
 
 
-def target_for(name: str | None, provider: str = "cpu") -> Target:
+def target_for(name: str | None, provider: str = "cpu", arches: Sequence[Arch] = ()) -> Target:
     if name is not None and name not in TARGETS:
         raise InputError(f"there is no target {name!r}. {suggestion(name, TARGETS)}")
     default = CPU if known_provider(provider) == "cpu" else PORTABLE
-    return default if name is None else TARGETS[name]
+    target = default if name is None else TARGETS[name]
+    if not target.has_kernels:
+        return target
+    return replace(target, lanes=min(arch.lanes for arch in arches or [host_arch()]))
 
 
 def with_bounds(

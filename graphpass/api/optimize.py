@@ -88,11 +88,11 @@ def optimize(
 
     Raises `MismatchError` if it does not match the original, and then writes nothing.
     """
-    goal = arguments.target_for(target, provider)
+    arches = arguments.arches_of(arch)
+    goal = arguments.target_for(target, provider, arches)
     pipeline = goal.pipeline if passes is None else passes
     steps = Catalog(plugins).pipeline(pipeline, arguments.names_of(skip), options)
     reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
-    arches = arguments.arches_of(arch)
     if strict and not check:
         raise InputError("a check cannot be both strict and skipped")
     with scratch_folder() as scratch:

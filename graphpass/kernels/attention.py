@@ -22,9 +22,6 @@ def lower_attention(body: ir.Graph, facts: Mapping[ir.Value, Fact], product: Att
     paths = [_path_from_input(value) for value in (*operands(first), operand(second, 1))]
     lowering = Lowering(body, facts)
     lowering.add_product(product, [source for source, _ in paths], first.outputs[0])
-    # A factor of the query or the key is one of their product.
-    for node in (node for _, path in paths for node in path if node.op_type != "Transpose"):
-        lowering.rescale(first.outputs[0], node)
     on_paths = {node for _, path in paths for node in path}
     for node in nodes[nodes.index(first) + 1 : nodes.index(softmax)]:
         if node not in on_paths:

@@ -30,6 +30,7 @@ _FLAGS = (
     "-fPIC",
     "-fvisibility=hidden",
     "-fwrapv",
+    "-fno-strict-aliasing",
     "-fno-math-errno",
     # A Mul and an Add round twice in onnxruntime, and a Floor or an Equal after them can tell.
     "-ffp-contract=off",

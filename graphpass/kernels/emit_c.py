@@ -125,7 +125,7 @@ def _load(load: Load) -> str:
 def _product(product: Product) -> str:
     if isinstance(product, Attention):
         orders = (_list("int", order) if order else "{0}" for order in product.orders)
-        return _braced([_braced(orders), int(product.zeroes_nan)])
+        return _braced([_braced(orders), int(product.zeroes_nan), product.scale.hex()])
     values = dataclasses.asdict(product).items()
     return _braced(f".{n} = {_braced(v) if isinstance(v, tuple) else int(v)}" for n, v in values)
 

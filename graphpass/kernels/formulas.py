@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.kernels.loop import Scalar
+from graphpass.kernels.loop import Apply, Scalar
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.terms import Term, UnsupportedError, select
 from graphpass.ops.standard import attribute, standard_op
@@ -48,6 +48,14 @@ def _primitive(name: str) -> Formula:
     return lambda node, first, *rest: first.apply(name, *rest)
 
 
+def _add(a: Term, b: Term) -> Term:
+    for term, other in ((a, b), (b, a)):
+        source = term.instruction
+        if isinstance(source, Apply) and source.primitive == "erf" and other.is_immediate(1):
+            return term.tape.term(source.operands[0]).apply("erf_plus_one")
+    return a + b
+
+
 def _variadic(name: str) -> Formula:
     return lambda node, *terms: functools.reduce(lambda a, b: a.apply(name, b), terms)
 
@@ -80,7 +88,7 @@ def _gelu(node: ir.Node, x: Term) -> Term:
         curve = ((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).apply("tanh")
     else:
         curve = (x * math.sqrt(0.5)).apply("erf")
-    return x * 0.5 * (curve + 1)
+    return x * 0.5 * _add(curve, x.like(1))
 
 
 def _softplus(node: ir.Node, x: Term) -> Term:
@@ -119,10 +127,11 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
     return _clamp(x * alpha + beta, 0, 1)
 
 
-_SAME_NAME = "Abs Add And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin Sqrt Sub"
+_SAME_NAME = "Abs And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin Sqrt Sub"
 
 FORMULAS: dict[str, Formula] = {
     **{name: _primitive(name.lower()) for name in [*_SAME_NAME.split(), "Tanh", "Xor"]},
+    "Add": lambda node, a, b: _add(a, b),
     "Cast": lambda node, x: x.to(scalar_type(ir.DataType(attribute(node, "to")))),
     "Celu": _celu,
     "Clip": _clip,

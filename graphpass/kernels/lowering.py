@@ -67,12 +67,6 @@ class Lowering:
         self._kernel = replace(self._kernel, product=product, operands=positions)
         self._define_load(result, Load(Scalar.F32, len(inputs)))
 
-    def rescale(self, value: ir.Value, scaling: ir.Node) -> None:
-        """Apply a Mul or Div by a constant to `value`, in place of the tensor that it reads."""
-        sources = (v if constant_array(v) is not None else value for v in operands(scaling))
-        self._compute(scaling, [self._tensor(source) for source in sources])
-        self._tensors[value] = self._tensors[scaling.outputs[0]]
-
     def add(self, node: ir.Node) -> None:
         if node.op_type == "Expand":
             self._expand(node)

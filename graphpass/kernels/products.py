@@ -22,6 +22,8 @@ class MatMul:
 
     depth: int
     columns: int
+    runs_backwards: bool = False
+    """Whether it starts with the last columns, which an earlier reader has left in the cache."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Attention:
     orders: tuple[tuple[int, ...], ...]
     """How the three, and the result, are transposed. Empty for one that is not."""
     zeroes_nan: bool
+    scale: float
+    """The product of the constant factors of the query and the key."""
 
 
 Product: TypeAlias = MatMul | Conv | Attention

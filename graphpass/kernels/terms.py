@@ -24,7 +24,7 @@ CHEAP_PRIMITIVES = {
 """The primitives of an instruction or two, and the types that their last operand may have."""
 
 PRIMITIVES = CHEAP_PRIMITIVES | dict.fromkeys(
-    "div sqrt exp expm1 log log1p pow tanh sigmoid erf sin cos".split(),
+    "div sqrt exp expm1 log log1p pow tanh sigmoid erf erf_plus_one sin cos".split(),
     _FLOAT,
 )
 
@@ -50,6 +50,9 @@ class Tape:
     @property
     def instructions(self) -> tuple[Instruction, ...]:
         return tuple(self._registers)
+
+    def term(self, register: int) -> Term:
+        return Term(self, register, self.instructions[register])
 
     def record(self, instruction: Instruction) -> Term:
         register = self._registers.setdefault(instruction, len(self._registers))

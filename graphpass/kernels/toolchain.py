@@ -25,6 +25,7 @@ class Arch:
     """An instruction set. `include/cpu.h` checks for the same features when the library loads."""
 
     name: str
+    lanes: int
     features: tuple[str, ...]
 
     @property
@@ -32,9 +33,9 @@ class Arch:
         return [f"-DGP_ARCH={self.name}", *(f"-m{feature}" for feature in self.features)]
 
 
-AVX512 = Arch("avx512", ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
-AVX2 = Arch("avx2", ("avx2", "fma"))
-BASELINE = Arch("baseline", ())
+AVX512 = Arch("avx512", 16, ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
+AVX2 = Arch("avx2", 8, ("avx2", "fma"))
+BASELINE = Arch("baseline", 4, ())
 """What every CPU of the compiler's target has: NEON on 64-bit Arm, SSE2 on x86-64."""
 
 ARCHES = {arch.name: arch for arch in (AVX512, AVX2, BASELINE)}
@@ -81,6 +82,14 @@ def best_arch(macros: str) -> Arch:
         for arch in ARCHES.values()
         if all(f"#define __{feature.upper()}__ " in macros for feature in arch.features)
     )
+
+
+def host_arch() -> Arch:
+    """Without a compiler to ask, the most common one."""
+    try:
+        return best_arch(find_compiler().host_macros())
+    except CompilerError:
+        return AVX2
 
 
 def find_compiler() -> Compiler:

@@ -63,6 +63,7 @@ class _Match:
     def __init__(self, softmax: ir.Node, facts: Facts, opset: int) -> None:
         self._softmax, self._facts, self._opset = softmax, facts, opset
         self.nodes = [softmax]
+        self._scale = 1.0
 
     def product(self) -> Attention:
         softmax = self._softmax
@@ -80,7 +81,8 @@ class _Match:
         self.nodes += [*chain, mixing]
         orders = [self._absorb_operand(value, may_scale=True) for value in operands(chain[0])]
         orders.append(self._absorb_operand(operand(mixing, 1), may_scale=False))
-        return Attention((*orders, self._absorb_result(mixing.outputs[0])), zeroes_nan)
+        orders.append(self._absorb_result(mixing.outputs[0]))
+        return Attention(tuple(orders), zeroes_nan, self._scale)
 
     def _is_product(self, node: ir.Node) -> bool:
         return standard_op(node) == "MatMul" and all(
@@ -126,7 +128,9 @@ class _Match:
                 break
             if (inner := self._order_of(node)) is not None:
                 order = tuple(inner[axis] for axis in order)
-            elif not (may_scale and self._is_scaling(node, sources[0])):
+            elif may_scale and (factor := self._factor_of(node, sources[0])) is not None:
+                self._scale *= factor
+            else:
                 break
             self.nodes.append(node)
             value = sources[0]
@@ -139,13 +143,16 @@ class _Match:
         self.nodes.append(reader)
         return order
 
-    def _is_scaling(self, node: ir.Node, source: ir.Value) -> bool:
+    def _factor_of(self, node: ir.Node, source: ir.Value) -> float | None:
         is_factor = node.op_type == "Mul" or (node.op_type == "Div" and node.inputs[0] is source)
         if standard_op(node) is None or not is_factor:
-            return False
-        factor = embedded_constant(node, int(node.inputs[0] is source), self._facts)
-        # Moving a factor past a sum keeps its value unless something overflows or vanishes.
-        return factor is not None and 1e-4 < abs(float(factor)) < 1e4
+            return None
+        constant = embedded_constant(node, int(node.inputs[0] is source), self._facts)
+        if constant is None or constant == 0:
+            return None
+        factor = float(constant) if node.op_type == "Mul" else 1 / float(constant)
+        # Moving a factor keeps the product's value unless something overflows or vanishes.
+        return factor if 1e-4 < abs(factor * self._scale) < 1e4 else None
 
     def _order_of(self, node: ir.Node) -> tuple[int, ...] | None:
         rank = self._facts[node.outputs[0]].rank

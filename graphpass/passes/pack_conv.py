@@ -20,8 +20,8 @@ from graphpass.passes.packing import OPSET_SINCE, Plan, Step, into_panels, pack
 from graphpass.passes.runtime_fusions import layout_changes
 from graphpass.shapes.analysis import Facts
 
-_CONVS_PER_LAYOUT_CHANGE = 8
-"""onnxruntime's 2-D kernels are as fast as ours, where it can keep its layout for this long."""
+_CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
+"""By vector width: onnxruntime's 2-D kernels win where it keeps its layout for this long."""
 _MAX_WINDOW = 2**16
 
 
@@ -43,8 +43,9 @@ class PackConv(Pass):
         images = {node for node in nodes if facts[operand(node, 1)].rank == 4}
         takes_images = self.images
         if takes_images is None and images:
-            changes = layout_changes(scope.graph, facts)
-            takes_images = changes * _CONVS_PER_LAYOUT_CHANGE > len(images)
+            lanes = max(context.target.lanes, 8)
+            changes = layout_changes(scope.graph, facts, block=lanes)
+            takes_images = changes * _CONVS_PER_LAYOUT_CHANGE[lanes] >= len(images)
         for node in nodes:
             if node in images and not takes_images and node.op_type == "Conv":
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")

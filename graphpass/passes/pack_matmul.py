@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.packing import OPSET_SINCE, Plan, into_panels, pack
 from graphpass.passes.weights import stored_weight, weight_array
 
+_CACHED_WEIGHTS = 2**16
+
 
 @dataclass(frozen=True)
 class PackMatMul(Pass):
@@ -31,6 +34,7 @@ class PackMatMul(Pass):
                 context.count("matmuls packed", pack(context.model, scope, plans, _as_it_was))
 
     def _plans(self, context: Context, scope: Scope) -> Iterator[tuple[ir.Node, Plan]]:
+        earlier_readers: Counter[ir.Value] = Counter()
         for node in scope.graph:
             if standard_op(node) != "MatMul":
                 continue
@@ -46,7 +50,10 @@ class PackMatMul(Pass):
                     context.remark(node, "it is too small to gain from a kernel")
                 else:
                     steps = tuple(into_panels((depth,), columns, ()))
-                    yield node, Plan(MatMul(depth, columns), (depth, columns), steps)
+                    # A recurrent layer reads one matrix again and again, and may not cache it all.
+                    turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[right] % 2 == 1
+                    earlier_readers[right] += 1
+                    yield node, Plan(MatMul(depth, columns, turns), (depth, columns), steps)
 
 
 def _as_it_was(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:

@@ -16,7 +16,6 @@ _BLOCKED_OPS = frozenset(
     HardSigmoid MaxPool Mul Relu Resize Sigmoid Sum Tanh
     """.split()
 )
-_CHANNEL_BLOCK = 16
 
 
 def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
@@ -104,14 +103,14 @@ def _blocked_chains(graph: ir.Graph, facts: Facts, epilogues: set[ir.Node]) -> s
     return blocked
 
 
-def layout_changes(graph: ir.Graph, facts: Facts) -> int:
+def layout_changes(graph: ir.Graph, facts: Facts, block: int) -> int:
     """About how often onnxruntime has to leave its blocked layout between 2-D convolutions."""
     blocked = fused_by_runtime(graph, facts)
     changes = 0
     for node in blocked:
         shape = facts[node.outputs[0]].shape or ()
         if len(shape) == 4:
-            is_ragged = isinstance(shape[1], int) and shape[1] % _CHANNEL_BLOCK != 0
+            is_ragged = isinstance(shape[1], int) and shape[1] % block != 0
             readers = (user for user in users(node.outputs[0]) if user.op_type != "Shape")
             changes += (is_ragged and node.op_type == "Conv") or not set(readers) <= blocked
     return changes

@@ -11,6 +11,8 @@ class Target:
     pipeline: str
     """The passes that run unless others are asked for."""
     has_kernels: bool
+    lanes: int = 16
+    """The floats in a vector, which onnxruntime's blocked image layout follows too."""
 
 
 CPU = Target(

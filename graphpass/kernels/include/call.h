@@ -61,9 +61,21 @@ static int64_t gp_task_count(const gp_call *call, double worthwhile) {
   return worthwhile < 2 ? 1 : worthwhile < most ? (int64_t)worthwhile / 2 * 2 : most;
 }
 
-static OrtStatus *gp_in_parallel(const gp_call *call, void (*task)(void *, size_t), int64_t count,
-                                 void *argument) {
-  if (count > 1) return call->api->KernelContext_ParallelFor(call->context, task, count, 0, argument);
-  if (count == 1) task(argument, 0);
+/* Work on a number of items, which `tasks` calls of `run` share in ranges. */
+typedef struct {
+  void (*run)(void *argument, int64_t first, int64_t end);
+  void *argument;
+  int64_t items, tasks;
+} gp_job;
+
+static void gp_run_task(void *argument, size_t task) {
+  const gp_job *job = argument;
+  job->run(job->argument, job->items * task / job->tasks, job->items * (task + 1) / job->tasks);
+}
+
+static OrtStatus *gp_in_parallel(const gp_call *call, gp_job job) {
+  job.tasks = gp_smaller(job.tasks, job.items);
+  if (job.tasks > 1) return call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &job);
+  if (job.tasks == 1) job.run(job.argument, 0, job.items);
   return NULL;
 }

@@ -1,188 +1,68 @@
-/* Direct convolution in ONNX's own layout, with vectors along the image and weights broadcast.
- *
- * A task copies the part of the image that a box of results needs into a slab: padded, and with a
- * plane for each phase of the stride. Every tap is then a constant offset into the slab, and the
- * convolution a product. A transposed convolution is a plain one with a result channel for each
- * phase of its stride, interleaved at the end. */
+/* Direct convolution in ONNX's own layout: a slab for each box, a block of channels at a time. */
 #pragma once
 
-#include "epilogue.h"
-#include "tile.h"
+#include "slab.h"
 
-enum { GP_Y, GP_X, GP_BOX_POSITIONS = 1536, GP_FEW_POSITIONS = GP_LANES / 2 };
-
-/* One spatial axis. Tap t of position p reads the image at p * stride + t * dilation - pad. */
+/* What a task works in. */
 typedef struct {
-  int64_t input, output, positions;
-  int64_t taps, stride, dilation, pad;
-  int64_t phases, crop; /* position p gives the outputs from p * phases - crop on */
-  int64_t planes, halo; /* of the slab */
-  int64_t box, boxes;
-} gp_conv_axis;
-
-typedef struct {
-  gp_epilogue epilogue;
-  const gp_conv *conv;
-  const float *image, *weights, *bias;
-  gp_conv_axis axes[2];
-  int64_t inputs, rows, depth; /* for one group: channels, rows of weights, their length */
-  int64_t pitch, plane;        /* of the slab */
-  int64_t span;                /* of a row of results, in which rows of the box are `pitch` apart */
-  int64_t block_rows, task_rows, task_groups;
+  float *slab, *block, *spare, *bias;
   int32_t *offsets;
-} gp_convolution;
+} gp_conv_room;
 
-/* Where a task is: an item of the batch, a group, and a box of positions. */
-typedef struct {
-  int64_t item, group, start[2], size[2];
-} gp_conv_box;
-
-static bool gp_measure_axis(gp_conv_axis *axis, const gp_conv *conv, int a, int64_t input) {
-  int64_t stride = conv->strides[a], extent = (conv->kernel[a] - 1) * (int64_t)conv->dilations[a] + 1;
-  int64_t pads = conv->pads_before[a] + (int64_t)conv->pads_after[a];
-  if (conv->is_transposed) {
-    int64_t taps = gp_divide_up(conv->kernel[a], stride);
-    int64_t output = (input - 1) * stride + extent - pads + conv->output_padding[a];
-    *axis = (gp_conv_axis){input, output, gp_divide_up(output + conv->pads_before[a], stride),
-                           taps, 1, 1, taps - 1, stride, conv->pads_before[a]};
-  } else {
-    int64_t output = (input + pads - extent) / stride + 1; /* towards zero, as onnxruntime rounds */
-    *axis = (gp_conv_axis){input, output, output, conv->kernel[a], stride, conv->dilations[a],
-                           conv->pads_before[a], 1, 0};
-  }
-  axis->halo = (axis->taps - 1) * axis->dilation / axis->stride;
-  axis->planes = gp_smaller(axis->stride, (axis->taps - 1) * axis->dilation + 1);
-  return axis->output > 0;
+static void gp_convolve_few(const gp_convolution *c, const gp_windows *w, int64_t rows, float *turned) {
+  const int64_t height = c->axes[GP_Y].positions, width = c->axes[GP_X].positions;
+  gp_product p = {w->slab, c->depth, w->weights, c->depth * GP_PANEL, c->depth, turned, c->block_rows};
+  gp_multiply(&p, height * width, rows, w->weights);
+  for (int64_t y = 0; y < height; y++)
+    for (int64_t x = 0; x < width; x++, turned += c->block_rows)
+      for (int64_t r = 0; r < rows; r++) w->result[r * c->span + y * c->pitch + x] = turned[r] + w->bias[r];
 }
 
-static void gp_plan_boxes(gp_convolution *c) {
-  gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  int64_t planes = c->inputs * y->planes * x->planes;
-  int64_t most = gp_larger(GP_CACHED_FLOATS / planes, 4 * GP_TILE_COLUMNS);
-  most = gp_smaller(most, GP_BOX_POSITIONS * (c->rows == 1 && y->positions > 1 ? 4 : 1));
-  /* Tall enough that the halo above and below is not most of the slab. */
-  int64_t widest = most / gp_smaller(y->positions, 2 * y->halo + 1);
-  x->box = gp_part_size(x->positions, gp_larger(widest, 2 * GP_TILE_COLUMNS), GP_TILE_COLUMNS);
-  x->box = gp_smaller(x->box, x->positions);
-  y->box = gp_part_size(y->positions, most / x->box, 1);
-  for (int a = 0; a < 2; a++) c->axes[a].boxes = gp_divide_up(c->axes[a].positions, c->axes[a].box);
-  c->pitch = x->box + x->halo;
-  c->plane = (y->box + y->halo) * c->pitch;
-  c->span = gp_round_up(y->box * c->pitch, GP_LANES);
-  /* An odd number of cache lines, so that the planes do not compete for the same cache sets. */
-  if (c->plane > GP_FEW_POSITIONS) c->plane = (gp_divide_up(c->plane, 16) | 1) * 16;
-}
-
-static void gp_list_offsets(gp_convolution *c) {
-  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  int32_t *next = c->offsets;
-  for (int64_t ty = 0; ty < y->taps; ty++)
-    for (int64_t tx = 0; tx < x->taps; tx++) {
-      /* A transposed convolution's taps run backwards. */
-      int32_t dy = (c->conv->is_transposed ? y->taps - 1 - ty : ty) * y->dilation;
-      int32_t dx = (c->conv->is_transposed ? x->taps - 1 - tx : tx) * x->dilation;
-      int32_t sy = y->stride, sx = x->stride;
-      *next++ = (dy % sy * x->planes + dx % sx) * c->plane + dy / sy * c->pitch + dx / sx;
-    }
-  int64_t taps = y->taps * x->taps;
-  int32_t channel = y->planes * x->planes * c->plane;
-  for (int64_t k = taps; k < c->depth; k++) c->offsets[k] = c->offsets[k - taps] + channel;
-}
-
-/* The first and the end of the `count` indices i for which origin + i * stride is in the image. */
-static void gp_inside(const gp_conv_axis *axis, int64_t origin, int64_t count, int64_t range[2]) {
-  range[0] = origin < 0 ? gp_smaller(gp_divide_up(-origin, axis->stride), count) : 0;
-  range[1] = gp_smaller(gp_divide_up(gp_larger(axis->input - origin, 0), axis->stride), count);
-}
-
-/* Copies only what is inside the image. The padding is the same for every group, and is 0. */
-static void gp_fill_slab(const gp_convolution *c, const gp_conv_box *box, float *slab) {
-  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  int64_t area = y->input * x->input, planes = y->planes * x->planes;
-  const float *image = c->image + (box->item * c->conv->groups + box->group) * c->inputs * area;
-  for (int64_t plane = 0; plane < planes; plane++) {
-    int64_t top = box->start[GP_Y] * y->stride + plane / x->planes - y->pad, rows[2];
-    int64_t left = box->start[GP_X] * x->stride + plane % x->planes - x->pad, columns[2];
-    gp_inside(y, top, y->box + y->halo, rows);
-    gp_inside(x, left, c->pitch, columns);
-    for (int64_t channel = 0; channel < c->inputs; channel++)
-      for (int64_t row = rows[0]; row < rows[1]; row++) {
-        float *to = slab + (channel * planes + plane) * c->plane + row * c->pitch + columns[0];
-        const float *from = image + channel * area + (top + row * y->stride) * x->input + left;
-        gp_copy_floats(to, from + columns[0] * x->stride, x->stride, columns[1] - columns[0]);
-      }
-  }
-}
-
-static bool gp_touches_padding(const gp_convolution *c, const gp_conv_box *box) {
-  for (int a = 0; a < 2; a++) {
-    const gp_conv_axis *axis = &c->axes[a];
-    int64_t first = box->start[a] * axis->stride - axis->pad;
-    if (first < 0 || first + (axis->box + axis->halo) * axis->stride > axis->input) return true;
-  }
-  return false;
-}
-
-/* Adds `rows` rows of results, from `row` on, to what `block` holds. */
-static void gp_convolve(const gp_convolution *c, const gp_conv_box *box, const float *slab,
-                        int64_t row, int64_t rows, int64_t positions, float *block) {
-  bool is_packed = c->conv->is_packed;
-  int64_t panel = is_packed ? GP_PANEL : 1;
+/* Leaves `rows` rows of results, from `row` on, in the block. */
+static void gp_convolve(const gp_convolution *c, const gp_conv_box *box, const gp_conv_room *room, int64_t row,
+                        int64_t rows, gp_ahead *ahead) {
+  int64_t positions = (box->size[GP_Y] - 1) * c->pitch + box->size[GP_X];
+  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases, first = box->group * c->rows + row;
+  int64_t panel = c->conv->is_packed ? GP_PANEL : 1;
+  for (int64_t r = 0; r < gp_round_up(rows, panel); r++)
+    room->bias[r] = c->bias && r < rows ? c->bias[phases > 1 ? (first + r) / phases : first + r] : 0;
   const float *weights = c->weights + (box->group * gp_round_up(c->rows, panel) + row) * c->depth;
-  gp_product p = {.left_stride = panel, .right = slab, .offsets = c->offsets, .depth = c->depth};
-  p.result_stride = c->span, p.accumulates = c->bias != NULL;
-  int64_t strips = gp_divide_up(positions, GP_TILE_COLUMNS) * (GP_PANEL / GP_TILE_ROWS);
-  p.prefetch_step = gp_divide_up(GP_PANEL * sizeof(float), strips);
-  for (int64_t column = 0, width, strip = 0; column < positions; column += width * GP_LANES, strip++) {
-    width = gp_next_width(is_packed ? GP_TILE_ROWS : 1, positions - column);
-    for (int64_t r = 0, height; r < rows; r += height) {
-      height = is_packed ? gp_next_height(rows - r) : 1;
-      int64_t lane = is_packed ? r % GP_PANEL : 0;
-      int64_t share = strip * (GP_PANEL / GP_TILE_ROWS) + lane / GP_TILE_ROWS;
-      p.left = weights + (r - lane) * c->depth + lane;
-      p.prefetch = (const char *)(p.left + c->block_rows * c->depth) + share * c->depth * p.prefetch_step;
-      p.result = block + r * c->span;
-      gp_tiles[1][height][width](&p, 0, column);
+  gp_windows w = {weights, room->slab, room->offsets, c->depth, room->bias, room->block, c->span, .ahead = ahead};
+  int64_t tile = c->conv->is_packed ? GP_WINDOW_ROWS * GP_STRIP : GP_LONE_ROW_VECTORS * GP_LANES;
+  if (ahead->count) gp_spread_over(ahead, gp_divide_up(rows * positions * c->depth, tile * c->pass_depth));
+
+  if (!c->conv->is_packed) {
+    for (int64_t r = 0; r < rows; r++, w.weights += c->depth, w.bias++, w.result += c->span)
+      gp_convolve_row(w, positions);
+  } else if (c->has_few) {
+    gp_convolve_few(c, &w, rows, room->spare);
+  } else {
+    for (int64_t k = 0; k < c->depth; k += w.depth, w.bias = NULL) {
+      w.weights = weights + k * GP_PANEL, w.offsets = room->offsets + k;
+      w.depth = gp_smaller(c->pass_depth, c->depth - k);
+      const float *after = k + w.depth < c->depth ? w.weights + w.depth * GP_PANEL
+                           : weights + (row + rows < c->rows ? rows : -row) * c->depth;
+      gp_convolve_panels(&w, c->depth * GP_PANEL, rows, positions, after);
     }
   }
 }
 
-/* The same for too few positions to fill a vector: the vectors run along the channels instead. */
-static void gp_convolve_few(const gp_convolution *c, const gp_conv_box *box, const float *slab,
-                            int64_t row, int64_t rows, int64_t positions, float *block, float *spare) {
-  float *turned = spare, *windows = spare + GP_FEW_POSITIONS * c->block_rows;
-  for (int64_t i = 0; i < positions; i++)
-    for (int64_t k = 0; k < c->depth; k++) windows[i * c->depth + k] = slab[c->offsets[k] + i];
-  const float *weights = c->weights + (box->group * gp_round_up(c->rows, GP_PANEL) + row) * c->depth;
-  gp_product p = {windows, c->depth, weights, c->depth * GP_PANEL, NULL, c->depth, turned, c->block_rows};
-  p.prefetch = (const char *)weights;
-  gp_multiply(&p, positions, rows);
-  for (int64_t i = 0; i < positions; i++)
-    for (int64_t r = 0; r < rows; r++) {
-      float *sum = &block[r * c->span + i];
-      *sum = turned[i * c->block_rows + r] + (c->bias ? *sum : 0);
-    }
-}
-
-/* Makes `tile` a view of the channels that the phases in `block` add up to. */
-static void gp_interleave(const gp_convolution *c, const gp_conv_box *box, const float *block,
-                          int64_t rows, float *woven, int64_t strides[3]) {
+/* Turns the rows of the block, one for each phase, into channels. */
+static void gp_weave(const gp_convolution *c, const gp_conv_box *box, const float *block, int64_t rows,
+                     float *woven, int64_t strides[3]) {
   int64_t py = c->axes[GP_Y].phases, px = c->axes[GP_X].phases;
   strides[1] = box->size[GP_X] * px, strides[2] = box->size[GP_Y] * py * strides[1];
-  for (int64_t r = 0; r < rows; r++) {
-    float *to = woven + r / (py * px) * strides[2] + r / px % py * strides[1] + r % px;
+  for (int64_t r = 0; r < rows; r += py * px)
     for (int64_t y = 0; y < box->size[GP_Y]; y++)
-      gp_copy((char *)(to + y * py * strides[1]), px * sizeof(float),
-              (const char *)(block + r * c->span + y * c->pitch), sizeof(float), box->size[GP_X],
-              sizeof(float));
-  }
+      for (int64_t phase = 0; phase < py; phase++, woven += strides[1])
+        gp_interleave(woven, block + (r + phase * px) * c->span + y * c->pitch, c->span, px, box->size[GP_X]);
 }
 
 static void gp_finish_box(const gp_convolution *c, const gp_conv_box *box, int64_t row, int64_t rows,
                           float *block, float *spare) {
   int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases;
   int64_t strides[3] = {1, c->pitch, c->span}, start[GP_MAX_RANK];
-  if (phases > 1) gp_interleave(c, box, block, rows, spare, strides);
+  if (phases > 1) gp_weave(c, box, block, rows, spare, strides);
   gp_view tile = {(char *)(phases > 1 ? spare : block), sizeof(float), {.rank = 0}};
   for (int a = GP_X; a >= 2 - c->conv->spatial_axes; a--) {
     const gp_conv_axis *axis = &c->axes[a];
@@ -201,63 +81,57 @@ static void gp_finish_box(const gp_convolution *c, const gp_conv_box *box, int64
   if (gp_size(&tile.shape)) gp_finish_tile(&c->epilogue, &tile, start, 0, gp_size(&tile.shape));
 }
 
-static void gp_conv_task(void *argument, size_t task) {
-  gp_convolution *c = argument;
-  gp_shape grid = {5, {gp_divide_up(c->rows, c->task_rows), c->axes[GP_X].boxes, c->axes[GP_Y].boxes,
-                       gp_divide_up(c->conv->groups, c->task_groups), INT64_MAX}};
-  int64_t at[GP_MAX_RANK];
-  gp_locate(at, &grid, task);
-  gp_conv_box box = {at[4], at[3] * c->task_groups};
-  for (int a = 0; a < 2; a++) {
-    box.start[a] = at[2 - a] * c->axes[a].box;
-    box.size[a] = gp_smaller(c->axes[a].box, c->axes[a].positions - box.start[a]);
-  }
-  int64_t positions = (box.size[GP_Y] - 1) * c->pitch + box.size[GP_X];
-  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases;
-  bool has_few = c->conv->is_packed && positions <= GP_FEW_POSITIONS;
-
-  int64_t filled = c->inputs * c->axes[GP_Y].planes * c->axes[GP_X].planes * c->plane;
-  int64_t slab_size = gp_round_up(filled + GP_LANES, 16), block_size = c->block_rows * c->span;
-  int64_t spare_size = (phases > 1) * block_size + has_few * GP_FEW_POSITIONS * (c->block_rows + c->depth);
-  float *slab = gp_scratch(&c->epilogue, slab_size + block_size + spare_size);
-  if (!slab) return;
-  float *block = slab + slab_size, *spare = block + block_size;
-  /* Lanes beyond the box are computed too, and must not meet slow subnormal leftovers. */
-  bool is_ragged = positions % GP_LANES || gp_touches_padding(c, &box);
-  if (is_ragged) memset(slab, 0, slab_size * sizeof(float));
-
-  int64_t last_group = gp_smaller(box.group + c->task_groups, c->conv->groups);
-  int64_t last_row = gp_smaller((at[0] + 1) * c->task_rows, c->rows);
-  for (; box.group < last_group; box.group++) {
-    gp_fill_slab(c, &box, slab);
-    for (int64_t row = at[0] * c->task_rows, rows; row < last_row; row += rows) {
-      rows = gp_smaller(c->block_rows, last_row - row);
-      for (int64_t r = 0; c->bias && r < rows; r++) {
-        int64_t channel = box.group * c->rows + row + r;
-        gp_f32 bias = gp_splat(c->bias[phases > 1 ? channel / phases : channel]);
-        for (int64_t i = 0; i < positions; i += GP_LANES) gp_write(block + r * c->span + i, bias);
-      }
-      if (has_few) gp_convolve_few(c, &box, slab, row, rows, positions, block, spare);
-      else gp_convolve(c, &box, slab, row, rows, positions, block);
-      gp_finish_box(c, &box, row, rows, block, spare);
+/* Expects what the epilogue needs for these rows, and their share of the image under the next box. */
+static void gp_look_ahead(const gp_convolution *c, const gp_conv_box *box, const gp_conv_box *next, int64_t row,
+                          int64_t rows, gp_ahead *ahead) {
+  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
+  int64_t start[2], size[2], area = y->input * x->input, phases = y->phases * x->phases;
+  gp_start_ahead(ahead);
+  if (next && area * c->conv->in_channels > GP_CACHED_FLOATS) {
+    for (int a = 0; a < 2; a++) {
+      const gp_conv_axis *axis = &c->axes[a];
+      start[a] = gp_larger(next->start[a] * axis->stride - axis->pad, 0);
+      size[a] = gp_smaller((next->size[a] + axis->halo) * axis->stride, axis->input - start[a]);
     }
+    int64_t first = c->inputs * row / c->rows, channels = c->inputs * (row + rows) / c->rows - first;
+    const float *image = gp_image_of(c, next) + first * area + start[GP_Y] * x->input + start[GP_X];
+    gp_expect(ahead, (gp_region){image, size[GP_X], size[GP_Y], x->input, channels, area});
   }
-  free(slab);
+  if (!c->epilogue.dense_count) return;
+  for (int a = 0; a < 2; a++) start[a] = box->start[a] * c->axes[a].phases, size[a] = box->size[a] * c->axes[a].phases;
+  int64_t channel = box->item * c->conv->out_channels + (box->group * c->rows + row) / phases;
+  gp_region results = {NULL, size[GP_X], size[GP_Y], x->output, rows / phases, y->output * x->output};
+  gp_expect_operands(&c->epilogue, ahead, (channel * y->output + start[GP_Y]) * x->output + start[GP_X], results);
 }
 
-/* Returns the number of tasks. Channels are shared out only if there are too few boxes. */
-static int64_t gp_plan_tasks(const gp_call *call, gp_convolution *c, int64_t items) {
+static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
+  gp_convolution *c = argument;
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  int64_t groups = c->conv->groups, phases = y->phases * x->phases, unit = phases;
-  while (c->conv->is_packed && unit % GP_PANEL) unit += phases;
-  int64_t area = y->positions * x->positions, boxes = items * y->boxes * x->boxes;
-  int64_t most = area > GP_FEW_POSITIONS ? GP_CACHED_FLOATS / gp_larger(c->depth, 2 * c->span) : c->rows;
-  double work = (double)items * groups * c->rows * c->depth * gp_larger(area, GP_TILE_ROWS);
-  int64_t shares = gp_divide_up(gp_task_count(call, work / GP_TASK_PRODUCTS), boxes);
-  c->task_groups = gp_divide_up(groups, shares);
-  c->task_rows = gp_round_up(gp_divide_up(c->rows, gp_divide_up(shares, groups)), unit);
-  c->block_rows = gp_part_size(c->task_rows, most, unit);
-  return boxes * gp_divide_up(groups, c->task_groups) * gp_divide_up(c->rows, c->task_rows);
+  int64_t slab = gp_round_up(gp_slab_size(c), 16);
+  int64_t block = c->block_rows * c->span + 16, spare = GP_FEW_POSITIONS * c->block_rows;
+  if (y->phases * x->phases > 1) spare = gp_larger(spare, block + x->phases * GP_LANES);
+  gp_scratch scratch;
+  gp_conv_room room = {gp_reserve(&c->epilogue, &scratch, slab + block + spare + c->block_rows + c->depth)};
+  if (!room.slab) return;
+  room.block = room.slab + slab, room.spare = room.block + block, room.bias = room.spare + spare;
+  room.offsets = (int32_t *)(room.bias + c->block_rows);
+  if (!c->has_few) gp_list_offsets(c, room.offsets);
+
+  gp_conv_box next = gp_box_at(c, first);
+  for (int64_t part = first; part < end; part++) {
+    gp_conv_box box = next;
+    if (part + 1 < end) next = gp_box_at(c, part + 1);
+    if (part == first || box.row == 0) (c->has_few ? gp_gather_windows : gp_fill_slab)(c, &box, room.slab);
+    int64_t last_row = gp_smaller(box.row + c->part_rows, c->rows);
+    for (int64_t row = box.row, rows; row < last_row; row += rows) {
+      rows = gp_smaller(c->block_rows, last_row - row);
+      gp_ahead ahead;
+      gp_look_ahead(c, &box, part + 1 < end ? &next : NULL, row, rows, &ahead);
+      gp_convolve(c, &box, &room, row, rows, &ahead);
+      gp_finish_box(c, &box, row, rows, room.block, room.spare);
+    }
+  }
+  free(scratch.heap);
 }
 
 OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
@@ -286,12 +160,7 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
     return gp_refuse(call, "the weights of a convolution do not fit it");
 
   gp_plan_boxes(&c);
-  if (c.inputs * y->planes * x->planes * c.plane > INT32_MAX)
-    return gp_refuse(call, "the window of a convolution is too large");
-  int64_t items = shape.dims[spatial + 1], tasks = items ? gp_plan_tasks(call, &c, items) : 0;
-  if (!(c.offsets = malloc(c.depth * sizeof(int32_t)))) return gp_refuse(call, "out of memory");
-  gp_list_offsets(&c);
-  OrtStatus *status = gp_run_product(call, &c.epilogue, &shape, gp_conv_task, tasks, &c);
-  free(c.offsets);
-  return status;
+  int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
+  if (gp_slab_size(&c) > INT32_MAX) return gp_refuse(call, "the window of a convolution is too large");
+  return gp_run_product(call, &c.epilogue, &shape, (gp_job){gp_conv_parts, &c, gp_size(&c.grid), tasks});
 }

@@ -4,18 +4,36 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "ahead.h"
 #include "pointwise.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+enum { GP_STACK_FLOATS = 1 }; /* the heap has guards at the exact size */
+#else
+enum { GP_STACK_FLOATS = 4096 };
+#endif
+
+enum { GP_CACHED_FLOATS = 1 << 14 }; /* a tensor up to this size is likely in the cache already */
 
 typedef struct {
   const gp_call *call;
   gp_view *product; /* has data only where it has to be written whole */
   atomic_bool is_out_of_memory;
+  const float *dense[GP_MAX_REGIONS - 1]; /* large operands that are laid out as the product is */
+  int dense_count;
 } gp_epilogue;
 
-static float *gp_scratch(gp_epilogue *epilogue, int64_t floats) {
-  float *scratch = aligned_alloc(64, gp_round_up(floats + 1, 16) * sizeof(float));
-  if (!scratch) epilogue->is_out_of_memory = true;
-  return scratch;
+/* Room for one task, on its stack if that is enough. The task frees `heap`. */
+typedef struct {
+  void *heap;
+  _Alignas(64) float own[GP_STACK_FLOATS];
+} gp_scratch;
+
+static float *gp_reserve(gp_epilogue *epilogue, gp_scratch *scratch, int64_t floats) {
+  scratch->heap = NULL;
+  if (floats <= GP_STACK_FLOATS) return scratch->own;
+  if (!(scratch->heap = malloc(floats * sizeof(float) + 64))) epilogue->is_out_of_memory = true;
+  return (float *)gp_round_up((uintptr_t)scratch->heap, 64);
 }
 
 static int gp_load_of_product(const gp_kernel *kernel) {
@@ -50,9 +68,23 @@ static void gp_finish_tile(const gp_epilogue *epilogue, const gp_view *tile, con
   gp_sweep_range(&sweep, position, end);
 }
 
-/* Runs the tasks that compute a product of this shape, and the rest of the group with them. */
-static OrtStatus *gp_run_product(const gp_call *call, gp_epilogue *epilogue, const gp_shape *shape,
-                                 void (*task)(void *, size_t), int64_t tasks, void *argument) {
+/* `region` is a part of the product, but for its start, which is `offset` items in. */
+static void gp_expect_operands(const gp_epilogue *epilogue, gp_ahead *ahead, int64_t offset, gp_region region) {
+  for (int k = 0; k < epilogue->dense_count; k++) {
+    region.start = epilogue->dense[k] + offset;
+    gp_expect(ahead, region);
+  }
+}
+
+static void gp_note_if_dense(gp_epilogue *epilogue, const gp_view *view) {
+  const gp_view *product = epilogue->product;
+  if (view->data && epilogue->dense_count < GP_MAX_REGIONS - 1 && gp_equal_apart_from(&view->shape, &product->shape, -1) &&
+      !memcmp(view->strides, product->strides, view->shape.rank * sizeof(int64_t)))
+    epilogue->dense[epilogue->dense_count++] = (const float *)view->data;
+}
+
+/* Runs the job that computes a product of this shape, and the rest of the group with it. */
+static OrtStatus *gp_run_product(const gp_call *call, gp_epilogue *epilogue, const gp_shape *shape, gp_job job) {
   gp_view *product = &call->inputs[call->kernel->inputs.count];
   *product = (gp_view){.item_bytes = sizeof(float), .shape = *shape};
   gp_make_contiguous(product);
@@ -65,11 +97,16 @@ static OrtStatus *gp_run_product(const gp_call *call, gp_epilogue *epilogue, con
   bool in_tiles = true;
   for (int s = 0; s < call->kernel->stores.count; s++)
     in_tiles &= gp_equal_apart_from(&call->stores[s].shape, shape, -1);
-  if (!in_tiles) product->data = (char *)gp_scratch(epilogue, gp_size(shape));
+  if (!in_tiles && !(product->data = malloc(gp_size(shape) * sizeof(float) + 1))) epilogue->is_out_of_memory = true;
   call->loads[gp_load_of_product(call->kernel)].data = product->data;
 
+  if (gp_size(shape) > GP_CACHED_FLOATS) {
+    for (int s = 0; s < call->kernel->stores.count; s++) gp_note_if_dense(epilogue, &call->stores[s]);
+    for (int k = 0; k < call->kernel->loads.count; k++) gp_note_if_dense(epilogue, &call->loads[k]);
+  }
+
   OrtStatus *status = NULL;
-  if (!epilogue->is_out_of_memory) status = gp_in_parallel(call, task, tasks, argument);
+  if (!epilogue->is_out_of_memory) status = gp_in_parallel(call, job);
   if (!status && epilogue->is_out_of_memory) status = gp_refuse(call, "out of memory");
   if (!status && !in_tiles) status = gp_run_sweeps(call);
   free(product->data);

@@ -53,6 +53,7 @@ typedef struct {
 typedef struct {
   gp_indices orders[4]; /* how the query, the key, the value and the result are transposed */
   int zeroes_nan;       /* whether a row of weights that is NaN becomes 0 */
+  float scale;          /* of the query */
 } gp_attention;
 
 typedef struct gp_call gp_call;
@@ -74,6 +75,7 @@ typedef struct {
   union {
     struct {
       int64_t depth, columns;
+      int runs_backwards;
     } matmul;
     gp_conv conv;
     gp_attention attention;

@@ -4,7 +4,7 @@
 #include "epilogue.h"
 #include "tile.h"
 
-enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 384, GP_BLOCK_DEPTH = 768 };
+enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_BLOCK_DEPTH = 512 };
 
 typedef struct {
   gp_epilogue epilogue;
@@ -12,47 +12,24 @@ typedef struct {
   gp_shape shape;
   int64_t rows, depth, columns;
   int64_t block_rows, block_columns, block_depth;
+  int64_t blocks;
+  bool runs_backwards;
 } gp_matmul;
 
-/* Weights come from memory once and are then used for every row, so each tile fetches its share
- * of the panels that come next: `next` is the first of them. */
-static void gp_multiply_strip(gp_product *p, int64_t rows, int64_t column, int width,
-                              const float *next) {
-  const int panels = gp_divide_up(GP_TILE_COLUMNS, GP_PANEL);
-  int64_t shares = gp_larger(rows / GP_TILE_ROWS / panels, 1);
-  p->prefetch_step = gp_divide_up(GP_PANEL * sizeof(float), shares);
-  for (int64_t row = 0, height, tile = 0; row < rows; row += height, tile++) {
-    height = gp_next_height(rows - row);
-    p->prefetch = (const char *)(next + tile % panels * p->panel_stride);
-    p->prefetch += tile / panels % shares * p->depth * p->prefetch_step;
-    gp_tiles[0][height][width](p, row, column);
-  }
-}
-
-static void gp_matmul_task(void *argument, size_t task) {
-  gp_matmul *m = argument;
-  int64_t across = gp_divide_up(m->columns, m->block_columns);
-  int64_t row = task / across * m->block_rows, column = task % across * m->block_columns;
+static void gp_matmul_block(const gp_matmul *m, int64_t row, int64_t column, float *block) {
   int64_t rows = gp_smaller(m->block_rows, m->rows - row);
   int64_t columns = gp_smaller(m->block_columns, m->columns - column);
-  int64_t pitch = gp_round_up(columns, GP_PANEL);
-  float *block = gp_scratch(&m->epilogue, rows * pitch);
-  if (!block) return;
-
-  gp_product p = {.left_stride = m->depth, .panel_stride = m->depth * GP_PANEL};
+  int64_t panels = gp_round_up(columns, GP_PANEL), pitch = panels | GP_PANEL; /* odd, in cache lines */
   const float *weights = m->weights + column * m->depth;
-  for (int64_t k = 0; k < m->depth; k += p.depth) {
-    p.left = m->left + row * m->depth + k;
-    p.right = weights + k * GP_PANEL;
-    p.depth = gp_smaller(m->block_depth, m->depth - k);
-    p.result = block, p.result_stride = pitch, p.accumulates = k > 0;
-    bool is_last = k + p.depth == m->depth;
-    const float *after = is_last ? weights + pitch * m->depth : p.right + p.depth * GP_PANEL;
-    for (int64_t c = 0, width; c < columns; c += width * GP_LANES) {
-      width = gp_next_width(rows, columns - c);
-      int64_t next = gp_round_up(c + width * GP_LANES, GP_PANEL);
-      gp_multiply_strip(&p, rows, c, width, next < columns ? p.right + next * m->depth : after);
-    }
+  gp_ahead ahead;
+  gp_start_ahead(&ahead);
+  gp_expect_operands(&m->epilogue, &ahead, row * m->columns + column, (gp_region){NULL, columns, rows, m->columns, 1});
+  if (ahead.count) gp_spread_over(&ahead, gp_divide_up(rows * panels, GP_TILE_ROWS * GP_TILE_PANELS * GP_PANEL));
+  for (int64_t k = 0, depth; k < m->depth; k += depth) {
+    depth = gp_smaller(m->block_depth, m->depth - k);
+    gp_product p = {m->left + row * m->depth + k, m->depth, weights + k * GP_PANEL, m->depth * GP_PANEL,
+                    depth, block, pitch, k > 0, k + depth == m->depth ? &ahead : NULL};
+    gp_multiply(&p, rows, columns, k + depth < m->depth ? p.right + depth * GP_PANEL : weights + panels * m->depth);
   }
 
   /* The rows are no box of the leading axes, so the view spans them all. */
@@ -62,31 +39,40 @@ static void gp_matmul_task(void *argument, size_t task) {
   tile.shape.dims[0] = columns;
   int64_t start[GP_MAX_RANK] = {column};
   gp_finish_tile(&m->epilogue, &tile, start, row * columns, (row + rows) * columns);
-  free(block);
+}
+
+static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
+  gp_matmul *m = argument;
+  gp_scratch scratch;
+  float *block = gp_reserve(&m->epilogue, &scratch, m->block_rows * (m->block_columns | GP_PANEL));
+  int64_t across = gp_divide_up(m->columns, m->block_columns);
+  for (int64_t turn = first; block && turn < end; turn++) {
+    int64_t number = m->runs_backwards ? m->blocks - 1 - turn : turn;
+    gp_matmul_block(m, number / across * m->block_rows, number % across * m->block_columns, block);
+  }
+  free(scratch.heap);
 }
 
 OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_view *left = gp_operand_of_product(call, 0), *weights = gp_operand_of_product(call, 1);
   gp_matmul m = {.left = (float *)left->data, .weights = (float *)weights->data};
   m.depth = call->kernel->matmul.depth, m.columns = call->kernel->matmul.columns;
+  m.runs_backwards = call->kernel->matmul.runs_backwards;
   if (left->shape.rank == 0 || left->shape.dims[0] != m.depth ||
       gp_size(&weights->shape) != m.depth * gp_round_up(m.columns, GP_PANEL))
     return gp_refuse(call, "the operands of a MatMul do not fit");
   m.shape = left->shape, m.shape.dims[0] = m.columns;
   m.rows = gp_size(&left->shape) / m.depth;
 
-  int64_t tasks = 0;
+  /* With few rows the time goes into reading the weights, not into multiplying. */
+  int64_t tasks = gp_task_count(call, (double)gp_larger(m.rows, 4) * m.depth * m.columns / GP_TASK_PRODUCTS);
   if (m.rows > 0) {
-    /* With few rows the time goes into reading the weights, not into multiplying. */
-    double work = (double)gp_larger(m.rows, GP_TILE_ROWS) * m.depth * m.columns;
-    int64_t wanted = gp_task_count(call, work / GP_TASK_PRODUCTS);
-    m.block_rows = gp_part_size(m.rows, GP_BLOCK_ROWS, GP_TILE_ROWS);
-    m.block_depth = gp_part_size(m.depth, GP_BLOCK_DEPTH, 1);
+    m.block_rows = gp_smaller(gp_part_size(m.rows, GP_BLOCK_ROWS, GP_TILE_ROWS), m.rows);
+    m.block_depth = gp_part_size(m.depth, m.rows > GP_TILE_ROWS ? GP_BLOCK_DEPTH : 4 * GP_BLOCK_DEPTH, GP_UNROLL);
     int64_t down = gp_divide_up(m.rows, m.block_rows);
-    int64_t most = GP_BLOCK_ROWS * GP_BLOCK_COLUMNS / m.block_rows;
-    most = gp_smaller(most, gp_divide_up(m.columns, gp_divide_up(wanted, down)));
-    m.block_columns = gp_part_size(m.columns, most, m.rows > 1 ? 3 * GP_PANEL : 8 * GP_PANEL);
-    tasks = down * gp_divide_up(m.columns, m.block_columns);
+    int64_t most = gp_smaller(GP_BLOCK_COLUMNS, gp_divide_up(m.columns, gp_divide_up(tasks, down)));
+    m.block_columns = gp_part_size(m.columns, most, GP_WIDEST(m.rows) * GP_PANEL);
+    m.blocks = down * gp_divide_up(m.columns, m.block_columns);
   }
-  return gp_run_product(call, &m.epilogue, &m.shape, gp_matmul_task, tasks, &m);
+  return gp_run_product(call, &m.epilogue, &m.shape, (gp_job){gp_matmul_blocks, &m, m.blocks, tasks});
 }

@@ -116,5 +116,5 @@ GP_INLINE gp_f32 gp_step_max(gp_f32 max, gp_f32 x, gp_bool lanes) {
   return gp_select_f32(lanes & (x > max), x, max);
 }
 
-GP_INLINE gp_f32 gp_finish_sum(gp_f32 sums) { return gp_splat(gp_sum_of_lanes(sums)); }
-GP_INLINE gp_f32 gp_finish_max(gp_f32 maxima) { return gp_splat(gp_max_of_lanes(maxima)); }
+GP_INLINE gp_f32 gp_finish_sum(gp_f32 sums) { return gp_sum_of_lanes(sums); }
+GP_INLINE gp_f32 gp_finish_max(gp_f32 maxima) { return gp_max_of_lanes(maxima); }

@@ -23,7 +23,7 @@ typedef struct {
   gp_shape shape;
   gp_operand *operands; /* the loads, then the stores */
   int count;
-  int64_t size, task_size;
+  int64_t size, unit;
 } gp_sweep;
 
 static bool gp_walk_as_one(const gp_sweep *sweep, int inner, int outer) {
@@ -180,10 +180,9 @@ static void gp_sweep_range(const gp_sweep *sweep, int64_t position, int64_t end)
   (has_rows || sweep->kernel->row_axes ? gp_sweep_rows : gp_sweep_staged)(sweep, position, end);
 }
 
-static void gp_sweep_task(void *argument, size_t task) {
+static void gp_sweep_units(void *argument, int64_t first, int64_t end) {
   const gp_sweep *sweep = argument;
-  int64_t position = task * sweep->task_size;
-  gp_sweep_range(sweep, position, gp_smaller(position + sweep->task_size, sweep->size));
+  gp_sweep_range(sweep, first * sweep->unit, gp_smaller(end * sweep->unit, sweep->size));
 }
 
 static OrtStatus *gp_run_sweep(const gp_call *call, gp_sweep *sweep) {
@@ -191,8 +190,7 @@ static OrtStatus *gp_run_sweep(const gp_call *call, gp_sweep *sweep) {
   if (sweep->size == 0) return NULL;
   if (!gp_collapse(sweep)) return gp_refuse(call, "an operand is broadcast within a reduced row");
   /* Whole cache lines, so that no two threads write to one. */
-  int64_t unit = sweep->kernel->row_axes ? sweep->shape.dims[0] : 64;
+  sweep->unit = sweep->kernel->row_axes ? sweep->shape.dims[0] : 64;
   int64_t tasks = gp_task_count(call, (double)sweep->size * sweep->kernel->cost / GP_TASK_COST);
-  sweep->task_size = gp_round_up(gp_divide_up(sweep->size, tasks), unit);
-  return gp_in_parallel(call, gp_sweep_task, gp_divide_up(sweep->size, sweep->task_size), sweep);
+  return gp_in_parallel(call, (gp_job){gp_sweep_units, sweep, gp_divide_up(sweep->size, sweep->unit), tasks});
 }

@@ -42,9 +42,17 @@ GP_INLINE gp_f32 gp_exp_in_range(gp_f32 x) {
   return (parts.fraction + 1.0f) * gp_power_of_two(parts.n);
 }
 
-/* For a softmax, where a weight below the smallest normal number may as well be 0. */
+/* Adding it leaves the nearest integer n in the lowest bits, where a shift makes 2^n of it. That is
+ * 0 for an n of -127. */
+#define GP_POWER_ROUNDER (GP_ROUNDER + 127)
+
+/* For a softmax, where the error of a weight counts only against the largest, which is 1. */
 GP_INLINE gp_f32 gp_exp_of_nonpositive(gp_f32 x) {
-  return gp_select_f32(x < -87.0f, gp_splat(0), gp_exp_in_range(gp_at_least(x, -87.0f)));
+  x = gp_at_least(x, -88.0f);
+  gp_f32 shifted = gp_fma(x, gp_splat(0x1.715476p0f), gp_splat(GP_POWER_ROUNDER));
+  gp_f32 r = gp_fma(shifted - GP_POWER_ROUNDER, gp_splat(-0x1.62e43p-1f), x);
+  gp_f32 p = GP_POLYNOMIAL(r, 0.008290742f, 0.0419023f, 0.16667649f, 0.49999118f, 0.9999997f, 1.0f);
+  return p * (gp_f32)((gp_i32)shifted << 23);
 }
 
 GP_INLINE gp_f32 gp_exp_f32(gp_f32 x) {
@@ -105,6 +113,17 @@ GP_INLINE gp_f32 gp_erf_f32(gp_f32 x) {
                            -0.04106944f, -0.84319556f, -2.638962f, -1.8496056f);
   gp_f32 y = gp_select_f32(size > 1.0f, 1.0f - gp_exp_in_range(q), gp_fma(size, p, size));
   return gp_flip_sign(y, (gp_i32)x);
+}
+
+/* 1 + erf(x), as in a Gelu. The sum is only as exact as a number near 1, which halves the work. */
+GP_INLINE gp_f32 gp_erf_plus_one_f32(gp_f32 x) {
+  gp_f32 size = gp_at_most(gp_abs_f32(x), 4.5f);
+  gp_f32 slope = GP_POLYNOMIAL(size, -3.8805993e-05f, 0.0003927814f, -0.0013226098f, -0.0010399284f,
+                                     0.028478285f, -0.14858006f, -0.9183966f, -1.6279099f);
+  gp_f32 shifted = gp_fma(size, slope, gp_splat(GP_POWER_ROUNDER));
+  gp_f32 r = gp_fma(size, slope, GP_POWER_ROUNDER - shifted);
+  gp_f32 p = GP_POLYNOMIAL(r, 0.0013269406f, 0.009671294f, 0.055507112f, 0.24022247f, 0.693147f, 1.0f);
+  return gp_flip_sign(gp_fma(-p, (gp_f32)((gp_i32)shifted << 23), gp_splat(1)), (gp_i32)x) + 1.0f;
 }
 
 /* sin(x - turns * pi), where that argument is within about pi / 2. */

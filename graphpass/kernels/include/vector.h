@@ -25,6 +25,15 @@
 #define GP_INLINE static inline __attribute__((always_inline))
 #define GP_VECTOR(item) item __attribute__((vector_size(GP_LANES * sizeof(item))))
 #define GP_EACH_LANE(lane) for (int lane = 0; lane < GP_LANES; lane++)
+#define GP_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+#if GP_LANES == 16
+#define GP_LANE_NUMBERS ((gp_i32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#elif GP_LANES == 8
+#define GP_LANE_NUMBERS ((gp_i32){0, 1, 2, 3, 4, 5, 6, 7})
+#else
+#define GP_LANE_NUMBERS ((gp_i32){0, 1, 2, 3})
+#endif
 
 typedef GP_VECTOR(float) gp_f32;
 typedef GP_VECTOR(int32_t) gp_i32;
@@ -105,25 +114,46 @@ GP_INLINE gp_f32 gp_read(const float *address) {
 
 GP_INLINE void gp_write(float *address, gp_f32 x) { memcpy(address, &x, sizeof x); }
 
+/* Hides where a pointer comes from. gcc would otherwise derive many from it ahead of a hot loop, and
+ * run out of registers. */
+#define GP_OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
+/* sum += a * b. Left to itself, gcc moves a tile's sums between registers and to the stack. */
+GP_INLINE gp_f32 gp_accumulate(gp_f32 sum, gp_f32 a, gp_f32 b) {
+#if defined(GP_X86)
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return gp_fma(a, b, sum);
+#endif
+}
+
+/* Into the level 2 cache. Any address is harmless. */
+GP_INLINE void gp_prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
 GP_INLINE gp_bool gp_lanes_between(int64_t first, int64_t end) {
-  gp_i32 lanes;
-  GP_EACH_LANE(i) lanes[i] = i;
+  const gp_i32 lanes = GP_LANE_NUMBERS;
   return (lanes >= (int32_t)first) & (lanes < (int32_t)(end < GP_LANES ? end : GP_LANES));
 }
 
-#if defined(__AVX512F__)
-GP_INLINE float gp_sum_of_lanes(gp_f32 x) { return _mm512_reduce_add_ps(x); }
-GP_INLINE float gp_max_of_lanes(gp_f32 x) { return _mm512_reduce_max_ps(x); }
+/* Lane i is lane `picks[i]` of a and b in a row. The picks are constants wherever this is inlined. */
+GP_INLINE gp_f32 gp_pick(gp_f32 a, gp_f32 b, gp_i32 picks) {
+#if defined(__clang__)
+  gp_f32 result;
+  GP_UNROLLED(i, GP_LANES) result[i] = picks[i] < GP_LANES ? a[picks[i]] : b[picks[i] - GP_LANES];
+  return result;
 #else
-GP_INLINE float gp_sum_of_lanes(gp_f32 x) {
-  for (int half = GP_LANES / 2; half; half /= 2)
-    for (int i = 0; i < half; i++) x[i] += x[i + half];
-  return x[0];
+  return __builtin_shuffle(a, b, picks);
+#endif
 }
 
-GP_INLINE float gp_max_of_lanes(gp_f32 x) {
-  float max = x[0];
-  GP_EACH_LANE(i) max = x[i] > max ? x[i] : max;
-  return max;
+/* Both leave their result in every lane. */
+GP_INLINE gp_f32 gp_sum_of_lanes(gp_f32 x) {
+  GP_UNROLLED(bit, __builtin_ctz(GP_LANES)) x += gp_pick(x, x, GP_LANE_NUMBERS ^ (1 << bit));
+  return x;
 }
-#endif
+
+GP_INLINE gp_f32 gp_max_of_lanes(gp_f32 x) {
+  GP_UNROLLED(bit, __builtin_ctz(GP_LANES)) x = gp_larger_of(gp_pick(x, x, GP_LANE_NUMBERS ^ (1 << bit)), x);
+  return x;
+}
