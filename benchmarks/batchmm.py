@@ -7,8 +7,8 @@ library and without it.
 from __future__ import annotations
 
 import itertools
+import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,51 +19,45 @@ import graphpass
 COUNTS, ROWS, WIDTHS = (2, 4, 16), (1, 16, 128), (64, 512)
 FORCED = {"batchmm": {"min_side": 2, "min_tree": 2}}
 
-# For member n: its inputs, its nodes, and its weight.
-FORMS: dict[str, Callable[[int], tuple[str, str, str]]] = {
-    "shared left": lambda n: ("x", f"y{n} = MatMul (x, w{n})", f"w{n}"),
-    "shared right": lambda n: (f"x{n}", f"y{n} = MatMul (x{n}, w)", "w"),
-    "selected rows": lambda n: (
-        "steps",
-        f"t{n} = Constant <value_int = {n}> () x{n} = Gather (steps, t{n}) y{n} = MatMul (x{n}, w)",
-        "w",
-    ),
-    "sum": lambda n: (f"x{n}", f"y{n} = MatMul (x{n}, w{n})", f"w{n}"),
+# The n-th matmul of each form. Names with an x or a g are inputs, and those with a w are weights.
+FORMS = {
+    "shared left": "y# = MatMul (x, w#)",
+    "shared right": "y# = MatMul (x#, w)",
+    "selected rows": "t# = Constant <value_int = #> () r# = Gather (xs, t#) y# = MatMul (r#, w)",
+    "sum": "y# = MatMul (x#, w#)",
+    "sum over rows": "y# = MatMul (g#, x#)",
 }
 
 
-def build(form: str, count: int, width: int) -> onnx.ModelProto:
-    inputs, nodes, weights = zip(*map(FORMS[form], range(count)), strict=True)
-    leading = f"{count}," * (form == "selected rows")
-    declared = ", ".join(f"float[{leading}rows,{width}] {name}" for name in dict.fromkeys(inputs))
-    combine = "Add" if form == "sum" else "Mul"
-    chain = " ".join(
-        f"z{n} = {combine} ({'z' if n > 1 else 'y'}{n - 1}, y{n})" for n in range(1, count)
-    )
+def build(form: str, count: int, width: int, rows: int) -> onnx.ModelProto:
+    combine = "Add" if form.startswith("sum") else "Mul"
+    nodes = [FORMS[form].replace("#", str(n)) for n in range(count)]
+    nodes += [
+        "z0 = Identity (y0)",
+        *(f"z{n} = {combine} (z{n - 1}, y{n})" for n in range(1, count)),
+    ]
+    body = " ".join(nodes)
+    shapes = {"x": [rows, width], "g": [width, rows], "xs": [count, rows, width]}
+    inputs = dict(re.findall(r"\b((xs|x|g)\d*)\b", body))
+    declared = ", ".join(f"float{shapes[kind]} {name}" for name, kind in inputs.items())
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 20]> g ({declared}) => (z{count - 1}) '
-        f"{{ {' '.join(nodes)} {chain} }}"
+        f'<ir_version: 10, opset_import: ["": 20]> main ({declared}) => (z{count - 1}) {{ {body} }}'
     )
     random = np.random.default_rng(0)
-    for name in dict.fromkeys(weights):
+    for name in dict.fromkeys(re.findall(r"\bw\d*\b", body)):
         data = random.standard_normal((width, width), np.float32) / width**0.5
         model.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
     return model
 
 
-def measure(form: str, count: int, width: int, folder: Path) -> list[str]:
-    model = build(form, count, width)
+def measure(model: onnx.ModelProto, folder: Path) -> str:
     apart = graphpass.optimize(model, folder / "apart.onnx", skip="batchmm", check=False)
     batched = graphpass.optimize(model, folder / "batched.onnx", options=FORCED, check=False)
-    cells = []
-    for rows in ROWS:
-        paths = [apart.output, batched.output]
-        shape = (*[count] * (form == "selected rows"), rows, width)
-        feed = {value.name: np.ones(shape, np.float32) for value in model.graph.input}
-        timed = graphpass.bench(paths, inputs=feed, seconds=0.25, by_op=False)
-        before, before_with, after, after_with = (result.speedup for result in timed)
-        cells.append(f"{after_with / before_with:.2f}, {after / before:.2f}")
-    return cells
+    timed = graphpass.bench([apart.output, batched.output], seconds=0.2, by_op=False)
+    before, after = (
+        [t.speedup for t in timed if t.model == str(r.output)] for r in (apart, batched)
+    )
+    return f"{after[-1] / before[-1]:.2f}, {after[0] / before[0]:.2f}"
 
 
 def main() -> None:
@@ -71,7 +65,7 @@ def main() -> None:
     print("| --- " * (3 + len(ROWS)) + "|")
     with tempfile.TemporaryDirectory() as folder:
         for form, width, count in itertools.product(FORMS, WIDTHS, COUNTS):
-            cells = " | ".join(measure(form, count, width, Path(folder)))
+            cells = " | ".join(measure(build(form, count, width, r), Path(folder)) for r in ROWS)
             print(f"| {form} | {width} | {count} | {cells} |", flush=True)
 
 

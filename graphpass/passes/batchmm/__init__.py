@@ -20,7 +20,7 @@ class BatchMM(Pass):
     min_tree: int | None = option(None, "join any sum of this many, pay or not")
 
     def run(self, context: Context) -> None:
-        policy = Policy(context.facts, self.min_side, self.min_tree)
+        policy = Policy(context.facts, self.min_side, self.min_tree, context.remark)
         for scope in context.scopes():
             joiner = Joiner(context.facts)
             context.count("matmuls summed in one", reduce_trees(scope, joiner, policy))

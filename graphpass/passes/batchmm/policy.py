@@ -1,13 +1,24 @@
-"""When batching pays. benchmarks/batchmm.py measures the thresholds."""
+"""When batching pays, with the library and without it. benchmarks/batchmm.py measures that."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.graph.walk import operand, users
+from graphpass.passes.batchmm.operands import COLUMNS, ROWS, shape_of
+from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import Dim, static_size
+
+_LONE_ROWS = 4
+"""Up to here a matmul takes as long as reading its larger operand does."""
+_FEW_ROWS = 16
+"""Up to here a node's overhead outweighs the copy that a Split or a Concat makes."""
+_LARGE_MATRIX = 2**16
+_LONG_SIDE = 128
 
 
 @dataclass(frozen=True)
@@ -15,12 +26,82 @@ class Policy:
     facts: Facts
     min_side: int | None
     min_tree: int | None
+    remark: Callable[[ir.Node, str], None]
 
     def batches_selected(self, matmuls: Sequence[ir.Node]) -> bool:
-        return len(matmuls) >= max(2, self.min_side or 4)
+        return self._decide(matmuls, self.min_side, 2, "")
 
     def batches_side(self, matmuls: Sequence[ir.Node], joined: int, is_free: bool) -> bool:
-        return len(matmuls) >= max(2, self.min_side or 8)
+        return self._decide(matmuls, self.min_side, *self._side(matmuls, joined, is_free))
 
     def reduces_tree(self, matmuls: Sequence[ir.Node], free_sides: tuple[bool, bool]) -> bool:
-        return len(matmuls) >= max(2, self.min_tree or 4)
+        return self._decide(matmuls, self.min_tree, *self._tree(matmuls, free_sides))
+
+    def _decide(
+        self, matmuls: Sequence[ir.Node], forced: int | None, needed: int | None, why: str
+    ) -> bool:
+        """`needed` is the number that pays, or None if no number does."""
+        if len(matmuls) < 2:
+            return False
+        if forced is not None:
+            needed, why = forced, "the pass's options say so"
+        if needed is not None and len(matmuls) >= needed:
+            return True
+        verdict = "stay apart" if needed is None else f"are fewer than {needed}"
+        for node in matmuls:
+            self.remark(node, f"these {len(matmuls)} matmuls {verdict}, as {why}")
+        return False
+
+    def _side(
+        self, matmuls: Sequence[ir.Node], joined: int, is_free: bool
+    ) -> tuple[int | None, str]:
+        parts = [operand(node, joined) for node in matmuls]
+        shared = shape_of(operand(matmuls[0], 1 - joined), self.facts)
+        if all(map(stored_weight, parts)):
+            if _would_be_stored_twice(parts):
+                return None, "other nodes need their weights as they are"
+            rows = static_size((*shared[:-2], shared[ROWS if joined else COLUMNS]))
+            is_few = rows is not None and rows <= _FEW_ROWS
+            return (4 if is_few else None), "splitting their result costs more than it saves"
+        if is_free:
+            return 2, ""
+        extents = [shape_of(part, self.facts)[COLUMNS if joined else ROWS] for part in parts]
+        is_large, is_lone = (
+            (static_size(shared) or 0) >= _LARGE_MATRIX,
+            _at_most(extents, _LONE_ROWS),
+        )
+        may_pay = is_lone or (is_large and _may_be_few(extents))
+        needed = 2 if is_large and is_lone else 8 if may_pay else None
+        return needed, "joining their operands costs more than it saves"
+
+    def _tree(
+        self, matmuls: Sequence[ir.Node], free_sides: tuple[bool, bool]
+    ) -> tuple[int | None, str]:
+        lefts, rights = ([operand(node, side) for node in matmuls] for side in (0, 1))
+        if any(
+            all(map(stored_weight, side)) and _would_be_stored_twice(side)
+            for side in (lefts, rights)
+        ):
+            return None, "other nodes need their weights as they are"
+        outer = shape_of(matmuls[0].outputs[0], self.facts)[ROWS:]
+        inner = [shape_of(left, self.facts)[COLUMNS] for left in lefts]
+        is_wide = all(isinstance(size, int) and size >= _LONG_SIDE for size in outer)
+        if all(free_sides) or (is_wide and _may_be_few(inner)):
+            return 2, ""
+        is_cheap = any(free_sides) or _at_most(inner, _FEW_ROWS)
+        return (4 if is_cheap else None), "joining their operands costs more than it saves"
+
+
+def _at_most(sizes: Sequence[Dim], limit: int) -> bool:
+    return all(isinstance(size, int) and size <= limit for size in sizes)
+
+
+def _may_be_few(sizes: Sequence[Dim]) -> bool:
+    return _at_most([size for size in sizes if isinstance(size, int)], _FEW_ROWS)
+
+
+def _would_be_stored_twice(weights: Sequence[ir.Value]) -> bool:
+    """Weights that only matmuls read, all equally often, are joined the same way each time."""
+    readers = [users(weight) for weight in weights]
+    is_even = len({len(nodes) for nodes in readers}) == 1
+    return not is_even or any(node.op_type != "MatMul" for nodes in readers for node in nodes)
