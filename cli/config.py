@@ -16,6 +16,7 @@ from .options import parse_shape
 
 _VERSION = 1
 _OWN_FILE, _PROJECT_FILE = "graphpass.toml", "pyproject.toml"
+_SWITCHES = "check strict tf32 library external_data freeze_initializers trust_dim_names".split()
 _CODE_KEYS = ("plugins", "custom_ops")
 
 _Reader = Callable[[Any], Any]
@@ -125,11 +126,14 @@ def _readers(folder: Path) -> Mapping[str, _Reader]:
         "dims": _table_of(whole),
         "weights": path,
         "dtypes": _table_of(_text_value),
+        "outputs": _list_of(_text_value),
+        "start_at": _list_of(_text_value),
+        "opset": whole,
         "inputs": _list_of(inputs),
         "seed": whole,
         "provider": _text_value,
         "custom_ops": _list_of(path),
-        **dict.fromkeys(["check", "strict", "tf32", "library"], _typed("true or false", bool)),
+        **dict.fromkeys(_SWITCHES, _typed("true or false", bool)),
         **dict.fromkeys(["rtol", "atol"], lambda v: _table_of(number)(_for_all_outputs(v))),
     }
 

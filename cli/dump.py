@@ -43,6 +43,7 @@ _COLOURS = re.compile(
 @click.option("--svg", type=options.FILE, help="The same as SVG. Needs Graphviz.")
 @options.pipeline
 @options.reading
+@options.editing
 @options.common
 def dump(
     model: str | None,

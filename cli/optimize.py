@@ -31,6 +31,12 @@ from .terminal import STANDARD_STREAM
     "--arch", metavar="LIST", help="Build for avx512, avx2 or baseline. Default: this machine."
 )
 @options.reading
+@options.editing
+@click.option(
+    "--external-data/--no-external-data",
+    default=None,
+    help="Write the weights to OUTPUT.data. Default: as in MODEL, and always above 2 GiB.",
+)
 @click.option("--check/--no-check", default=None, help="Compare with the original (default).")
 @options.running
 @options.judging

@@ -77,6 +77,16 @@ reading = _all(
     _assignments("--dtype", "dtypes", "[NAME=]TYPE", str, "For TorchScript IR: an input's type."),
 )
 
+editing = _all(
+    click.option(
+        "--outputs", metavar="NAME", multiple=True, help="Keep only these outputs or inner values."
+    ),
+    click.option("--start-at", metavar="NAME", multiple=True, help="Make an inner value an input."),
+    _flag("--freeze-initializers", help="Take the inputs that have defaults for constants."),
+    _flag("--trust-dim-names", help="Take the inputs' dims of one name to be equal."),
+    click.option("--opset", type=click.IntRange(7), help="Convert to this opset first."),
+)
+
 running = _all(
     click.option(
         "--inputs",

@@ -1,7 +1,6 @@
 """Holding the facts of shape analysis against real runs."""
 
 import copy
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +14,7 @@ from graphpass.shapes.analysis import Facts
 
 def assert_facts_hold(proto, feeds):
     """Types, ranks, sizes and contents are as claimed, and equal dims have equal sizes."""
-    model = model_from_proto(copy.deepcopy(proto), Path(), "model")
+    model = model_from_proto(copy.deepcopy(proto), None, "model")
     facts = Facts(model)
     values = [v for node in model.graph for v in node.outputs if v.name]
     claims = {v.name: facts[v] for v in values if facts[v].dtype in EXCHANGEABLE_DTYPES}

@@ -15,7 +15,11 @@ from graphpass.api.source import PathLike, Reading
 from graphpass.errors import InputError, suggestion
 from graphpass.kernels.toolchain import ARCHES, Arch, host_arch
 from graphpass.passes.target import CPU, PORTABLE, TARGETS, Target
+from graphpass.pipeline.options import OptionValue
+from graphpass.pipeline.plugins import Plugin
+from graphpass.pipeline.spec import Catalog, Step
 from graphpass.runtime.setup import PROVIDERS
+from graphpass.shapes.edits import Edits
 from graphpass.shapes.pins import Pins
 from graphpass.verify.feeds import InputSource
 from graphpass.verify.tolerance import Tolerance
@@ -39,7 +43,21 @@ def reading_of(
     dtypes: Mapping[str, str] | None,
 ) -> Reading:
     sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
-    return Reading(Pins(shapes or {}, dims or {}), weights, dtypes or {}, sources)
+    return Reading(Edits(Pins(shapes or {}, dims or {})), weights, dtypes or {}, sources)
+
+
+def with_edits(
+    reading: Reading,
+    start_at: str | Iterable[str],
+    outputs: str | Iterable[str],
+    freeze_initializers: bool,
+    trust_dim_names: bool,
+) -> Reading:
+    starts, ends = (
+        [names] if isinstance(names, str) else list(names) for names in (start_at, outputs)
+    )
+    edits = Edits(reading.edits.pins, starts, ends, freeze_initializers, trust_dim_names)
+    return replace(reading, edits=edits)
 
 
 def names_of(names: str | Iterable[str]) -> list[str]:
@@ -68,6 +86,20 @@ def target_for(name: str | None, provider: str = "cpu", arches: Sequence[Arch] =
     if not target.has_kernels:
         return target
     return replace(target, lanes=min(arch.lanes for arch in arches or [host_arch()]))
+
+
+def steps_of(
+    target: Target,
+    passes: str | None,
+    skip: str | Iterable[str],
+    options: Mapping[str, Mapping[str, OptionValue]] | None,
+    plugins: Iterable[Plugin],
+    opset: int | None = None,
+) -> list[Step]:
+    pipeline = target.pipeline if passes is None else passes
+    if opset is not None:
+        pipeline = f"convert-opset{{version={opset}}},{pipeline}"
+    return Catalog(plugins).pipeline(pipeline, names_of(skip), options)
 
 
 def with_bounds(

@@ -17,7 +17,6 @@ from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
-from graphpass.pipeline.spec import Catalog
 from graphpass.reports.dot import to_dot
 from graphpass.shapes.annotate import type_labels
 
@@ -64,13 +63,20 @@ def dump(
     dims: Mapping[str, int] | None = None,
     weights: PathLike | None = None,
     dtypes: Mapping[str, str] | None = None,
+    start_at: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    freeze_initializers: bool = False,
+    trust_dim_names: bool = False,
+    opset: int | None = None,
 ) -> Iterator[Stage]:
     """Yield the model as it is loaded, then after each pass. `passes=""` runs none."""
     goal = arguments.target_for(target)
-    pipeline = goal.pipeline if passes is None else passes
-    steps = Catalog(plugins).pipeline(pipeline, arguments.names_of(skip), options)
+    steps = arguments.steps_of(goal, passes, skip, options, plugins, opset)
     with scratch_folder() as scratch:
         reading = arguments.reading_of((), shapes, dims, weights, dtypes)
+        reading = arguments.with_edits(
+            reading, start_at, outputs, freeze_initializers, trust_dim_names
+        )
         source, loaded = open_source(model, reading, scratch)
     context = Context(loaded, goal)
     yield Stage(context, source, None)

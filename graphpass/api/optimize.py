@@ -26,7 +26,6 @@ from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
-from graphpass.pipeline.spec import Catalog
 from graphpass.runtime.setup import Setup
 from graphpass.verify.feeds import read_cases
 from graphpass.verify.report import CheckReport
@@ -71,6 +70,12 @@ def optimize(
     dims: Mapping[str, int] | None = None,
     weights: PathLike | None = None,
     dtypes: Mapping[str, str] | None = None,
+    start_at: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    freeze_initializers: bool = False,
+    trust_dim_names: bool = False,
+    opset: int | None = None,
+    external_data: bool | None = None,
     check: bool = True,
     strict: bool = False,
     inputs: Inputs = (),
@@ -90,9 +95,9 @@ def optimize(
     """
     arches = arguments.arches_of(arch)
     goal = arguments.target_for(target, provider, arches)
-    pipeline = goal.pipeline if passes is None else passes
-    steps = Catalog(plugins).pipeline(pipeline, arguments.names_of(skip), options)
+    steps = arguments.steps_of(goal, passes, skip, options, plugins, opset)
     reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
+    reading = arguments.with_edits(reading, start_at, outputs, freeze_initializers, trust_dim_names)
     if strict and not check:
         raise InputError("a check cannot be both strict and skipped")
     with scratch_folder() as scratch:
@@ -111,10 +116,10 @@ def optimize(
                 records.append(run_pass(context, step))
             progress("writing")
             runnable = (scratch if destination.is_text else staging) / destination.model.name
-            files = save_model(loaded, runnable)
+            files = save_model(context.model, runnable, external_data)
             if destination.is_text:
-                files = [save_text(loaded, staging / destination.model.name)]
-            ops_after, kernels = _op_counts(loaded), context.kernels
+                files = [save_text(context.model, staging / destination.model.name)]
+            ops_after, kernels = _op_counts(context.model), context.kernels
             del context, loaded  # the check loads copies of its own
 
             built, built_for = None, list[Arch]()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -9,9 +12,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphpass.errors import InputError
-from graphpass.formats import sparse
-from graphpass.formats.validate import validate
-from graphpass.formats.weights import attach_external_data
+from graphpass.formats import sparse, wire
+from graphpass.formats.size import check_size
+from graphpass.formats.validate import check_data, validate
+from graphpass.formats.weights import attach_external_data, attach_inline_data
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.order import CycleError, sort_nodes
 from graphpass.graph.walk import nested_graphs, root_graphs
@@ -19,6 +23,7 @@ from graphpass.graph.walk import nested_graphs, root_graphs
 SPARSE_INITIALIZERS = "graphpass.sparse_initializers"
 
 _OVERRIDABLE_IR_VERSION = 4
+_HEAD_BYTES = 64
 
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer. Fetch the model with `git lfs pull`",
@@ -28,17 +33,32 @@ _LOOKALIKES = {
 }
 
 
-def load_model(path: Path) -> ir.Model:
-    """Load a binary model. External weights stay on disk until something reads them."""
+def load_model(path: Path, label: str | None = None) -> ir.Model:
+    """Load a binary model. Its large weights stay on disk until something reads them."""
+    label = label or str(path)
     try:
-        return model_from_proto(parse_binary(path.read_bytes(), str(path)), path.parent, str(path))
+        with path.open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                raise InputError(f"{label}: the file is empty")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                try:
+                    skeleton, spans = wire.without_weights(data)
+                except (ValueError, DecodeError):
+                    raise _not_a_model(data[:_HEAD_BYTES], label) from None
+        return model_from_proto(parse_binary(skeleton, label), path, label, spans)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
+        raise InputError(f"{label}: {error.strerror or error}") from error
 
 
-def model_from_proto(proto: onnx.ModelProto, folder: Path, label: str) -> ir.Model:
+def model_from_proto(
+    proto: onnx.ModelProto,
+    path: Path | None,
+    label: str,
+    spans: Mapping[str, wire.Span] | None = None,
+) -> ir.Model:
+    """`path` is the file that the model came from, and `spans` the weights that were left in it."""
     try:
-        return _from_proto(proto, folder)
+        return _from_proto(proto, path, spans or {})
     except (InputError, CycleError) as error:
         raise InputError(f"{label}: {error}") from error
 
@@ -50,27 +70,34 @@ def parse_binary(data: bytes, label: str) -> onnx.ModelProto:
     try:
         proto.ParseFromString(data)
     except DecodeError as error:
-        raise InputError(f"{label}: not an ONNX model: {_diagnose(data)}") from error
+        raise _not_a_model(data, label) from error
     if not proto.HasField("graph") or not proto.ir_version or not proto.opset_import:
-        raise InputError(f"{label}: not an ONNX model: {_diagnose(data)}")
+        raise _not_a_model(data, label)
     return proto
+
+
+def _not_a_model(head: bytes, label: str) -> InputError:
+    return InputError(f"{label}: not an ONNX model: {_diagnose(head)}")
 
 
 def _diagnose(data: bytes) -> str:
     if data[4:8] == b"ORTM":
         return "it is in onnxruntime's .ort format. Use the .onnx file that it was made from"
-    start = data[:64].lstrip()
+    start = data[:_HEAD_BYTES].lstrip()
     for magic, explanation in _LOOKALIKES.items():
         if start.startswith(magic):
             return explanation
     if data.startswith(b"\x08"):  # the tag of ir_version, which exporters write first
-        return "it starts like one, but is truncated or damaged. Copy or export it again"
+        return "it is truncated, damaged or too deeply nested. Copy or export it again"
     return "its contents are in another format"
 
 
-def _from_proto(proto: onnx.ModelProto, folder: Path) -> ir.Model:
+def _from_proto(
+    proto: onnx.ModelProto, path: Path | None, spans: Mapping[str, wire.Span]
+) -> ir.Model:
     if proto.training_info:
         raise InputError("it has training_info, which would be lost. Export an inference model")
+    check_size(proto)
     try:
         sparse_initializers = sparse.densify(proto)
         model = ir.serde.deserialize_model(proto)
@@ -82,7 +109,10 @@ def _from_proto(proto: onnx.ModelProto, folder: Path) -> ir.Model:
             root.opset_imports[""] = root.opset_imports.pop("ai.onnx")
 
     validate(model)
-    attach_external_data(model, folder)
+    if path is not None:
+        attach_inline_data(model, path, spans)
+    attach_external_data(model, path)
+    check_data(model)
     for root in root_graphs(model):
         for graph in nested_graphs(root):
             sort_nodes(graph)

@@ -1,8 +1,8 @@
-"""Writing a model, with its large weights inline or in one data file."""
+"""Writing a model, with its large weights inline or in one data file. They pass one at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -10,56 +10,82 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from graphpass.formats import sparse
+from graphpass.errors import InputError
+from graphpass.formats import sparse, wire
 from graphpass.formats.load import SPARSE_INITIALIZERS
 from graphpass.formats.weights import data_files, stored_tensors
-from graphpass.graph.walk import all_nodes, nested_graphs
+from graphpass.graph.tensors import chunks
+from graphpass.graph.walk import nested_graphs
 
 _MAX_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
 _MIN_EXTERNAL_BYTES = 1024  # onnxruntime reads shape operands from the model file only
 _ALIGNMENT = 64
+
+Weights = Mapping[ir.Value, ir.TensorProtocol]
 
 
 def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def save_model(model: ir.Model, path: Path) -> list[Path]:
-    """Write `model` and return the files written. Weights go outside if they came from there."""
-    external = bool(data_files(model)) or weight_bytes(model) > _MAX_INLINE_BYTES
-    _load_external_attributes(model)
-    if not external:
-        path.write_bytes(_serialize(model))
-        return [path]
-    data = data_path(path)
-    with data.open("wb") as file, _weights_in(model, file, data.name):
-        path.write_bytes(_serialize(model))
-    if data.stat().st_size == 0:
-        data.unlink()
-        return [path]
-    return [data, path]
+def save_model(model: ir.Model, path: Path, external: bool | None = None) -> list[Path]:
+    """Return the files written. By default, weights go outside if they came from there, or must."""
+    is_huge = weight_bytes(model) > _MAX_INLINE_BYTES
+    if is_huge and external is False:
+        raise InputError(f"cannot write {path.name} as one file: ONNX allows it at most 2 GiB")
+    if external is None:
+        external = is_huge or bool(data_files(model))
+    if external and (weights := large_weights(model, nested_graphs(model.graph))):
+        with data_path(path).open("wb") as file:
+            offsets = {value: _append(tensor, file) for value, tensor in weights.items()}
+        with stored_elsewhere(offsets, data_path(path).name):
+            path.write_bytes(to_proto(model).SerializeToString())
+        return [data_path(path), path]
+    with path.open("wb") as file:
+        _write_inline(model, file)
+    return [path]
 
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(t.nbytes for t in stored_tensors(model) if t.dtype != ir.DataType.STRING)
 
 
-def _serialize(model: ir.Model) -> bytes:
-    serialized: bytes = _proto(model).SerializeToString()
-    return serialized
+def large_weights(model: ir.Model, graphs: Iterable[ir.Graph]) -> Weights:
+    stay_sparse = model.meta.get(SPARSE_INITIALIZERS, {})
+    return {
+        value: tensor
+        for graph in graphs
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and tensor.nbytes >= _MIN_EXTERNAL_BYTES
+        and value.name not in stay_sparse
+    }
 
 
-def inline_proto(model: ir.Model) -> onnx.ModelProto:
-    """The model with all of its weights in it. They are in memory from then on."""
-    _load_external_attributes(model)
-    for graph in nested_graphs(model.graph):
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                value.const_value = _in_memory(value.const_value)
-    return _proto(model)
+@contextmanager
+def stored_elsewhere(offsets: Mapping[ir.Value, int], location: str) -> Iterator[None]:
+    """Until the block ends, these initializers only say where their data is."""
+    weights = {value: value.const_value for value in offsets if value.const_value is not None}
+    try:
+        for value, tensor in weights.items():
+            value.const_value = ir.ExternalTensor(
+                location,
+                offsets[value],
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=value.name or "",
+                doc_string=tensor.doc_string,
+                metadata_props=dict(tensor.metadata_props),
+            )
+        yield
+    finally:
+        for value, tensor in weights.items():
+            value.const_value = tensor
 
 
-def _proto(model: ir.Model) -> onnx.ModelProto:
+def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     sparse.restore(proto, model.meta.get(SPARSE_INITIALIZERS, {}))
     for tensor in proto.graph.initializer:
@@ -76,58 +102,41 @@ def _proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
+def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    file.writelines(chunks(tensor))
+    return offset
+
+
+def _write_inline(model: ir.Model, file: BinaryIO) -> None:
+    weights = large_weights(model, [model.graph])
+    with stored_elsewhere(dict.fromkeys(weights, 0), ""):
+        proto = to_proto(model)
+    by_name = {value.name: tensor for value, tensor in weights.items()}
+    heads: list[tuple[bytes, ir.TensorProtocol | None]] = []
+    for initializer in proto.graph.initializer:
+        tensor, size, tail = by_name.get(initializer.name), 0, b""
+        if tensor is not None:
+            initializer.ClearField("external_data")
+            initializer.ClearField("data_location")
+            size, tail = tensor.nbytes, wire.header(wire.RAW_DATA, tensor.nbytes)
+        head = initializer.SerializeToString() + tail
+        heads.append((wire.header(wire.INITIALIZER, len(head) + size) + head, tensor))
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+
+    length = len(graph) + sum(len(head) + (t.nbytes if t else 0) for head, t in heads)
+    file.writelines([proto.SerializeToString(), wire.header(wire.GRAPH, length), graph])
+    for head, tensor in heads:
+        file.write(head)
+        file.writelines(() if tensor is None else chunks(tensor))
+
+
 def _drop_repeated_metadata(tensor: onnx.TensorProto) -> None:
     entries = {entry.key: entry.value for entry in tensor.metadata_props}
     if len(entries) < len(tensor.metadata_props):
         del tensor.metadata_props[:]
         for key, value in entries.items():
             tensor.metadata_props.add(key=key, value=value)
-
-
-def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    if isinstance(tensor, ir.ExternalTensor):
-        return ir.external_data.convert_tensors_from_external([tensor])[0]
-    return tensor
-
-
-def _load_external_attributes(model: ir.Model) -> None:
-    for node in all_nodes(model):
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.as_tensor()))
-            elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
-                tensors = [_in_memory(tensor) for tensor in attribute.as_tensors()]
-                node.attributes[name] = ir.AttrTensors(name, tensors)
-
-
-@contextmanager
-def _weights_in(model: ir.Model, file: BinaryIO, location: str) -> Iterator[None]:
-    """Write the large initializers to `file`, and refer to it until the block ends."""
-    weights = {
-        value: value.const_value
-        for graph in nested_graphs(model.graph)
-        for value in graph.initializers.values()
-        if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING
-    }
-    stay_sparse = model.meta.get(SPARSE_INITIALIZERS, {})
-    try:
-        for value, tensor in weights.items():
-            if tensor.nbytes < _MIN_EXTERNAL_BYTES or value.name in stay_sparse:
-                value.const_value = _in_memory(tensor)
-                continue
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            value.const_value = ir.ExternalTensor(
-                location,
-                file.tell(),
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=value.name or "",
-                doc_string=tensor.doc_string,
-                metadata_props=dict(tensor.metadata_props),
-            )
-            file.write(tensor.tobytes())
-        yield
-    finally:
-        for value, tensor in weights.items():
-            value.const_value = tensor

@@ -10,7 +10,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from graphpass import limits
 from graphpass.errors import InputError
+from graphpass.formats.weights import stored_tensors
 from graphpass.graph.walk import defined_values, nested_graphs, operands, root_graphs
 
 
@@ -25,6 +27,21 @@ def validate(model: ir.Model) -> None:
             for node in graph:
                 if node.domain == "":
                     _check_signature(node, root.opset_imports.get("", 0))
+
+
+def check_data(model: ir.Model) -> None:
+    """Each tensor in the model's file holds as much as it declares."""
+    for tensor in stored_tensors(model):
+        label = f"malformed model: the tensor {tensor.name or ''!r}"
+        if not isinstance(tensor, ir.serde.TensorProtoTensor):
+            continue
+        try:
+            if min(tensor.raw.dims, default=0) < 0 or tensor.nbytes > limits.MAX_TENSOR_BYTES:
+                raise InputError(f"{label} declares the impossible shape {list(tensor.raw.dims)}")
+            if tensor.numpy().shape != tuple(tensor.raw.dims):
+                raise ValueError
+        except (ValueError, TypeError, AssertionError) as error:
+            raise InputError(f"{label} does not hold the type and shape it declares") from error
 
 
 def _check_signature(node: ir.Node, opset: int) -> None:

@@ -60,16 +60,21 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def use_count(value: ir.Value) -> int:
+    # `uses()` copies them all, which is quadratic over the readers of a widely shared value.
+    return len(getattr(value, "_uses", None) or value.uses())
+
+
 def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
+    return value.is_graph_output() or use_count(value) > 0
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if it is read once and only in its own graph."""
-    uses = list(value.uses())
-    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+    if use_count(value) != 1 or value.is_graph_output():
         return None
-    return uses[0].node
+    (user,) = users(value)
+    return user if user.graph is value.graph else None
 
 
 def operands(node: ir.Node) -> list[ir.Value]:

@@ -42,6 +42,10 @@ class Context:
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []
 
+    def start_over(self, model: ir.Model) -> None:
+        """After a change that the other passes would not make, or to go on with another model."""
+        self.model, self.facts, self.names = model, Facts(model), Names(model)
+
     def remark(self, node: ir.Node, reason: str) -> None:
         """Note why the running pass left a node alone."""
         name = node.name or (node.outputs[0].name if node.outputs else None)

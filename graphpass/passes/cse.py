@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes
 from graphpass.graph.scope import Scope
+from graphpass.graph.tensors import chunks, is_derived
 from graphpass.graph.walk import is_used
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS
@@ -37,6 +38,7 @@ def _merge_weights(scope: Scope) -> int:
         if (tensor := constant_tensor(value)) is not None
         and tensor.dtype != ir.DataType.STRING
         and is_used(value)
+        and not is_derived(tensor)
     }
     # Most weights differ in their first few items, and need not be read whole.
     glimpses = {value: _glimpse(tensor) for value, tensor in weights.items()}
@@ -82,10 +84,15 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
 
 
 def _glimpse(tensor: ir.TensorProtocol) -> Hashable:
-    return tensor.dtype, tensor.shape.numpy(), tensor.numpy().flat[:_GLIMPSE_ITEMS].tobytes()
+    is_unpacked_whole = tensor.dtype.bitwidth < 8
+    start = b"" if is_unpacked_whole else tensor.numpy().flat[:_GLIMPSE_ITEMS].tobytes()
+    return tensor.dtype, tensor.shape.numpy(), start
 
 
 def _tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     if tensor.dtype == ir.DataType.STRING:
         return tensor.dtype, tensor.shape.numpy(), tuple(tensor.numpy().flat)
-    return tensor.dtype, tensor.shape.numpy(), hashlib.sha256(tensor.tobytes()).digest()
+    digest = hashlib.sha256()
+    for chunk in chunks(tensor):
+        digest.update(chunk)
+    return tensor.dtype, tensor.shape.numpy(), digest.digest()

@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from graphpass import limits
 from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
-from graphpass.graph.edit import remove_nodes, replace_node
+from graphpass.graph.edit import replace_node
 from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_read_only_by, is_used, operand, operands, users
+from graphpass.graph.tensors import derived_tensor
+from graphpass.graph.walk import (
+    is_read_only_by,
+    is_used,
+    operand,
+    operands,
+    sole_user,
+    use_count,
+)
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.weights import remove_orphans
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES, evaluate
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
 
 DEFAULT_MAX_GROWTH = 512 * 1024
 
-_GROWTH = "graphpass.fold_growth"
+UNFOLDABLE = "graphpass.unfoldable"
+"""The key in `node.meta` of a node that was put in to keep the file small."""
+_SPENT = "graphpass.fold_spent"
+_BATCH_BYTES = 2**25
+_LAYOUT_OPS = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+_PRODUCTS = frozenset(
+    "Attention Conv ConvInteger ConvTranspose Einsum GRU Gemm LSTM MatMul MatMulInteger RNN".split()
+)
 _NODE_SHARE = 8
 """One node may use this fraction of the cap, so that it cannot starve the rest."""
 _FREE_BYTES = 64
@@ -42,19 +61,18 @@ class Fold(Pass):
             _resolve_branches(context, scope)
             _lift_constants(context, scope)
             _fold_tracked(context, scope)
-            nodes = self._plan(context, scope)
-            for node, results in _evaluate(nodes, scope.opset).items():
-                _replace_with_constants(scope, node, results)
-                context.count("nodes folded")
-            for node in reversed(nodes):
-                if node.graph is not None and not any(map(is_used, node.outputs)):
-                    remove_nodes(scope.graph, [node])
+            _fold_layouts(context, scope)
+            for nodes in self._plan(context, scope):
+                for node, results in _evaluate(nodes, scope.opset).items():
+                    _replace_with_constants(scope, node, results)
                     context.count("nodes folded")
 
-    def _plan(self, context: Context, scope: Scope) -> list[ir.Node]:
-        """The nodes to compute. Sizes are settled first, so nothing huge is ever built."""
-        planned: dict[ir.Node, None] = {}
-        grown = context.model.meta.get(_GROWTH, 0)
+    def _plan(self, context: Context, scope: Scope) -> list[list[ir.Node]]:
+        """The nodes to compute, in batches. Sizes are settled first, so nothing huge is built."""
+        batches: list[list[ir.Node]] = [[]]
+        planned: set[ir.Node] = set()
+        grown, computed = context.model.meta.get(_SPENT, (0, 0))
+        batch_bytes = 0
         for node in scope.graph:
             inputs = operands(node)
             if not _is_foldable(node) or not all(
@@ -62,22 +80,50 @@ class Fold(Pass):
                 for value in inputs
             ):
                 continue
-            sizes = {value: _bytes(context.facts, value) for value in (*inputs, *node.outputs)}
-            if None in sizes.values():
+            sizes = {
+                v: n
+                for v in (*inputs, *node.outputs)
+                if (n := _bytes(context.facts, v)) is not None
+            }
+            if not all(value in sizes for value in (*inputs, *node.outputs)):
                 continue
-            freed = {v for v in inputs if not v.is_graph_output() and set(users(v)) == {node}}
-            growth = sum(sizes[v] or 0 for v in node.outputs) - sum(sizes[v] or 0 for v in freed)
-            if growth > _FREE_BYTES:
-                if growth > min(self.max_growth // _NODE_SHARE, self.max_growth - grown):
-                    continue
-                grown += growth
-            planned[node] = None
-        context.model.meta[_GROWTH] = grown
-        return list(planned)
+            freed = {
+                v for v in inputs if not v.is_graph_output() and use_count(v) == inputs.count(v)
+            }
+            written = sum(sizes[value] for value in node.outputs)
+            growth = written - sum(sizes[value] for value in freed)
+            room = min(self.max_growth // _NODE_SHARE, self.max_growth - grown)
+            if growth > max(room, min(_FREE_BYTES, self.max_growth)):
+                context.remark(
+                    node, "folding it would enlarge the model by more than max_growth allows"
+                )
+                continue
+            if computed + written > limits.MAX_FOLDED_BYTES or _takes_too_long(node, sizes):
+                context.remark(node, "folding it would take too much work")
+                continue
+            grown, computed = grown + growth * (growth > _FREE_BYTES), computed + written
+            if batch_bytes > _BATCH_BYTES:
+                batches.append([])
+                batch_bytes = 0
+            batch_bytes += sum(sizes.values())
+            batches[-1].append(node)
+            planned.add(node)
+        context.model.meta[_SPENT] = grown, computed
+        return batches
+
+
+def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
+    if node.op_type not in _PRODUCTS:
+        return False
+    # For matrices of MxK, KxN and MxN floats, this is MKN.
+    floats = (sizes[value] / 4 for value in (*operands(node)[:2], node.outputs[0]))
+    return math.sqrt(math.prod(floats)) > limits.MAX_FOLDED_PRODUCTS
 
 
 def _is_foldable(node: ir.Node) -> bool:
     if not is_pure(node) or node.op_type == "Constant" or node.op_type in QUANTIZATION_MARKERS:
+        return False
+    if UNFOLDABLE in node.meta:
         return False
     # A constant output needs a node to carry its name.
     if node.op_type == "Identity" and node.outputs[0].is_graph_output():
@@ -125,9 +171,38 @@ def _fold_tracked(context: Context, scope: Scope) -> None:
                 context.count("nodes folded")
 
 
+def _fold_layouts(context: Context, scope: Scope) -> None:
+    """Rearrange weights that nothing else reads, and only once their values are asked for."""
+    for node in scope.graph:
+        if node.op_type not in _LAYOUT_OPS or not _is_foldable(node):
+            continue
+        source, tensor = operand(node, 0), constant_tensor(node.inputs[0])
+        shape = context.facts[node.outputs[0]].shape
+        if tensor is None or tensor.dtype not in EXCHANGEABLE_DTYPES or not sole_user(source):
+            continue
+        if static_size(shape) == tensor.size:
+            sizes = [dim for dim in shape or () if isinstance(dim, int)]
+            rearrange = partial(_rearranged, tensor, node.op_type, attribute(node, "perm"), sizes)
+            result = Builder(scope, before=node).constant(
+                derived_tensor(rearrange, tensor.dtype, sizes)
+            )
+            replace_node(scope, node, [result])
+            remove_orphans([source])
+            context.count("nodes folded")
+
+
+def _rearranged(
+    tensor: ir.TensorProtocol, op_type: str, order: Sequence[int] | None, shape: Sequence[int]
+) -> Array:
+    array = tensor.numpy()
+    return array.transpose(order) if op_type == "Transpose" else array.reshape(shape)
+
+
 def _replace_with_constants(scope: Scope, node: ir.Node, results: Sequence[Array]) -> None:
     builder = Builder(scope, before=node)
+    former = operands(node)
     replace_node(scope, node, [builder.constant(array) for array in results])
+    remove_orphans(former)
 
 
 def _evaluate(nodes: Sequence[ir.Node], opset: int) -> dict[ir.Node, list[Array]]:

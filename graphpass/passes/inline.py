@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import graphlib
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.errors import InputError
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import all_nodes, nested_graphs
+from graphpass.graph.walk import all_nodes
 from graphpass.passes.base import Context, Pass
 
 # onnxruntime prefers a kernel of its own to a function of the same name.
@@ -23,7 +21,6 @@ class Inline(Pass):
 
     def run(self, context: Context) -> None:
         model = context.model
-        _refuse_recursion(model)
         inlined: set[ir.Function] = set()
         for scope in context.scopes():
             while calls := [(n, f) for n in scope.graph if (f := _callee(model, scope, n))]:
@@ -44,16 +41,3 @@ def _callee(model: ir.Model, scope: Scope, call: ir.Node) -> ir.Function | None:
     imports = function.opset_imports.items()
     same_opsets = all(scope.opset_imports.get(name, opset) == opset for name, opset in imports)
     return function if same_opsets and len(function) else None
-
-
-def _refuse_recursion(model: ir.Model) -> None:
-    callees = {
-        identifier: {n.op_identifier() for graph in nested_graphs(function.graph) for n in graph}
-        for identifier, function in model.functions.items()
-        if function.domain
-    }
-    try:
-        graphlib.TopologicalSorter(callees).prepare()
-    except graphlib.CycleError as error:
-        _, name, _ = error.args[1][0]
-        raise InputError(f"malformed model: the function {name!r} calls itself") from error

@@ -16,7 +16,8 @@ from graphpass.kernels.products import PANEL, MatMul
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.packing import OPSET_SINCE, Plan, into_panels, pack
-from graphpass.passes.weights import stored_weight, weight_array
+from graphpass.passes.weights import stored_weight
+from graphpass.shapes.dims import static_size
 
 _CACHED_WEIGHTS = 2**16
 
@@ -45,7 +46,9 @@ class PackMatMul(Pass):
             elif fact.dtype != ir.DataType.FLOAT or not 0 < (fact.rank or 0) <= MAX_RANK:
                 context.remark(node, "its left operand is not known to be a float32 tensor")
             elif stored_weight(left) is None:
-                depth, columns = weight_array(right).shape
+                depth, columns = (
+                    static_size((dim,)) or 0 for dim in context.facts[right].shape or ()
+                )
                 if depth * columns < max(self.min_weights, 1) or columns < PANEL:
                     context.remark(node, "it is too small to gain from a kernel")
                 else:

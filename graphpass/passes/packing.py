@@ -7,6 +7,7 @@ Without the library, onnxruntime inlines that function and folds the unpacking a
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from graphpass.graph.constants import Array
 from graphpass.graph.edit import replace_node
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
+from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands
 from graphpass.kernels.products import PANEL, PRODUCT, Product
-from graphpass.passes.weights import is_weight_of, remove_orphans, weight_array
+from graphpass.passes.weights import is_weight_of, remove_orphans, weight_reader
 
 OPSET_SINCE = 8
 
@@ -112,10 +114,12 @@ def _packed(
     builder: Builder, weight: ir.Value, steps: tuple[Step, ...], readers: list[ir.Node]
 ) -> ir.Value:
     if steps and is_weight_of(weight, readers):
-        array = weight_array(weight)
-        for step in steps:
-            array = step.on_array(array)
-        return builder.constant(np.ascontiguousarray(array))
+        read = weight_reader(weight)
+
+        def packed() -> Array:
+            return functools.reduce(lambda array, step: step.on_array(array), steps, read())
+
+        return builder.constant(derived_tensor(packed, ir.DataType.FLOAT, steps[-1].result))
     # Others need the weight as it is. onnxruntime folds these nodes, and the file does not grow.
     for step in steps:
         weight = step.on_value(builder, weight)

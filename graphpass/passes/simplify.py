@@ -5,27 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from graphpass.passes.affine import Affine
 from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.chains import Chains
+from graphpass.passes.compose import Compose
 from graphpass.passes.cse import CommonSubexpressions
 from graphpass.passes.dce import DeadCode
 from graphpass.passes.fold import DEFAULT_MAX_GROWTH, Fold
 from graphpass.passes.identities import Identities
+from graphpass.passes.shape_fold import ShapeFold
+from graphpass.passes.tie import Tie
 
 _MAX_ROUNDS = 16
 
 
 @dataclass(frozen=True)
 class Simplify(Pass):
-    """Run identities, cse, fold and dce until none of them finds more."""
+    """Run identities, cse, fold, shape-fold, chains, compose, affine, tie and dce until done."""
 
     max_growth: int = option(DEFAULT_MAX_GROWTH, "bytes by which folding may enlarge the model")
+    compose: bool = option(True, "whether to run compose")
     _skipped: frozenset[type] = frozenset()
 
     def without(self, skipped: Iterable[type]) -> Simplify:
         return replace(self, _skipped=frozenset(skipped))
 
     def run(self, context: Context) -> None:
-        steps = (Identities(), CommonSubexpressions(), Fold(self.max_growth), DeadCode())
+        rewrites = (ShapeFold(), Chains(), *[Compose()] * self.compose, Affine(), Tie())
+        steps = (Identities(), CommonSubexpressions(), Fold(self.max_growth), *rewrites, DeadCode())
         for _ in range(_MAX_ROUNDS):
             before = context.counts.total()
             for step in steps:

@@ -17,8 +17,8 @@ class Target:
 
 CPU = Target(
     "cpu",
-    "inline,simplify,shape-prop,custom,decompose,batchmm,attention,pack-matmul,pack-conv,"
-    "recompose,simplify,steer,fuse,insert-expands,lower",
+    "inline,simplify,shape-prop,custom,decompose,hoist,batchmm,attention,pack-matmul,pack-conv,"
+    "recompose,simplify{compose=false},steer,fuse,insert-expands,lower",
     has_kernels=True,
 )
 PORTABLE = Target("portable", "inline,simplify,shape-prop,custom", has_kernels=False)

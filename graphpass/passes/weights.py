@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from graphpass.graph.constants import Array, constant_array, constant_tensor
+from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_nodes
-from graphpass.graph.walk import is_used, operand, operands, users
+from graphpass.graph.walk import is_used, operand, operands, use_count, users
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, produced_by
 
@@ -20,11 +20,14 @@ def stored_weight(value: ir.Value) -> ir.Value | None:
     return source if constant_tensor(source) is not None else None
 
 
-def weight_array(value: ir.Value) -> Array:
-    array = constant_array(stored_weight(value))
-    assert array is not None
-    transpose = produced_by(value, "Transpose")
-    return array if transpose is None else array.transpose(attribute(transpose, "perm"))
+def weight_reader(value: ir.Value) -> Callable[[], Array]:
+    """Gives the weight's array, whatever has become of the graph by then."""
+    tensor, transpose = constant_tensor(stored_weight(value)), produced_by(value, "Transpose")
+    assert tensor is not None
+    if transpose is None:
+        return tensor.numpy
+    order = attribute(transpose, "perm")
+    return lambda: tensor.numpy().transpose(order)
 
 
 def is_weight_of(value: ir.Value, readers: Iterable[ir.Node]) -> bool:
@@ -32,7 +35,7 @@ def is_weight_of(value: ir.Value, readers: Iterable[ir.Node]) -> bool:
     stored = stored_weight(value)
     if stored is None or stored.is_graph_output() or value.is_graph_output():
         return False
-    return (stored is value or len(stored.uses()) == 1) and set(users(value)) <= set(readers)
+    return (stored is value or use_count(stored) == 1) and set(users(value)) <= set(readers)
 
 
 def remove_orphans(values: Iterable[ir.Value]) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphpass.errors import GraphpassError, InternalError
@@ -25,7 +28,8 @@ def run_pass(context: Context, step: Step) -> PassRecord:
     context.counts, context.remarks = Counter(), []
     start = time.perf_counter()
     try:
-        step.action.run(context)
+        with _garbage_left_lying():
+            step.action.run(context)
     except (GraphpassError, MemoryError):
         raise
     except Exception as error:
@@ -34,3 +38,15 @@ def run_pass(context: Context, step: Step) -> PassRecord:
         ) from error
     seconds = time.perf_counter() - start
     return PassRecord(step.name, seconds, dict(context.counts), tuple(context.remarks))
+
+
+@contextlib.contextmanager
+def _garbage_left_lying() -> Iterator[None]:
+    """The cycle collector would walk the whole graph again and again, and find next to nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from graphpass.errors import GraphpassError, InputError
 from graphpass.formats.validate import validate
-from graphpass.graph.names import Names, name_everything
+from graphpass.graph.names import name_everything
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.walk import nested_graphs, root_graphs
 from graphpass.passes import base
@@ -89,8 +89,7 @@ class CustomPass(base.Pass):
                 sort_nodes(graph)
         except (GraphpassError, ValueError) as error:
             raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error
-        context.names = Names(model)
-        context.facts.refresh()
+        context.start_over(model)
 
 
 def custom_passes(plugins: Iterable[Plugin], reserved: Iterable[str]) -> dict[str, type[Pass]]:

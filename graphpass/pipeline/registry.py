@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from graphpass.passes.affine import Affine
 from graphpass.passes.attention import FuseAttention
 from graphpass.passes.base import Pass
 from graphpass.passes.batchmm import BatchMM
+from graphpass.passes.chains import Chains
+from graphpass.passes.compose import Compose
+from graphpass.passes.convert_opset import ConvertOpset
 from graphpass.passes.cse import CommonSubexpressions
 from graphpass.passes.dce import DeadCode
 from graphpass.passes.decompose import Decompose
 from graphpass.passes.fold import Fold
 from graphpass.passes.fuse import Fuse
+from graphpass.passes.hoist import Hoist
 from graphpass.passes.identities import Identities
 from graphpass.passes.inline import Inline
 from graphpass.passes.insert_expands import InsertExpands
@@ -17,19 +22,28 @@ from graphpass.passes.lower import Lower
 from graphpass.passes.pack_conv import PackConv
 from graphpass.passes.pack_matmul import PackMatMul
 from graphpass.passes.recompose import Recompose
+from graphpass.passes.shape_fold import ShapeFold
 from graphpass.passes.shape_prop import ShapeProp
 from graphpass.passes.simplify import Simplify
 from graphpass.passes.steer import Steer
+from graphpass.passes.tie import Tie
 
 PASSES: dict[str, type[Pass]] = {
+    "convert-opset": ConvertOpset,
     "inline": Inline,
     "simplify": Simplify,
     "dce": DeadCode,
     "identities": Identities,
     "cse": CommonSubexpressions,
     "fold": Fold,
+    "shape-fold": ShapeFold,
+    "chains": Chains,
+    "compose": Compose,
+    "affine": Affine,
+    "tie": Tie,
     "shape-prop": ShapeProp,
     "decompose": Decompose,
+    "hoist": Hoist,
     "batchmm": BatchMM,
     "attention": FuseAttention,
     "pack-matmul": PackMatMul,

@@ -10,6 +10,7 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import compute_rules, control_rules, dims, layout_rules, pointwise_rules
+from graphpass.shapes.dims import Dim
 from graphpass.shapes.fact import (
     MAX_CONTENTS,
     TRACKED_DTYPES,
@@ -22,6 +23,9 @@ from graphpass.shapes.fact import (
 from graphpass.shapes.fallback import infer_with_onnx
 
 _RULES = {**pointwise_rules.RULES, **layout_rules.RULES, **compute_rules.RULES}
+
+TRUSTS_DIM_NAMES = "graphpass.trusts_dim_names"
+"""The key in `model.meta` under which the user vouches that inputs' dims of one name are equal."""
 
 
 class Facts:
@@ -38,7 +42,8 @@ class Facts:
 
     def refresh(self) -> None:
         """Derive everything again, which may give more after the graph was simplified."""
-        self._known = {value: _declared(value) for value in self._model.graph.inputs}
+        named: dict[str, Dim] | None = {} if self._model.meta.get(TRUSTS_DIM_NAMES) else None
+        self._known = {value: _declared(value, named) for value in self._model.graph.inputs}
         for node in self._model.graph:
             self._derive(node)
 
@@ -134,19 +139,20 @@ class Facts:
                 self._known.pop(value, None)
 
 
-def _declared(value: ir.Value) -> Fact:
+def _declared(value: ir.Value, named: dict[str, Dim] | None) -> Fact:
     """onnxruntime enforces an input's type, rank and numeric dims, but not its dim names."""
     if not isinstance(value.type, ir.TensorType):
         return UNKNOWN
     if value.shape is None:
         return Fact(value.type.dtype)
-    shape = tuple(
-        dim
-        if isinstance(dim, int) and dim >= 0
-        else dims.symbol(None if isinstance(dim, int) else dim.value)
-        for dim in value.shape
-    )
-    return Fact(value.type.dtype, shape)
+
+    def size(dim: int | ir.SymbolicDim) -> Dim:
+        if isinstance(dim, int):
+            return dim if dim >= 0 else dims.symbol()
+        symbol = dims.symbol(dim.value)
+        return named.setdefault(dim.value, symbol) if named is not None and dim.value else symbol
+
+    return Fact(value.type.dtype, tuple(map(size, value.shape)))
 
 
 def _tidy(fact: Fact) -> Fact:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
+from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
 
 
@@ -24,15 +25,19 @@ def _dim_names(model: ir.Model) -> set[str]:
     return {dim.value for dim in dims if isinstance(dim, ir.SymbolicDim) and dim.value}
 
 
-def pin_sizes(model: ir.Model, pins: Pins) -> None:
-    """Write the sizes into the inputs, and into the outputs whose sizes then follow."""
+def pin_sizes(model: ir.Model, pins: Pins) -> bool:
+    """Write the sizes into the inputs, and into the outputs whose sizes then follow.
+
+    Return whether one that was fixed has changed, so that the original would refuse it.
+    """
     if not pins.shapes and not pins.dims:
-        return
+        return False
+    was_resized = False
     inputs = {value.name or "": value for value in model.graph.inputs}
     for name, sizes in pins.shapes.items():
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}. {suggestion(name, inputs)}")
-        _pin_shape(inputs[name], sizes)
+        was_resized |= _pin_shape(inputs[name], sizes)
     known = _dim_names(model)
     for name, size in pins.dims.items():
         if name not in known:
@@ -44,11 +49,23 @@ def pin_sizes(model: ir.Model, pins: Pins) -> None:
             names = ("" if isinstance(dim, int) else dim.value or "" for dim in value.shape)
             _set_known(value, [pins.dims.get(name) for name in names])
     facts = Facts(model)
+    if was_resized:
+        _forget_sizes(model)
     for value in model.graph.outputs:
         _set_known(value, facts[value].shape or ())
+    return was_resized
 
 
-def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> None:
+def _forget_sizes(model: ir.Model) -> None:
+    """What the model declares of its other values may follow from the sizes that it had."""
+    for graph in nested_graphs(model.graph):
+        inner_inputs = () if graph is model.graph else graph.inputs
+        for value in (*inner_inputs, *(value for node in graph for value in node.outputs)):
+            if value.shape is not None:
+                value.shape = ir.Shape(None if isinstance(d, int) else d for d in value.shape)
+
+
+def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> bool:
     if not isinstance(value.type, ir.TensorType):
         raise InputError(f"the input {value.name!r} is not a tensor, so it has no shape to set")
     wanted = "x".join(map(str, sizes))
@@ -57,14 +74,11 @@ def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> None:
         raise InputError(
             f"the input {value.name!r} has {len(declared)} axes, but {wanted} does not"
         )
-    for axis, (old, new) in enumerate(zip(declared, sizes, strict=True)):
-        if isinstance(new, int) and new < 0:
-            raise InputError(f"the input {value.name!r} cannot have the shape {wanted}")
-        if isinstance(old, int) and old >= 0 and old != new:
-            raise InputError(
-                f"axis {axis} of the input {value.name!r} is fixed at {old}, so it cannot be {new}"
-            )
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise InputError(f"the input {value.name!r} cannot have the shape {wanted}")
     value.shape = ir.Shape(sizes)
+    pairs = zip(declared, sizes, strict=True)
+    return any(isinstance(old, int) and old >= 0 and old != new for old, new in pairs)
 
 
 def _set_known(value: ir.Value, sizes: Sequence[object]) -> None:

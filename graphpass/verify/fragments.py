@@ -31,10 +31,7 @@ class Fragment:
             graph.input.append(_declaration(value, known))
         for weight in self.weights:
             assert weight.const_value is not None
-            tensor = weight.const_value
-            if isinstance(tensor, ir.ExternalTensor):
-                tensor = ir.Tensor(tensor.numpy(), tensor.dtype)
-            ir.serde.serialize_tensor_into(graph.initializer.add(), tensor)
+            ir.serde.serialize_tensor_into(graph.initializer.add(), weight.const_value)
             graph.initializer[-1].name = weight.name or ""
         renamed = {*self.results, *(value.name for value in self.reads)}
         for node in self.nodes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from pathlib import Path
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -30,14 +31,27 @@ def decode_text(data: bytes) -> str | None:
     return text.rstrip("\x1a")
 
 
-def _decode(data: bytes) -> str | None:
+def may_be_text(path: Path) -> bool:
+    """Reads only the start of the file, as a binary model may be large."""
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    return _wide_encoding(sample) is not None or not _CONTROL.search(sample)
+
+
+def _wide_encoding(sample: bytes) -> str | None:
     for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    sample = data[:_SAMPLE_BYTES]
+        if sample.startswith(mark):
+            return encoding
     for zeros, encoding in ((sample[1::2], "utf-16-le"), (sample[::2], "utf-16-be")):
         if len(sample) > 8 and zeros.count(0) > 0.9 * len(zeros):
-            return data.decode(encoding)
+            return encoding
+    return None
+
+
+def _decode(data: bytes) -> str | None:
+    sample = data[:_SAMPLE_BYTES]
+    if (encoding := _wide_encoding(sample)) is not None:
+        return data.decode(encoding)
     if _CONTROL.search(sample):
         return None
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphpass.errors import InputError
-from graphpass.formats.save import inline_proto, weight_bytes
+from graphpass.formats.save import to_proto, weight_bytes
 from graphpass.formats.text.parse import parse_syntax
 from graphpass.formats.text.patches import apply_patches, patch_lines
 from graphpass.formats.text.printer import print_model
@@ -18,7 +18,7 @@ _MAX_WEIGHT_BYTES = 2**29  # text takes three times as much, and the parser stop
 def save_text(model: ir.Model, path: Path) -> Path:
     if weight_bytes(model) > _MAX_WEIGHT_BYTES:
         raise InputError(f"cannot write {path.name}: the weights are too large for text. Use .onnx")
-    wanted, text = inline_proto(model), print_model(model)
+    wanted, text = to_proto(model), print_model(model)
     try:
         parsed = parse_syntax(text, path.name)
     except InputError as error:

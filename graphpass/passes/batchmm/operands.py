@@ -17,7 +17,7 @@ from graphpass.ops.standard import (
     has_parameter,
     standard_op,
 )
-from graphpass.passes.weights import stored_weight, weight_array
+from graphpass.passes.weights import stored_weight, weight_reader
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape
 
@@ -99,7 +99,7 @@ class Joiner:
         key = (tuple(values), axis)
         # In a function the result is a node, which an earlier reader could not use.
         if key not in self._weights or builder.scope.in_function:
-            joined = np.concatenate([weight_array(value) for value in values], axis)
+            joined = np.concatenate([weight_reader(value)() for value in values], axis)
             self._weights[key] = builder.constant(np.ascontiguousarray(joined))
         return self._weights[key]
 

@@ -1,0 +1,27 @@
+"""The convert-opset pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphpass.errors import InputError
+from graphpass.formats.opset import convert_opset
+from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.fold import Fold
+from graphpass.passes.inline import Inline
+
+
+@dataclass(frozen=True)
+class ConvertOpset(Pass):
+    """Convert the model to another version of ONNX's operator set."""
+
+    version: int | None = option(None, "the opset to convert to")
+
+    def run(self, context: Context) -> None:
+        if self.version is None:
+            raise InputError("convert-opset needs a version, as in convert-opset{version=17}")
+        if context.model.opset_imports.get("", self.version) != self.version:
+            Inline().run(context)
+            Fold().run(context)  # older opsets take as attributes what newer ones may compute
+            context.start_over(convert_opset(context.model, self.version))
+            context.count("opsets converted")
