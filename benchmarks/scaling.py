@@ -47,7 +47,8 @@ def build(graph: Callable[[int], tuple[str, str]], nodes: int) -> onnx.ModelProt
     body, result = graph(nodes)
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 20]>'
-        f"main (float[b,{WIDTH}] x, float[{nodes // 15},b,{WIDTH}] steps) => ({result}) {{ {body} }}"
+        f"main (float[b,{WIDTH}] x, float[{nodes // 15},b,{WIDTH}] steps) => ({result})"
+        f"{{ {body} }}"
     )
     random = np.random.default_rng(0)
     shapes = {

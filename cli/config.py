@@ -16,7 +16,9 @@ from .options import parse_shape
 
 _VERSION = 1
 _OWN_FILE, _PROJECT_FILE = "graphpass.toml", "pyproject.toml"
-_SWITCHES = "check strict tf32 library external_data freeze_initializers trust_dim_names".split()
+_SWITCHES = (
+    "check strict tf32 library tune external_data freeze_initializers trust_dim_names".split()
+)
 _CODE_KEYS = ("plugins", "custom_ops")
 
 _Reader = Callable[[Any], Any]

@@ -30,6 +30,11 @@ from .terminal import STANDARD_STREAM
 @click.option(
     "--arch", metavar="LIST", help="Build for avx512, avx2 or baseline. Default: this machine."
 )
+@click.option(
+    "--tune/--no-tune",
+    default=None,
+    help="Time the alternatives on the inputs, and keep the fastest.",
+)
 @options.reading
 @options.editing
 @click.option(

@@ -18,6 +18,10 @@ class RunError(GraphpassError):
     """onnxruntime refused a model or its inputs, or crashed on them."""
 
 
+class TooMuchWorkError(RunError):
+    """A run would take more time or memory than is allowed for it."""
+
+
 class InternalError(GraphpassError):
     """A fault of graphpass itself."""
 

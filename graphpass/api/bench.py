@@ -16,6 +16,7 @@ from graphpass.api.source import ModelLike, PathLike, library_for, open_source, 
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
 from graphpass.runtime.setup import Setup
+from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import Case, read_cases
 from graphpass.verify.generate import generate_cases
 
@@ -79,8 +80,9 @@ def bench(
         for given in models:
             source, model = open_source(given, replace(reading, is_optional=bool(cases)), scratch)
             progress(f"loading {source.label}")
+            require_support(model, source.label)
             setup = replace(template, model=source.path)
-            cases = cases or read_cases(reading.inputs, model) or [_generated(model, setup, seed)]
+            cases = cases or read_cases(reading.inputs, model) or [typical_case(model, setup, seed)]
             entries.append((source.label, False, setup))
             notes: list[str] = []
             if provider == "cpu" and (library := library_for(source, model, trust_library, notes)):
@@ -94,12 +96,12 @@ def bench(
         return [r for case in cases for r in _time(entries, case, seconds, by_op, progress)]
 
 
-def _generated(model: ir.Model, setup: Setup, seed: int) -> Case:
+def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
     with Session(setup) as session:
         try:
             return next(generate_cases(model, session.run, seed))[0]
         except RunError as error:
-            problem = f"the first model does not run on any generated input: {error}"
+            problem = f"the model does not run on any generated input: {error}"
             raise InputError(f"{problem}. Give it inputs with --inputs") from error
 
 

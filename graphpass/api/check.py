@@ -19,6 +19,7 @@ from graphpass.api.source import (
 )
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.setup import Setup
+from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker, worst
 from graphpass.verify.feeds import read_cases
@@ -138,6 +139,7 @@ class _Opener:
 
     def open(self, given: ModelLike, reading: Reading, setup: Setup) -> _Opened:
         source, model = open_source(given, reading, self.scratch)
+        require_support(model, source.label)
         subject = Subject(source.label, replace(setup, model=source.path), model, self.scratch)
         self.notes.extend(source.notes)
         library = None

@@ -11,9 +11,11 @@ import onnx_ir as ir
 
 from graphpass.api import arguments
 from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
+from graphpass.api.bench import typical_case
 from graphpass.api.destination import destination_for
 from graphpass.api.gate import Gate, Latency
 from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
+from graphpass.api.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish, staging_folder
@@ -21,12 +23,14 @@ from graphpass.formats.text.save import save_text
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.build import build_library
-from graphpass.kernels.toolchain import Arch, CompilerError
+from graphpass.kernels.loop import Kernel
+from graphpass.kernels.toolchain import Arch, CompilerError, NoCompilerError
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.runtime.setup import Setup
+from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import read_cases
 from graphpass.verify.report import CheckReport
 from graphpass.verify.tolerance import Tolerance
@@ -66,6 +70,7 @@ def optimize(
     format: str | None = None,
     library: bool = True,
     arch: str | Iterable[str] = (),
+    tune: bool = False,
     shapes: Shapes | None = None,
     dims: Mapping[str, int] | None = None,
     weights: PathLike | None = None,
@@ -103,11 +108,20 @@ def optimize(
     with scratch_folder() as scratch:
         progress("loading")
         source, loaded = open_source(model, reading, scratch)
+        if check or (steps and opset is None):
+            require_support(loaded, source.label)
         destination = destination_for(source, output, format)
         cases = read_cases(reading.inputs, loaded)
         bounds = arguments.with_bounds(Tolerance(), rtol, atol, loaded)
         libraries = arguments.existing_files(custom_ops)
         ops_before, notes = _op_counts(loaded), list(source.notes)
+        if tune:
+            if not library or not goal.has_kernels or provider != "cpu":
+                raise InputError("only a model with a kernel library, on the CPU, can be tuned")
+            timed = Setup(source.path, libraries, optimized=True, threads=1)
+            feeds = [case.feed for case in cases or [typical_case(loaded, timed, seed)]]
+            steps, changes = Tuner(source, goal, timed, scratch, progress).fastest(steps, feeds)
+            notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
 
         with staging_folder(destination.model) as staging:
             context, records = Context(loaded, goal), []
@@ -122,14 +136,12 @@ def optimize(
             ops_after, kernels = _op_counts(context.model), context.kernels
             del context, loaded  # the check loads copies of its own
 
-            built, built_for = None, list[Arch]()
-            if kernels and library:
-                progress(f"compiling {len(kernels)} kernels")
-                try:
-                    built_for = build_library(kernels, staging / destination.library.name, arches)
-                    built = staging / destination.library.name
-                except CompilerError as error:
-                    notes.append(f"the model runs without generated kernels, because {error}")
+            built: Path | None = staging / destination.library.name
+            progress(f"compiling {len(kernels)} kernels")
+            built_for = _build(
+                kernels if library else {}, staging / destination.library.name, arches, notes
+            )
+            built = built if built_for else None
 
             report, latency = None, None
             if check:
@@ -140,9 +152,9 @@ def optimize(
 
             bytes_before = sum(f.stat().st_size for f in source.files or [source.path])
             bytes_after = sum(f.stat().st_size for f in files)
-            publish([*filter(None, [built]), *files], destination.model.parent)
-            if built is None:
-                destination.library.unlink(missing_ok=True)  # of an earlier run, and of no use
+            outdated = [] if built else [destination.library]
+            publish([*filter(None, [built]), *files], destination.model.parent, outdated)
+
     return OptimizeResult(
         output=destination.model,
         library=built and destination.library,
@@ -158,6 +170,22 @@ def optimize(
         latency=latency,
         notes=tuple(notes),
     )
+
+
+def _build(
+    kernels: Mapping[str, Kernel], path: Path, arches: list[Arch], notes: list[str]
+) -> list[Arch]:
+    """Return what the library was built for: nothing, if there is none."""
+    try:
+        return build_library(kernels, path, arches) if kernels else []
+    except NoCompilerError as error:
+        notes.append(f"the model runs without generated kernels, because {error}")
+        return []
+    except CompilerError as error:
+        way_out = "Set CC to another compiler, or use --no-library"
+        raise InputError(
+            f"cannot build the kernels: {error}. Nothing was written. {way_out}"
+        ) from error
 
 
 def _op_counts(model: ir.Model) -> dict[str, int]:

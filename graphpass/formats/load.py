@@ -16,6 +16,7 @@ from graphpass.formats import sparse, wire
 from graphpass.formats.size import check_size
 from graphpass.formats.validate import check_data, validate
 from graphpass.formats.weights import attach_external_data, attach_inline_data
+from graphpass.graph.collector import collector_paused
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.order import CycleError, sort_nodes
 from graphpass.graph.walk import nested_graphs, root_graphs
@@ -50,6 +51,7 @@ def load_model(path: Path, label: str | None = None) -> ir.Model:
         raise InputError(f"{label}: {error.strerror or error}") from error
 
 
+@collector_paused()
 def model_from_proto(
     proto: onnx.ModelProto,
     path: Path | None,

@@ -14,6 +14,7 @@ from graphpass.errors import InputError
 from graphpass.formats import sparse, wire
 from graphpass.formats.load import SPARSE_INITIALIZERS
 from graphpass.formats.weights import data_files, stored_tensors
+from graphpass.graph.collector import collector_paused
 from graphpass.graph.tensors import chunks
 from graphpass.graph.walk import nested_graphs
 
@@ -28,6 +29,7 @@ def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
+@collector_paused()
 def save_model(model: ir.Model, path: Path, external: bool | None = None) -> list[Path]:
     """Return the files written. By default, weights go outside if they came from there, or must."""
     is_huge = weight_bytes(model) > _MAX_INLINE_BYTES

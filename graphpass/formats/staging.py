@@ -3,32 +3,54 @@
 from __future__ import annotations
 
 import os
+import shutil
+import signal
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphpass.errors import InputError
+
+_PREFIX = ".graphpass-"
+_EARLIER = "earlier-output"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 @contextmanager
 def staging_folder(output: Path) -> Iterator[Path]:
     """A scratch folder beside `output`, from which a rename is atomic."""
     try:
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".graphpass-") as folder:
+        _remove_abandoned(output.parent)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=_PREFIX) as folder:
             yield Path(folder)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from error
 
 
-def publish(staged: Iterable[Path], folder: Path) -> None:
-    """Move files into `folder` in the order given, once all of them are on disk."""
-    staged = list(staged)
+def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ()) -> None:
+    """Move files into `folder`, and remove the outdated. The last file is the one that is opened.
+
+    It is away while the others change, so that even a kill never pairs it with another run's.
+    """
     for path in staged:
-        with path.open("rb") as file:
+        with path.open("r+b") as file:
             os.fsync(file.fileno())
-    for path in staged:
-        path.replace(folder / path.name)
+    targets = [folder / path.name for path in staged]
+    moves = list(zip(staged, targets, strict=True))
+    if displaced := [path for path in (*targets[:-1], *outdated) if os.path.lexists(path)]:
+        aside = Path(tempfile.mkdtemp(dir=staged[0].parent, prefix=_EARLIER))
+        earlier = [*filter(os.path.lexists, targets[-1:]), *displaced]
+        moves[:0] = [(path, aside / path.name) for path in earlier]
+    with _uninterrupted():
+        for done, (source, target) in enumerate(moves):
+            try:
+                source.replace(target)
+            except OSError:
+                for origin, moved in reversed(moves[:done]):
+                    moved.replace(origin)
+                raise
 
 
 @contextmanager
@@ -37,3 +59,29 @@ def staged_file(path: Path) -> Iterator[Path]:
     with staging_folder(path) as folder:
         yield folder / path.name
         publish([folder / path.name], path.parent)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and a termination wait until the block ends."""
+    received: list[int] = []
+    handlers = {}
+    with suppress(ValueError):  # only the main thread has handlers, and only it is interrupted
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers[number] = signal.signal(number, lambda caught, frame: received.append(caught))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for caught in received:
+            signal.raise_signal(caught)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What a killed run left, unless an earlier output is in it."""
+    for folder in parent.glob(f"{_PREFIX}{'?' * 8}"):
+        with suppress(OSError):
+            is_old = time.time() - folder.lstat().st_mtime > _ABANDONED_AFTER_SECONDS
+            if is_old and not any(folder.glob(f"{_EARLIER}*")):
+                shutil.rmtree(folder)

@@ -5,6 +5,7 @@ ONNX's own checker is stricter than onnxruntime, and rejects published models th
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import onnx
@@ -49,8 +50,10 @@ def _check_signature(node: ir.Node, opset: int) -> None:
         return
     schema = onnx.defs.get_schema(node.op_type, opset)
     label = f"malformed model: the {node.op_type} node {node.name or ''!r}"
-    required = node.inputs[: schema.min_input]
-    if len(required) < schema.min_input or any(value is None for value in required):
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    formals = itertools.chain(schema.inputs, itertools.cycle(schema.inputs[-1:]))
+    omitted = (formal for value, formal in zip(node.inputs, formals, strict=False) if value is None)
+    if len(node.inputs) < schema.min_input or any(formal.option != optional for formal in omitted):
         raise InputError(f"{label} lacks an input")
     if len(node.inputs) > schema.max_input:
         raise InputError(f"{label} has too many inputs")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError
 from graphpass.formats.wire import Span
+from graphpass.graph.constants import tensor_of
 from graphpass.graph.tensors import FileTensor
 from graphpass.graph.walk import nested_graphs, root_graphs
 
@@ -71,7 +72,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
                 yield value.const_value
         for attribute in (a for node in graph for a in node.attributes.values()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                yield attribute.as_tensor()
+                yield tensor_of(attribute)
             elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
                 yield from attribute.as_tensors()
 
@@ -86,7 +87,7 @@ def _replace_tensors(
         for node in graph:
             for name, held in list(node.attributes.items()):
                 if held.type == ir.AttributeType.TENSOR and not held.is_ref():
-                    if (tensor := replacement(held.as_tensor())) is not held.value:
+                    if (tensor := replacement(tensor_of(held))) is not held.value:
                         node.attributes[name] = ir.AttrTensor(name, tensor, held.doc_string)
                 elif held.type == ir.AttributeType.TENSORS and not held.is_ref():
                     tensors = list(map(replacement, held.as_tensors()))

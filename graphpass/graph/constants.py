@@ -20,6 +20,12 @@ _CONSTANT_DTYPES = {
 }
 
 
+def tensor_of(attribute: ir.Attr) -> ir.TensorProtocol:
+    """Like `as_tensor`, whose check against a protocol takes longer than most passes do."""
+    tensor: ir.TensorProtocol = attribute.value
+    return tensor
+
+
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor that `value` always holds. Its data is not read."""
     if value is None:
@@ -34,7 +40,7 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
         if attribute.is_ref():
             return None
         if name == "value":
-            return attribute.as_tensor()
+            return tensor_of(attribute)
         if name in _CONSTANT_DTYPES:
             return ir.Tensor(np.array(attribute.value, _CONSTANT_DTYPES[name]))
     return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -42,15 +43,20 @@ def store(key: str, built: Path) -> None:
     # Without a writable cache, builds are only repeated.
     with contextlib.suppress(OSError, RuntimeError):
         data = built.read_bytes()
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         _write(_folder() / _digest(data), data)
         _write(_folder() / f"{key}.recipe", _digest(data).encode())
 
 
 def _folder() -> Path:
-    if configured := os.environ.get("GRAPHPASS_CACHE_DIR"):
-        return Path(configured) / "kernels-1"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graphpass/kernels-1")
+    """Raises `OSError` unless only this user can write there."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graphpass")
+    folder = Path(os.environ.get("GRAPHPASS_CACHE_DIR") or default, "kernels-1")
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError(f"others can write to {folder}")
+    return folder
 
 
 def _digest(data: bytes) -> str:

@@ -17,7 +17,11 @@ _HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
 
 
 class CompilerError(GraphpassError):
-    """There is no C compiler that can build the library."""
+    """The library cannot be built."""
+
+
+class NoCompilerError(CompilerError):
+    """There is no C compiler to try."""
 
 
 @dataclass(frozen=True)
@@ -94,17 +98,19 @@ def host_arch() -> Arch:
 
 def find_compiler() -> Compiler:
     if sys.platform == "win32":
-        raise CompilerError("kernels cannot be built on Windows")
+        raise NoCompilerError("kernels cannot be built on Windows")
     if configured := shlex.split(os.environ.get("CC", "")):
         if shutil.which(configured[0]) is None:
-            raise CompilerError(f"$CC names {configured[0]!r}, which was not found")
+            raise NoCompilerError(
+                f"$CC names {configured[0]!r}, which was not found. {_HOW_TO_GET_ONE}"
+            )
         return _compiler(configured)
     for name in ("cc", "gcc", "clang"):
         if shutil.which(name):
             return _compiler([name])
     if importlib.util.find_spec("ziglang"):
         return _compiler([sys.executable, "-m", "ziglang", "cc"])
-    raise CompilerError(f"no C compiler was found. {_HOW_TO_GET_ONE}")
+    raise NoCompilerError(f"no C compiler was found. {_HOW_TO_GET_ONE}")
 
 
 def _compiler(command: list[str]) -> Compiler:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.graph.constants import constant_tensor
+from graphpass.graph.constants import constant_tensor, tensor_of
 from graphpass.graph.edit import remove_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import chunks, is_derived
@@ -78,7 +78,7 @@ def _node_key(node: ir.Node) -> Hashable:
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:
     if attribute.type == ir.AttributeType.TENSOR:
-        return _tensor_key(attribute.as_tensor())
+        return _tensor_key(tensor_of(attribute))
     # Bytes, unlike numbers, tell -0.0 from 0.0.
     return ir.serde.serialize_attribute(attribute).SerializeToString()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import escaping_values, outline
 from graphpass.kernels.support import embedded_constant
-from graphpass.passes.base import Context, Pass
+from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.grouping import plan_groups
 
 
@@ -15,9 +15,13 @@ from graphpass.passes.grouping import plan_groups
 class Fuse(Pass):
     """Put connected pointwise ops and row reductions into groups, each a local function."""
 
+    single_ops: bool = option(False, "give an op that stays alone a kernel too, which seldom pays")
+
     def run(self, context: Context) -> None:
         for scope in context.scopes():
-            regions = plan_groups(context.model, scope, context.facts, context.remark)
+            regions = plan_groups(
+                context.model, scope, context.facts, context.remark, self.single_ops
+            )
             regions = [region for region in regions if escaping_values(region)]
             # Asking for facts between two outlinings would derive them again through the calls.
             embedded = {

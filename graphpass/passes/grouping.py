@@ -39,6 +39,7 @@ def plan_groups(
     scope: Scope,
     facts: Facts,
     remark: Callable[[ir.Node, str], None] = lambda node, reason: None,
+    single_ops: bool = False,
 ) -> list[list[ir.Node]]:
     """The groups worth a kernel, each in the graph's order. The graph is not changed."""
     candidates = list(_candidates(scope, facts, remark))
@@ -49,7 +50,10 @@ def plan_groups(
     groups = [region for region in regions if _computes_floats(region, facts)]
     grouped = {node for group in groups for node in group}
     for node in (node for node in (*products, *candidates) if node not in grouped):
-        if node.domain or node.op_type in _NORMS:
+        is_forced = (
+            single_ops and node.op_type not in _PIECEWISE and not node.op_type.startswith("Reduce")
+        )
+        if node.domain or node.op_type in _NORMS or is_forced:
             groups.append([node])
         elif _computes_floats([node], facts):
             remark(node, "no neighbour of its shape can form a group with it")

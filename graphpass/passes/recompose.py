@@ -35,17 +35,19 @@ class Recompose(Pass):
             group_of = {node: group for group in planned for node in group}
             precomputed = constant_derived(scope.graph)
             for decomposition in decompositions:
-                if _is_intact(decomposition) and not _pays(decomposition, group_of, precomputed):
+                if _is_intact(decomposition, scope.graph) and not _pays(
+                    decomposition, group_of, precomputed
+                ):
                     _restore(scope, decomposition)
                     context.count(f"{decomposition.original.op_type} restored")
         if context.counts:
             context.drop_unread_constants()
 
 
-def _is_intact(decomposition: Decomposition) -> bool:
+def _is_intact(decomposition: Decomposition, graph: ir.Graph) -> bool:
     # A Gemm that ignores its bias has lost it, and old opsets require one.
     has_inputs = all(decomposition.inputs)
-    return has_inputs and all(part.graph is not None for part in decomposition.parts)
+    return has_inputs and all(part.graph is graph for part in decomposition.parts)
 
 
 def _pays(

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphpass.errors import GraphpassError, InternalError
+from graphpass.graph.collector import collector_paused
 from graphpass.passes.base import Context, Remark
 from graphpass.pipeline.spec import Step
 
@@ -24,12 +22,12 @@ class PassRecord:
     """Why it left nodes alone."""
 
 
+@collector_paused()
 def run_pass(context: Context, step: Step) -> PassRecord:
     context.counts, context.remarks = Counter(), []
     start = time.perf_counter()
     try:
-        with _garbage_left_lying():
-            step.action.run(context)
+        step.action.run(context)
     except (GraphpassError, MemoryError):
         raise
     except Exception as error:
@@ -38,15 +36,3 @@ def run_pass(context: Context, step: Step) -> PassRecord:
         ) from error
     seconds = time.perf_counter() - start
     return PassRecord(step.name, seconds, dict(context.counts), tuple(context.remarks))
-
-
-@contextlib.contextmanager
-def _garbage_left_lying() -> Iterator[None]:
-    """The cycle collector would walk the whole graph again and again, and find next to nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -6,6 +6,7 @@ import json
 import re
 import statistics
 import tempfile
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 
 import onnxruntime as ort
 
-from graphpass.errors import InputError, RunError
+from graphpass.errors import InputError, RunError, TooMuchWorkError
 from graphpass.runtime.setup import Feed, Setup
 from graphpass.runtime.timing import Timing, time_interleaved
 
@@ -48,10 +49,22 @@ class Engine:
         for number in numbers:
             self._sessions.pop(number, None)
 
-    def run(self, number: int, feed: Feed) -> dict[str, Any]:
+    def run(self, number: int, feed: Feed, seconds: float | None = None) -> dict[str, Any]:
         session = self._sessions[number]
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, _run(session, feed), strict=True))
+        options = ort.RunOptions()
+        timer = threading.Timer(
+            seconds or threading.TIMEOUT_MAX, setattr, (options, "terminate", True)
+        )
+        timer.start()
+        try:
+            return dict(zip(names, _run(session, feed, options), strict=True))
+        except RunError as error:
+            if options.terminate:
+                raise TooMuchWorkError(f"it was still running after {seconds} s") from error
+            raise
+        finally:
+            timer.cancel()
 
     def time(
         self, numbers: Sequence[int], feed: Feed, seconds: float, min_rounds: int
@@ -129,9 +142,9 @@ def _open(
         raise RunError(_brief(error)) from error
 
 
-def _run(session: InferenceSession, feed: Feed) -> list[Any]:
+def _run(session: InferenceSession, feed: Feed, options: Any = None) -> list[Any]:
     try:
-        results: list[Any] = session.run(None, feed)
+        results: list[Any] = session.run(None, feed, options)
     except Exception as error:  # onnxruntime's errors share no narrower base class
         raise RunError(_brief(error)) from error
     return results

@@ -110,9 +110,9 @@ class Session:
         if place is not None and place[0].is_usable:
             place[0].call("close", [place[1]])
 
-    def run(self, feed: Feed) -> Feed:
+    def run(self, feed: Feed, seconds: float | None = None) -> Feed:
         number = self.open()
-        results: Feed = _worker().call("run", number, feed)
+        results: Feed = _worker().call("run", number, feed, seconds)
         return results
 
 

@@ -6,6 +6,7 @@ import itertools
 
 import onnx_ir as ir
 
+from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import all_nodes, defined_values, nested_graphs
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
@@ -18,13 +19,16 @@ def annotate(model: ir.Model, facts: Facts) -> int:
     Inputs and outputs keep what they declare, and so do the results of ops that have no rule.
     """
     labels = _Labels(model, facts)
+    has_groups = GROUP_DOMAIN in model.opset_imports
     changed = 0
     for graph in nested_graphs(model.graph):
         for node in graph:
             for value in node.outputs:
                 fact = facts[value]
                 is_opaque = node.domain != "" and node.op_identifier() not in model.functions
-                if value.is_graph_output() or is_opaque or not value.name:
+                # A Scan needs the shapes of its body's results, which a kernel hides.
+                is_declared = graph is model.graph or value.shape is not None or not has_groups
+                if (value.is_graph_output() and is_declared) or is_opaque or not value.name:
                     continue
                 before = (value.type, value.shape)
                 if fact.dtype is not None:

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.errors import RunError
+from graphpass import limits
+from graphpass.errors import RunError, TooMuchWorkError
 from graphpass.graph.constants import Array
 from graphpass.graph.walk import all_nodes
+from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import static_size
 from graphpass.verify.feeds import Case, required_inputs
 from graphpass.verify.hints import Hints, read_hints
 from graphpass.verify.sizes import LADDERS, Shapes, candidate_shapes
 from graphpass.verify.ties import read_ties
 
-_MAX_ELEMENTS = 2**25
 _KNOB_SIZE = 4
 """A float input this small is likely a speed or a temperature, and has to be near 1."""
 _WORDS = ("one", "Two", "three 3", "")
+
+
+class Runner(Protocol):
+    def __call__(self, feed: Feed, *, seconds: float | None) -> Feed: ...
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,7 @@ class _Style:
     """+1 or -1 gives every float that sign."""
 
 
-def generate_cases(
-    model: ir.Model, run: Callable[[Feed], Feed], seed: int
-) -> Iterator[tuple[Case, Feed]]:
+def generate_cases(model: ir.Model, run: Runner, seed: int) -> Iterator[tuple[Case, Feed]]:
     """Yield cases on which `run` succeeds, with its results. Raises `RunError` if none does."""
     generator = _Generator(model, seed)
     plans = [(ladder, _Style(turn)) for turn, ladder in enumerate(LADDERS)]
@@ -49,6 +53,10 @@ def generate_cases(
         for shapes in candidate_shapes(generator.inputs, generator.ties, ladder):
             try:
                 feed, results = generator.attempt(run, shapes, style)
+            except TooMuchWorkError:
+                if not found:
+                    raise
+                return
             except RunError as error:
                 errors.append(error)
                 continue
@@ -67,16 +75,22 @@ class _Generator:
         self._defaults = [value for value in model.graph.inputs if value.is_initializer()]
         self._random = np.random.default_rng(seed)
         facts = Facts(model)
+        for value in (value for node in model.graph for value in node.outputs):
+            size, dtype = static_size(facts[value].shape), facts[value].dtype
+            if (
+                size
+                and dtype in EXCHANGEABLE_DTYPES
+                and size * dtype.itemsize > limits.MAX_GENERATED_VALUE_BYTES
+            ):
+                raise TooMuchWorkError(f"its value {value.name!r} has {size:,} elements")
         self.ties = read_ties(model, self.inputs, facts)
         self._hints = {value: read_hints(value, facts) for value in self.inputs}
 
-    def attempt(
-        self, run: Callable[[Feed], Feed], shapes: Shapes, style: _Style
-    ) -> tuple[Feed, Feed]:
-        if any(math.prod(shape) > _MAX_ELEMENTS for shape in shapes.values()):
+    def attempt(self, run: Runner, shapes: Shapes, style: _Style) -> tuple[Feed, Feed]:
+        if any(math.prod(shape) > limits.MAX_GENERATED_ELEMENTS for shape in shapes.values()):
             raise RunError("its inputs are too large to generate")
         feed = self._feed(shapes, style)
-        results = run(feed)
+        results = run(feed, seconds=limits.MAX_GENERATED_SECONDS)
         if not style.sign and any(map(_is_all_nan, results.values())):
             # A logarithm or a root, and NaN agrees with anything that is NaN too.
             return self.attempt(run, shapes, _Style(style.turn, sign=1))

@@ -42,9 +42,9 @@ def _wide_encoding(sample: bytes) -> str | None:
     for mark, encoding in _BOMS:
         if sample.startswith(mark):
             return encoding
-    for zeros, encoding in ((sample[1::2], "utf-16-le"), (sample[::2], "utf-16-be")):
-        if len(sample) > 8 and zeros.count(0) > 0.9 * len(zeros):
-            return encoding
+    even, odd = (lane.count(0) / max(len(lane), 1) for lane in (sample[::2], sample[1::2]))
+    if len(sample) > 8 and abs(even - odd) > 0.9:
+        return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
 
