@@ -56,9 +56,7 @@ def run(arguments: list[str]) -> int:
         return 128 + signal.SIGINT
     except (BrokenPipeError, SystemExit) as stop:
         # click turns a closed pipe into an exit status of 1, which here means something else.
-        if not isinstance(stop, BrokenPipeError) and not isinstance(
-            stop.__context__, BrokenPipeError
-        ):
+        if isinstance(stop, SystemExit) and stop.code != 1:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno() if sys.__stdout__ else 1)
         return Exit.CLOSED_PIPE

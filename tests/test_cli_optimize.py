@@ -23,7 +23,7 @@ def test_samples(name):
     for line in ("groups", "size", "with and without the library", "latency", "graphpass.session("):
         assert line in done.out
     report = json.loads(Path("report.json").read_text())
-    assert (report["version"], report["check"]["verdict"]) == (1, "match")
+    assert (report["schema"], report["check"]["verdict"]) == (1, "match")
     assert sorted(os.listdir()) == [".git", "out.onnx", "out.so", "report.json"]
 
 

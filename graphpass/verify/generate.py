@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,11 +19,14 @@ from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
+from graphpass.verify.branches import Branches
 from graphpass.verify.feeds import Case, required_inputs
 from graphpass.verify.hints import Hints, read_hints
-from graphpass.verify.sizes import LADDERS, Shapes, candidate_shapes
+from graphpass.verify.sizes import LADDERS, Shapes, Sizing, candidate_shapes
 from graphpass.verify.ties import read_ties
 
+_SPARE_CASES = 8
+"""Tried while a branch is untaken, and kept only if they take one."""
 _KNOB_SIZE = 4
 """A float input this small is likely a speed or a temperature, and has to be near 1."""
 _WORDS = ("one", "Two", "three 3", "")
@@ -41,29 +44,32 @@ class _Style:
     """+1 or -1 gives every float that sign."""
 
 
-def generate_cases(model: ir.Model, run: Runner, seed: int) -> Iterator[tuple[Case, Feed]]:
+def generate_cases(
+    model: ir.Model, run: Runner, seed: int, branches: Branches | None = None
+) -> Iterator[tuple[Case, Feed]]:
     """Yield cases on which `run` succeeds, with its results. Raises `RunError` if none does."""
     generator = _Generator(model, seed)
     plans = [(ladder, _Style(turn)) for turn, ladder in enumerate(LADDERS)]
     if any(node.op_type == "If" for node in all_nodes(model)):
         plans += [(LADDERS[0], _Style(1, sign=1)), (LADDERS[1], _Style(0, sign=-1))]
+    spare = [(LADDERS[turn % 2], _Style(turn)) for turn in range(2, 2 + _SPARE_CASES)]
     errors: list[RunError] = []
     found = 0
-    for ladder, style in plans:
-        for shapes in candidate_shapes(generator.inputs, generator.ties, ladder):
-            try:
-                feed, results = generator.attempt(run, shapes, style)
-            except TooMuchWorkError:
-                if not found:
-                    raise
-                return
-            except RunError as error:
-                errors.append(error)
-                continue
+    for number, (ladder, style) in enumerate([*plans, *spare]):
+        is_spare = number >= len(plans)
+        if is_spare and (not found or branches is None or branches.are_all_taken):
+            break
+        try:
+            feed, results = generator.first_that_runs(run, ladder, style)
+        except RunError as error:
+            errors.append(error)
+            if isinstance(error, TooMuchWorkError):
+                break
+            continue
+        if (branches is not None and branches.take(feed)) or not is_spare:
             found += 1
             yield Case(f"generated {found}", feed), results
-            break
-        if found and not model.graph.inputs:
+        if not model.graph.inputs:
             return
     if not found:
         raise errors[0]
@@ -86,14 +92,27 @@ class _Generator:
         self.ties = read_ties(model, self.inputs, facts)
         self._hints = {value: read_hints(value, facts) for value in self.inputs}
 
-    def attempt(self, run: Runner, shapes: Shapes, style: _Style) -> tuple[Feed, Feed]:
+    def first_that_runs(
+        self, run: Runner, ladder: Sequence[Sizing], style: _Style
+    ) -> tuple[Feed, Feed]:
+        errors = []
+        for shapes in candidate_shapes(self.inputs, self.ties, ladder):
+            try:
+                return self._attempt(run, shapes, style)
+            except TooMuchWorkError:
+                raise
+            except RunError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _attempt(self, run: Runner, shapes: Shapes, style: _Style) -> tuple[Feed, Feed]:
         if any(math.prod(shape) > limits.MAX_GENERATED_ELEMENTS for shape in shapes.values()):
             raise RunError("its inputs are too large to generate")
         feed = self._feed(shapes, style)
         results = run(feed, seconds=limits.MAX_GENERATED_SECONDS)
         if not style.sign and any(map(_is_all_nan, results.values())):
             # A logarithm or a root, and NaN agrees with anything that is NaN too.
-            return self.attempt(run, shapes, _Style(style.turn, sign=1))
+            return self._attempt(run, shapes, _Style(style.turn, sign=1))
         return feed, results
 
     def _feed(self, shapes: Shapes, style: _Style) -> Feed:

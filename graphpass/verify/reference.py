@@ -9,6 +9,7 @@ from functools import cached_property
 
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.setup import Feed
+from graphpass.verify.branches import Branches
 from graphpass.verify.compare import distance
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case, conform
@@ -70,7 +71,8 @@ class LiveReference(Reference):
     def _run_cases(self) -> Iterator[tuple[Case, Feed]]:
         subject = self.subject
         if not self._cases:
-            yield from generate_cases(subject.model, subject.run, self._seed)
+            branches = Branches(subject.model, subject.setup)
+            yield from generate_cases(subject.model, subject.run, self._seed, branches)
         for case in self._cases:
             try:
                 yield case, subject.run(case.feed)

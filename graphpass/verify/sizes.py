@@ -24,7 +24,7 @@ class _Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class _Sizing:
+class Sizing:
     batch: int
     length: int
     spatial: int
@@ -38,12 +38,12 @@ _STEPS = {_Role.BATCH: 1, _Role.CHANNELS: 0, _Role.LENGTH: 3, _Role.SPATIAL: 32}
 _LARGER = [(64, 256), (512, 224), (256, 512), (576, 640), (288, 384), (16000, 1024)]
 
 # Weights that are inputs have rows for several gates: these are 4 and 3 times the columns.
-_GATED = [_Sizing(16, 4, 32, distinct=False), _Sizing(15, 5, 32, distinct=False)]
+_GATED = [Sizing(16, 4, 32, distinct=False), Sizing(15, 5, 32, distinct=False)]
 
 
-def _ladder(batch: int, length: int, spatial: int) -> list[_Sizing]:
+def _ladder(batch: int, length: int, spatial: int) -> list[Sizing]:
     return [
-        _Sizing(rows, *sizes, distinct)
+        Sizing(rows, *sizes, distinct)
         for sizes in [(length, spatial), *_LARGER]
         for rows, distinct in dict.fromkeys([(batch, batch > 1), (batch, False), (1, False)])
     ]
@@ -52,13 +52,13 @@ def _ladder(batch: int, length: int, spatial: int) -> list[_Sizing]:
 LADDERS = [
     _ladder(1, 32, 192) + _GATED,
     _ladder(2, 13, 64),
-    [_Sizing(1, 1, 1, distinct=False), _Sizing(1, 1, 32, distinct=False)],
+    [Sizing(1, 1, 1, distinct=False), Sizing(1, 1, 32, distinct=False)],
 ]
 """A typical case, an awkward one and the smallest: each a list to try until the model runs."""
 
 
 def candidate_shapes(
-    inputs: Sequence[ir.Value], ties: Sequence[tuple[Axis, Axis | int]], ladder: Sequence[_Sizing]
+    inputs: Sequence[ir.Value], ties: Sequence[tuple[Axis, Axis | int]], ladder: Sequence[Sizing]
 ) -> Iterator[Shapes]:
     declared = {value.name or "": _dims(value) for value in inputs}
     roles: dict[_Symbol, _Role] = {}
@@ -120,7 +120,7 @@ def _role(value: ir.Value, axis: int, symbol: _Symbol) -> _Role:
     return _Role.LENGTH
 
 
-def _assign(roles: dict[_Symbol, _Role], sizing: _Sizing) -> dict[_Symbol, int]:
+def _assign(roles: dict[_Symbol, _Role], sizing: Sizing) -> dict[_Symbol, int]:
     following = {
         _Role.BATCH: sizing.batch,
         _Role.CHANNELS: 3,

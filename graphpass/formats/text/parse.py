@@ -16,10 +16,11 @@ DEFAULT_OPSET = 21
 _DEFAULT_IR_VERSION = 10
 
 _BLANK = r"(?:\s|#[^\n]*+)*+"
-_NAME = r'(?:[A-Za-z_]\w*|"[^"\n]*")'
+_NAME = r'(?:[^\W\d]\w*|"[^"\n]*")'
 _START = re.compile(rf"{_BLANK}(?:<{_BLANK}\w+{_BLANK}:|{_NAME}{_BLANK}\()")
 _POSITION = re.compile(r"line: (\d+) column: (\d+)")
 _ESCAPE = re.compile(r"\\u\{([0-9a-f]{1,5})\}|\\.")
+_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"|#[^\n]*|(\w+)')
 _PATCH = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
 
 
@@ -28,6 +29,8 @@ def is_onnx_text(text: str) -> bool:
 
 
 def parse_text(text: str, label: str) -> onnx.ModelProto:
+    if not text.isascii():  # ONNX's parser takes such names only in quotes
+        text = _WORD.sub(lambda m: f'"{m[1]}"' if m[1] and not m[1].isascii() else m[0], text)
     model = parse_syntax(text, label)
     patches = list(_PATCH.finditer(text)) if "#patch-" in text else []
     for patch in patches:
@@ -113,8 +116,8 @@ class _NameChecker:
             raise self._error(op_type, f"ONNX has no op {op_type!r}. {hint}")
 
     def _error(self, name: str, message: str, then: str = "", last: bool = False) -> InputError:
-        pattern = rf'^[^#\n]*?(?<![\w."])("?{re.escape(name)}"?)(?![\w."])(?={then})'
-        places = [match.start(1) for match in re.finditer(pattern, self._text, re.MULTILINE)]
+        pattern = rf'(?<![\w."])("?{re.escape(name)}"?)(?![\w."])(?={then})|#[^\n]*'
+        places = [match.start(1) for match in re.finditer(pattern, self._text) if match[1]]
         if not places:
             return InputError(f"{self._label}: {message}")
         return error_at(self._text, self._label, places[-1 if last else 0], message)

@@ -1,0 +1,38 @@
+"""Finding out which branches of a model's Ifs some inputs take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from graphpass.errors import RunError
+from graphpass.graph.walk import operand
+from graphpass.ops.standard import standard_op
+from graphpass.runtime.setup import Feed, Setup
+from graphpass.verify.fragments import Cutter
+
+
+class Branches:
+    """Those of the main graph."""
+
+    def __init__(self, model: ir.Model, setup: Setup) -> None:
+        conditions = (operand(node, 0) for node in model.graph if standard_op(node) == "If")
+        names = dict.fromkeys(value.name or "" for value in conditions if value.producer())
+        self._fragment, self._setup = Cutter(model).fragment(names, ()), replace(setup, threads=1)
+        self._untaken = {(name, side) for name in names for side in (False, True)}
+
+    @property
+    def are_all_taken(self) -> bool:
+        return not self._untaken
+
+    def take(self, feed: Feed) -> bool:
+        """Return whether these inputs take a branch that no earlier ones did."""
+        try:
+            conditions = self._fragment.run(self._setup, feed) if self._untaken else {}
+        except RunError:
+            self._untaken.clear()
+            return False
+        new = self._untaken & {(name, bool(data.all())) for name, data in conditions.items()}
+        self._untaken -= new
+        return bool(new)
