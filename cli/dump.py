@@ -44,6 +44,7 @@ _COLOURS = re.compile(
 @options.pipeline
 @options.reading
 @options.editing
+@click.option("--wrt", metavar="NAME", multiple=True, help="Run the pipeline of `grad`, for these.")
 @options.common
 def dump(
     model: str | None,
@@ -162,6 +163,7 @@ def _list_passes(arguments: dict[str, Any], only_pipeline: bool) -> None:
     from graphpass.pipeline.spec import Catalog
 
     catalog, target = Catalog(arguments.get("plugins", ())), target_for(arguments.get("target"))
+    target = target.for_gradients() if arguments.get("wrt") else target
     text, skip = arguments.get("passes", target.pipeline), names_of(arguments.get("skip", ()))
     names = [step.name for step in catalog.pipeline(text, skip, arguments.get("options"))]
     sections = {f"Pipeline for the target {target.name}, in order:": names}

@@ -20,12 +20,13 @@ from .bench import bench
 from .check import check
 from .dump import dump
 from .exits import Exit
+from .grad import grad
 from .optimize import optimize
 from .terminal import complain, warn
 
 
 @click.group(
-    commands=[optimize, check, dump, bench],
+    commands=[optimize, check, dump, bench, grad],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 numerics differ, 2 bad input or usage, 3 a fault of graphpass.",
 )

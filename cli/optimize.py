@@ -24,12 +24,8 @@ from .terminal import STANDARD_STREAM
 @click.option(
     "--format", type=click.Choice(["onnx", "text"]), help="Default: text for .onnxtxt and stdout."
 )
-@click.option("--passes", metavar="LIST", help="The pipeline, as in simplify,batchmm{min_side=8}.")
 @options.pipeline
-@click.option("--library/--no-library", default=None, help="Build the kernel library (default).")
-@click.option(
-    "--arch", metavar="LIST", help="Build for avx512, avx2 or baseline. Default: this machine."
-)
+@options.building
 @click.option(
     "--tune/--no-tune",
     default=None,

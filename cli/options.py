@@ -70,6 +70,18 @@ pipeline = _all(
     click.option("--remarks", is_flag=True, help="Say why ops were not batched or fused."),
 )
 
+building = _all(
+    click.option(
+        "--passes", metavar="LIST", help="The pipeline, as in simplify,batchmm{min_side=8}."
+    ),
+    click.option(
+        "--library/--no-library", default=None, help="Build the kernel library (default)."
+    ),
+    click.option(
+        "--arch", metavar="LIST", help="Build for avx512, avx2 or baseline. Default: this machine."
+    ),
+)
+
 reading = _all(
     _assignments("--shape", "shapes", "NAME=1x3x8", parse_shape, "Fix an input's shape."),
     _assignments("--dim", "dims", "NAME=SIZE", int, "Fix a dynamic dim."),
@@ -102,10 +114,12 @@ running = _all(
     ),
 )
 
+strict = _flag("--strict/--no-strict", help="Exit 2 if the verdict is inconclusive or unchecked.")
+
 judging = _all(
     _assignments("--rtol", "rtol", "[OUTPUT=]X", float, "Replace the measured tolerance."),
     _assignments("--atol", "atol", "[OUTPUT=]X", float, "Replace the measured tolerance."),
-    _flag("--strict/--no-strict", help="Exit 2 if the verdict is inconclusive or unchecked."),
+    strict,
 )
 
 trust_library = click.option(

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from graphpass.api.bench import Benchmark, bench
     from graphpass.api.check import check, save_golden
     from graphpass.api.dump import Stage, dump
+    from graphpass.api.executor import Call, Executor
+    from graphpass.api.grad import GradResult, grad
     from graphpass.api.optimize import OptimizeResult, optimize
     from graphpass.api.session import session
     from graphpass.errors import GraphpassError, InputError, InternalError
@@ -22,7 +24,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Benchmark",
+    "Call",
     "CheckReport",
+    "Executor",
+    "GradResult",
     "GraphpassError",
     "InputError",
     "InternalError",
@@ -35,6 +40,7 @@ __all__ = [
     "bench",
     "check",
     "dump",
+    "grad",
     "optimize",
     "save_golden",
     "session",
@@ -45,6 +51,8 @@ _HOMES = {
     "api.bench": ("Benchmark", "bench"),
     "api.check": ("check", "save_golden"),
     "api.dump": ("Stage", "dump"),
+    "api.executor": ("Call", "Executor"),
+    "api.grad": ("GradResult", "grad"),
     "api.optimize": ("OptimizeResult", "optimize"),
     "api.session": ("session",),
     "errors": ("GraphpassError", "InputError", "InternalError"),

@@ -37,13 +37,18 @@ class RandomGraph:
         computed = self.pool[1:] or [self.op("Neg", self.pool[0])]
         extra = [self.pick(computed) for _ in range(random.randint(0, 2))]
         self.outputs = list(dict.fromkeys([*computed[-2:], *extra]))
-        inputs = ", ".join(f"float[{','.join(map(str, v.shape))}] {v}" for v in self.inputs)
+        inputs = ", ".join(map(self.declared, self.inputs))
         body = "\n".join(self.lines)
         self.text = f"g ({inputs}) => ({', '.join(map(str, self.outputs))}) {{\n{body}\n}}"
         self.model = parse(self.text.replace("float[] ", "float "), self.opset, **self.weights)
 
+    def declared(self, value):
+        """onnxruntime plans its buffers by dim names, so dims that may differ do not share one."""
+        dims = (str(d) if isinstance(d, int) else f"{d}_{value}" for d in value.shape)
+        return f"float[{','.join(dims)}] {value}"
+
     def feeds(self):
-        """Ordinary sizes, then 0 and 1, dims of one name that differ, and NaN and Inf."""
+        """Ordinary sizes, then 0 and 1, inputs that are broadcast, and NaN and Inf."""
         numbers = np.random.default_rng(self.random.randint(0, 99))
         for turn, (a, b) in enumerate([(3, 17), (1, 2), (0, 3), (2, 0), (4, 4), (2, 5), (2, 5)]):
             feed = {}

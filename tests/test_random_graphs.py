@@ -21,7 +21,9 @@ pytestmark = pytest.mark.parametrize("shard", range(SHARDS))
 
 def examples(count, **more):
     quiet = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
-    return settings(max_examples=max(count // SHARDS, 1), derandomize=not LONG, **quiet, **more)
+    return settings(
+        max_examples=max(count // SHARDS, 1), derandomize=not LONG, print_blob=True, **quiet, **more
+    )
 
 
 def any_pipeline(chance):

@@ -52,11 +52,12 @@ def with_edits(
     outputs: str | Iterable[str],
     freeze_initializers: bool,
     trust_dim_names: bool,
+    wrt: str | Iterable[str] = (),
 ) -> Reading:
-    starts, ends = (
-        [names] if isinstance(names, str) else list(names) for names in (start_at, outputs)
+    starts, ends, sources = (
+        [n] if isinstance(n, str) else list(n) for n in (start_at, outputs, wrt)
     )
-    edits = Edits(reading.edits.pins, starts, ends, freeze_initializers, trust_dim_names)
+    edits = Edits(reading.edits.pins, starts, ends, freeze_initializers, trust_dim_names, sources)
     return replace(reading, edits=edits)
 
 

@@ -68,14 +68,15 @@ def dump(
     freeze_initializers: bool = False,
     trust_dim_names: bool = False,
     opset: int | None = None,
+    wrt: str | Iterable[str] = (),
 ) -> Iterator[Stage]:
     """Yield the model as it is loaded, then after each pass. `passes=""` runs none."""
-    goal = arguments.target_for(target)
+    goal = arguments.target_for(target).for_gradients() if wrt else arguments.target_for(target)
     steps = arguments.steps_of(goal, passes, skip, options, plugins, opset)
     with scratch_folder() as scratch:
         reading = arguments.reading_of((), shapes, dims, weights, dtypes)
         reading = arguments.with_edits(
-            reading, start_at, outputs, freeze_initializers, trust_dim_names
+            reading, start_at, outputs, freeze_initializers, trust_dim_names, wrt
         )
         source, loaded = open_source(model, reading, scratch)
     context = Context(loaded, goal)

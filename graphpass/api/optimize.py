@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import onnx_ir as ir
 
 from graphpass.api import arguments
 from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
 from graphpass.api.bench import typical_case
 from graphpass.api.destination import destination_for
 from graphpass.api.gate import Gate, Latency
+from graphpass.api.libraries import GROUP, build_or_note, op_counts
 from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
 from graphpass.api.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish, staging_folder
 from graphpass.formats.text.save import save_text
-from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.graph.walk import nested_graphs
-from graphpass.kernels.build import build_library
-from graphpass.kernels.loop import Kernel
-from graphpass.kernels.toolchain import Arch, CompilerError, NoCompilerError
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
@@ -34,8 +27,6 @@ from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import read_cases
 from graphpass.verify.report import CheckReport
 from graphpass.verify.tolerance import Tolerance
-
-_GROUP = "(fusion group)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +105,7 @@ def optimize(
         cases = read_cases(reading.inputs, loaded)
         bounds = arguments.with_bounds(Tolerance(), rtol, atol, loaded)
         libraries = arguments.existing_files(custom_ops)
-        ops_before, notes = _op_counts(loaded), list(source.notes)
+        ops_before, notes = op_counts(loaded), list(source.notes)
         if tune:
             if not library or not goal.has_kernels or provider != "cpu":
                 raise InputError("only a model with a kernel library, on the CPU, can be tuned")
@@ -133,12 +124,12 @@ def optimize(
             files = save_model(context.model, runnable, external_data)
             if destination.is_text:
                 files = [save_text(context.model, staging / destination.model.name)]
-            ops_after, kernels = _op_counts(context.model), context.kernels
+            ops_after, kernels = op_counts(context.model), context.kernels
             del context, loaded  # the check loads copies of its own
 
             built: Path | None = staging / destination.library.name
             progress(f"compiling {len(kernels)} kernels")
-            built_for = _build(
+            built_for = build_or_note(
                 kernels if library else {}, staging / destination.library.name, arches, notes
             )
             built = built if built_for else None
@@ -161,7 +152,7 @@ def optimize(
         arch=",".join(arch.name for arch in built_for) or None,
         ops_before=ops_before,
         ops_after=ops_after,
-        groups=ops_after.get(_GROUP, 0),
+        groups=ops_after.get(GROUP, 0),
         kernels=len(kernels),
         bytes_before=bytes_before,
         bytes_after=bytes_after,
@@ -170,25 +161,3 @@ def optimize(
         latency=latency,
         notes=tuple(notes),
     )
-
-
-def _build(
-    kernels: Mapping[str, Kernel], path: Path, arches: list[Arch], notes: list[str]
-) -> list[Arch]:
-    """Return what the library was built for: nothing, if there is none."""
-    try:
-        return build_library(kernels, path, arches) if kernels else []
-    except NoCompilerError as error:
-        notes.append(f"the model runs without generated kernels, because {error}")
-        return []
-    except CompilerError as error:
-        way_out = "Set CC to another compiler, or use --no-library"
-        raise InputError(
-            f"cannot build the kernels: {error}. Nothing was written. {way_out}"
-        ) from error
-
-
-def _op_counts(model: ir.Model) -> dict[str, int]:
-    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
-    counts = Counter(_GROUP if node.domain == GROUP_DOMAIN else node.op_type for node in nodes)
-    return dict(counts.most_common())

@@ -23,6 +23,13 @@ class Names:
                 self._taken.update(value.name for value in defined_values(graph))
                 self._taken.update(node.name for node in graph)
 
+    def unique(self, name: str) -> str:
+        """The name itself, if it is free."""
+        if name in self._taken:
+            return self.fresh(name)
+        self._taken.add(name)
+        return name
+
     def fresh(self, stem: str) -> str:
         while True:
             name = f"{stem}_{self._issued[stem]}"

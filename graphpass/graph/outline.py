@@ -14,17 +14,19 @@ from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
 _FUNCTIONS_IR_VERSION = 8
 
 
-def new_function(model: ir.Model, caller: Scope, stem: str) -> ir.Function:
-    """Add an empty function of our own domain to the model."""
-    imports = {"": caller.opset, GROUP_DOMAIN: 1}
+def new_function(
+    model: ir.Model, caller: Scope, stem: str, domain: str = GROUP_DOMAIN
+) -> ir.Function:
+    """Add an empty function of one of our own domains to the model."""
+    imports = {"": caller.opset, domain: 1}
     name = caller.names.fresh(stem)
-    while (GROUP_DOMAIN, name, "") in model.functions:
+    while (domain, name, "") in model.functions:
         name = caller.names.fresh(stem)
     body = ir.Graph([], [], nodes=[], opset_imports=imports)
-    function = ir.Function(GROUP_DOMAIN, name, graph=body, attributes=[])
+    function = ir.Function(domain, name, graph=body, attributes=[])
     model.functions[function.identifier()] = function
     model.ir_version = max(model.ir_version, _FUNCTIONS_IR_VERSION)
-    model.opset_imports[GROUP_DOMAIN] = caller.opset_imports[GROUP_DOMAIN] = 1
+    model.opset_imports[domain] = caller.opset_imports[domain] = 1
     return function
 
 
@@ -32,18 +34,20 @@ def outline(
     model: ir.Model,
     scope: Scope,
     region: Sequence[ir.Node],
-    embedded: Mapping[tuple[ir.Node, int], Array | None],
+    embedded: Mapping[tuple[ir.Node, int], Array | ir.TensorProtocol | None],
     stem: str = "group",
+    domain: str = GROUP_DOMAIN,
 ) -> ir.Node:
     """Replace `region`, given in order, with a call to a new function, and return the call.
 
     `embedded[node, index]` is the constant that replaces an input in the body, if any does.
     The call takes the place of the last node, so the caller must sort the graph afterwards.
     """
-    function = new_function(model, scope, stem)
+    function = new_function(model, scope, stem, domain)
     body, builder = function.graph, Builder(function_scope(function, scope.names))
 
     inner: dict[ir.Value, ir.Value] = {}
+    constants: dict[int, ir.Value] = {}
     arguments: list[ir.Value] = []
 
     def read(node: ir.Node, index: int) -> ir.Value | None:
@@ -51,7 +55,9 @@ def outline(
         if value is None:
             return None
         if (array := embedded.get((node, index))) is not None:
-            return builder.constant(array)
+            if id(array) not in constants:
+                constants[id(array)] = builder.constant(array)
+            return constants[id(array)]
         if value not in inner:
             inner[value] = ir.Value(name=f"in{len(arguments)}")
             body.inputs.append(inner[value])
@@ -60,13 +66,17 @@ def outline(
 
     for node in region:
         copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
+        if (
+            domain != GROUP_DOMAIN
+        ):  # equal groups have equal bodies, but errors name a region's nodes
+            copy.name = node.name or node.outputs[0].name
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name and new.name  # an optional result that is not asked for stays so
         inner.update(zip(node.outputs, copy.outputs, strict=True))
 
     results = escaping_values(region)
     body.outputs.extend(inner[value] for value in results)
-    call = ir.Node(GROUP_DOMAIN, function.name, arguments, num_outputs=len(results))
+    call = ir.Node(domain, function.name, arguments, num_outputs=len(results))
     Builder(scope, before=region[-1]).insert(call)
     for old, new in zip(results, call.outputs, strict=True):
         if not old.is_graph_output():

@@ -37,13 +37,13 @@ class Partition:
     def __getitem__(self, node: ir.Node) -> Cluster:
         return self._cluster[node]
 
-    def regions(self) -> list[list[ir.Node]]:
-        """The clusters of two or more nodes, each in the graph's order."""
+    def regions(self, smallest: int = 2) -> list[list[ir.Node]]:
+        """The clusters of at least this many nodes, each in the graph's order."""
         clusters = dict.fromkeys(self._cluster.values())
         return [
             sorted(cluster.nodes, key=self._position.__getitem__)
             for cluster in clusters
-            if len(cluster.nodes) > 1
+            if len(cluster.nodes) >= smallest
         ]
 
     def seal_inputs(self, cluster: Cluster) -> None:

@@ -12,6 +12,8 @@ from graphpass.graph.walk import nested_graphs
 
 GROUP_DOMAIN = "graphpass"
 """The domain of the functions that hold fusion groups, and of their kernels."""
+REGION_DOMAIN = "graphpass.region"
+"""That of the halves of differentiable subgraphs. Each is called once."""
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ class ConvertOpset(Pass):
     """Convert the model to another version of ONNX's operator set."""
 
     version: int | None = option(None, "the opset to convert to")
+    at_least: bool = option(False, "leave a newer one as it is")
 
     def run(self, context: Context) -> None:
         if self.version is None:
             raise InputError("convert-opset needs a version, as in convert-opset{version=17}")
-        if context.model.opset_imports.get("", self.version) != self.version:
+        current = context.model.opset_imports.setdefault("", self.version)
+        if current < self.version or (current > self.version and not self.at_least):
             Inline().run(context)
             Fold().run(context)  # older opsets take as attributes what newer ones may compute
             context.start_over(convert_opset(context.model, self.version))

@@ -59,7 +59,7 @@ class Fold(Pass):
     def run(self, context: Context) -> None:
         for scope in context.scopes():
             _resolve_branches(context, scope)
-            _lift_constants(context, scope)
+            lift_constants(context, scope)
             _fold_tracked(context, scope)
             _fold_layouts(context, scope)
             for nodes in self._plan(context, scope):
@@ -149,7 +149,7 @@ def _resolve_branches(context: Context, scope: Scope) -> None:
                 context.count("branches taken")
 
 
-def _lift_constants(context: Context, scope: Scope) -> None:
+def lift_constants(context: Context, scope: Scope) -> None:
     if scope.in_function:
         return
     for node in scope.graph:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
-from graphpass.graph.walk import is_used, operand, optional_operand
+from graphpass.graph.walk import is_used, operand, optional_operand, users
 from graphpass.ops.pointwise import BROADCASTING_SINCE
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
@@ -36,7 +36,9 @@ class Identities(Pass):
                 if rule is None or not is_pure(node) or any(map(is_used, node.outputs[1:])):
                     continue
                 same = rule(node, context.facts)
-                if same is not None and can_bypass(node.outputs[0], same):
+                if same is None or _shields_a_cast(node.outputs[0], same):
+                    continue
+                if can_bypass(node.outputs[0], same):
                     replace_value(scope, node.outputs[0], same)
                     remove_nodes(scope.graph, [node])
                     context.count("identities removed")
@@ -59,6 +61,14 @@ def _if_alone(node: ir.Node, facts: Facts) -> ir.Value | None:
 def _cast(node: ir.Node, facts: Facts) -> ir.Value | None:
     dtype = facts[operand(node, 0)].dtype
     return node.inputs[0] if dtype is not None and dtype == facts[node.outputs[0]].dtype else None
+
+
+def _shields_a_cast(old: ir.Value, new: ir.Value) -> bool:
+    """onnxruntime drops a Cast that undoes another even where a branch or a loop body reads it."""
+    cast = produced_by(new, "Cast")
+    if cast is None or produced_by(cast.inputs[0], "Cast") is None:
+        return False
+    return any(user.graph is not cast.graph for user in users(old))
 
 
 def _slice(node: ir.Node, facts: Facts) -> ir.Value | None:

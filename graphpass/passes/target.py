@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -10,17 +10,32 @@ class Target:
     name: str
     pipeline: str
     """The passes that run unless others are asked for."""
+    gradient_pipeline: str
     has_kernels: bool
     lanes: int = 16
     """The floats in a vector, which onnxruntime's blocked image layout follows too."""
 
+    def for_gradients(self) -> Target:
+        return replace(self, pipeline=self.gradient_pipeline)
+
+
+_SIMPLIFY = "inline,simplify,shape-prop,custom"
+# What comes after these has no gradient rules, and works on both halves.
+_DIFFERENTIATE = (
+    f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
+)
+_FUSE = "pack-matmul,pack-conv,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    "inline,simplify,shape-prop,custom,decompose,hoist,batchmm,attention,pack-matmul,pack-conv,"
-    "recompose,simplify{compose=false},steer,fuse,insert-expands,lower",
+    f"{_SIMPLIFY},decompose,hoist,batchmm,attention,{_FUSE},insert-expands,lower",
+    f"{_DIFFERENTIATE},decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     has_kernels=True,
 )
-PORTABLE = Target("portable", "inline,simplify,shape-prop,custom", has_kernels=False)
-
+PORTABLE = Target(
+    "portable",
+    _SIMPLIFY,
+    f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
+    has_kernels=False,
+)
 TARGETS = {target.name: target for target in (CPU, PORTABLE)}

@@ -10,13 +10,16 @@ from graphpass.passes.chains import Chains
 from graphpass.passes.compose import Compose
 from graphpass.passes.convert_opset import ConvertOpset
 from graphpass.passes.cse import CommonSubexpressions
+from graphpass.passes.cut_regions import CutRegions
 from graphpass.passes.dce import DeadCode
 from graphpass.passes.decompose import Decompose
+from graphpass.passes.differentiate import Differentiate
 from graphpass.passes.fold import Fold
 from graphpass.passes.fuse import Fuse
 from graphpass.passes.hoist import Hoist
 from graphpass.passes.identities import Identities
 from graphpass.passes.inline import Inline
+from graphpass.passes.inline_regions import InlineRegions
 from graphpass.passes.insert_expands import InsertExpands
 from graphpass.passes.lower import Lower
 from graphpass.passes.pack_conv import PackConv
@@ -42,6 +45,9 @@ PASSES: dict[str, type[Pass]] = {
     "affine": Affine,
     "tie": Tie,
     "shape-prop": ShapeProp,
+    "cut-regions": CutRegions,
+    "differentiate": Differentiate,
+    "inline-regions": InlineRegions,
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,

@@ -52,10 +52,10 @@ class Engine:
     def run(self, number: int, feed: Feed, seconds: float | None = None) -> dict[str, Any]:
         session = self._sessions[number]
         names = [output.name for output in session.get_outputs()]
+        if seconds is None:
+            return dict(zip(names, _run(session, feed), strict=True))
         options = ort.RunOptions()
-        timer = threading.Timer(
-            seconds or threading.TIMEOUT_MAX, setattr, (options, "terminate", True)
-        )
+        timer = threading.Timer(seconds, setattr, (options, "terminate", True))
         timer.start()
         try:
             return dict(zip(names, _run(session, feed, options), strict=True))

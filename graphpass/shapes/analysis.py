@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.scope import REGION_DOMAIN
 from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import compute_rules, control_rules, dims, layout_rules, pointwise_rules
@@ -26,6 +27,8 @@ _RULES = {**pointwise_rules.RULES, **layout_rules.RULES, **compute_rules.RULES}
 
 TRUSTS_DIM_NAMES = "graphpass.trusts_dim_names"
 """The key in `model.meta` under which the user vouches that inputs' dims of one name are equal."""
+GRADIENT_OF = "graphpass.gradient_of"
+"""The key in an input's `meta` that holds the position of the output whose shape it has."""
 
 
 class Facts:
@@ -43,7 +46,8 @@ class Facts:
     def refresh(self) -> None:
         """Derive everything again, which may give more after the graph was simplified."""
         named: dict[str, Dim] | None = {} if self._model.meta.get(TRUSTS_DIM_NAMES) else None
-        self._known = {value: _declared(value, named) for value in self._model.graph.inputs}
+        inputs = (value for value in self._model.graph.inputs if GRADIENT_OF not in value.meta)
+        self._known = {value: _declared(value, named) for value in inputs}
         for node in self._model.graph:
             self._derive(node)
 
@@ -60,10 +64,13 @@ class Facts:
         self, function: ir.Function, arguments: Sequence[ir.Value | None]
     ) -> dict[ir.Value, Fact]:
         """The facts of the values in a function's body, in a call with these arguments."""
-        self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in arguments])
+        is_shared = function.domain != REGION_DOMAIN
+        if is_shared:
+            self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in arguments])
         graphs = nested_graphs(function.graph)
         found = {value: self[value] for graph in graphs for value in defined_values(graph)}
-        self._forget(function.graph)
+        if is_shared:
+            self._forget(function.graph)
         return found
 
     def _derive_upstream(self, wanted: ir.Value) -> None:
@@ -73,6 +80,9 @@ class Facts:
             producer = value.producer()
             if value in self._known:
                 pending.pop()
+            elif producer is None and GRADIENT_OF in value.meta:
+                output = self[self._model.graph.outputs[value.meta[GRADIENT_OF]]]
+                self._known[value] = Fact(output.dtype, output.shape)
             elif producer is None:
                 tensor = constant_tensor(value)
                 self._known[value] = UNKNOWN if tensor is None else tensor_fact(tensor)
@@ -123,7 +133,8 @@ class Facts:
         self._calling.add(function)
         results = self._infer_body(function.graph, site.inputs)
         self._calling.remove(function)
-        self._forget(function.graph)  # other calls have other facts
+        if function.domain != REGION_DOMAIN:
+            self._forget(function.graph)  # other calls have other facts
         return results
 
     def _infer_body(self, body: ir.Graph, inputs: Sequence[Fact]) -> list[Fact]:

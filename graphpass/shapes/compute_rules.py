@@ -105,6 +105,13 @@ def _reduced(shape: Shape, axes: list[int], keep: bool) -> Shape:
 
 def _reduce(site: Site) -> Fact:
     shape = site.shape()
+    if (
+        len(site.inputs) > 1
+        and site.has("axes", 1)
+        and site.input(1).ints is None
+        and site.attribute("keepdims", 1)
+    ):
+        return site.result([1 if dim == 1 else symbol() for dim in shape])
     axes = site.ints("axes", 1) if site.has("axes", 1) else []
     if not axes and not site.attribute("noop_with_empty_axes", 0):
         axes = list(range(len(shape)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import fnmatch
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -16,6 +17,8 @@ from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import annotate
 from graphpass.shapes.pins import Pins, pin_sizes
 
+_WRT = "graphpass.wrt"
+
 
 @dataclass(frozen=True)
 class Edits:
@@ -25,6 +28,8 @@ class Edits:
     outputs: Sequence[str] = ()
     freezes_initializers: bool = False
     trusts_dim_names: bool = False
+    wrt: Sequence[str] = ()
+    """Globs for the inputs and weights that get gradients."""
 
     def apply(self, model: ir.Model) -> bool:
         """Return whether the model's file can no longer serve as the reference for it."""
@@ -34,11 +39,45 @@ class Edits:
             model.graph.inputs.remove(value)
         was_resized = pin_sizes(model, self.pins)
         if is_cut := bool(self.starts or self.outputs):
-            _cut(model, self.starts, self.outputs)
-        return is_cut or was_resized or bool(frozen)
+            _cut_by_name(model, self.starts, self.outputs)
+        was_opened = _mark_for_gradients(model, self.wrt)
+        return is_cut or was_resized or was_opened or bool(frozen)
 
 
-def _cut(model: ir.Model, starts: Sequence[str], outputs: Sequence[str]) -> None:
+def wrt_inputs(model: ir.Model) -> list[ir.Value]:
+    inputs = {value.name: value for value in model.graph.inputs}
+    return [inputs[name] for name in model.meta.get(_WRT, ())]
+
+
+def _mark_for_gradients(model: ir.Model, patterns: Sequence[str]) -> bool:
+    """Return whether a weight had to become an input."""
+    graph = model.graph
+    values = {value.name or "": value for value in (*graph.inputs, *graph.initializers.values())}
+    floats = [
+        name for name, v in values.items() if v.dtype is not None and v.dtype.is_floating_point()
+    ]
+    chosen: list[str] = []
+    for pattern in (
+        p for entry in patterns for p in ([entry] if entry in values else entry.split(","))
+    ):
+        if pattern in values and pattern not in floats:
+            raise InputError(f"{pattern!r} is not of a float type, so it has no gradient")
+        matches = (
+            [pattern]
+            if pattern in values
+            else [n for n in floats if fnmatch.fnmatchcase(n, pattern)]
+        )
+        if not matches:
+            hint = suggestion(pattern, floats, or_list=len(floats) < 10)
+            raise InputError(f"no float input or initializer matches {pattern!r}. {hint}".strip())
+        chosen += matches
+    model.meta[_WRT] = list(dict.fromkeys(chosen))
+    weights = [values[name] for name in model.meta[_WRT] if not values[name].is_graph_input()]
+    graph.inputs.extend(weights)
+    return bool(weights)
+
+
+def _cut_by_name(model: ir.Model, starts: Sequence[str], outputs: Sequence[str]) -> None:
     graph = model.graph
     values = {value.name or "": value for value in defined_values(graph)}
     annotate(model, Facts(model))
@@ -56,22 +95,30 @@ def _cut(model: ir.Model, starts: Sequence[str], outputs: Sequence[str]) -> None
         names = (n for entry in entries for n in ([entry] if entry in values else entry.split(",")))
         return [named(name) for name in dict.fromkeys(names)]
 
-    if outputs:
-        kept = listed(outputs)
-        graph.outputs.clear()
-        graph.outputs.extend(kept)
+    sources = listed(starts)
+    cut(model, sources, listed(outputs) or list(graph.outputs), kept=())
+    inputs = {value.name for value in graph.inputs}
+    for name in (name for name, value in values.items() if value in sources and name not in inputs):
+        raise InputError(f"no output depends on {name!r}")
+
+
+def cut(
+    model: ir.Model,
+    starts: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    kept: Container[ir.Value],
+) -> None:
+    """Leave only what computes the outputs. An input that nothing reads goes, unless kept."""
+    graph = model.graph
+    graph.outputs.clear()
+    graph.outputs.extend(outputs)
     scope = Scope(graph, model.opset_imports, False, Names(model))
-    added = set()
-    for old in listed(starts):
-        if not old.is_graph_input():
-            new = ir.Value(type=old.type, shape=old.shape)
-            take_name(scope, old, new)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            graph.inputs.append(new)
-            added.add(new)
+    for old in (value for value in starts if not value.is_graph_input()):
+        new = ir.Value(type=old.type, shape=old.shape)
+        take_name(scope, old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        graph.inputs.append(new)
     remove_dead_code(graph, lambda node: True)
-    for value in [value for value in graph.inputs if not is_used(value)]:
-        if value in added:
-            raise InputError(f"no output depends on {value.name!r}")
+    for value in [value for value in graph.inputs if not is_used(value) and value not in kept]:
         graph.inputs.remove(value)
         graph.initializers.pop(value.name or "", None)

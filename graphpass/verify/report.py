@@ -90,8 +90,8 @@ class CheckReport:
             return f"the interfaces differ: {'; '.join(self.interface)}"
         if (failure := self.failure) is not None:
             return describe_failure(failure)
-        if self.verdict == Verdict.UNCHECKED:
-            return f"unchecked: {'; '.join(self.notes)}"
+        if not self.runs:
+            return f"{self.verdict}: {'; '.join(self.notes)}"
         cases = len({run.inputs for run in self.runs})
         scope = f"on {cases} input set{'s' * (cases != 1)}"
         if len({run.library for run in self.runs}) > 1:

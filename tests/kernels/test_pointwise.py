@@ -43,3 +43,14 @@ def test_split_and_concat(build):
     kernels.agree({"x": normal(4, 3), "bias": normal(3)})  # a last piece of 1 is broadcast
     kernels.agree({"x": normal(511, 202), "bias": normal(202)}, callers=3)
     kernels.refuse({"x": normal(4, 7), "bias": normal(7)})
+
+
+def test_a_group_that_gives_the_result_of_a_scan(build):
+    model = parse("""
+        g (float[t,n,4] x, float[n,4] h) => (y) {
+            y = Scan <num_scan_inputs = 1, body = step (old, row) => (new) {
+                sum = Add (old, row)
+                new = Tanh (sum)
+            }> (h, x)
+        }""")
+    build(model).agree({"x": normal(3, 2, 4), "h": normal(2, 4)})

@@ -15,6 +15,7 @@ from graphpass.ops.standard import (
     attribute,
     constant_ints,
     has_parameter,
+    produced_by,
     standard_op,
 )
 from graphpass.passes.weights import stored_weight, weight_reader
@@ -94,8 +95,16 @@ class Joiner:
     def join(self, builder: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
         if (whole := self._whole(values, axis)) is not None:
             return whole
+        rank = len(shape_of(values[0], self.facts))
+        if rank == 2 and not all(map(stored_weight, values)):
+            flips = [n for v in values if (n := produced_by(v, "Transpose"))]
+            if len(flips) == len(values) and all(
+                list(attribute(n, "perm", [1, 0])) == [1, 0] for n in flips
+            ):
+                sources = builder.concat([operand(node, 0) for node in flips], -1 - axis)
+                return builder.op("Transpose", sources, perm=[1, 0])
         if not all(map(stored_weight, values)):
-            return builder.concat(values, axis + len(shape_of(values[0], self.facts)))
+            return builder.concat(values, axis + rank)
         key = (tuple(values), axis)
         # In a function the result is a node, which an earlier reader could not use.
         if key not in self._weights or builder.scope.in_function:

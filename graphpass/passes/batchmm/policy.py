@@ -88,7 +88,7 @@ class Policy:
         is_wide = all(isinstance(size, int) and size >= _LONG_SIDE for size in outer)
         if all(free_sides) or (is_wide and _may_be_few(inner)):
             return 2, ""
-        is_cheap = any(free_sides) or _at_most(inner, _FEW_ROWS)
+        is_cheap = any(free_sides) or is_wide or _may_be_few(inner)
         return (4 if is_cheap else None), "joining their operands costs more than it saves"
 
 

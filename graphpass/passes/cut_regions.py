@@ -1,0 +1,55 @@
+"""The cut-regions pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.autodiff.sweep import RULES, needing_gradients
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.order import producers, sort_nodes
+from graphpass.graph.outline import escaping_values, outline
+from graphpass.graph.partition import Partition
+from graphpass.graph.scope import REGION_DOMAIN
+from graphpass.ops.purity import is_pure
+from graphpass.passes.base import Context, Pass
+from graphpass.shapes.edits import wrt_inputs
+
+SOURCE_OPS = "graphpass.source_ops"
+"""The key in a region's `meta` that holds how many ops it was cut from."""
+
+
+@dataclass(frozen=True)
+class CutRegions(Pass):
+    """Move the connected ops that gradients pass through into differentiable subgraphs."""
+
+    def run(self, context: Context) -> None:
+        scope = next(context.scopes())
+        needed = needing_gradients(scope.graph, wrt_inputs(context.model), context.facts)
+        partition = Partition(scope.graph)
+        # Masks and shape arithmetic come along, or they would cut the regions around them apart.
+        members = {
+            node: None
+            for node in scope.graph
+            if is_pure(node) and (node.op_type in RULES or needed.isdisjoint(node.outputs))
+        }
+        while sum(_join_producers(node, members, partition) for node in members):
+            pass
+        for region in partition.regions(smallest=1):
+            if region[0] in members and not needed.isdisjoint(escaping_values(region)):
+                weights = {
+                    (n, i): constant_tensor(v) for n in region for i, v in enumerate(n.inputs)
+                }
+                call = outline(context.model, scope, region, weights, "region", REGION_DOMAIN)
+                context.model.functions[call.op_identifier()].meta[SOURCE_OPS] = len(region)
+                context.count("differentiable subgraphs")
+        if context.counts:
+            sort_nodes(scope.graph)
+            context.drop_unread_constants()
+            context.facts.refresh()
+
+
+def _join_producers(node: ir.Node, members: dict[ir.Node, None], partition: Partition) -> int:
+    sources = [source for source in producers(node) if source in members]
+    return sum(partition.merge(partition[s], partition[node]) is not None for s in sources)
