@@ -1,6 +1,6 @@
 """Shows which tokens make a text similar to another, by the gradients of MiniLM.
 
-pip install huggingface_hub tokenizers
+pip install huggingface_hub 'tokenizers<1'
 python samples/saliency.py "The cat sat on the old sofa" "A kitten"
 """
 
