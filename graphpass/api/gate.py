@@ -25,7 +25,7 @@ from graphpass.verify.reproducer import Reproducer
 from graphpass.verify.subject import Subject
 from graphpass.verify.tolerance import Tolerance, tolerance_for
 
-_MEASURE_SECONDS = 1.0
+_MEASURE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,9 @@ class Gate:
         if self._library is not None:
             setups.append(replace(plain, libraries=(*plain.libraries, self._library)))
         try:
-            baseline, *others = time_setups(setups, self._first_case.feed, _MEASURE_SECONDS)
+            baseline, *others = time_setups(
+                setups, self._first_case.feed, _MEASURE_SECONDS, min_rounds=1
+            )
         except RunError:  # onnxruntime's optimizer fails on the original
             return None
         seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]

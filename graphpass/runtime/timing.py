@@ -28,13 +28,13 @@ def time_interleaved(
     calls: Sequence[Callable[[], object]], seconds: float, min_rounds: int = 3
 ) -> list[Timing]:
     """Warm up, then time the calls in turn for about `seconds` in all."""
-    for call in calls:
-        call()
-    repeats = max(1, int(_MIN_SAMPLE_SECONDS / _time(calls[0], 1)))
+    first, *_ = (_time(call, 1) for call in calls)
+    is_short = first < 20 * _MIN_SAMPLE_SECONDS
+    repeats = max(1, int(_MIN_SAMPLE_SECONDS / _time(calls[0], 1))) if is_short else 1
     samples: list[list[float]] = [[] for _ in calls]
     deadline = time.perf_counter() + seconds
     rounds = 0
-    while rounds < min_rounds or time.perf_counter() < deadline:
+    while rounds < max(min_rounds, 1) or time.perf_counter() < deadline:
         for turn in range(len(calls)):
             index = (turn + rounds) % len(calls)
             samples[index].append(_time(calls[index], repeats))

@@ -14,6 +14,7 @@ from graphpass.verify.noise import MAX_PROBES
 from graphpass.verify.reference import Reference
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict
 from graphpass.verify.reproducer import Reproducer
+from graphpass.verify.segments import Segments
 from graphpass.verify.subject import Subject
 from graphpass.verify.tolerance import drowns
 
@@ -36,6 +37,7 @@ class Checker:
     ) -> None:
         self._reference, self._candidate, self._library = reference, candidate, library
         self._on_progress = on_progress
+        self._segments: Segments | None = None
         self.reproducer: Reproducer | None = None
         """For the first divergence that `check` has located."""
 
@@ -80,7 +82,7 @@ class Checker:
         self._on_progress(f"comparing{' with the library' * mode.library}")
         return {case: self._run(mode, case) for case in cases}
 
-    def _run(self, mode: _Mode, case: Case) -> Run:
+    def _run(self, mode: _Mode, case: Case, probes: int = 1) -> Run:
         run = Run(
             model=self._candidate.label,
             inputs=case.label,
@@ -93,12 +95,14 @@ class Checker:
             results = self._candidate.run(case.feed, mode.setup)
         except RunError as error:
             return replace(run, error=str(error))
-        outputs = self._compare(case, results, mode.setup.optimized)
+        outputs = self._compare(case, results, mode.setup.optimized, probes)
         return replace(run, outputs=outputs, verdict=worst(o.verdict for o in outputs))
 
-    def _compare(self, case: Case, results: Feed, optimized: bool) -> tuple[Difference, ...]:
+    def _compare(
+        self, case: Case, results: Feed, optimized: bool, probes: int
+    ) -> tuple[Difference, ...]:
         """Measures more noise only for as long as that could turn a mismatch into a match."""
-        reference, probes = self._reference, 1
+        reference = self._reference
         floor: dict[str, float] = {}
         while True:
             noise = reference.noise(case, probes)
@@ -107,7 +111,7 @@ class Checker:
                 for n, data in reference.expected[case].items()
             )
             wrong = [o for o in outputs if o.verdict == Verdict.MISMATCH and o.noise is not None]
-            if probes == MAX_PROBES or not wrong:
+            if probes == MAX_PROBES or all(drowns(o.noise) for o in wrong):
                 return outputs
             if optimized and not floor and (own := reference.optimizer_noise(case)):
                 floor = own
@@ -119,7 +123,8 @@ class Checker:
         unsettled = [mode for mode, run in runs.items() if run.verdict != Verdict.MATCH]
         if not unsettled or self.reproducer is not None:
             return list(runs.values())
-        if (segments := self._reference.segments(self._candidate)) is None:
+        self._segments = segments = self._segments or self._reference.segments(self._candidate)
+        if segments is None:
             return list(runs.values())
         self._on_progress(f"comparing in segments on {case.label}")
         outcomes = segments.compare(case.feed, [mode.setup for mode in unsettled])
@@ -127,6 +132,8 @@ class Checker:
             run = replace(runs[mode], divergence=outcome.divergence)
             if _is_too_noisy(run) and outcome.verdict != Verdict.INCONCLUSIVE:
                 run = replace(run, verdict=outcome.verdict, segments=outcome.agreeing)
+            elif _is_too_noisy(run):  # the outputs have to decide after all
+                run = self._run(mode, case, probes=MAX_PROBES)
             runs[mode] = run
             self.reproducer = self.reproducer or outcome.reproducer
         return list(runs.values())

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import onnx
 import onnx_ir as ir
 
-from graphpass.graph.walk import defined_values, dependencies
+from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.walk import defined_values, dependencies, subgraphs
 from graphpass.runtime.sessions import run_once
 from graphpass.runtime.setup import Feed, Setup
 
@@ -52,8 +53,15 @@ class Fragment:
                 onnx.helper.make_opsetid(*entry)
                 for entry in ({"": 1} | self.model.opset_imports).items()
             ],
-            functions=[ir.serde.serialize_function(f) for f in self.model.functions.values()],
+            functions=[ir.serde.serialize_function(f) for f in self._functions()],
         )
+
+    def _functions(self) -> list[ir.Function]:
+        called = {node.op_identifier() for node in self.nodes}
+        is_flat = not any(map(subgraphs, self.nodes)) and all(
+            d in ("", GROUP_DOMAIN) for d, _, _ in called
+        )
+        return [f for name, f in self.model.functions.items() if name in called or not is_flat]
 
     def feed(self, known: Feed) -> Feed:
         return {name: known[name] for value in self.reads if (name := value.name or "") in known}

@@ -24,7 +24,7 @@ from graphpass.verify.fragments import Cutter, Fragment
 from graphpass.verify.noise import MAX_PROBES, nudged
 from graphpass.verify.report import Difference, Divergence, Verdict
 from graphpass.verify.reproducer import Reproducer
-from graphpass.verify.tolerance import Tolerance
+from graphpass.verify.tolerance import MEANINGFUL, Tolerance
 
 _WINDOW = 32
 """The values that are compared at a time, which bounds the memory in use."""
@@ -109,7 +109,12 @@ class Segments:
                 continue
             if verdict == Verdict.MISMATCH:
                 return Outcome(verdict, 0, self._divergence(difference), reproducer)
-            verdicts[verdict] += 1
+            # However noisy a segment is, an error that is not there has not been hidden.
+            verdicts[
+                Verdict.MATCH
+                if difference.max_rel <= MEANINGFUL and not difference.problem
+                else verdict
+            ] += 1
         is_open = verdicts[Verdict.INCONCLUSIVE]
         return Outcome(Verdict.INCONCLUSIVE if is_open else Verdict.MATCH, verdicts[Verdict.MATCH])
 

@@ -16,7 +16,7 @@ from graphpass.shapes.analysis import Facts
 NOISE_FACTOR = 8
 """A few nudged runs underestimate the largest error that rounding can cause."""
 
-_MEANINGFUL = 2e-3
+MEANINGFUL = 2e-3
 _BY_ITEM_SIZE = {8: 1e-10, 4: 1e-5, 2: 4e-3}
 
 # Runtimes compute these to an absolute error, which is all there is of a result near zero.
@@ -51,7 +51,7 @@ class Tolerance:
 
 def drowns(noise: float | None) -> bool:
     """Whether the noise would hide a real difference."""
-    return NOISE_FACTOR * (noise or 0.0) > _MEANINGFUL
+    return NOISE_FACTOR * (noise or 0.0) > MEANINGFUL
 
 
 def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tolerance:
