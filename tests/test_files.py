@@ -31,9 +31,12 @@ def earlier():
 
 
 def run_after(preparation):
-    script = (
-        f"import os, signal, resource\n{preparation}\nfrom graphpass.cli.main import main\nmain()"
-    )
+    # A shell that runs tests in the background makes them ignore Ctrl-C.
+    lines = [
+        "import os, signal, resource",
+        "signal.signal(signal.SIGINT, signal.default_int_handler)",
+    ]
+    script = "\n".join([*lines, preparation, "from graphpass.cli.main import main", "main()"])
     return subprocess.run([sys.executable, "-c", script, *NEW], capture_output=True, text=True)
 
 

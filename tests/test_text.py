@@ -55,6 +55,19 @@ def test_mistakes_are_placed(body, parts):
     assert done.returncode == 2 and [part for part in parts if part not in done.err] == []
 
 
+@pytest.mark.parametrize(
+    "statement", ["aten::softmax(%x, %huge, %none)", "prim::ListUnpack()"], ids=["range", "arity"]
+)
+def test_what_fuzzing_found(statement):
+    text = f"""graph(%x : Float(2, 3)):
+      %huge : int = prim::Constant[value=99999999999999999999]()
+      %none : NoneType = prim::Constant()
+      %y : Tensor = {statement}
+      return (%y)""".encode()
+    with pytest.raises(graphpass.InputError):
+        next(graphpass.dump(text))
+
+
 def test_what_onnxs_printer_loses_survives():
     model = parse("""<ir_version: 10, opset_import: ["": 21, "f": 1]>
         g (float[2] x, bool c) => (float[2] y) {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from helpers import assert_same, open_session, optimize_and_compare
 from soundness import assert_facts_hold
@@ -12,15 +13,21 @@ from soundness import assert_facts_hold
 import graphpass
 
 TRAPS = sorted((Path(__file__).parent / "data" / "traps").glob("*.onnxtxt"))
+# Older versions refuse such a MatMul in the original too.
+REFUSES_EMPTY_BATCHES = onnxruntime.__version__ < "1.32"
 pytestmark = pytest.mark.parametrize("path", TRAPS, ids=lambda path: path.stem)
 
 
 def load(path):
     feeds = json.loads(path.with_suffix(".json").read_text("utf-8"))["feeds"]
-    return onnx.parser.parse_model(path.read_text("utf-8")), [
+    model = onnx.parser.parse_model(path.read_text("utf-8"))
+    arrays = [
         {name: np.array(t["data"], t["dtype"]).reshape(t["shape"]) for name, t in feed.items()}
         for feed in feeds
     ]
+    if path.stem == "mm_shared_mixed_ranks" and REFUSES_EMPTY_BATCHES:
+        arrays = [feed for feed in arrays if all(data.size for data in feed.values())]
+    return model, arrays
 
 
 def interface(model, has_weights_as_inputs):

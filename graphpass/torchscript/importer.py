@@ -34,10 +34,13 @@ def import_torchscript(
     """The model, and notes on what had to be assumed."""
     try:
         model, parameters = _convert(parse_graph(text), supplements)
+        proto = ir.serde.serialize_model(model)
     except ConversionError as error:
         if error.offset is None:
             raise InputError(f"{label}: {error}") from error
         raise error_at(text, label, error.offset, str(error)) from error
+    except ir.serde.SerdeError as error:
+        raise InputError(f"{label}: an op has a setting that is out of range for ONNX") from error
     except RecursionError as error:
         raise InputError(f"{label}: its blocks are nested too deeply") from error
     notes = []
@@ -50,7 +53,7 @@ def import_torchscript(
     if parameters.guessed:
         ranks = ", ".join(f"{rank} for {name}" for name, rank in parameters.guessed.items())
         notes.append(f"{label} does not give every rank. Assumed: {ranks}. Set them with --shape")
-    return ir.serde.serialize_model(model), notes
+    return proto, notes
 
 
 def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Parameters]:

@@ -36,7 +36,10 @@ class Interpreter:
         self._parameters = parameters
         self._values: dict[str, Any] = {}
         self._unpacked = {
-            s.inputs[0]: len(s.outputs) for s in graph.walk() if s.kind == "prim::ListUnpack"
+            source: len(s.outputs)
+            for s in graph.walk()
+            if s.kind == "prim::ListUnpack"
+            for source in s.inputs
         }
 
     def run(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
