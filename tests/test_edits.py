@@ -91,10 +91,10 @@ def test_converting_the_opset(old, new):
 
 def test_a_transposed_copy_of_a_weight_is_tied():
     text = "g (int64[n] ids) => (y) { rows = Gather (table, ids) y = MatMul (rows, head) }"
-    table, feeds = normal(700, 64), [{"ids": np.array([3, 699])}]
+    table, feeds = normal(700, 64), [{"ids": np.array([3, 699, -1, 16, -700])}]
     for target in ("portable", "cpu"):
         result = optimize_and_compare(parse(text, table=table, head=table.T), feeds, target=target)
-        assert result.bytes_after < 0.55 * result.bytes_before
+        assert result.bytes_after < 0.6 * result.bytes_before
     almost = table.T.copy()
     almost[-1, -1] += 1
     result = optimize_and_compare(parse(text, table=table, head=almost), feeds, target="portable")

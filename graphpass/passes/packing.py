@@ -8,9 +8,10 @@ Without the library, onnxruntime inlines that function and folds the unpacking a
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +22,9 @@ from graphpass.graph.edit import replace_node
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
 from graphpass.graph.tensors import derived_tensor
-from graphpass.graph.walk import operand, operands
-from graphpass.kernels.products import PANEL, PRODUCT, Product
+from graphpass.graph.walk import operand, operands, users
+from graphpass.kernels.products import PANEL, PRODUCT, MatMul, Product
+from graphpass.passes.tied_tables import look_up_in_panels, lookups_of
 from graphpass.passes.weights import is_weight_of, remove_orphans, weight_reader
 
 OPSET_SINCE = 8
@@ -57,6 +59,8 @@ class Step:
         return builder.concat([value, builder.constant(self._zeros())], self.padded_axis)
 
     def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
+        if self.order == (0,):
+            return value
         if self.padded_axis is None:
             return builder.op("Transpose", value, perm=np.argsort(self.order).tolist())
         return builder.slice(value, self.padded_axis, 0, self.shape[self.padded_axis])
@@ -96,7 +100,16 @@ def pack(
         readers[operand(node, 1), plan.steps].append((node, plan))
     functions: dict[tuple[Plan, int], ir.Function] = {}
     for (weight, steps), sites in readers.items():
-        packed = _packed(Builder(scope, before=sites[0][0]), weight, steps, [n for n, _ in sites])
+        builder, nodes = Builder(scope, before=sites[0][0]), [node for node, _ in sites]
+        is_matmul = isinstance(sites[0][1].product, MatMul) and set(users(weight)) == set(nodes)
+        if is_matmul and not weight.is_graph_output() and (lookups := lookups_of(weight, scope)):
+            steps = (*steps, Step((math.prod(steps[-1].result),), order=(0,)))
+            sites = [(node, replace(plan, steps=steps)) for node, plan in sites]
+            packed, (width, rows) = _stored(builder, weight, steps), sites[0][1].weight_shape
+            for gather in lookups:
+                look_up_in_panels(scope, gather, packed, rows, width)
+        else:
+            packed = _packed(builder, weight, steps, nodes)
         for node, plan in sites:
             key = plan, len(operands(node))
             if key not in functions:
@@ -114,16 +127,20 @@ def _packed(
     builder: Builder, weight: ir.Value, steps: tuple[Step, ...], readers: list[ir.Node]
 ) -> ir.Value:
     if steps and is_weight_of(weight, readers):
-        read = weight_reader(weight)
-
-        def packed() -> Array:
-            return functools.reduce(lambda array, step: step.on_array(array), steps, read())
-
-        return builder.constant(derived_tensor(packed, ir.DataType.FLOAT, steps[-1].result))
+        return _stored(builder, weight, steps)
     # Others need the weight as it is. onnxruntime folds these nodes, and the file does not grow.
     for step in steps:
         weight = step.on_value(builder, weight)
     return weight
+
+
+def _stored(builder: Builder, weight: ir.Value, steps: tuple[Step, ...]) -> ir.Value:
+    read = weight_reader(weight)
+
+    def packed() -> Array:
+        return functools.reduce(lambda array, step: step.on_array(array), steps, read())
+
+    return builder.constant(derived_tensor(packed, ir.DataType.FLOAT, steps[-1].result))
 
 
 def _function(

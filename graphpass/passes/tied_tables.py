@@ -1,0 +1,49 @@
+"""An embedding table that is also a matmul's weight is stored once, as the kernel reads it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.edit import replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand
+from graphpass.kernels.products import PANEL
+from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.passes.weights import stored_weight
+
+_OPSET_SINCE = 11
+
+
+def lookups_of(weight: ir.Value, scope: Scope) -> list[ir.Node]:
+    """The Gathers of rows, if only they and the Transpose that gives `weight` read the table."""
+    table, transpose = stored_weight(weight), produced_by(weight, "Transpose")
+    if table is None or transpose is None or list(attribute(transpose, "perm", [1, 0])) != [1, 0]:
+        return []
+    if scope.opset < _OPSET_SINCE or scope.in_function or table.is_graph_output():
+        return []
+    others = [user for user, _ in table.uses() if user is not transpose]
+    are_lookups = all(
+        standard_op(node) == "Gather"
+        and attribute(node, "axis", 0) == 0
+        and node.graph is scope.graph
+        for node in others
+    )
+    return others if are_lookups else []
+
+
+def look_up_in_panels(scope: Scope, gather: ir.Node, flat: ir.Value, rows: int, width: int) -> None:
+    """Item k of row r lies at [r / PANEL][k][r % PANEL] of the flat packed weights."""
+    builder = Builder(scope, before=gather)
+
+    def number(value: int) -> ir.Value:
+        return builder.scalar(value, ir.DataType.INT64)
+
+    row = builder.unsqueeze(builder.op("Cast", operand(gather, 1), to=ir.DataType.INT64), [-1])
+    # Picking from a range counts a negative index from the end, and refuses one beyond it.
+    row = builder.op("Gather", builder.op("Range", number(0), number(rows), number(1)), row)
+    panel = builder.op("Mul", builder.op("Div", row, number(PANEL)), number(width * PANEL))
+    start = builder.op("Add", panel, builder.op("Mod", row, number(PANEL)))
+    positions = builder.op("Add", start, builder.constant(np.arange(width, dtype=np.int64) * PANEL))
+    replace_node(scope, gather, [builder.op("Gather", flat, positions)])
