@@ -16,3 +16,7 @@ MAX_GENERATED_VALUE_BYTES = 2**32
 """Of any value that a model is known to compute from generated inputs."""
 MAX_GENERATED_SECONDS = 120
 """For one run on generated inputs, which may never leave a loop."""
+MAX_LIST_LENGTH = 2**16
+"""In a TorchScript graph, where a single number may set it."""
+MAX_UNROLLED_STATEMENTS = 2**17
+"""That the loops of a TorchScript graph run while it is converted."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from pathlib import Path
 
 import onnx
@@ -66,6 +67,54 @@ def test_what_fuzzing_found(statement):
       return (%y)""".encode()
     with pytest.raises(graphpass.InputError):
         next(graphpass.dump(text))
+
+
+DOUBLING = """%last : {kind} = prim::Loop(%many, %yes, {start})
+  block0(%i : int, %a : {kind}):
+    %b : {kind} = aten::{op}(%a, %a)
+    -> (%yes, %b)"""
+NESTED_LOOPS = """= prim::Loop(%many, %yes)
+  block0(%i : int):
+    = prim::Loop(%many, %yes)
+      block0(%j : int):
+        -> (%yes)
+    -> (%yes)"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("%y : Tensor[] = aten::chunk(%x, %huge, %zero)", "a list of more than"),
+        ("%y : Tensor[] = aten::split(%x, %one, %one)", "a list of more than"),
+        ("%y : Tensor[] = aten::unbind(%x, %one)\n%z : Tensor[] = aten::list(%y)", "a list of"),
+        ("%y : int[] = aten::mul(%list, %huge)", "a list of more than"),
+        ("%y : int[] = aten::mul(%huge, %list)", "a list of more than"),
+        ("%y : float = aten::pow(%huge, %huge)", "not supported with these"),
+        (DOUBLING.format(kind="int[]", start="%list", op="add"), "a list of more than"),
+        (DOUBLING.format(kind="int", start="%huge", op="mul"), "not supported with these"),
+        (NESTED_LOOPS, "does not seem to end"),
+    ],
+)
+def test_a_number_in_the_text_cannot_use_up_the_machine(statement, cause):
+    text = textwrap.dedent("""\
+        graph(%x : Float(*, 4000000000)):
+          %zero : int = prim::Constant[value=0]()
+          %one : int = prim::Constant[value=1]()
+          %many : int = prim::Constant[value=60000]()
+          %huge : int = prim::Constant[value=4000000000]()
+          %yes : bool = prim::Constant[value=1]()
+          %list : int[] = prim::ListConstruct(%one)
+        {}
+          return (%x)""").format(textwrap.indent(statement, "  "))
+    with pytest.raises(graphpass.InputError, match=cause):
+        next(graphpass.dump(text.encode()))
+
+
+@pytest.mark.parametrize("version", [2**63 - 1, -1])
+def test_an_impossible_opset_is_named(version):
+    header = f'<ir_version: 10, opset_import: ["": {version}]>'
+    with pytest.raises(graphpass.InputError, match=f"has version {version}"):
+        next(graphpass.dump(f"{header} g (float x) => (y) {{ y = Neg (x) }}".encode()))
 
 
 def test_what_onnxs_printer_loses_survives():

@@ -19,6 +19,9 @@ from graphpass.graph.walk import defined_values, nested_graphs, operands, root_g
 
 def validate(model: ir.Model) -> None:
     for root in root_graphs(model):
+        for domain, version in root.opset_imports.items():
+            if not 0 <= version < 2**31:
+                raise InputError(f"malformed model: the opset {domain!r} has version {version}")
         graphs = list(nested_graphs(root))
         defined = {value for graph in graphs for value in defined_values(graph)}
         for graph in graphs:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from graphpass import limits
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_scalar
 from graphpass.shapes.analysis import Facts
@@ -20,6 +21,13 @@ Int: TypeAlias = int | ir.Value
 Operand: TypeAlias = ir.Value | int | float | bool
 
 INT64_MAX = 2**63 - 1
+
+
+def list_length(length: int) -> int:
+    """The length, if a list may have it."""
+    if length > limits.MAX_LIST_LENGTH:
+        raise ConversionError(f"it makes a list of more than {limits.MAX_LIST_LENGTH:,} items")
+    return length
 
 
 class Emitter:

@@ -10,12 +10,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphpass import limits
 from graphpass.graph.builder import Builder
 from graphpass.shapes.dims import symbols
 from graphpass.shapes.fact import Fact
 from graphpass.torchscript import layout
 from graphpass.torchscript.aliasing import Tensor
-from graphpass.torchscript.emitter import Emitter
+from graphpass.torchscript.emitter import Emitter, list_length
 from graphpass.torchscript.operators import Unbound, apply, frozen, items_of
 from graphpass.torchscript.parameters import Parameters
 from graphpass.torchscript.scalars import LIST_EDITS
@@ -35,6 +36,7 @@ class Interpreter:
         self._e = emitter
         self._parameters = parameters
         self._values: dict[str, Any] = {}
+        self._unrolled = 0
         self._unpacked = {
             source: len(s.outputs)
             for s in graph.walk()
@@ -93,6 +95,9 @@ class Interpreter:
         if kind in ("aten::cat", "aten::stack") and "dim" in named:  # 2018 had no lists
             arguments = [arguments]
         result = apply(self._e, kind.partition("::")[2], arguments, named)
+        for value in (result, *arguments[:1]):  # an edit changes its first argument
+            if isinstance(value, list | tuple | str):
+                list_length(len(value))
         return (
             [result][: len(outputs)]
             if len(outputs) < 2
@@ -162,7 +167,8 @@ class Interpreter:
             while done < trips and condition is True:
                 condition, *state = self.run(body, [done, *state])
                 done += 1
-                if done > _MAX_UNROLLED * 1024:
+                self._unrolled += 1 + len(body.statements)
+                if self._unrolled > limits.MAX_UNROLLED_STATEMENTS:
                     raise ConversionError("this loop does not seem to end")
             if done == trips or condition is False:
                 return state
@@ -195,8 +201,8 @@ class Interpreter:
             carried = [goes_on, *_leaves(results), *itertools.chain(*added)]
             graph.outputs.extend(map(self._output, carried))
         facts = [e.facts[value] for value in graph.outputs[1:]]
-        limits = e.index(trips), e.tensor(condition, ir.DataType.BOOL)
-        outputs = e.ops("Loop", len(facts), *limits, *initial, body=graph)
+        bounds = e.index(trips), e.tensor(condition, ir.DataType.BOOL)
+        outputs = e.ops("Loop", len(facts), *bounds, *initial, body=graph)
         for number, (value, fact) in enumerate(zip(outputs, facts, strict=True)):
             if fact.dtype is not None and fact.shape is not None:
                 is_stacked = number >= len(leaves)

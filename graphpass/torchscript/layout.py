@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphpass.shapes import dims
 from graphpass.shapes.fact import Fact
-from graphpass.torchscript.emitter import INT64_MAX, Emitter, Int, Operand
+from graphpass.torchscript.emitter import INT64_MAX, Emitter, Int, Operand, list_length
 from graphpass.torchscript.pointwise import Rule, sub
 from graphpass.torchscript.syntax import ConversionError
 from graphpass.torchscript.types import dtype_of_code
@@ -83,7 +83,7 @@ def chunk(e: Emitter, x: ir.Value, chunks: int, dim: int = 0) -> list[ir.Value]:
     size = e.size(x, dim)
     if isinstance(size, int) and size > 0:
         return _split(e, x, math.ceil(size / chunks), dim)
-    return e.ops("Split", chunks, x, axis=e.axis(x, dim), num_outputs=chunks)
+    return e.ops("Split", list_length(chunks), x, axis=e.axis(x, dim), num_outputs=chunks)
 
 
 def _split(e: Emitter, x: ir.Value, split_size: Int | list[Int], dim: int = 0) -> list[ir.Value]:
@@ -91,7 +91,9 @@ def _split(e: Emitter, x: ir.Value, split_size: Int | list[Int], dim: int = 0) -
     if isinstance(split_size, list):
         sizes = split_size
     elif isinstance(size, int) and isinstance(split_size, int):
-        sizes = [min(split_size, size - start) for start in range(0, max(size, 1), split_size)]
+        starts = range(0, max(size, 1), split_size)
+        list_length(len(starts))
+        sizes = [min(split_size, size - start) for start in starts]
     elif e.pieces is None:
         raise ConversionError("the number of pieces is not known. Fix sizes with --shape")
     else:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphpass.torchscript import layers, layout, pointwise, scalars, sequence_layers
 from graphpass.torchscript.aliasing import Tensor
-from graphpass.torchscript.emitter import Emitter
+from graphpass.torchscript.emitter import Emitter, list_length
 from graphpass.torchscript.syntax import ConversionError
 
 _RULES = {
@@ -64,7 +64,8 @@ def items_of(e: Emitter, container: Any, count: int | None = None) -> list[Any]:
     length = e.size(container.tensor.read(), container.dim) if count is None else count
     if not isinstance(length, int):
         raise ConversionError("the length of this list is not known. Fix sizes with --shape")
-    return [apply(e, "select", [container.tensor, container.dim, i], {}) for i in range(length)]
+    indices = range(list_length(length))
+    return [apply(e, "select", [container.tensor, container.dim, i], {}) for i in indices]
 
 
 def _contains(argument: Any, kind: type) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphpass.torchscript.emitter import Emitter, Operand
+from graphpass.torchscript.emitter import INT64_MAX, Emitter, Operand, list_length
 from graphpass.torchscript.pointwise import Rule
 from graphpass.torchscript.types import code_of_dtype
 
@@ -22,8 +22,22 @@ def _range_length(start: int, stop: int, step: int) -> int:
     return len(range(start, stop, step))
 
 
+def _product(left: Any, right: Any) -> Any:
+    if isinstance(right, list | tuple | str):
+        return _repeated(right, left)
+    product = left * right
+    if isinstance(product, int) and abs(product) > INT64_MAX:
+        raise OverflowError
+    return product
+
+
+def _repeated(items: Any, times: int) -> Any:
+    list_length(len(items) * times)
+    return items * times
+
+
 ON_CONSTANTS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge abs".split()},
+    **{name: getattr(operator, name) for name in "add sub neg eq ne lt le gt ge abs".split()},
     **{name: getattr(math, name) for name in "ceil exp floor log sqrt".split()},
     **dict.fromkeys(["Int", "IntImplicit"], int),
     **dict.fromkeys(["Float", "FloatImplicit"], float),
@@ -39,7 +53,8 @@ ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
     "max": max,
     "min": min,
-    "pow": lambda base, exponent: float(base**exponent),
+    "mul": _product,
+    "pow": math.pow,
     "remainder": operator.mod,
     "sum": sum,
 }
@@ -56,7 +71,7 @@ ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "insert": lambda items, index, item: items.insert(index, item),
     "len": len,
     "list": list,
-    "mul": operator.mul,
+    "mul": _repeated,
     "pop": lambda items, index=-1: items.pop(index),
     "reverse": lambda items: items.reverse(),
     "slice": _slice,
