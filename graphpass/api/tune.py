@@ -30,6 +30,7 @@ _CLEARLY_FASTER = 1.02
 _ALTERNATIVES: list[tuple[str, dict[str, Any] | None]] = [
     ("pack-conv", {"images": True}),
     ("pack-conv", {"images": False}),
+    ("pack-conv", {"winograd": False}),
     ("batchmm", {"min_side": 2, "min_tree": 2}),
     ("batchmm", None),
     ("pack-conv", None),

@@ -36,6 +36,8 @@ class Conv:
     groups: int
     is_transposed: bool
     is_packed: bool
+    may_pair: bool
+    """Whether outputs may be computed in pairs, as `include/pairs.h` does."""
     kernel: Pair
     strides: Pair
     dilations: Pair

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -22,6 +22,7 @@ from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
 """By vector width: onnxruntime's 2-D kernels win where it keeps its layout for this long."""
+_MIN_PAIRED_CHANNELS = 24
 _MAX_WINDOW = 2**16
 
 
@@ -30,6 +31,7 @@ class PackConv(Pass):
     """Give convolutions with constant weights a kernel, and store the weights as it reads them."""
 
     images: bool | None = option(None, "take 2-D ones, or not, whether or not it seems to pay")
+    winograd: bool = option(True, "let neighbouring outputs share products, where that pays")
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
@@ -51,17 +53,18 @@ class PackConv(Pass):
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
-                yield node, _plan(node, facts)
+                yield node, _plan(node, facts, self.winograd)
             except UnsupportedError as error:
                 context.remark(node, f"kernels do not support {error}")
 
 
-def _plan(node: ir.Node, facts: Facts) -> Plan:
+def _plan(node: ir.Node, facts: Facts, winograd: bool) -> Plan:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
     shape = tuple(weights.shape.numpy())
     conv = _describe(node, shape)
+    conv = replace(conv, may_pair=winograd and _gains_by_pairs(conv))
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
     steps: list[Step] = []
@@ -111,9 +114,16 @@ def _describe(node: ir.Node, weights: Sequence[int]) -> Conv:
     rows = outputs // groups * (math.prod(strides) if is_transposed else 1)
     is_packed = rows >= PANEL // 2
     return Conv(
-        axes, inputs, outputs, groups, is_transposed, is_packed,
+        axes, inputs, outputs, groups, is_transposed, is_packed, False,
         kernel, strides, dilations, before, after, extra,
     )  # fmt: skip
+
+
+def _gains_by_pairs(conv: Conv) -> bool:
+    taps = conv.kernel[0] if conv.kernel[0] > 1 else conv.kernel[1]
+    is_plain = not conv.is_transposed and conv.groups == 1 and conv.strides == (1, 1)
+    is_deep = min(conv.in_channels, conv.out_channels) >= _MIN_PAIRED_CHANNELS
+    return is_plain and is_deep and taps > 1 and taps % 2 == 1
 
 
 def _fallback(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:

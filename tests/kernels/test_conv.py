@@ -32,6 +32,22 @@ IMAGES = [
     ("ConvTranspose", 5, (5, 6, 2, 2), "strides = [2, 2]"),
     ("ConvTranspose", 5, (5, 1, 4, 2), "strides = [2, 2], pads = [1, 0, 0, 0]"),
 ]
+# Those whose outputs are computed in pairs, once they are long enough.
+PAIRED_LINES = [
+    ("Conv", 24, (25, 24, 3), "pads = [1, 1]"),
+    ("Conv", 25, (24, 25, 5), "pads = [4, 4], dilations = [2]"),
+    ("Conv", 70, (40, 70, 7), "pads = [18, 0], dilations = [3]"),
+    ("Conv", 24, (24, 24, 3), "pads = [4, 4], dilations = [4]"),
+    ("Conv", 41, (81, 41, 11), "pads = [25, 25], dilations = [5]"),
+    ("Conv", 24, (24, 24, 3), "pads = [19, 19], dilations = [19]"),
+]
+PAIRED_IMAGES = [
+    ("Conv", 24, (25, 24, 3, 3), "pads = [1, 1, 1, 1]"),
+    ("Conv", 25, (24, 25, 5, 2), "pads = [4, 3, 4, 0], dilations = [2, 3]"),
+    ("Conv", 24, (24, 24, 1, 7), "pads = [0, 3, 0, 3]"),
+    ("Conv", 24, (24, 24, 1, 3), "pads = [1, 3, 0, 3], dilations = [1, 3]"),
+    ("Conv", 24, (33, 24, 3, 1), "pads = [1, 0, 1, 0]"),
+]
 
 
 def convolutions(cases, dims):
@@ -75,13 +91,46 @@ def test_two_axes(build):
     kernels.agree(feed_for(IMAGES, 1, 67, 701), callers=2)
 
 
+def test_pairs_on_one_axis(build):
+    kernels = build(convolutions(PAIRED_LINES, "length"))
+    assert kernels.ops == {"conv": len(PAIRED_LINES)}
+    for length in (1, 95, 96, 97, 113, 152, 191, 240, 241, 289, 673, 1021):
+        kernels.agree(feed_for(PAIRED_LINES, 1 + length % 2, length))
+    kernels.agree(feed_for(PAIRED_LINES, 0, 200))
+    kernels.agree(feed_for(PAIRED_LINES, 1, 3301), callers=2)
+
+
+def test_pairs_on_two_axes(build):
+    model = convolutions(PAIRED_IMAGES, "height,width")
+    kernels = build(model, options={"pack-conv": {"images": True}})
+    assert kernels.ops == {"conv": len(PAIRED_IMAGES)}
+    for sizes in [(1, 97), (97, 1), (49, 2), (33, 3), (25, 4), (17, 7), (8, 13), (3, 33), (47, 25)]:
+        kernels.agree(feed_for(PAIRED_IMAGES, 2, *sizes))
+    kernels.agree(feed_for(PAIRED_IMAGES, 1, 19, 401), callers=2)
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_a_special_value_reaches_only_its_windows(build, special):
-    kernels = build(convolutions(LINES, "length"))
-    feed = feed_for(LINES, 1, 101)
-    for n in range(len(LINES)):
+    cases = LINES + PAIRED_LINES
+    kernels = build(convolutions(cases, "length"))
+    feed = feed_for(cases, 1, 201)
+    for n in range(len(cases)):
         feed[f"x{n}"][0, 0, 50] = special
     kernels.agree(feed)
+
+
+def test_an_outlier_does_not_round_what_lies_outside_its_windows(build):
+    kernels = build(convolutions(PAIRED_LINES, "length"))
+    feed = feed_for(PAIRED_LINES, 1, 300)
+    before = kernels.session.run(None, feed)
+    for position in range(140, 146):
+        changed = {name: array.copy() for name, array in feed.items()}
+        for n in range(len(PAIRED_LINES)):
+            changed[f"x{n}"][..., position] = 1e20
+        results = (session.run(None, changed) for session in (kernels.original, kernels.session))
+        for calm, expected, actual in zip(before, *results, strict=True):
+            outside = np.abs(expected).max(axis=1, keepdims=True) < 1e10
+            np.testing.assert_array_equal(actual * outside, calm * outside)
 
 
 def test_wrong_channels_and_short_inputs_are_refused(build):

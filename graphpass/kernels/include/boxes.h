@@ -10,6 +10,7 @@ enum { GP_Y, GP_X };
 
 enum {
   GP_FEW_POSITIONS = 8,
+  GP_MIN_PAIRED_POSITIONS = 96, /* fewer do not repay the transform of the weights */
   GP_MIN_BOX_POSITIONS = 240,
   GP_MAX_BOX_POSITIONS = 1536,
   GP_SLAB_FLOATS = 1 << 15, /* these two share the level 2 cache with the weights */
@@ -27,6 +28,14 @@ typedef struct {
   int64_t box, boxes;
 } gp_conv_axis;
 
+/* See pairs.h. `run` is 0 for a convolution that is computed directly. */
+typedef struct {
+  int axis;
+  int64_t run;         /* how far apart the two of a pair are */
+  int64_t plane, span; /* of the transformed slab, and of a row of products */
+  int64_t pass_channels;
+} gp_pairs;
+
 typedef struct {
   gp_epilogue epilogue;
   const gp_conv *conv;
@@ -36,6 +45,7 @@ typedef struct {
   int64_t pitch, plane;        /* of the slab */
   int64_t span;                /* of a row of results, in which rows of the box are `pitch` apart */
   int64_t block_rows, part_rows, pass_depth;
+  gp_pairs pairs;
   bool has_few; /* too few positions to fill a vector, which then runs along the channels */
   gp_shape grid; /* of the parts of the work: rows, the box on each axis, groups and the batch */
 } gp_convolution;
@@ -63,21 +73,42 @@ static bool gp_measure_axis(gp_conv_axis *axis, const gp_conv *conv, int a, int6
   return axis->output > 0;
 }
 
+/* An odd number of cache lines, so that rows this far apart do not compete for the same cache sets. */
+static int64_t gp_odd_lines(int64_t floats) { return gp_round_up(floats, 16) | 16; }
+
+/* Makes a box whole pairs of runs, which nearly fill whole `tiles` of positions. */
+static void gp_fit_pairs(gp_conv_axis *axis, int64_t tile) {
+  int64_t unit = 2 * axis->dilation, filled = gp_round_up(axis->box, tile) / unit * unit;
+  axis->box = tile > unit && axis->box < axis->positions ? filled : gp_round_up(axis->box, unit);
+}
+
 static void gp_plan_boxes(gp_convolution *c) {
   gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  int64_t most = gp_larger(GP_SLAB_FLOATS / (c->inputs * y->planes * x->planes), GP_MIN_BOX_POSITIONS);
+  gp_conv_axis *paired = &c->axes[c->pairs.axis = y->taps > 1 ? GP_Y : GP_X];
+  bool in_pairs = c->conv->may_pair && y->positions * x->positions >= GP_MIN_PAIRED_POSITIONS &&
+                  paired->positions >= 8 * paired->dilation;
+  int64_t most = gp_larger(GP_SLAB_FLOATS / (c->inputs * y->planes * x->planes * (1 + in_pairs)), GP_MIN_BOX_POSITIONS);
   most = gp_smaller(most, GP_MAX_BOX_POSITIONS * (c->rows == 1 && y->positions > 1 ? 4 : 1));
   /* Tall enough that the halo above and below is not most of the slab. */
   int64_t widest = most / gp_smaller(y->positions, 2 * y->halo + 1);
   if (y->positions > 1) widest = gp_larger(widest, 2 * GP_STRIP + 32 * x->halo); /* the halo is computed too */
   x->box = gp_smaller(gp_part_size(x->positions, widest, y->positions > 1 ? 1 : GP_STRIP), x->positions);
   y->box = gp_part_size(y->positions, gp_larger(most / x->box, y->halo), 1);
+  if (in_pairs) gp_fit_pairs(paired, y->positions == 1 ? 2 * GP_STRIP : 1);
   for (int a = 0; a < 2; a++) c->axes[a].boxes = gp_divide_up(c->axes[a].positions, c->axes[a].box);
   c->pitch = x->box + x->halo;
-  c->plane = (y->box + y->halo) * c->pitch;
-  /* An odd number of cache lines, so that the planes do not compete for the same cache sets. */
-  c->plane = gp_round_up(c->plane, 16) | 16;
-  c->span = gp_round_up(y->box * c->pitch, 16) | 16;
+  if (in_pairs) c->pairs.run = paired->dilation * (paired == y ? c->pitch : 1);
+
+  /* Pairs read and write whole runs, and whole vectors. */
+  int64_t area = y->box * c->pitch + (paired == x && in_pairs ? 2 * c->pairs.run : 0), slack = in_pairs ? 2 * GP_LANES : 0;
+  c->plane = gp_odd_lines(area + y->halo * c->pitch + slack);
+  c->span = gp_odd_lines(area + slack);
+  c->pairs.plane = gp_odd_lines((area + y->halo * c->pitch) / 2 + x->halo * (paired == y) + GP_LANES);
+  c->pairs.span = gp_odd_lines(area / 2 + 2 * GP_LANES);
+}
+
+static int64_t gp_positions_in(const gp_convolution *c, const gp_conv_box *box) {
+  return (box->size[GP_Y] - 1) * c->pitch + box->size[GP_X];
 }
 
 static gp_conv_box gp_box_at(const gp_convolution *c, int64_t part) {
@@ -101,8 +132,13 @@ static int64_t gp_plan_parts(const gp_call *call, gp_convolution *c, int64_t ite
   int64_t tasks = gp_task_count(call, work / GP_TASK_PRODUCTS);
   int64_t shares = boxes % tasks ? gp_divide_up(4 * tasks, boxes) : 1;
   c->pass_depth = gp_part_size(c->depth, gp_smaller(GP_PASS_DEPTH, GP_PASS_SLAB_ROWS * x->taps / x->planes), GP_UNROLL);
+  if (c->pairs.run) {
+    int64_t taps = c->axes[c->pairs.axis].taps, terms = y->taps * x->taps / taps * (taps / 2);
+    int64_t most = gp_smaller(gp_divide_up(GP_PASS_DEPTH, terms), GP_PASS_SLAB_ROWS);
+    c->pairs.pass_channels = gp_part_size(c->inputs, most, GP_UNROLL);
+  }
   c->part_rows = gp_round_up(gp_divide_up(c->rows, shares), unit);
-  c->has_few = c->conv->is_packed && area <= GP_FEW_POSITIONS && y->boxes * x->boxes == 1;
+  c->has_few = c->conv->is_packed && !c->pairs.run && area <= GP_FEW_POSITIONS && y->boxes * x->boxes == 1;
   int64_t most = c->has_few ? c->rows : GP_BLOCK_FLOATS / gp_larger(c->pass_depth, c->span);
   c->block_rows = gp_part_size(c->part_rows, gp_larger(most, c->conv->is_packed ? 2 * GP_PANEL : 1), unit);
   c->grid = (gp_shape){5, {gp_divide_up(c->rows, c->part_rows), x->boxes, y->boxes, groups, items}};

@@ -1,12 +1,14 @@
 /* Direct convolution in ONNX's own layout: a slab for each box, a block of channels at a time. */
 #pragma once
 
-#include "slab.h"
+#include "pairs.h"
 
 /* What a task works in. */
 typedef struct {
   float *slab, *block, *spare, *bias;
   int32_t *offsets;
+  float *planes, *products, *pair_weights, *zeros; /* for pairs */
+  int32_t *pair_offsets;
 } gp_conv_room;
 
 static void gp_convolve_few(const gp_convolution *c, const gp_windows *w, int64_t rows, float *turned) {
@@ -18,10 +20,46 @@ static void gp_convolve_few(const gp_convolution *c, const gp_windows *w, int64_
       for (int64_t r = 0; r < rows; r++) w->result[r * c->span + y * c->pitch + x] = turned[r] + w->bias[r];
 }
 
+/* Both take a few terms at a time, which stay in the cache. `after` is the next block's weights. */
+static void gp_convolve_directly(const gp_convolution *c, gp_windows w, int64_t rows, int64_t positions,
+                                 const float *after) {
+  const int64_t stride = c->depth * GP_PANEL;
+  for (int64_t left = c->depth; left > 0; left -= w.depth) {
+    w.depth = gp_smaller(c->pass_depth, left);
+    const float *next = w.weights + w.depth * GP_PANEL;
+    gp_convolve_panels(&w, stride, rows, positions, left > w.depth ? next : after, stride);
+    w.weights = next, w.offsets += w.depth, w.bias = NULL;
+  }
+}
+
+/* Returns whether the results hold. */
+static bool gp_convolve_pairs(const gp_convolution *c, const gp_conv_room *room, gp_windows w, int64_t rows,
+                              int64_t count, const float *after) {
+  const int64_t stride = c->depth * GP_PANEL;
+  const float *weights = w.weights;
+  w.slab = room->planes, w.result_stride = c->pairs.span, w.bias = room->zeros;
+  for (int64_t channel = 0, channels; channel < c->inputs; channel += channels, w.bias = NULL) {
+    channels = gp_smaller(c->pairs.pass_channels, c->inputs - channel);
+    int64_t paired_stride = channels * gp_terms_before(c, GP_PAIR_PRODUCTS) * GP_PANEL;
+    for (int64_t panel = 0; panel * GP_PANEL < rows; panel++)
+      gp_pair_weights(c, weights + panel * stride, channels, room->pair_weights + panel * paired_stride);
+    weights += channels * (stride / c->inputs);
+    const float *next = channel + channels < c->inputs ? weights : after;
+    for (int m = 0; m < GP_PAIR_PRODUCTS; m++) {
+      int64_t before = gp_terms_before(c, m), terms = gp_terms_before(c, m + 1) - before;
+      w.weights = room->pair_weights + channels * before * GP_PANEL, w.depth = channels * terms;
+      w.offsets = room->pair_offsets + c->inputs * before + channel * terms;
+      w.result = room->products + m * c->block_rows * c->pairs.span;
+      gp_convolve_panels(&w, paired_stride, rows, count, next + channels * before * GP_PANEL, stride);
+    }
+  }
+  return gp_unpair(c, count, rows, room->products, room->bias, room->block);
+}
+
 /* Leaves `rows` rows of results, from `row` on, in the block. */
 static void gp_convolve(const gp_convolution *c, const gp_conv_box *box, const gp_conv_room *room, int64_t row,
                         int64_t rows, gp_ahead *ahead) {
-  int64_t positions = (box->size[GP_Y] - 1) * c->pitch + box->size[GP_X];
+  int64_t positions = gp_positions_in(c, box);
   int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases, first = box->group * c->rows + row;
   int64_t panel = c->conv->is_packed ? GP_PANEL : 1;
   for (int64_t r = 0; r < gp_round_up(rows, panel); r++)
@@ -37,13 +75,9 @@ static void gp_convolve(const gp_convolution *c, const gp_conv_box *box, const g
   } else if (c->has_few) {
     gp_convolve_few(c, &w, rows, room->spare);
   } else {
-    for (int64_t k = 0; k < c->depth; k += w.depth, w.bias = NULL) {
-      w.weights = weights + k * GP_PANEL, w.offsets = room->offsets + k;
-      w.depth = gp_smaller(c->pass_depth, c->depth - k);
-      const float *after = k + w.depth < c->depth ? w.weights + w.depth * GP_PANEL
-                           : weights + (row + rows < c->rows ? rows : -row) * c->depth;
-      gp_convolve_panels(&w, c->depth * GP_PANEL, rows, positions, after);
-    }
+    const float *after = weights + (row + rows < c->rows ? rows : -row) * c->depth;
+    if (!c->pairs.run || !gp_convolve_pairs(c, room, w, rows, gp_pair_count(c, box), after))
+      gp_convolve_directly(c, w, rows, positions, after);
   }
 }
 
@@ -104,24 +138,50 @@ static void gp_look_ahead(const gp_convolution *c, const gp_conv_box *box, const
   gp_expect_operands(&c->epilogue, ahead, (channel * y->output + start[GP_Y]) * x->output + start[GP_X], results);
 }
 
-static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
-  gp_convolution *c = argument;
+/* Returns whether there was the memory. */
+static bool gp_prepare_room(gp_convolution *c, gp_scratch *scratch, gp_conv_room *room) {
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
   int64_t slab = gp_round_up(gp_slab_size(c), 16);
   int64_t block = c->block_rows * c->span + 16, spare = GP_FEW_POSITIONS * c->block_rows;
   if (y->phases * x->phases > 1) spare = gp_larger(spare, block + x->phases * GP_LANES);
+  int64_t products = c->pairs.run ? GP_PAIR_PRODUCTS : 0, terms = gp_terms_before(c, products);
+  int64_t planes = products * c->inputs * c->pairs.plane;
+  const struct { void *start; int64_t floats; } parts[] = {
+    {&room->slab, slab}, {&room->planes, planes}, {&room->products, products * c->block_rows * c->pairs.span},
+    {&room->pair_weights, c->block_rows * c->pairs.pass_channels * terms}, {&room->block, block}, {&room->spare, spare},
+    {&room->bias, c->block_rows}, {&room->zeros, c->block_rows}, {&room->offsets, c->depth},
+    {&room->pair_offsets, c->inputs * terms},
+  };
+  const int count = sizeof parts / sizeof *parts;
+  int64_t floats = 0;
+  for (int i = 0; i < count; i++) floats += parts[i].floats;
+  float *next = gp_reserve(&c->epilogue, scratch, floats);
+  if (!next) return false;
+  for (int i = 0; i < count; next += parts[i++].floats) memcpy(parts[i].start, &next, sizeof next);
+
+  if (!c->has_few) gp_list_offsets(c, room->offsets);
+  if (c->pairs.run) {
+    gp_list_pair_offsets(c, room->pair_offsets);
+    memset(room->planes, 0, planes * sizeof(float)); /* as in the slab, for the lanes beyond the box */
+    memset(room->zeros, 0, c->block_rows * sizeof(float));
+  }
+  return true;
+}
+
+static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
+  gp_convolution *c = argument;
   gp_scratch scratch;
-  gp_conv_room room = {gp_reserve(&c->epilogue, &scratch, slab + block + spare + c->block_rows + c->depth)};
-  if (!room.slab) return;
-  room.block = room.slab + slab, room.spare = room.block + block, room.bias = room.spare + spare;
-  room.offsets = (int32_t *)(room.bias + c->block_rows);
-  if (!c->has_few) gp_list_offsets(c, room.offsets);
+  gp_conv_room room;
+  if (!gp_prepare_room(c, &scratch, &room)) return;
 
   gp_conv_box next = gp_box_at(c, first);
   for (int64_t part = first; part < end; part++) {
     gp_conv_box box = next;
     if (part + 1 < end) next = gp_box_at(c, part + 1);
-    if (part == first || box.row == 0) (c->has_few ? gp_gather_windows : gp_fill_slab)(c, &box, room.slab);
+    if (part == first || box.row == 0) {
+      (c->has_few ? gp_gather_windows : gp_fill_slab)(c, &box, room.slab);
+      if (c->pairs.run) gp_pair_slab(c, &box, room.slab, room.planes);
+    }
     int64_t last_row = gp_smaller(box.row + c->part_rows, c->rows);
     for (int64_t row = box.row, rows; row < last_row; row += rows) {
       rows = gp_smaller(c->block_rows, last_row - row);
@@ -161,6 +221,7 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
 
   gp_plan_boxes(&c);
   int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
-  if (gp_slab_size(&c) > INT32_MAX) return gp_refuse(call, "the window of a convolution is too large");
+  if (gp_slab_size(&c) > INT32_MAX / (c.pairs.run ? 2 * GP_PAIR_PRODUCTS : 1))
+    return gp_refuse(call, "the window of a convolution is too large");
   return gp_run_product(call, &c.epilogue, &shape, (gp_job){gp_conv_parts, &c, gp_size(&c.grid), tasks});
 }

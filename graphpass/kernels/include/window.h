@@ -83,7 +83,7 @@ static void gp_convolve_row(gp_windows w, int64_t positions) {
 /* Channels from the start of a panel on, in whole tiles. A strip of the slab stays in the level 1
  * cache while they pass over it, and the strips share the fetching of the weights at `after`. */
 static void gp_convolve_panels(const gp_windows *all, int64_t panel_stride, int64_t rows, int64_t positions,
-                               const float *after) {
+                               const float *after, int64_t after_stride) {
   static void (*const tiles[])(const gp_windows *) = {NULL, gp_window_tile_1, gp_window_tile_2, gp_window_tile_3};
   const int64_t tiles_per_panel = GP_PANEL / GP_WINDOW_ROWS;
   const int64_t shares = gp_divide_up(positions, GP_STRIP) * tiles_per_panel;
@@ -94,12 +94,12 @@ static void gp_convolve_panels(const gp_windows *all, int64_t panel_stride, int6
     width = vectors == 4 ? 2 : gp_smaller(vectors, GP_WINDOW_VECTORS);
     w.slab = all->slab + position;
     for (uint64_t row = 0; row < rows; row += GP_WINDOW_ROWS) {
-      int64_t panel = row / GP_PANEL * panel_stride, lane = row % GP_PANEL;
+      int64_t panel = row / GP_PANEL, lane = row % GP_PANEL;
       int64_t share = strip * tiles_per_panel + lane / GP_WINDOW_ROWS;
-      w.weights = all->weights + panel + lane;
+      w.weights = all->weights + panel * panel_stride + lane;
       w.bias = all->bias ? all->bias + row : NULL;
       w.result = all->result + row * all->result_stride + position;
-      w.fetch.next = (const char *)(after + panel) + share * (all->depth / GP_UNROLL) * w.fetch.step;
+      w.fetch.next = (const char *)(after + panel * after_stride) + share * (all->depth / GP_UNROLL) * w.fetch.step;
       gp_fetch_some(w.ahead);
       tiles[width](&w);
     }
