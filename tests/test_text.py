@@ -26,6 +26,7 @@ SAVED = {
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "trailing blanks": lambda text: (text.replace("\n", "  \n") + "\n\n").encode(),
     "comments": lambda text: f"# größe (x) {{\n{text}\n# end".encode(),
+    "coloured": lambda text: re.sub("(?m)^.+$", "\x1b[1;32m\\g<0>\x1b[0m", text).encode(),
     "pasted": lambda text: re.sub("(?m)^", "\u00a0   ", text).encode(),
 }
 

@@ -14,7 +14,9 @@ _BOMS = (
 )
 _SAMPLE_BYTES = 4096
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_STRING_OR_ODD_SPACE = re.compile(r'"(?:[^"\\\n]|\\.)*"|[\u00a0\u2007\u202f\u200b\ufeff]')
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_STRING_OR_ODD_SPACE = re.compile(rf"{_STRING}|[\u00a0\u2007\u202f\u200b\ufeff]")
+_STRING_OR_COLOUR = re.compile(rf"({_STRING})|\x1b\[[0-9;]*m")
 
 
 def decode_text(data: bytes) -> str | None:
@@ -26,6 +28,8 @@ def decode_text(data: bytes) -> str | None:
     if text is None:
         return None
     text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff")) if "\r" in text else text.lstrip("\ufeff")
+    if "\x1b" in text:  # recorded from a terminal
+        text = _STRING_OR_COLOUR.sub(r"\1", text)
     if not text.isascii():  # a paste from a web page indents with no-break spaces
         text = _STRING_OR_ODD_SPACE.sub(lambda m: m[0] if m[0][0] == '"' else " ", text)
     return text.rstrip("\x1a")
