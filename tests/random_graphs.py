@@ -8,10 +8,13 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnxruntime
 from helpers import parse
 
 SIZES = (1, 2, 3, 4, 16, 18, "a", "b")
 MAX_BOUND = 2000
+# Before 1.32, onnxruntime ignores a negative axis when it reduces an empty tensor.
+COUNTS_AXES_FROM_THE_END = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
 
 
 @dataclass(frozen=True)
@@ -281,7 +284,7 @@ class RandomGraph:
             return self.op(
                 "LayerNormalization", x, gain, self.weight(x.shape[-1]), epsilon=0.5, **facts
             )
-        last = self.ints(-1)
+        last = self.ints(-1 if COUNTS_AXES_FROM_THE_END else len(x.shape) - 1)
         x = self.op("Sub", x, self.op("ReduceMean", x, last)) if form == "parts" else x
         variance = self.op("ReduceMean", self.op("Pow", x, self.constant(2)), last)
         deviation = self.op("Sqrt", self.op("Add", variance, self.constant(0.5)))

@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-from helpers import normal, parse
+from helpers import assert_same, normal, parse
 
 BY_TOKEN = """
     g (float[b,q,h,d] query, float[c,k,i,e] key, float[c,k,i,w] value, float[m,1,n,l] mask) => (y)
@@ -58,6 +58,9 @@ def test_plain_attention(build):
         }""")
     kernels = build(model)
     assert kernels.ops == {"attention": 1}
-    for queries, keys, depth in [(1, 1, 1), (3, 0, 4), (3, 5, 0), (37, 130, 9)]:
+    for queries, keys, depth in [(1, 1, 1), (3, 5, 0), (37, 130, 9)]:
         feed = {"query": normal(queries, depth), "key": normal(depth, keys, seed=1)}
         kernels.agree(feed | {"value": normal(2, keys, 11)})
+    # Before 1.32, onnxruntime leaves such an empty sum uninitialized.
+    no_keys = {"query": normal(3, 4), "key": normal(4, 0), "value": normal(2, 0, 11)}
+    assert_same(kernels.session.run(None, no_keys), [np.zeros((2, 3, 11), np.float32)])
