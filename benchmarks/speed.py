@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -63,20 +64,22 @@ class Contest:
     def __init__(self, folder: Path, arguments: argparse.Namespace) -> None:
         self.folder, self.arguments, self.source = folder, arguments, folder / "model.onnx"
         self.feeds = [dict(np.load(folder / f"inputs_{n}.npz")) for n in (0, 1)]
-        self.result = graphpass.optimize(
-            self.source,
-            inputs=self.feeds,
-            strict=arguments.check,
-            check=arguments.check,
-            measure=False,
-        )
-        self.libraries = tuple(filter(None, [self.result.library]))
+        self.output, library = folder / "model.opt.onnx", folder / "model.opt.so"
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["GRAPHPASS_CACHE_DIR"] = cache
+            flag = "--strict" if arguments.check else "--no-check"
+            self.cold = run_python("-m", "graphpass", "optimize", "--no-config", flag, self.source)
+            assert self.cold.succeeded
+            if arguments.check:
+                report = graphpass.check(self.source, self.output, inputs=self.feeds)
+                assert report.verdict == graphpass.Verdict.MATCH, report.summary()
+        self.libraries = (library.absolute(),) if library.exists() else ()
 
     def runners(self, threads: int) -> dict[str, Runner]:
         return {
             "original": on_onnxruntime(self.source, (), threads),
-            WITHOUT: on_onnxruntime(self.result.output, (), threads),
-            WITH: on_onnxruntime(self.result.output, self.libraries, threads),
+            WITHOUT: on_onnxruntime(self.output, (), threads),
+            WITH: on_onnxruntime(self.output, self.libraries, threads),
         }
 
     def rivals(self) -> dict[str, Runner]:
@@ -96,13 +99,15 @@ class Contest:
         )
         return dict(zip(runners, timings, strict=True))
 
-    def memory_ratio(self) -> float:
-        inputs = self.folder / "inputs_0.npz"
-        before = run_python("-c", ONE_SESSION, self.source, inputs)
-        after = run_python(
-            "-c", ONE_SESSION, self.result.output, inputs, *(p.absolute() for p in self.libraries)
+    def memory_ratios(self) -> str:
+        def peak(model: Path, *libraries: Path) -> float:
+            inputs = self.folder / "inputs_0.npz"
+            return run_python("-c", ONE_SESSION, model, inputs, *libraries).peak_megabytes
+
+        before = peak(self.source)
+        return (
+            f"{peak(self.output, *self.libraries) / before:.2f}, {peak(self.output) / before:.2f}"
         )
-        return after.peak_megabytes / before.peak_megabytes
 
 
 def speedups(timings: dict[str, Timing]) -> dict[str, float]:
@@ -166,13 +171,15 @@ def main() -> None:
         del ours
         threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
         pairs = (f"{figures[WITH]:.2f}, {figures[WITHOUT]:.2f}" for figures in (second, threaded))
-        further.append((folder.name, *pairs, f"{contest.memory_ratio():.2f}"))
+        costs = contest.memory_ratios(), f"{contest.cold.seconds:.0f}"
+        further.append((folder.name, *pairs, *costs))
     means = (
         statistics.geometric_mean([row[n] for row in table.values() if n in row] or [1])
         for n in COLUMNS
     )
     print_row("Geometric mean", "", *(f"{mean:.2f}" for mean in means), "", "")
-    print_header("With the library, and without", "Second input set", "Two threads", "Peak memory")
+    titles = "Second input set", "Two threads", "Peak memory", "Cold optimize, s"
+    print_header("With the library, and without", *titles)
     for line in further:
         print_row(*line)
     print(f"\nPeak: {2 * loop_work / peak.median / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
