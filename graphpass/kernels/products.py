@@ -38,6 +38,8 @@ class Conv:
     is_packed: bool
     may_pair: bool
     """Whether outputs may be computed in pairs, as `include/pairs.h` does."""
+    has_subnormals: bool
+    """Whether its weights call for `include/subnormals.h`."""
     kernel: Pair
     strides: Pair
     dilations: Pair

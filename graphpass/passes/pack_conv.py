@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
@@ -23,6 +24,7 @@ from graphpass.shapes.analysis import Facts
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
 """By vector width: onnxruntime's 2-D kernels win where it keeps its layout for this long."""
 _MIN_PAIRED_CHANNELS = 24
+_MIN_SUBNORMAL_SHARE = 0.01
 _MAX_WINDOW = 2**16
 
 
@@ -49,7 +51,8 @@ class PackConv(Pass):
             changes = layout_changes(scope.graph, facts, block=lanes)
             takes_images = changes * _CONVS_PER_LAYOUT_CHANGE[lanes] >= len(images)
         for node in nodes:
-            if node in images and not takes_images and node.op_type == "Conv":
+            is_left = node in images and not takes_images and node.op_type == "Conv"
+            if is_left and (self.images is False or not _has_subnormals(node)):
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
@@ -64,7 +67,10 @@ def _plan(node: ir.Node, facts: Facts, winograd: bool) -> Plan:
         raise UnsupportedError("weights that are not float32 constants")
     shape = tuple(weights.shape.numpy())
     conv = _describe(node, shape)
-    conv = replace(conv, may_pair=winograd and _gains_by_pairs(conv))
+    if _has_subnormals(node):
+        conv = replace(conv, has_subnormals=True)
+    elif winograd and _gains_by_pairs(conv):
+        conv = replace(conv, may_pair=True)
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
     steps: list[Step] = []
@@ -114,9 +120,19 @@ def _describe(node: ir.Node, weights: Sequence[int]) -> Conv:
     rows = outputs // groups * (math.prod(strides) if is_transposed else 1)
     is_packed = rows >= PANEL // 2
     return Conv(
-        axes, inputs, outputs, groups, is_transposed, is_packed, False,
+        axes, inputs, outputs, groups, is_transposed, is_packed, False, False,
         kernel, strides, dilations, before, after, extra,
     )  # fmt: skip
+
+
+def _has_subnormals(node: ir.Node) -> bool:
+    """Whether enough of the weights are subnormal to slow the convolution down."""
+    weights = constant_tensor(node.inputs[1])
+    if weights is None or weights.dtype != ir.DataType.FLOAT:
+        return False
+    sizes = np.abs(weights.numpy())
+    count = np.count_nonzero((sizes > 0) & (sizes < np.finfo(np.float32).smallest_normal))
+    return bool(count > _MIN_SUBNORMAL_SHARE * weights.size)
 
 
 def _gains_by_pairs(conv: Conv) -> bool:

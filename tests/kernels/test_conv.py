@@ -133,6 +133,33 @@ def test_an_outlier_does_not_round_what_lies_outside_its_windows(build):
             np.testing.assert_array_equal(actual * outside, calm * outside)
 
 
+def test_subnormals_are_dropped_only_where_they_cannot_matter(build):
+    weights = normal(40, 24, 3)
+    weights[:, 1::2] *= np.float32(1e-39)
+    model = parse("g (float[a,24,n] x) => (y) { y = Conv <pads = [1, 1]> (x, w) }", w=weights)
+    kernels = build(model)
+    assert kernels.ops == {"conv": 1}
+    for length in (1, 7, 33, 301):
+        kernels.agree({"x": normal(2, 24, length)})
+
+    def results(x):
+        return (s.run(None, {"x": x})[0] for s in (kernels.original, kernels.session))
+
+    # In a few positions only the subnormal weights meet anything.
+    for size in (1e3, 1e20, 1e38):
+        x = normal(1, 24, 301)
+        x[..., 298:] = 0
+        x[0, 1, 300] = size
+        expected, actual = results(x)
+        assert np.count_nonzero(expected[..., 299:]) == 80
+        np.testing.assert_allclose(actual[..., 299:], expected[..., 299:], rtol=1e-5)
+    x[0, 1, 300] = np.inf
+    expected, actual = results(x)
+    assert np.isinf(expected[..., 299:]).all()
+    np.testing.assert_array_equal(actual[..., 299:], expected[..., 299:])
+    assert np.float32(1e-39) * np.float32(2) > 0, "the caller's mode is restored"
+
+
 def test_wrong_channels_and_short_inputs_are_refused(build):
     kernels = build(parse("g (float[a,b,c] x) => (y) { y = Conv (x, w) }", w=normal(16, 4, 5)))
     assert kernels.ops == {"conv": 1}

@@ -46,6 +46,7 @@ typedef struct {
   int64_t span;                /* of a row of results, in which rows of the box are `pitch` apart */
   int64_t block_rows, part_rows, pass_depth;
   gp_pairs pairs;
+  float least_safe_sum; /* see subnormals.h; 0 if they are not flushed */
   bool has_few; /* too few positions to fill a vector, which then runs along the channels */
   gp_shape grid; /* of the parts of the work: rows, the box on each axis, groups and the batch */
 } gp_convolution;

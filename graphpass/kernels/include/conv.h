@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pairs.h"
+#include "subnormals.h"
 
 /* What a task works in. */
 typedef struct {
@@ -79,6 +80,18 @@ static void gp_convolve(const gp_convolution *c, const gp_conv_box *box, const g
     if (!c->pairs.run || !gp_convolve_pairs(c, room, w, rows, gp_pair_count(c, box), after))
       gp_convolve_directly(c, w, rows, positions, after);
   }
+}
+
+/* The same with subnormals taken for zero. Returns whether the results hold. */
+static bool gp_convolve_flushed(const gp_convolution *c, const gp_conv_box *box, const gp_conv_room *room,
+                                int64_t row, int64_t rows, gp_ahead *ahead) {
+  uint32_t mode = gp_start_flushing();
+  gp_convolve(c, box, room, row, rows, ahead);
+  gp_set_float_mode(mode);
+  for (int64_t r = 0; r < rows; r++)
+    for (int64_t y = 0; y < box->size[GP_Y]; y++)
+      if (!gp_all_reach(room->block + r * c->span + y * c->pitch, box->size[GP_X], c->least_safe_sum)) return false;
+  return true;
 }
 
 /* Turns the rows of the block, one for each phase, into channels. */
@@ -187,7 +200,8 @@ static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
       rows = gp_smaller(c->block_rows, last_row - row);
       gp_ahead ahead;
       gp_look_ahead(c, &box, part + 1 < end ? &next : NULL, row, rows, &ahead);
-      gp_convolve(c, &box, &room, row, rows, &ahead);
+      if (!c->least_safe_sum || !gp_convolve_flushed(c, &box, &room, row, rows, &ahead))
+        gp_convolve(c, &box, &room, row, rows, &ahead);
       gp_finish_box(c, &box, row, rows, room.block, room.spare);
     }
   }
@@ -219,6 +233,8 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
       (bias && gp_size(&bias->shape) != conv->out_channels))
     return gp_refuse(call, "the weights of a convolution do not fit it");
 
+  if (conv->has_subnormals)
+    c.least_safe_sum = gp_least_safe_sum(c.depth, c.image, gp_size(&image->shape), c.weights, gp_size(&weights->shape));
   gp_plan_boxes(&c);
   int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
   if (gp_slab_size(&c) > INT32_MAX / (c.pairs.run ? 2 * GP_PAIR_PRODUCTS : 1))

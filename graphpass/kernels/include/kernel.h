@@ -46,7 +46,7 @@ typedef struct {
 /* Axes are height and width. A 1-D convolution has a height of 1. */
 typedef struct {
   int spatial_axes, in_channels, out_channels, groups;
-  int is_transposed, is_packed, may_pair;
+  int is_transposed, is_packed, may_pair, has_subnormals;
   int kernel[2], strides[2], dilations[2], pads_before[2], pads_after[2], output_padding[2];
 } gp_conv;
 
