@@ -31,6 +31,7 @@ _ALTERNATIVES: list[tuple[str, dict[str, Any] | None]] = [
     ("pack-conv", {"images": True}),
     ("pack-conv", {"images": False}),
     ("pack-conv", {"winograd": False}),
+    ("pack-conv", {"winograd": True}),
     ("batchmm", {"min_side": 2, "min_tree": 2}),
     ("batchmm", None),
     ("pack-conv", None),

@@ -24,6 +24,8 @@ from graphpass.shapes.analysis import Facts
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
 """By vector width: onnxruntime's 2-D kernels win where it keeps its layout for this long."""
 _MIN_PAIRED_CHANNELS = 24
+_MIN_SAVED_PRODUCTS = {16: 144, 8: 24}
+"""By vector width: what a pair has to save, for each channel that it transforms."""
 _MIN_SUBNORMAL_SHARE = 0.01
 _MAX_WINDOW = 2**16
 
@@ -33,7 +35,7 @@ class PackConv(Pass):
     """Give convolutions with constant weights a kernel, and store the weights as it reads them."""
 
     images: bool | None = option(None, "take 2-D ones, or not, whether or not it seems to pay")
-    winograd: bool = option(True, "let neighbouring outputs share products, where that pays")
+    winograd: bool | None = option(None, "pair outputs, or not, whether or not it seems to pay")
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
@@ -42,12 +44,12 @@ class PackConv(Pass):
                 context.count("convolutions packed", pack(context.model, scope, plans, _fallback))
 
     def _plans(self, context: Context, scope: Scope) -> Iterator[tuple[ir.Node, Plan]]:
-        facts = context.facts
+        facts, lanes = context.facts, max(context.target.lanes, 8)
+        min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[self.winograd]
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
         images = {node for node in nodes if facts[operand(node, 1)].rank == 4}
         takes_images = self.images
         if takes_images is None and images:
-            lanes = max(context.target.lanes, 8)
             changes = layout_changes(scope.graph, facts, block=lanes)
             takes_images = changes * _CONVS_PER_LAYOUT_CHANGE[lanes] >= len(images)
         for node in nodes:
@@ -56,12 +58,12 @@ class PackConv(Pass):
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
-                yield node, _plan(node, facts, self.winograd)
+                yield node, _plan(node, facts, min_saved)
             except UnsupportedError as error:
                 context.remark(node, f"kernels do not support {error}")
 
 
-def _plan(node: ir.Node, facts: Facts, winograd: bool) -> Plan:
+def _plan(node: ir.Node, facts: Facts, min_saved: float) -> Plan:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
@@ -69,7 +71,7 @@ def _plan(node: ir.Node, facts: Facts, winograd: bool) -> Plan:
     conv = _describe(node, shape)
     if _has_subnormals(node):
         conv = replace(conv, has_subnormals=True)
-    elif winograd and _gains_by_pairs(conv):
+    elif _gains_by_pairs(conv, min_saved):
         conv = replace(conv, may_pair=True)
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
@@ -135,10 +137,12 @@ def _has_subnormals(node: ir.Node) -> bool:
     return bool(count > _MIN_SUBNORMAL_SHARE * weights.size)
 
 
-def _gains_by_pairs(conv: Conv) -> bool:
+def _gains_by_pairs(conv: Conv, min_saved: float) -> bool:
     taps = conv.kernel[0] if conv.kernel[0] > 1 else conv.kernel[1]
     is_plain = not conv.is_transposed and conv.groups == 1 and conv.strides == (1, 1)
-    is_deep = min(conv.in_channels, conv.out_channels) >= _MIN_PAIRED_CHANNELS
+    channels = conv.in_channels, conv.out_channels
+    saved = (taps // 2 + 1) * math.prod(conv.kernel) // taps * math.prod(channels)
+    is_deep = min(channels) >= _MIN_PAIRED_CHANNELS and saved >= min_saved * sum(channels)
     return is_plain and is_deep and taps > 1 and taps % 2 == 1
 
 

@@ -49,6 +49,8 @@ PAIRED_IMAGES = [
     ("Conv", 24, (33, 24, 3, 1), "pads = [1, 0, 1, 0]"),
 ]
 
+FORCED = {"pack-conv": {"images": True, "winograd": True}}
+
 
 def convolutions(cases, dims):
     """Every other one has a bias, and every third a residual and an activation after it."""
@@ -92,19 +94,28 @@ def test_two_axes(build):
 
 
 def test_pairs_on_one_axis(build):
-    kernels = build(convolutions(PAIRED_LINES, "length"))
+    kernels = build(convolutions(PAIRED_LINES, "length"), options=FORCED)
     assert kernels.ops == {"conv": len(PAIRED_LINES)}
-    for length in (1, 95, 96, 97, 113, 152, 191, 240, 241, 289, 673, 1021):
+    for length in (1, 95, 96, 97, 113, 152, 191, 240, 241, 289, 383, 384, 385, 673, 1021):
         kernels.agree(feed_for(PAIRED_LINES, 1 + length % 2, length))
     kernels.agree(feed_for(PAIRED_LINES, 0, 200))
     kernels.agree(feed_for(PAIRED_LINES, 1, 3301), callers=2)
 
 
 def test_pairs_on_two_axes(build):
-    model = convolutions(PAIRED_IMAGES, "height,width")
-    kernels = build(model, options={"pack-conv": {"images": True}})
+    kernels = build(convolutions(PAIRED_IMAGES, "height,width"), options=FORCED)
     assert kernels.ops == {"conv": len(PAIRED_IMAGES)}
-    for sizes in [(1, 97), (97, 1), (49, 2), (33, 3), (25, 4), (17, 7), (8, 13), (3, 33), (47, 25)]:
+    for sizes in [
+        (1, 389),
+        (389, 1),
+        (193, 2),
+        (131, 3),
+        (97, 4),
+        (59, 7),
+        (8, 13),
+        (3, 131),
+        (47, 25),
+    ]:
         kernels.agree(feed_for(PAIRED_IMAGES, 2, *sizes))
     kernels.agree(feed_for(PAIRED_IMAGES, 1, 19, 401), callers=2)
 
@@ -112,16 +123,16 @@ def test_pairs_on_two_axes(build):
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_a_special_value_reaches_only_its_windows(build, special):
     cases = LINES + PAIRED_LINES
-    kernels = build(convolutions(cases, "length"))
-    feed = feed_for(cases, 1, 201)
+    kernels = build(convolutions(cases, "length"), options=FORCED)
+    feed = feed_for(cases, 1, 401)
     for n in range(len(cases)):
         feed[f"x{n}"][0, 0, 50] = special
     kernels.agree(feed)
 
 
 def test_an_outlier_does_not_round_what_lies_outside_its_windows(build):
-    kernels = build(convolutions(PAIRED_LINES, "length"))
-    feed = feed_for(PAIRED_LINES, 1, 300)
+    kernels = build(convolutions(PAIRED_LINES, "length"), options=FORCED)
+    feed = feed_for(PAIRED_LINES, 1, 400)
     before = kernels.session.run(None, feed)
     for position in range(140, 146):
         changed = {name: array.copy() for name, array in feed.items()}

@@ -10,7 +10,7 @@ enum { GP_Y, GP_X };
 
 enum {
   GP_FEW_POSITIONS = 8,
-  GP_MIN_PAIRED_POSITIONS = 96, /* fewer do not repay the transform of the weights */
+  GP_MIN_PAIRED_POSITIONS = GP_LANES == 16 ? 384 : 96, /* fewer do not repay the transform of the weights */
   GP_MIN_BOX_POSITIONS = 240,
   GP_MAX_BOX_POSITIONS = 1536,
   GP_SLAB_FLOATS = 1 << 15, /* these two share the level 2 cache with the weights */
