@@ -14,6 +14,7 @@ from helpers import run_in_process as run
 
 import graphpass
 from graphpass.kernels.toolchain import find_compiler
+from graphpass.runtime import sessions
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Setup
 
@@ -203,6 +204,7 @@ def test_golden_outputs():
 
 WRONG_PASS = """
 import graphpass
+from graphpass.runtime import sessions
 class Wrong(graphpass.Pass):
     def run(self, context):
         next(n for n in context.model.graph if n.op_type == "Relu").op_type = "Abs"
@@ -279,3 +281,16 @@ def test_cuda_agrees_with_the_cpu():
         pytest.skip("needs an NVIDIA GPU and onnxruntime-gpu")
     assert graphpass.check(SAMPLES / "transformer_block.onnx", provider="cuda").passed
     assert graphpass.optimize(SAMPLES / "lstm.onnx", "out.onnx", provider="cuda").library is None
+
+
+def test_onnxruntime_is_started_without_its_telemetry(monkeypatch):
+    class StartedError(Exception):
+        pass
+
+    def start(command, env, **streams):
+        raise StartedError(env["ORT_DISABLE_TELEMETRY"])
+
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setattr(sessions.subprocess, "Popen", start)
+    with pytest.raises(StartedError, match="1"):
+        sessions._Worker()

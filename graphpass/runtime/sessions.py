@@ -36,6 +36,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},  # it reports on each model otherwise
         )
         self._stop = weakref.finalize(self, _end, self._process, self._parent)
 
