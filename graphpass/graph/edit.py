@@ -10,6 +10,8 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, nested_graphs, subgraphs
 
+_MANY_INPUTS = 1024
+
 
 def can_bypass(old: ir.Value, new: ir.Value) -> bool:
     """Whether `new` can stand in for `old` without an Identity between them."""
@@ -22,7 +24,8 @@ def can_bypass(old: ir.Value, new: ir.Value) -> bool:
 def replace_value(scope: Scope, old: ir.Value, new: ir.Value) -> None:
     """Make every reader of `old` read `new`. A graph output keeps its name and declared type."""
     if not old.is_graph_output():
-        old.replace_all_uses_with(new)
+        for user, index in old.uses():
+            _set_input(user, index, new)
         return
     if not can_bypass(old, new):
         # Inner readers need not wait for the Identity, which goes last.
@@ -76,4 +79,18 @@ def remove_dead_code(graph: ir.Graph, may_go: Callable[[ir.Node], bool]) -> tupl
 
 def _detach(node: ir.Node) -> None:
     for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)
+        _set_input(node, index, None)
+
+
+def _set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    """onnx-ir copies all inputs in a Python loop, which is slow for a Concat of thousands."""
+    if len(node.inputs) < _MANY_INPUTS or node.device_configurations:
+        node.replace_input_with(index, value)
+        return
+    inputs = list(node.inputs)
+    old, inputs[index] = inputs[index], value
+    node._inputs = tuple(inputs)
+    if old is not None:
+        old._remove_usage(node, index)
+    if value is not None:
+        value._add_usage(node, index)

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 _MAX_DEPTH = 24
 _MAX_TERMS = 16
+_MAX_BROADCAST_MEMBERS = 128
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,8 @@ def broadcast_dim(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     members = broadcast_members(a) | broadcast_members(b)
+    if len(members) > _MAX_BROADCAST_MEMBERS:  # a chain of them would take quadratic time
+        return symbol()
     members = {dim for dim in members if not _is_clamp_of(dim, members)}
     return members.pop() if len(members) == 1 else derived("broadcast", *members, unordered=True)
 
