@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +25,6 @@ from graphpass.runtime.setup import Feed, Setup
 from graphpass.runtime.timing import Timing, time_interleaved
 
 WITHOUT, WITH, VINO = "graphpass, no library", "graphpass", "OpenVINO"
-COLUMNS = (*PEERS, VINO, WITHOUT, WITH)
 ONE_SESSION = """
 import sys, numpy, onnxruntime as ort
 options = ort.SessionOptions()
@@ -73,6 +73,7 @@ class Contest:
             if arguments.check:
                 report = graphpass.check(self.source, self.output, inputs=self.feeds)
                 assert report.verdict == graphpass.Verdict.MATCH, report.summary()
+        self.multiply_adds = multiply_adds(self.source, self.feeds[0])
         self.libraries = (library.absolute(),) if library.exists() else ()
 
     def runners(self, threads: int) -> dict[str, Runner]:
@@ -137,52 +138,84 @@ def plot(table: dict[str, dict[str, float]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def measure(contest: Contest, seconds_at_peak: Callable[[], float]) -> dict[str, float]:
+    """One run of one model."""
+    ours = contest.runners(threads=1)
+    rivals = contest.rivals() if contest.arguments.rivals else {}
+    timings = contest.time(ours | rivals, contest.feeds[0])
+    figures = speedups(timings) | {"seconds": timings["original"].median}
+    figures["limit"] = figures["seconds"] / max(contest.multiply_adds, 1) / seconds_at_peak()
+    second = speedups(contest.time(ours, contest.feeds[1]))
+    del ours, rivals
+    threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
+    for name in (WITH, WITHOUT):
+        figures[f"{name}, second"], figures[f"{name}, threaded"] = second[name], threaded[name]
+    print(contest.folder.name, {k: round(v, 4) for k, v in figures.items()}, file=sys.stderr)
+    return figures
+
+
+def print_speed(
+    table: dict[str, dict[str, float]], runs: dict[str, list[dict[str, float]]], columns: list[str]
+) -> None:
+    print_header("Model", "Original, ms", *columns, "Range", "Share of peak", "Limit")
+    for model, row in table.items():
+        cells = (f"{row[name]:.2f}" if name in row else "failed" for name in columns)
+        lowest, highest = (pick(run[WITH] for run in runs[model]) for pick in (min, max))
+        # Integer products, and those in branches, are not counted.
+        is_counted = row["limit"] < 10
+        bounds = (
+            (f"{row[WITH] / row['limit']:.0%}", f"{row['limit']:.2f}") if is_counted else ("", "")
+        )
+        spread = f"{lowest:.2f} to {highest:.2f}"
+        print_row(model, f"{row['seconds'] * 1e3:.4g}", *cells, spread, *bounds)
+    means = (
+        statistics.geometric_mean([row[n] for row in table.values() if n in row] or [1])
+        for n in columns
+    )
+    print_row("Geometric mean", "", *(f"{mean:.2f}" for mean in means), "", "", "")
+
+
+def print_further(table: dict[str, dict[str, float]], contests: list[Contest]) -> None:
+    titles = "Second input set", "Two threads", "Peak memory", "Cold optimize, s"
+    print_header("With the library, and without", *titles)
+    for contest in contests:
+        row = table[contest.folder.name]
+        pairs = (
+            f"{row[f'{WITH}, {kind}']:.2f}, {row[f'{WITHOUT}, {kind}']:.2f}"
+            for kind in ("second", "threaded")
+        )
+        print_row(
+            contest.folder.name, *pairs, contest.memory_ratios(), f"{contest.cold.seconds:.0f}"
+        )
+
+
 def main() -> None:
     parser = zoo_parser(__doc__)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each form of a model")
+    parser.add_argument("--seconds", type=float, default=1, help="for each form of a model")
     parser.add_argument("--rounds", type=int, default=5, help="at least")
+    parser.add_argument("--runs", type=int, default=3, help="over all models; medians are shown")
     parser.add_argument("--check", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--plot", type=Path, help="an SVG file")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         loop, loop_work = peak_loop(Path(scratch))
 
-    table, further = {}, []
-    print_header("Model", "Original, ms", *COLUMNS, "Share of peak", "Limit")
-    for folder in model_folders(arguments):
-        contest = Contest(folder, arguments)
-        ours = contest.runners(threads=1)
-        timings = contest.time(ours | contest.rivals(), contest.feeds[0])
-        row = table[folder.name] = speedups(timings)
-        (peak,) = time_interleaved([loop], 0.5)
-        least = multiply_adds(contest.source, contest.feeds[0]) / loop_work * peak.median
-        cells = (f"{row[name]:.2f}" if name in row else "failed" for name in COLUMNS)
-        original = timings["original"].median
-        # Integer products, and those in branches, are not counted.
-        is_counted = least > original / 10
-        bounds = (
-            (f"{least / original * row[WITH]:.0%}", f"{original / least:.2f}")
-            if is_counted
-            else ("", "")
-        )
-        print_row(folder.name, f"{original * 1e3:.4g}", *cells, *bounds)
+    def seconds_at_peak() -> float:
+        return time_interleaved([loop], 0.5)[0].median / loop_work
 
-        second = speedups(contest.time(ours, contest.feeds[1]))
-        del ours
-        threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
-        pairs = (f"{figures[WITH]:.2f}, {figures[WITHOUT]:.2f}" for figures in (second, threaded))
-        costs = contest.memory_ratios(), f"{contest.cold.seconds:.0f}"
-        further.append((folder.name, *pairs, *costs))
-    means = (
-        statistics.geometric_mean([row[n] for row in table.values() if n in row] or [1])
-        for n in COLUMNS
-    )
-    print_row("Geometric mean", "", *(f"{mean:.2f}" for mean in means), "", "")
-    titles = "Second input set", "Two threads", "Peak memory", "Cold optimize, s"
-    print_header("With the library, and without", *titles)
-    for line in further:
-        print_row(*line)
-    print(f"\nPeak: {2 * loop_work / peak.median / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
+    contests = [Contest(folder, arguments) for folder in model_folders(arguments)]
+    # A busy neighbour can last for minutes, so a model's runs lie as far apart as they can.
+    runs: dict[str, list[dict[str, float]]] = {contest.folder.name: [] for contest in contests}
+    for contest in contests * arguments.runs:
+        runs[contest.folder.name].append(measure(contest, seconds_at_peak))
+    table = {
+        model: {key: statistics.median(run[key] for run in own) for key in own[0]}
+        for model, own in runs.items()
+    }
+    print_speed(table, runs, [*(*PEERS, VINO) * arguments.rivals, WITHOUT, WITH])
+    print_further(table, contests)
+    print(f"\nPeak: {2 / seconds_at_peak() / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
     if arguments.plot:
         plot(table, arguments.plot)
 
