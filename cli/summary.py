@@ -106,4 +106,5 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
             plain(f"one thread, ORT_ENABLE_ALL, {describe_shapes(latency.shapes)}"[:90], "dim"),
         )
     if was_kept:
-        yield "wrote", plain(", ".join(str(f) for f in (result.output, result.library) if f))
+        files = result.output, result.data, result.library
+        yield "wrote", plain(", ".join(str(file) for file in files if file))

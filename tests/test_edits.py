@@ -123,8 +123,9 @@ def test_weights_pass_through_memory_one_at_a_time(external, target):
 
 def test_external_data_by_choice_and_by_need(monkeypatch):
     onnx.save(layers(2, 256), "model.onnx")
-    graphpass.optimize("model.onnx", "split.onnx", external_data=True, passes="")
-    graphpass.optimize("split.onnx", "whole.onnx", external_data=False, passes="")
+    split = graphpass.optimize("model.onnx", "split.onnx", external_data=True, passes="")
+    whole = graphpass.optimize("split.onnx", "whole.onnx", external_data=False, passes="")
+    assert (split.data, whole.data) == (Path("split.onnx.data"), None)
     assert onnx.load("whole.onnx").graph.initializer == onnx.load("model.onnx").graph.initializer
     assert Path("split.onnx").stat().st_size < 2000 and not Path("whole.onnx.data").exists()
     monkeypatch.setattr("graphpass.formats.save._MAX_INLINE_BYTES", 1000)

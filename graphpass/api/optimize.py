@@ -15,7 +15,7 @@ from graphpass.api.libraries import GROUP, build_or_note, op_counts
 from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
 from graphpass.api.tune import Tuner
 from graphpass.errors import InputError
-from graphpass.formats.save import save_model
+from graphpass.formats.save import data_path, save_model
 from graphpass.formats.staging import publish, staging_folder
 from graphpass.formats.text.save import save_text
 from graphpass.passes.base import Context
@@ -32,6 +32,8 @@ from graphpass.verify.tolerance import Tolerance
 @dataclass(frozen=True, kw_only=True)
 class OptimizeResult:
     output: Path
+    data: Path | None
+    """The file with the output's external data."""
     library: Path | None
     arch: str | None
     """The instruction sets that the library is built for, with commas between them."""
@@ -148,6 +150,7 @@ def optimize(
 
     return OptimizeResult(
         output=destination.model,
+        data=data_path(destination.model) if len(files) > 1 else None,
         library=built and destination.library,
         arch=",".join(arch.name for arch in built_for) or None,
         ops_before=ops_before,
