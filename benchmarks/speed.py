@@ -138,13 +138,12 @@ def plot(table: dict[str, dict[str, float]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def measure(contest: Contest, seconds_at_peak: Callable[[], float]) -> dict[str, float]:
+def measure(contest: Contest) -> dict[str, float]:
     """One run of one model."""
     ours = contest.runners(threads=1)
     rivals = contest.rivals() if contest.arguments.rivals else {}
     timings = contest.time(ours | rivals, contest.feeds[0])
     figures = speedups(timings) | {"seconds": timings["original"].median}
-    figures["limit"] = figures["seconds"] / max(contest.multiply_adds, 1) / seconds_at_peak()
     second = speedups(contest.time(ours, contest.feeds[1]))
     del ours, rivals
     threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
@@ -200,22 +199,22 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         loop, loop_work = peak_loop(Path(scratch))
-
-    def seconds_at_peak() -> float:
-        return time_interleaved([loop], 0.5)[0].median / loop_work
-
     contests = [Contest(folder, arguments) for folder in model_folders(arguments)]
     # A busy neighbour can last for minutes, so a model's runs lie as far apart as they can.
     runs: dict[str, list[dict[str, float]]] = {contest.folder.name: [] for contest in contests}
+    peak = 0.0
     for contest in contests * arguments.runs:
-        runs[contest.folder.name].append(measure(contest, seconds_at_peak))
+        runs[contest.folder.name].append(measure(contest))
+        peak = max(peak, loop_work / time_interleaved([loop], 0.5)[0].median)
     table = {
         model: {key: statistics.median(run[key] for run in own) for key in own[0]}
         for model, own in runs.items()
     }
+    for row, contest in zip(table.values(), contests, strict=True):
+        row["limit"] = row["seconds"] * peak / max(contest.multiply_adds, 1)
     print_speed(table, runs, [*(*PEERS, VINO) * arguments.rivals, WITHOUT, WITH])
     print_further(table, contests)
-    print(f"\nPeak: {2 / seconds_at_peak() / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
+    print(f"\nPeak: {2 * peak / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
     if arguments.plot:
         plot(table, arguments.plot)
 

@@ -10,7 +10,7 @@
 #if defined(__SANITIZE_ADDRESS__)
 enum { GP_STACK_FLOATS = 1 }; /* the heap has guards at the exact size */
 #else
-enum { GP_STACK_FLOATS = 4096 };
+enum { GP_STACK_FLOATS = 1 << 14 }; /* in a fragmented heap, malloc takes as long as a small product */
 #endif
 
 enum { GP_CACHED_FLOATS = 1 << 14 }; /* a tensor up to this size is likely in the cache already */
