@@ -24,13 +24,11 @@ def can_bypass(old: ir.Value, new: ir.Value) -> bool:
 def replace_value(scope: Scope, old: ir.Value, new: ir.Value) -> None:
     """Make every reader of `old` read `new`. A graph output keeps its name and declared type."""
     if not old.is_graph_output():
-        for user, index in old.uses():
-            _set_input(user, index, new)
+        _redirect_readers(old, new)
         return
     if not can_bypass(old, new):
         # Inner readers need not wait for the Identity, which goes last.
-        for user, index in old.uses():
-            user.replace_input_with(index, new)
+        _redirect_readers(old, new)
         new = Builder(scope).op("Identity", new)
     take_name(scope, old, new)
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
@@ -75,6 +73,11 @@ def remove_dead_code(graph: ir.Graph, may_go: Callable[[ir.Node], bool]) -> tupl
     for name in dead:
         del graph.initializers[name]
     return nodes, len(dead)
+
+
+def _redirect_readers(old: ir.Value, new: ir.Value) -> None:
+    for user, index in old.uses():
+        _set_input(user, index, new)
 
 
 def _detach(node: ir.Node) -> None:
