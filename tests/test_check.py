@@ -204,7 +204,6 @@ def test_golden_outputs():
 
 WRONG_PASS = """
 import graphpass
-from graphpass.runtime import sessions
 class Wrong(graphpass.Pass):
     def run(self, context):
         next(n for n in context.model.graph if n.op_type == "Relu").op_type = "Abs"

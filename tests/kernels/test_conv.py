@@ -105,17 +105,10 @@ def test_pairs_on_one_axis(build):
 def test_pairs_on_two_axes(build):
     kernels = build(convolutions(PAIRED_IMAGES, "height,width"), options=FORCED)
     assert kernels.ops == {"conv": len(PAIRED_IMAGES)}
-    for sizes in [
-        (1, 389),
-        (389, 1),
-        (193, 2),
-        (131, 3),
-        (97, 4),
-        (59, 7),
-        (8, 13),
-        (3, 131),
-        (47, 25),
-    ]:
+    # Just large enough for pairs: with narrow vectors, and with AVX-512.
+    narrow = [(1, 97), (97, 1), (49, 2), (33, 3), (25, 4), (17, 7), (8, 13), (3, 33)]
+    wide = [(1, 389), (389, 1), (193, 2), (131, 3), (97, 4), (59, 7), (3, 131), (47, 25)]
+    for sizes in narrow + wide:
         kernels.agree(feed_for(PAIRED_IMAGES, 2, *sizes))
     kernels.agree(feed_for(PAIRED_IMAGES, 1, 19, 401), callers=2)
 
