@@ -12,7 +12,7 @@ import onnx
 import onnxruntime as ort
 
 import graphpass
-from graphpass.kernels.toolchain import find_compiler, host_arch
+from graphpass.backends.cpu.toolchain import find_compiler, host_arch
 
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
@@ -20,7 +20,7 @@ PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 def peak_loop(folder: Path) -> tuple[Callable[[], float], float]:
     """A call that runs the core at its peak, and the multiply-adds that it does."""
     headers, source = (
-        Path(graphpass.__file__).parent / "kernels/include",
+        Path(graphpass.__file__).parent / "backends/cpu/csrc",
         Path(__file__).with_suffix(".c"),
     )
     flags = ["-O2", "-shared", "-fPIC", f"-I{headers}", *host_arch().flags]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from graphpass.api.arguments import steps_of, target_for
+from graphpass.backends.cpu.build import build_library
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
-from graphpass.kernels.build import build_library
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pass
 

@@ -13,7 +13,7 @@ from helpers import ROOT, SAMPLES, normal, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.kernels.toolchain import find_compiler
+from graphpass.backends.cpu.toolchain import find_compiler
 from graphpass.runtime import sessions
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Setup

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 LAYERS = """
-    errors limits graph ops formats runtime shapes torchscript autodiff kernels passes verify
+    errors limits graph ops formats runtime shapes torchscript autodiff kernels passes backends verify
     pipeline reports api cli
 """.split()
 HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}

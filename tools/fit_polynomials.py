@@ -1,4 +1,4 @@
-"""Print the polynomial coefficients in graphpass/kernels/include/transcendental.h."""
+"""Print the polynomial coefficients in graphpass/backends/cpu/csrc/transcendental.h."""
 
 import math
 from collections.abc import Callable

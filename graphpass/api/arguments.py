@@ -12,12 +12,13 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.api.source import PathLike, Reading
+from graphpass.backends.cpu.toolchain import ARCHES, Arch, host_arch
 from graphpass.errors import InputError, suggestion
-from graphpass.kernels.toolchain import ARCHES, Arch, host_arch
-from graphpass.passes.target import CPU, PORTABLE, TARGETS, Target
+from graphpass.passes.target import Target
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.pipeline.spec import Catalog, Step
+from graphpass.pipeline.targets import CPU, PORTABLE, TARGETS
 from graphpass.runtime.setup import PROVIDERS
 from graphpass.shapes.edits import Edits
 from graphpass.shapes.pins import Pins

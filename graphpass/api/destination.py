@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.api.source import PathLike, Source
+from graphpass.backends.cpu.build import is_kernel_library
+from graphpass.backends.cpu.cache import library_path
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
-from graphpass.kernels.build import is_kernel_library
-from graphpass.kernels.cache import library_path
 
 _FORMATS = ("onnx", "text")
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")

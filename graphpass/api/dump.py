@@ -9,10 +9,10 @@ from graphpass.api import arguments
 from graphpass.api.arguments import Shapes
 from graphpass.api.destination import refuse_to_replace
 from graphpass.api.source import ModelLike, PathLike, Source, open_source, scratch_folder
+from graphpass.backends.cpu.emit import emit_library
 from graphpass.formats.staging import staged_file
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text
-from graphpass.kernels.emit_c import emit_library
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.build import build_library
+from graphpass.backends.cpu.toolchain import Arch, CompilerError, NoCompilerError
 from graphpass.errors import InputError
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import nested_graphs
-from graphpass.kernels.build import build_library
 from graphpass.kernels.loop import Kernel
-from graphpass.kernels.toolchain import Arch, CompilerError, NoCompilerError
 
 GROUP = "(fusion group)"
 

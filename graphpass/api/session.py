@@ -6,8 +6,8 @@ import os
 import warnings
 from pathlib import Path
 
+from graphpass.backends.cpu.cache import find_library
 from graphpass.errors import InputError, RunError
-from graphpass.kernels.cache import find_library
 from graphpass.runtime.engine import InferenceSession, SessionOptions, user_session
 
 

@@ -15,6 +15,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
+from graphpass.backends.cpu.cache import find_library
 from graphpass.errors import InputError
 from graphpass.formats.arrays import read_arrays
 from graphpass.formats.load import load_model, model_from_proto, parse_binary
@@ -24,7 +25,6 @@ from graphpass.formats.text.parse import is_onnx_text, parse_text
 from graphpass.formats.weights import data_files
 from graphpass.graph.constants import Array
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.kernels.cache import find_library
 from graphpass.shapes.edits import Edits
 from graphpass.shapes.pins import Pins
 from graphpass.torchscript.importer import import_torchscript

@@ -12,15 +12,16 @@ from typing import Any
 
 from graphpass.api.arguments import Progress
 from graphpass.api.source import Source
+from graphpass.backends.cpu.build import build_library
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes
-from graphpass.kernels.build import build_library
 from graphpass.passes.base import Context
-from graphpass.passes.target import PORTABLE, Target
+from graphpass.passes.target import Target
 from graphpass.pipeline.manager import run_pass
 from graphpass.pipeline.plugins import CustomPass
 from graphpass.pipeline.spec import Step
+from graphpass.pipeline.targets import PORTABLE
 from graphpass.runtime.sessions import time_setups
 from graphpass.runtime.setup import Feed, Setup
 

@@ -1,1 +1,1 @@
-"""From a fusion group to a loop, from the loop to C, and from C to a custom-op library."""
+"""The kernel IR, and how a fusion group is lowered to it. Nothing here knows a target."""

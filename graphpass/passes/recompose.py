@@ -15,7 +15,7 @@ from graphpass.graph.walk import is_used
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.decompose import ORIGIN, Decomposition
-from graphpass.passes.grouping import plan_groups
+from graphpass.passes.fusion.grouping import plan_groups
 
 
 @dataclass(frozen=True)

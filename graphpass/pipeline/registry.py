@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from graphpass.backends.cpu.families.attention import FuseAttention
+from graphpass.backends.cpu.families.conv import PackConv
+from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.ort.steer import Steer
 from graphpass.passes.affine import Affine
-from graphpass.passes.attention import FuseAttention
 from graphpass.passes.base import Pass
 from graphpass.passes.batchmm import BatchMM
 from graphpass.passes.chains import Chains
@@ -15,20 +18,17 @@ from graphpass.passes.dce import DeadCode
 from graphpass.passes.decompose import Decompose
 from graphpass.passes.differentiate import Differentiate
 from graphpass.passes.fold import Fold
-from graphpass.passes.fuse import Fuse
+from graphpass.passes.fusion.fuse import Fuse
+from graphpass.passes.fusion.insert_expands import InsertExpands
+from graphpass.passes.fusion.lower import Lower
 from graphpass.passes.hoist import Hoist
 from graphpass.passes.identities import Identities
 from graphpass.passes.inline import Inline
 from graphpass.passes.inline_regions import InlineRegions
-from graphpass.passes.insert_expands import InsertExpands
-from graphpass.passes.lower import Lower
-from graphpass.passes.pack_conv import PackConv
-from graphpass.passes.pack_matmul import PackMatMul
 from graphpass.passes.recompose import Recompose
 from graphpass.passes.shape_fold import ShapeFold
 from graphpass.passes.shape_prop import ShapeProp
 from graphpass.passes.simplify import Simplify
-from graphpass.passes.steer import Steer
 from graphpass.passes.tie import Tie
 
 PASSES: dict[str, type[Pass]] = {

@@ -16,8 +16,8 @@ from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.support import is_cheap, obstacle
 from graphpass.ops import pointwise
 from graphpass.ops.standard import standard_op
-from graphpass.passes.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
-from graphpass.passes.runtime_fusions import fused_by_runtime
+from graphpass.passes.fusion.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
+from graphpass.passes.fusion.runtime_fusions import fused_by_runtime
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 

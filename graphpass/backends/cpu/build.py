@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.kernels import cache
-from graphpass.kernels.emit_c import emit_library
-from graphpass.kernels.loop import Kernel
-from graphpass.kernels.toolchain import (
+from graphpass.backends.cpu import cache
+from graphpass.backends.cpu.emit import emit_library
+from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
     Compiler,
@@ -21,8 +20,9 @@ from graphpass.kernels.toolchain import (
     best_arch,
     find_compiler,
 )
+from graphpass.kernels.loop import Kernel
 
-_INCLUDE = Path(__file__).parent / "include"
+_INCLUDE = Path(__file__).parent / "csrc"
 
 _FLAGS = (
     "-std=gnu11",

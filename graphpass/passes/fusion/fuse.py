@@ -8,7 +8,7 @@ from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import escaping_values, outline
 from graphpass.kernels.support import embedded_constant
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.grouping import plan_groups
+from graphpass.passes.fusion.grouping import plan_groups
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from graphpass.kernels.lowering import lower_group
 from graphpass.kernels.products import PRODUCT, Attention, product_of
 from graphpass.kernels.terms import UnsupportedError
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.insert_expands import COMPACT, make_explicit
+from graphpass.passes.fusion.insert_expands import COMPACT, make_explicit
 from graphpass.shapes.annotate import annotate
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from graphpass.kernels.toolchain import host_arch
+from graphpass.backends.cpu.toolchain import host_arch
 
 
 def gcc_library(name):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.packing import OPSET_SINCE, Plan, Step, into_panels, pack
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
@@ -17,8 +18,7 @@ from graphpass.kernels.products import PANEL, Conv, Pair
 from graphpass.kernels.terms import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.packing import OPSET_SINCE, Plan, Step, into_panels, pack
-from graphpass.passes.runtime_fusions import layout_changes
+from graphpass.passes.fusion.runtime_fusions import layout_changes
 from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.packing import OPSET_SINCE, Plan, into_panels, pack
 from graphpass.graph.builder import Builder
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands
@@ -15,7 +16,6 @@ from graphpass.kernels.loop import MAX_RANK
 from graphpass.kernels.products import PANEL, MatMul
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.packing import OPSET_SINCE, Plan, into_panels, pack
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import static_size
 

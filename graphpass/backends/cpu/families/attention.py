@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.packing import OPSET_SINCE
 from graphpass.graph.constants import constant_scalar
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import outline
@@ -18,7 +19,6 @@ from graphpass.kernels.support import embedded_constant, obstacle
 from graphpass.kernels.terms import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.packing import OPSET_SINCE
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 

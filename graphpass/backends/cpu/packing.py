@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.tied_tables import look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.graph.edit import replace_node
@@ -24,7 +25,6 @@ from graphpass.graph.scope import Scope, function_scope
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands, users
 from graphpass.kernels.products import PANEL, PRODUCT, MatMul, Product
-from graphpass.passes.tied_tables import look_up_in_panels, lookups_of
 from graphpass.passes.weights import is_weight_of, remove_orphans, weight_reader
 
 OPSET_SINCE = 8

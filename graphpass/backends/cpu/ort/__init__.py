@@ -1,0 +1,1 @@
+"""What the CPU back end knows about the optimizer of onnxruntime."""

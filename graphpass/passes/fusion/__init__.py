@@ -1,0 +1,1 @@
+"""The passes that form fusion groups and take a kernel from each."""

@@ -1,0 +1,26 @@
+"""The targets, each with its default pipelines."""
+
+from __future__ import annotations
+
+from graphpass.passes.target import Target
+
+_SIMPLIFY = "inline,simplify,shape-prop,custom"
+# What comes after these has no gradient rules, and works on both halves.
+_DIFFERENTIATE = (
+    f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
+)
+_FUSE = "pack-matmul,pack-conv,recompose,simplify{compose=false},steer,fuse"
+
+CPU = Target(
+    "cpu",
+    f"{_SIMPLIFY},decompose,hoist,batchmm,attention,{_FUSE},insert-expands,lower",
+    f"{_DIFFERENTIATE},decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
+    has_kernels=True,
+)
+PORTABLE = Target(
+    "portable",
+    _SIMPLIFY,
+    f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
+    has_kernels=False,
+)
+TARGETS = {target.name: target for target in (CPU, PORTABLE)}
