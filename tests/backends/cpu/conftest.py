@@ -4,7 +4,7 @@ import shlex
 import pytest
 from kernel_cases import Kernels
 
-from graphpass.kernels import toolchain
+from graphpass.backends.cpu import toolchain
 
 
 def runnable_arches():
