@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.graph.state import Holder, describe_state
+
 _INDENT = "  "
 _SHOWN_ITEMS = 8
 _ITEMS_PER_LINE = 8
@@ -27,9 +29,10 @@ _LISTS = {
 
 
 def print_model(model: ir.Model, labels: Mapping[ir.Value, str] | None = None) -> str:
-    """With `labels` the text is for reading: types go in comments, and large weights are elided.
+    """With `labels` the text is for reading: it has comments, and large weights are elided.
 
-    Without, it parses, though perhaps not to all of the model: see `patches`.
+    The comments give each value's type, and the state that passes have attached.
+    Without `labels` it parses, though perhaps not to all of the model: see `patches`.
     """
     return "".join(f"{line}\n" for line in _Printer(labels).model(model))
 
@@ -44,6 +47,7 @@ class _Printer:
             names = ("producer_name", "producer_version", "domain")
             header += [f"{n}: {_string(text)}" for n in names if (text := getattr(model, n))]
         yield f"<{', '.join(header)}>"
+        yield from self._state_lines(model)
         yield from self._graph(model.graph)
         for function in model.functions.values():
             yield ""
@@ -80,6 +84,9 @@ class _Printer:
     def _body(
         self, graph: ir.Graph, declared: list[str], declares_values: bool = True
     ) -> Iterator[str]:
+        yield from self._state_lines(graph)  # a function's state is that of its graph
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values()]):
+            yield from self._state_lines(value)
         if self._labels is None and declares_values:
             inner = (v for node in graph for v in node.outputs if not v.is_graph_output())
             declared += [self._declaration(v, False) for v in inner if v.name and _type(v)]
@@ -101,6 +108,8 @@ class _Printer:
         attributes = [text for a in node.attributes.values() if (text := self._attribute(a))]
         inputs = f"({', '.join(_name(value.name if value else None) for value in node.inputs)})"
         comment = self._comment(node.outputs)
+        for holder in (node, *node.outputs):
+            comment += "".join(f"  {line}" for line in self._state_lines(holder))
         if any("\n" in text for text in attributes):
             return "\n".join([f"{' '.join(parts)} {inputs} <{comment}", *_items(attributes), ">"])
         parts += [f"<{', '.join(attributes)}>"] if attributes else []
@@ -111,6 +120,13 @@ class _Printer:
         if len(labels) > 2 and len(set(labels)) == 1:
             return f"  # {len(labels)} x {_escaped(labels[0])}"
         return f"  # {_escaped(', '.join(labels))}" if labels else ""
+
+    def _state_lines(self, holder: Holder) -> Iterator[str]:
+        if self._labels is None:
+            return
+        for text in describe_state(holder):
+            prefix = f"{holder.name}: " if isinstance(holder, ir.Value) else ""
+            yield "# " + (prefix + text).encode("unicode_escape").decode()
 
     def _attribute(self, attribute: ir.Attr) -> str:
         """Empty for what the syntax cannot say."""
