@@ -7,13 +7,13 @@ import pytest
 from helpers import open_session, parse
 
 from graphpass.api.arguments import steps_of, target_for
+from graphpass.autodiff.split import split_forward_backward
 from graphpass.autodiff.sweep import RULES
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
+from graphpass.frontends.edits import Edits
 from graphpass.passes.base import Context
-from graphpass.pipeline.halves import part
 from graphpass.pipeline.manager import run_pass
-from graphpass.shapes.edits import Edits
 
 UNARY = """
     Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu
@@ -116,7 +116,7 @@ def differentiated(model, wrt):
     context = Context(loaded, target_for("portable").for_gradients())
     for step in steps_of(context.target, "cut-regions,differentiate,simplify", (), None, ()):
         run_pass(context, step)
-    halves = part(context)
+    halves = split_forward_backward(context)
     return to_proto(halves.forward.model), to_proto(halves.backward.model)
 
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import ROOT
 
 LAYERS = """
-    errors limits graph ops formats runtime shapes torchscript autodiff kernels passes backends verify
-    pipeline reports api cli
+    errors limits graph ops formats runtime shapes frontends torchscript kernels passes autodiff
+    backends verify pipeline reports api cli
 """.split()
 HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}
 SOURCES = [*(ROOT / "graphpass").rglob("*.py"), *(ROOT / "cli").glob("*.py")]

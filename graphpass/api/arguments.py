@@ -20,8 +20,6 @@ from graphpass.pipeline.plugins import Plugin
 from graphpass.pipeline.spec import Catalog, Step
 from graphpass.pipeline.targets import CPU, PORTABLE, TARGETS
 from graphpass.runtime.setup import PROVIDERS
-from graphpass.shapes.edits import Edits
-from graphpass.shapes.pins import Pins
 from graphpass.verify.feeds import InputSource
 from graphpass.verify.tolerance import Tolerance
 

@@ -19,15 +19,15 @@ from numpy.typing import ArrayLike
 from graphpass.api import arguments
 from graphpass.api.libraries import build_or_note
 from graphpass.api.source import ModelLike, PathLike, Reading, open_source, scratch_folder
+from graphpass.autodiff.split import Half, split_forward_backward
 from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
+from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
 from graphpass.passes.base import Context
-from graphpass.pipeline.halves import Half, part
 from graphpass.pipeline.manager import run_pass
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Setup
-from graphpass.shapes.edits import Edits
 from graphpass.verify.feeds import Case, conform
 
 
@@ -207,7 +207,7 @@ class Executor:
             run_pass(context, step)
         if not spec.requires_grad:
             return Plan(spec, Half(context.model, context.kernels), self._threads)
-        halves = part(context)
+        halves = split_forward_backward(context)
         plan = Plan(spec, halves.forward, self._threads)
         plan.subgraphs, plan.saved, plan._backward_half = (
             halves.subgraphs,

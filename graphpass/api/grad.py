@@ -13,18 +13,18 @@ from graphpass.api.destination import destination_for
 from graphpass.api.grad_gate import GradientGate
 from graphpass.api.libraries import build_or_note, op_counts
 from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
+from graphpass.autodiff.split import split_forward_backward
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish, staging_folder
+from graphpass.frontends.edits import wrt_inputs
 from graphpass.passes.base import Context
-from graphpass.pipeline.halves import part
 from graphpass.pipeline.manager import PassRecord, run_pass
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.runtime.setup import Setup
 from graphpass.runtime.versions import require_support
 from graphpass.shapes.analysis import GRADIENT_OF
-from graphpass.shapes.edits import wrt_inputs
 from graphpass.verify.feeds import read_cases
 from graphpass.verify.gradients import GradientCheck
 
@@ -113,7 +113,7 @@ def grad(
             raise InputError(
                 f"{source.label} has no float output, or the pipeline lacks differentiate"
             )
-        halves = part(context)
+        halves = split_forward_backward(context)
 
         with staging_folder(places[0].model) as staging:
             files: list[Path] = []

@@ -14,9 +14,9 @@ from graphpass.api.arguments import Progress
 from graphpass.api.source import Source
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
+from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed, Setup
-from graphpass.shapes.edits import wrt_inputs
 from graphpass.verify.compare import compare
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case

@@ -23,10 +23,10 @@ from graphpass.formats.save import save_model
 from graphpass.formats.text.decode import decode_text, may_be_text
 from graphpass.formats.text.parse import is_onnx_text, parse_text
 from graphpass.formats.weights import data_files
+from graphpass.frontends.edits import Edits
+from graphpass.frontends.pins import Pins
 from graphpass.graph.constants import Array
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.shapes.edits import Edits
-from graphpass.shapes.pins import Pins
 from graphpass.torchscript.importer import import_torchscript
 from graphpass.torchscript.parameters import Supplements
 from graphpass.torchscript.syntax import is_torchscript

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
-from graphpass.autodiff import layout, linear, pointwise, reductions, windows
+from graphpass.autodiff.rules import layout, linear, pointwise, reductions, windows
 from graphpass.autodiff.step import Expr, Gradient, NoRuleError, Row, Rule, Step, Tape, Wide
 from graphpass.errors import InputError
 from graphpass.graph.walk import dependencies, operand

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_used, nested_graphs, subgraphs
+from graphpass.graph.walk import all_nodes, is_used, nested_graphs, operands, subgraphs
 
 _MANY_INPUTS = 1024
 
@@ -73,6 +73,29 @@ def remove_dead_code(graph: ir.Graph, may_go: Callable[[ir.Node], bool]) -> tupl
     for name in dead:
         del graph.initializers[name]
     return nodes, len(dead)
+
+
+def remove_orphans(values: Iterable[ir.Value], may_go: Callable[[ir.Node], bool]) -> None:
+    """Remove the nodes and weights behind former operands that nothing reads any more."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        node, graph = value.producer(), value.graph
+        if graph is None or is_used(value):
+            continue
+        if node is None and value.is_initializer() and not value.is_graph_input():
+            del graph.initializers[value.name or ""]
+        elif node is not None and may_go(node) and not any(map(is_used, node.outputs)):
+            pending.extend(operands(node))
+            remove_nodes(graph, [node])
+
+
+def remove_uncalled_functions(model: ir.Model, candidates: Iterable[ir.Function]) -> None:
+    """Remove those of the candidates that no node of the model calls."""
+    called = {node.op_identifier() for node in all_nodes(model)}
+    for identifier in [function.identifier() for function in candidates]:
+        if identifier not in called:
+            del model.functions[identifier]
 
 
 def _redirect_readers(old: ir.Value, new: ir.Value) -> None:

@@ -8,14 +8,19 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import can_bypass, remove_nodes, replace_node, replace_value
+from graphpass.graph.edit import (
+    can_bypass,
+    remove_nodes,
+    remove_orphans,
+    replace_node,
+    replace_value,
+)
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operands, sole_user
 from graphpass.ops.pointwise import BROADCASTING_SINCE
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context
-from graphpass.passes.weights import remove_orphans
 from graphpass.shapes.analysis import Facts
 
 
@@ -54,11 +59,11 @@ def _apply(rule: Rule, rewriter: Rewriter, node: ir.Node) -> bool:
         remove_nodes(rewriter.scope.graph, [node])
     else:
         return False
-    remove_orphans(former)
+    remove_orphans(former, is_pure)
     return True
 
 
-def private_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The node behind a value, if it is one of these ops and goes once its one reader does."""
     node = None if value is None else value.producer()
     if node is None or value is None or standard_op(node) not in op_types or not sole_user(value):

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from graphpass.graph.constants import Array, constant_tensor
-from graphpass.graph.edit import remove_nodes
-from graphpass.graph.walk import is_used, operand, operands, use_count, users
-from graphpass.ops.purity import is_pure
+from graphpass.graph.walk import operand, use_count, users
 from graphpass.ops.standard import attribute, produced_by
 
 
@@ -36,18 +34,3 @@ def is_weight_of(value: ir.Value, readers: Iterable[ir.Node]) -> bool:
     if stored is None or stored.is_graph_output() or value.is_graph_output():
         return False
     return (stored is value or use_count(stored) == 1) and set(users(value)) <= set(readers)
-
-
-def remove_orphans(values: Iterable[ir.Value]) -> None:
-    """Remove the nodes and weights behind former operands that nothing reads any more."""
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        node, graph = value.producer(), value.graph
-        if graph is None or is_used(value):
-            continue
-        if node is None and value.is_initializer() and not value.is_graph_input():
-            del graph.initializers[value.name or ""]
-        elif node is not None and is_pure(node) and not any(map(is_used, node.outputs)):
-            pending.extend(operands(node))
-            remove_nodes(graph, [node])

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+from graphpass.autodiff.cut_regions import CutRegions
+from graphpass.autodiff.differentiate import Differentiate
+from graphpass.autodiff.inline_regions import InlineRegions
 from graphpass.backends.cpu.families.attention import FuseAttention
 from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.families.matmul import PackMatMul
 from graphpass.backends.cpu.ort.steer import Steer
-from graphpass.passes.affine import Affine
 from graphpass.passes.base import Pass
-from graphpass.passes.batchmm import BatchMM
-from graphpass.passes.chains import Chains
-from graphpass.passes.compose import Compose
-from graphpass.passes.convert_opset import ConvertOpset
-from graphpass.passes.cse import CommonSubexpressions
-from graphpass.passes.cut_regions import CutRegions
-from graphpass.passes.dce import DeadCode
-from graphpass.passes.decompose import Decompose
-from graphpass.passes.differentiate import Differentiate
-from graphpass.passes.fold import Fold
 from graphpass.passes.fusion.fuse import Fuse
 from graphpass.passes.fusion.insert_expands import InsertExpands
 from graphpass.passes.fusion.lower import Lower
-from graphpass.passes.hoist import Hoist
-from graphpass.passes.identities import Identities
-from graphpass.passes.inline import Inline
-from graphpass.passes.inline_regions import InlineRegions
-from graphpass.passes.recompose import Recompose
-from graphpass.passes.shape_fold import ShapeFold
-from graphpass.passes.shape_prop import ShapeProp
+from graphpass.passes.linear.batchmm import BatchMM
+from graphpass.passes.linear.decompose import Decompose
+from graphpass.passes.linear.hoist import Hoist
+from graphpass.passes.linear.recompose import Recompose
 from graphpass.passes.simplify import Simplify
-from graphpass.passes.tie import Tie
+from graphpass.passes.simplify.affine import Affine
+from graphpass.passes.simplify.chains import Chains
+from graphpass.passes.simplify.compose import Compose
+from graphpass.passes.simplify.convert_opset import ConvertOpset
+from graphpass.passes.simplify.cse import CommonSubexpressions
+from graphpass.passes.simplify.dce import DeadCode
+from graphpass.passes.simplify.fold import Fold
+from graphpass.passes.simplify.identities import Identities
+from graphpass.passes.simplify.inline import Inline
+from graphpass.passes.simplify.shape_fold import ShapeFold
+from graphpass.passes.simplify.shape_prop import ShapeProp
+from graphpass.passes.simplify.tie import Tie
 
 PASSES: dict[str, type[Pass]] = {
     "convert-opset": ConvertOpset,

@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import suggestion
+from graphpass.frontends.pins import Pins
 from graphpass.graph.constants import Array
 from graphpass.shapes.dims import symbol
 from graphpass.shapes.fact import Fact
-from graphpass.shapes.pins import Pins
 from graphpass.torchscript.aliasing import Tensor
 from graphpass.torchscript.emitter import Emitter
 from graphpass.torchscript.syntax import (

@@ -19,13 +19,14 @@ import onnx_ir as ir
 from graphpass.backends.cpu.tied_tables import look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands, users
 from graphpass.kernels.products import PANEL, PRODUCT, MatMul, Product
-from graphpass.passes.weights import is_weight_of, remove_orphans, weight_reader
+from graphpass.ops.purity import is_pure
+from graphpass.passes.weights import is_weight_of, weight_reader
 
 OPSET_SINCE = 8
 
@@ -119,7 +120,7 @@ def pack(
             Builder(scope, before=node).insert(call)
             call.name = node.name
             replace_node(scope, node, call.outputs)
-        remove_orphans([weight])
+        remove_orphans([weight], is_pure)
     return sum(map(len, readers.values()))
 
 

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, users
+from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.chains import constant_target
-from graphpass.passes.weights import remove_orphans
+from graphpass.passes.simplify.chains import constant_target
 from graphpass.shapes.analysis import Facts
 
 _SUM_BROADCASTS_SINCE = 8
@@ -76,6 +76,6 @@ def _unstack(scope: Scope, facts: Facts) -> int:
             facts.assume(piece, facts[gathers[index].outputs[0]])
             former = operands(gathers[index])
             replace_node(scope, gathers[index], [piece])
-            remove_orphans(former)
+            remove_orphans(former, is_pure)
         replaced += len(gathers)
     return replaced

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.autodiff.inline_regions import inline_regions, regions
 from graphpass.errors import InputError
+from graphpass.frontends.edits import cut, wrt_inputs
 from graphpass.graph.builder import Builder
 from graphpass.graph.names import Names
 from graphpass.graph.order import producers
@@ -15,11 +17,9 @@ from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN
 from graphpass.graph.walk import all_nodes, defined_values, dependencies
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
-from graphpass.passes.fold import lift_constants
-from graphpass.passes.inline_regions import dissolve, regions
+from graphpass.passes.simplify.fold import lift_constants
 from graphpass.shapes.analysis import GRADIENT_OF
 from graphpass.shapes.annotate import annotate
-from graphpass.shapes.edits import cut, wrt_inputs
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.BOOL)
 
@@ -40,10 +40,10 @@ class Halves:
     subgraphs: tuple[str, ...]
 
 
-def part(context: Context) -> Halves:
+def split_forward_backward(context: Context) -> Halves:
     model, graph = context.model, context.model.graph
     subgraphs = tuple(region.name for region in regions(model))
-    dissolve(context, [f for f in model.functions.values() if f.domain == REGION_DOMAIN])
+    inline_regions(context, [f for f in model.functions.values() if f.domain == REGION_DOMAIN])
     lift_constants(context, scope := next(context.scopes()))
     wrt, seeds = wrt_inputs(model), [value for value in graph.inputs if GRADIENT_OF in value.meta]
     outputs, gradients = list(graph.outputs)[: -len(wrt)], list(graph.outputs)[-len(wrt) :]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.batchmm.operands import Joiner
-from graphpass.passes.batchmm.policy import Policy
-from graphpass.passes.batchmm.selected import batch_selected_rows
-from graphpass.passes.batchmm.side import batch_sides
-from graphpass.passes.batchmm.tree import reduce_trees
+from graphpass.passes.linear.batchmm.operands import Joiner
+from graphpass.passes.linear.batchmm.policy import Policy
+from graphpass.passes.linear.batchmm.selected import batch_selected_rows
+from graphpass.passes.linear.batchmm.side import batch_sides
+from graphpass.passes.linear.batchmm.tree import reduce_trees
 
 
 @dataclass(frozen=True)

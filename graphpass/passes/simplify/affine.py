@@ -12,7 +12,7 @@ from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands, optional_operand, sole_user
 from graphpass.ops.standard import attribute, constant_ints, produced_by
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, private_producer
+from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 # Narrower types would round the new weights by more than they round a result.
@@ -138,7 +138,7 @@ def _folded(
 
 def _arithmetic(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     for own in (0, 1) if node.op_type in ("Add", "Mul") else (0,):
-        layer = _layer(private_producer(node.inputs[own], *_LAYERS))
+        layer = _layer(single_use_producer(node.inputs[own], *_LAYERS))
         if layer is None or (constant := layer.per_channel(node.inputs[1 - own])) is None:
             continue
         if node.op_type in ("Add", "Sub"):
@@ -151,7 +151,7 @@ def _arithmetic(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _batch_norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    layer = _layer(private_producer(node.inputs[0], *_LAYERS))
+    layer = _layer(single_use_producer(node.inputs[0], *_LAYERS))
     is_training = attribute(node, "training_mode", 0) or len(node.outputs) > 1
     if layer is None or is_training or not attribute(node, "spatial", 1):
         return None
@@ -168,7 +168,7 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _scaled_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    layer, mul = _layer(node), private_producer(node.inputs[0], "Mul")
+    layer, mul = _layer(node), single_use_producer(node.inputs[0], "Mul")
     for source, other in (operands(mul), operands(mul)[::-1]) if mul and layer else ():
         factor = constant_scalar(other)
         # A product of three may be the end of a Gelu, which runtimes look for.

@@ -8,19 +8,20 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
-from graphpass.passes.batchmm.operands import (
+from graphpass.ops.purity import is_pure
+from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
     ROWS,
     Joiner,
     is_matrix_product,
     shape_of,
 )
-from graphpass.passes.batchmm.policy import Policy
-from graphpass.passes.weights import remove_orphans, stored_weight
+from graphpass.passes.linear.batchmm.policy import Policy
+from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import Shape
 
 _DYNAMIC_SPLIT_SINCE = 13
@@ -89,6 +90,6 @@ def _batch(
     needs_sorting = not all(map(stored_weight, parts))
     for node, result in zip(members, results, strict=True):
         replace_node(builder.scope, node, [result])
-    remove_orphans(parts)
+    remove_orphans(parts, is_pure)
     if needs_sorting:
         sort_nodes(builder.scope.graph)

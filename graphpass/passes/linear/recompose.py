@@ -14,8 +14,8 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.decompose import ORIGIN, Decomposition
 from graphpass.passes.fusion.grouping import plan_groups
+from graphpass.passes.linear.decompose import ORIGIN, Decomposition
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import LARGE_BYTES, is_derived
 from graphpass.graph.walk import users
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.fold import UNFOLDABLE
+from graphpass.passes.simplify.fold import UNFOLDABLE
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 
 _CORNER = 4

@@ -12,7 +12,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.ops.slices import Cut, cuts_of
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, private_producer
+from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 from graphpass.shapes.dims import Shape, is_positive
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -49,7 +49,7 @@ def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         if never_copies or attribute(node, "allowzero"):
             return rewriter.like(node, [source, node.inputs[1]]).outputs[0]
     if (
-        private_producer(node.inputs[0], *_RESHAPES)
+        single_use_producer(node.inputs[0], *_RESHAPES)
         and (target := constant_target(shape)) is not None
     ):
         return rewriter.op("Reshape", source, rewriter.ints(target))
@@ -106,7 +106,7 @@ def _transposes(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _slices(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    inner = private_producer(node.inputs[0], "Slice")
+    inner = single_use_producer(node.inputs[0], "Slice")
     if inner is None or rewriter.scope.opset < 10:
         return None
     rank = rewriter.facts[operand(inner, 0)].rank
@@ -162,7 +162,7 @@ def _axis(rewriter: Rewriter, node: ir.Node) -> int:
 def _flat_concat(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     parts: list[ir.Value] = []
     for value in operands(node):
-        inner = private_producer(value, "Concat")
+        inner = single_use_producer(value, "Concat")
         is_nested = inner is not None and _axis(rewriter, inner) == _axis(rewriter, node)
         parts += operands(inner) if inner and is_nested else [value]
     filled = [v for v in parts if rewriter.facts[v].shape != (0,) or constant_tensor(v) is None]
@@ -181,7 +181,7 @@ def _concat_of_split(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 def _stack(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     """Stacking equal shapes is concatenating them, with one Reshape in place of many Unsqueezes."""
     facts, axis, whole = rewriter.facts, _axis(rewriter, node), rewriter.facts[node.outputs[0]]
-    wrappers = [n for value in node.inputs if (n := private_producer(value, "Unsqueeze"))]
+    wrappers = [n for value in node.inputs if (n := single_use_producer(value, "Unsqueeze"))]
     if len(wrappers) < max(len(node.inputs), _MIN_STACKED) or axis + 1 >= (whole.rank or 0):
         return None
     parts, target = [operand(n, 0) for n in wrappers], constant_target(whole.shape)
@@ -192,7 +192,7 @@ def _stack(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _negated_condition(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    inner = private_producer(node.inputs[0], "Not")
+    inner = single_use_producer(node.inputs[0], "Not")
     if inner is None:
         return None
     return rewriter.op("Where", inner.inputs[0], node.inputs[2], node.inputs[1])

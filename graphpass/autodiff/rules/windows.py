@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.autodiff.layout import scattered
-from graphpass.autodiff.reductions import over_channels
+from graphpass.autodiff.rules.layout import scattered
+from graphpass.autodiff.rules.reductions import over_channels
 from graphpass.autodiff.step import Expr, NoRuleError, Rule, Step
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from graphpass.passes.affine import Affine
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.chains import Chains
-from graphpass.passes.compose import Compose
-from graphpass.passes.cse import CommonSubexpressions
-from graphpass.passes.dce import DeadCode
-from graphpass.passes.fold import DEFAULT_MAX_GROWTH, Fold
-from graphpass.passes.identities import Identities
-from graphpass.passes.shape_fold import ShapeFold
-from graphpass.passes.tie import Tie
+from graphpass.passes.simplify.affine import Affine
+from graphpass.passes.simplify.chains import Chains
+from graphpass.passes.simplify.compose import Compose
+from graphpass.passes.simplify.cse import CommonSubexpressions
+from graphpass.passes.simplify.dce import DeadCode
+from graphpass.passes.simplify.fold import DEFAULT_MAX_GROWTH, Fold
+from graphpass.passes.simplify.identities import Identities
+from graphpass.passes.simplify.shape_fold import ShapeFold
+from graphpass.passes.simplify.tie import Tie
 
 _MAX_ROUNDS = 16
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_nodes, replace_node
+from graphpass.graph.edit import remove_nodes, remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.weights import remove_orphans
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, is_positive, padded
 
@@ -124,7 +123,7 @@ class _Hoister:
         product = self._outside.op("MatMul", rows, matmul.inputs[1])
         picked = Builder(self._inner, before=matmul).like(gather, [product, index])
         replace_node(self._inner, matmul, picked.outputs)
-        remove_orphans(gather.outputs)
+        remove_orphans(gather.outputs, is_pure)
         return True
 
     def _from_scan(self, matmul: ir.Node) -> bool:

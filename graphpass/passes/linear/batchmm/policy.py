@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.walk import operand, users
-from graphpass.passes.batchmm.operands import COLUMNS, ROWS, shape_of
+from graphpass.passes.linear.batchmm.operands import COLUMNS, ROWS, shape_of
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, static_size

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.autodiff.cut_regions import SOURCE_OPS
+from graphpass.autodiff.differentiate import BACKWARD
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.cut_regions import SOURCE_OPS
-from graphpass.passes.differentiate import BACKWARD
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class InlineRegions(Pass):
             if region.meta[SOURCE_OPS] < self.min_ops or not has_groups:
                 trivial += halves
                 context.count("subgraphs inlined")
-        dissolve(context, trivial)
+        inline_regions(context, trivial)
 
 
 def regions(model: ir.Model) -> list[ir.Function]:
@@ -36,7 +36,7 @@ def regions(model: ir.Model) -> list[ir.Function]:
     return [function for function in model.functions.values() if SOURCE_OPS in function.meta]
 
 
-def dissolve(context: Context, halves: Container[ir.Function]) -> None:
+def inline_regions(context: Context, halves: Container[ir.Function]) -> None:
     model, scope = context.model, next(context.scopes())
     for call in [node for node in scope.graph if node.domain == REGION_DOMAIN]:
         if (function := model.functions[call.op_identifier()]) in halves:

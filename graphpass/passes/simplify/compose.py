@@ -13,7 +13,7 @@ from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.walk import operand, operands
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, private_producer
+from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 from graphpass.shapes.dims import padded, static_size
 
 _LAYER_NORM_SINCE, _GELU_SINCE, _RMS_NORM_SINCE = 17, 20, 23
@@ -50,7 +50,7 @@ def _number(value: ir.Value | None, rank: int) -> float | None:
 def _gemm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts = rewriter.facts
     for product, bias in _either_way(node) if _is_float(rewriter, node) else ():
-        matmul, shape = private_producer(product, "MatMul"), facts[bias].shape
+        matmul, shape = single_use_producer(product, "MatMul"), facts[bias].shape
         if matmul is None or shape is None or len(shape) > 2:
             continue
         if any(facts[v].rank != 2 or produced_by(v, "DequantizeLinear") for v in operands(matmul)):
@@ -80,7 +80,7 @@ def _factors(node: ir.Node, rank: int, depth: int = _MAX_DEPTH) -> tuple[float, 
     for value in operands(node):
         if (number := _number(value, rank)) is not None:
             constant *= number
-        elif depth and (inner := private_producer(value, "Mul")):
+        elif depth and (inner := single_use_producer(value, "Mul")):
             more, rest = _factors(inner, rank, depth - 1)
             constant, others = constant * more, others + rest
         else:
@@ -115,11 +115,11 @@ def _gelu(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     rank = rewriter.facts[node.outputs[0]].rank or 0
     constant, factors = _factors(node, rank)
     for x, gate in (factors, factors[::-1]) if constant == 0.5 and len(factors) == 2 else ():
-        add = private_producer(gate, "Add")
+        add = single_use_producer(gate, "Add")
         for result, one in (
             _either_way(add) if add and (rewriter.facts[x].rank or 0) == rank else ()
         ):
-            curve = private_producer(result, *_GELU_CURVES)
+            curve = single_use_producer(result, *_GELU_CURVES)
             if curve is None or _number(one, rank) != 1:
                 continue
             kind, wanted = _GELU_CURVES[curve.op_type]
@@ -141,11 +141,11 @@ def _row_axes(mean: ir.Node | None, rank: int) -> int:
 
 
 def _divided(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    if (division := private_producer(value, "Div")) is not None:
+    if (division := single_use_producer(value, "Div")) is not None:
         return operand(division, 0), operand(division, 1)
-    product = private_producer(value, "Mul")
+    product = single_use_producer(value, "Mul")
     for dividend, factor in _either_way(product) if product else ():
-        if (inverse := private_producer(factor, "Reciprocal", "Div")) is None:
+        if (inverse := single_use_producer(factor, "Reciprocal", "Div")) is None:
             continue
         if inverse.op_type == "Reciprocal" or _number(inverse.inputs[0], 0) == 1:
             return dividend, operands(inverse)[-1]
@@ -155,11 +155,11 @@ def _divided(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
 def _rms_scaled(value: ir.Value, rank: int) -> tuple[ir.Value, int, float] | None:
     """For x / sqrt(mean(x * x) + epsilon): x, the number of axes, and epsilon."""
     x, divisor = _divided(value) or (None, None)
-    root = private_producer(divisor, "Sqrt")
-    add = root and private_producer(root.inputs[0], "Add")
+    root = single_use_producer(divisor, "Sqrt")
+    add = root and single_use_producer(root.inputs[0], "Add")
     for variance, floor in _either_way(add) if add else ():
-        mean, epsilon = private_producer(variance, "ReduceMean"), _number(floor, rank)
-        square = mean and private_producer(mean.inputs[0], "Pow", "Mul")
+        mean, epsilon = single_use_producer(variance, "ReduceMean"), _number(floor, rank)
+        square = mean and single_use_producer(mean.inputs[0], "Pow", "Mul")
         if x is None or epsilon is None or square is None or square.inputs[0] is not x:
             continue
         is_square = (
@@ -202,7 +202,7 @@ def _norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 def _norm_with_bias(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     for normal, bias in _either_way(node) if _is_float(rewriter, node) else ():
-        norm = private_producer(normal, "LayerNormalization")
+        norm = single_use_producer(normal, "LayerNormalization")
         if norm is None or len(operands(norm)) > 2 or constant_tensor(bias) is None:
             continue
         shape, axis = rewriter.facts[normal].shape, attribute(norm, "axis", -1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.autodiff.sweep import RULES, needing_gradients
+from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.outline import escaping_values, outline
@@ -14,7 +15,6 @@ from graphpass.graph.partition import Partition
 from graphpass.graph.scope import REGION_DOMAIN
 from graphpass.ops.purity import is_pure
 from graphpass.passes.base import Context, Pass
-from graphpass.shapes.edits import wrt_inputs
 
 SOURCE_OPS = "graphpass.source_ops"
 """The key in a region's `meta` that holds how many ops it was cut from."""

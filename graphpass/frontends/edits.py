@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
+from graphpass.frontends.pins import Pins, pin_sizes
 from graphpass.graph.edit import remove_dead_code, take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import defined_values, is_used
 from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import annotate
-from graphpass.shapes.pins import Pins, pin_sizes
 
 _WRT = "graphpass.wrt"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from graphpass.errors import InputError
 from graphpass.formats.opset import convert_opset
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.fold import Fold
-from graphpass.passes.inline import Inline
+from graphpass.passes.simplify.fold import Fold
+from graphpass.passes.simplify.inline import Inline
 
 
 @dataclass(frozen=True)

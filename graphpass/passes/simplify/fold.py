@@ -14,7 +14,7 @@ from graphpass import limits
 from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import derived_tensor
@@ -29,7 +29,6 @@ from graphpass.graph.walk import (
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.weights import remove_orphans
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES, evaluate
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
@@ -187,7 +186,7 @@ def _fold_layouts(context: Context, scope: Scope) -> None:
                 derived_tensor(rearrange, tensor.dtype, sizes)
             )
             replace_node(scope, node, [result])
-            remove_orphans([source])
+            remove_orphans([source], is_pure)
             context.count("nodes folded")
 
 
@@ -202,7 +201,7 @@ def _replace_with_constants(scope: Scope, node: ir.Node, results: Sequence[Array
     builder = Builder(scope, before=node)
     former = operands(node)
     replace_node(scope, node, [builder.constant(array) for array in results])
-    remove_orphans(former)
+    remove_orphans(former, is_pure)
 
 
 def _evaluate(nodes: Sequence[ir.Node], opset: int) -> dict[ir.Node, list[Array]]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
+from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, standard_op
-from graphpass.passes.batchmm.operands import is_matrix_product, shape_of
-from graphpass.passes.batchmm.policy import Policy
-from graphpass.passes.weights import remove_orphans
+from graphpass.passes.linear.batchmm.operands import is_matrix_product, shape_of
+from graphpass.passes.linear.batchmm.policy import Policy
 from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
 
@@ -89,7 +89,7 @@ def _batch(scope: Scope, source: ir.Value, members: list[_Member]) -> None:
                 copy = builder.like(node, [copies[operand(node, 0)], *node.inputs[1:]])
                 copies.update(zip(node.outputs, copy.outputs, strict=True))
         replace_node(scope, member.matmul, [copies[member.path[-1]]])
-    remove_orphans(member.path[-1] for member in members)
+    remove_orphans([member.path[-1] for member in members], is_pure)
 
 
 def _producer(value: ir.Value) -> ir.Node:

@@ -12,7 +12,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, produced_by
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, private_producer
+from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import padded
 from graphpass.shapes.fact import Fact
@@ -78,7 +78,7 @@ def _expand_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 def _pick_as_vector(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     """Unsqueeze(Gather(sizes, i)) is Gather(sizes, [i])."""
-    gather = private_producer(node.inputs[0], "Gather")
+    gather = single_use_producer(node.inputs[0], "Gather")
     if gather is None or rewriter.facts[node.outputs[0]].shape != (1,):
         return None
     picks = rewriter.facts[operand(gather, 1)].ints

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphpass.autodiff.step import OPSET, Tape
 from graphpass.autodiff.sweep import RULES, Sweep, needing_gradients, no_rule
 from graphpass.errors import InputError
+from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_dead_code
@@ -19,7 +20,6 @@ from graphpass.graph.walk import operand
 from graphpass.ops.purity import is_pure
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import GRADIENT_OF
-from graphpass.shapes.edits import wrt_inputs
 from graphpass.shapes.fact import Fact
 
 BACKWARD = "graphpass.backward"

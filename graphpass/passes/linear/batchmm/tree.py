@@ -9,20 +9,20 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import replace_node
+from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.ops.pointwise import BROADCASTING_SINCE
+from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, produced_by, standard_op
-from graphpass.passes.batchmm.operands import (
+from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
     ROWS,
     Joiner,
     is_matrix_product,
     shape_of,
 )
-from graphpass.passes.batchmm.policy import Policy
-from graphpass.passes.weights import remove_orphans
+from graphpass.passes.linear.batchmm.policy import Policy
 from graphpass.shapes.analysis import Facts
 
 _SUMS = ("Add", "Sum")
@@ -101,5 +101,5 @@ def _reduce(scope: Scope, joiner: Joiner, policy: Policy, root: ir.Node) -> int:
             total = builder.op("Add", total, term)
         former = operands(root)
         replace_node(scope, root, [total])
-        remove_orphans(former)
+        remove_orphans(former, is_pure)
     return len(joined)
