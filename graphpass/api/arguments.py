@@ -14,6 +14,8 @@ import onnx_ir as ir
 from graphpass.api.source import PathLike, Reading
 from graphpass.backends.cpu.toolchain import ARCHES, Arch, host_arch
 from graphpass.errors import InputError, suggestion
+from graphpass.frontends.edits import Edits
+from graphpass.frontends.pins import Pins
 from graphpass.passes.target import Target
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
