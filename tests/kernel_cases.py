@@ -3,7 +3,9 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from helpers import assert_same, open_session
 
@@ -30,6 +32,26 @@ class Kernels:
         with ThreadPoolExecutor(callers) as pool:
             for results in pool.map(lambda _: self.session.run(None, feed), range(callers**2)):
                 assert_same(results, expected)
+
+    def agree_in_place(self, feed, source, result, shift=0):
+        """The output `result` is bound to the buffer of the input `source`, `shift` items on."""
+        names = [output.name for output in self.original.get_outputs()]
+        expected = dict(zip(names, self.original.run(None, feed), strict=True))
+        before, after = feed[source], expected[result]
+        buffer = np.zeros(max(before.size, after.size + shift), np.float32)
+        buffer[: before.size] = before.ravel()
+        written = buffer[shift : shift + after.size].reshape(after.shape)
+        binding = self.session.io_binding()
+        for name, array in (feed | {source: buffer[: before.size].reshape(before.shape)}).items():
+            binding.bind_cpu_input(name, array)
+        for name in names:
+            if name == result:
+                binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(written))
+            else:
+                binding.bind_output(name)
+        self.session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), list(expected.values()))
+        assert_same(written, after)
 
     def refuse(self, feed):
         for session in (self.original, self.session):

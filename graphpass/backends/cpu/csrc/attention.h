@@ -185,6 +185,7 @@ OrtStatus *GP_EXTERN(gp_run_attention)(gp_call *call) {
   if (!gp_product_shape(&views[GP_RESULT].shape, &call->stores[0].shape, &views[GP_VALUE].shape))
     return gp_refuse(call, "the scores and the value do not fit");
   ORT_TRY(gp_place_result(call, &views[GP_RESULT], orders[GP_RESULT]));
+  for (int i = GP_QUERY; i <= GP_VALUE; i++) views[i].data = gp_operand_of_product(call, i)->data;
 
   a.scores = views[GP_RESULT].shape;
   a.width = a.scores.dims[0], a.queries = a.scores.dims[1];

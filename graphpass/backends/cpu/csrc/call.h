@@ -1,6 +1,9 @@
 /* One call of a kernel, and what it asks of onnxruntime: inputs, outputs, threads and errors. */
 #pragma once
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "view.h"
 
 struct gp_call {
@@ -10,6 +13,7 @@ struct gp_call {
   int cores;
   gp_view *inputs; /* with room for the product after the last */
   gp_view *loads, *stores;
+  void **copies; /* for each input, its private copy or NULL */
 };
 
 static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
@@ -38,7 +42,32 @@ static OrtStatus *gp_read_input(const gp_call *call, int index) {
   return api->GetTensorMutableData(value, (void **)&view->data);
 }
 
-/* Gives data and strides to a view that has its shape. */
+/* Both views are contiguous. */
+static bool gp_overlap(const gp_view *a, const gp_view *b) {
+  uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
+  return a_start < b_start + gp_bytes(b) && b_start < a_start + gp_bytes(a);
+}
+
+/* Through IOBinding, a caller can give one buffer as an input and as an output. Kernels read an
+ * element more than once, and after others were written, so such an input is copied first. */
+static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *output) {
+  const gp_kernel *kernel = call->kernel;
+  for (int i = 0; i < kernel->inputs.count; i++) {
+    gp_view *input = &call->inputs[i];
+    if (call->copies[i] || !gp_overlap(input, output) || !gp_bytes(input)) continue;
+    char *copy = malloc(gp_bytes(input));
+    if (!copy) return gp_refuse(call, "out of memory");
+    memcpy(copy, input->data, gp_bytes(input));
+    for (int k = 0; k < kernel->loads.count; k++)
+      if (kernel->loads.items[k].input == i) call->loads[k].data = copy + (call->loads[k].data - input->data);
+    input->data = copy;
+    call->copies[i] = copy;
+  }
+  return NULL;
+}
+
+/* Gives data and strides to a view that has its shape. The loads must have been resolved. Inputs may
+ * move, so a pointer to the data of one is taken only once all outputs are allocated. */
 static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *view) {
   OrtValue *value;
   int64_t dims[GP_MAX_RANK];
@@ -48,7 +77,8 @@ static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *vi
   if (!value) return gp_refuse(call, "an output is missing");
   view->item_bytes = gp_item_bytes(call->kernel->outputs.items[index].type);
   gp_make_contiguous(view);
-  return call->api->GetTensorMutableData(value, (void **)&view->data);
+  ORT_TRY(call->api->GetTensorMutableData(value, (void **)&view->data));
+  return gp_copy_inputs_under(call, view);
 }
 
 static const gp_view *gp_operand_of_product(const gp_call *call, int position) {

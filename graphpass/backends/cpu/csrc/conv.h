@@ -212,8 +212,7 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   const gp_conv *conv = &call->kernel->conv;
   const gp_view *image = gp_operand_of_product(call, 0), *weights = gp_operand_of_product(call, 1);
   const gp_view *bias = call->kernel->operands.count > 2 ? gp_operand_of_product(call, 2) : NULL;
-  gp_convolution c = {.conv = conv, .image = (float *)image->data, .weights = (float *)weights->data};
-  c.bias = bias ? (float *)bias->data : NULL;
+  gp_convolution c = {.conv = conv};
   gp_shape shape = image->shape;
   int spatial = conv->spatial_axes;
   if (shape.rank != spatial + 2 || shape.dims[spatial] != conv->in_channels)
@@ -233,11 +232,14 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
       (bias && gp_size(&bias->shape) != conv->out_channels))
     return gp_refuse(call, "the weights of a convolution do not fit it");
 
+  ORT_TRY(gp_start_epilogue(call, &c.epilogue, &shape));
+  c.image = (float *)image->data, c.weights = (float *)weights->data;
+  c.bias = bias ? (float *)bias->data : NULL;
   if (conv->has_subnormals)
     c.least_safe_sum = gp_least_safe_sum(c.depth, c.image, gp_size(&image->shape), c.weights, gp_size(&weights->shape));
   gp_plan_boxes(&c);
   int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
   if (gp_slab_size(&c) > INT32_MAX / (c.pairs.run ? 2 * GP_PAIR_PRODUCTS : 1))
     return gp_refuse(call, "the window of a convolution is too large");
-  return gp_run_product(call, &c.epilogue, &shape, (gp_job){gp_conv_parts, &c, gp_size(&c.grid), tasks});
+  return gp_run_product(&c.epilogue, (gp_job){gp_conv_parts, &c, gp_size(&c.grid), tasks});
 }

@@ -83,16 +83,22 @@ static void gp_note_if_dense(gp_epilogue *epilogue, const gp_view *view) {
     epilogue->dense[epilogue->dense_count++] = (const float *)view->data;
 }
 
-/* Runs the job that computes a product of this shape, and the rest of the group with it. */
-static OrtStatus *gp_run_product(const gp_call *call, gp_epilogue *epilogue, const gp_shape *shape, gp_job job) {
+/* Allocates the outputs of a group whose product has this shape. */
+static OrtStatus *gp_start_epilogue(const gp_call *call, gp_epilogue *epilogue, const gp_shape *shape) {
   gp_view *product = &call->inputs[call->kernel->inputs.count];
   *product = (gp_view){.item_bytes = sizeof(float), .shape = *shape};
   gp_make_contiguous(product);
   epilogue->call = call;
   epilogue->product = product;
   ORT_TRY(gp_resolve(call));
-  ORT_TRY(gp_place_stores(call));
+  return gp_place_stores(call);
+}
 
+/* Runs the job that computes the product, and the rest of the group with it. */
+static OrtStatus *gp_run_product(gp_epilogue *epilogue, gp_job job) {
+  const gp_call *call = epilogue->call;
+  gp_view *product = epilogue->product;
+  const gp_shape *shape = &product->shape;
   /* At some run-time sizes the product is itself broadcast, and no tile matches one of a store. */
   bool in_tiles = true;
   for (int s = 0; s < call->kernel->stores.count; s++)

@@ -55,7 +55,7 @@ static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
 
 OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_view *left = gp_operand_of_product(call, 0), *weights = gp_operand_of_product(call, 1);
-  gp_matmul m = {.left = (float *)left->data, .weights = (float *)weights->data};
+  gp_matmul m = {0};
   m.depth = call->kernel->matmul.depth, m.columns = call->kernel->matmul.columns;
   m.runs_backwards = call->kernel->matmul.runs_backwards;
   if (left->shape.rank == 0 || left->shape.dims[0] != m.depth ||
@@ -63,6 +63,8 @@ OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
     return gp_refuse(call, "the operands of a MatMul do not fit");
   m.shape = left->shape, m.shape.dims[0] = m.columns;
   m.rows = gp_size(&left->shape) / m.depth;
+  ORT_TRY(gp_start_epilogue(call, &m.epilogue, &m.shape));
+  m.left = (float *)left->data, m.weights = (float *)weights->data;
 
   /* With few rows the time goes into reading the weights, not into multiplying. */
   int64_t tasks = gp_task_count(call, (double)gp_larger(m.rows, 4) * m.depth * m.columns / GP_TASK_PRODUCTS);
@@ -74,5 +76,5 @@ OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
     m.block_columns = gp_part_size(m.columns, most, GP_WIDEST(m.rows) * GP_PANEL);
     m.blocks = down * gp_divide_up(m.columns, m.block_columns);
   }
-  return gp_run_product(call, &m.epilogue, &m.shape, (gp_job){gp_matmul_blocks, &m, m.blocks, tasks});
+  return gp_run_product(&m.epilogue, (gp_job){gp_matmul_blocks, &m, m.blocks, tasks});
 }

@@ -6,7 +6,7 @@
 #include "kernel.h"
 #include "transcendental.h"
 
-/* The last vector overlaps the one before it. That is safe because no output aliases an input. */
+/* The last vector overlaps the one before it. That is safe because no store overlaps a load. */
 #define GP_FOR_EACH_VECTOR(i, count)                             \
   for (int64_t next = 0, last = (count) - GP_LANES, i = 0;       \
        next < (count); next += GP_LANES, i = next < last ? next : last)
@@ -104,6 +104,8 @@ GP_UNARY(to_i64, bool, i64, GP_CONVERT(x & 1, i64))
 GP_UNARY(to_f32, u8, f32, gp_to_f32_i32(gp_to_i32_u8(x)))
 GP_UNARY(to_i64, u8, i64, gp_to_i64_i32(gp_to_i32_u8(x)))
 GP_UNARY(to_bool, u8, bool, gp_to_i32_u8(x) != 0)
+
+GP_INLINE gp_f32 gp_first_f32(gp_f32 x) { return gp_splat(x[0]); }
 
 GP_INLINE gp_f32 gp_start_sum(void) { return gp_splat(0); }
 GP_INLINE gp_f32 gp_start_max(void) { return gp_splat(-INFINITY); }

@@ -38,6 +38,8 @@ static int64_t gp_size(const gp_shape *shape) {
   return size;
 }
 
+static int64_t gp_bytes(const gp_view *view) { return gp_size(&view->shape) * view->item_bytes; }
+
 /* An ONNX axis in the numbering used here, or -1 if the shape lacks it. */
 static int gp_axis(const gp_shape *shape, int axis) {
   if (axis < -shape->rank || axis >= shape->rank) return -1;
