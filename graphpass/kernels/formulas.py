@@ -127,7 +127,7 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
     return _clamp(x * alpha + beta, 0, 1)
 
 
-_SAME_NAME = "Abs And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin Sqrt Sub"
+_SAME_NAME = "Abs And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin Sqrt"
 
 FORMULAS: dict[str, Formula] = {
     **{name: _primitive(name.lower()) for name in [*_SAME_NAME.split(), "Tanh", "Xor"]},
@@ -161,6 +161,7 @@ FORMULAS: dict[str, Formula] = {
     "Sign": _sign,
     "Softplus": _softplus,
     "Softsign": lambda node, x: x / (x.apply("abs") + 1),
+    "Sub": lambda node, a, b: a.centred() if b.is_mean_of(a) else a - b,
     "Sum": _variadic("add"),
     "Swish": lambda node, x: x * (x * attribute(node, "alpha", 1.0)).apply("sigmoid"),
     "ThresholdedRelu": lambda node, x: select(x > attribute(node, "alpha", 1.0), x, 0),

@@ -76,11 +76,19 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class First:
+    """The operand's value at the start of the row, for each element of that row."""
+
+    dtype: Scalar
+    operand: int
+
+
+@dataclass(frozen=True)
 class RowLength:
     dtype: Scalar
 
 
-Instruction: TypeAlias = Load | Immediate | Apply | Reduce | RowLength
+Instruction: TypeAlias = Load | Immediate | Apply | Reduce | First | RowLength
 """An instruction's position in its kernel is the register that holds its result."""
 
 

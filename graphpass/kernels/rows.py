@@ -46,7 +46,7 @@ def _rescaled(node: ir.Node, x: Term, scale: Term, bias: Term | None = None) -> 
 
 def _normalized(node: ir.Node, x: Term, *affine: Term) -> Term:
     # Centring first keeps the variance exact when the mean is large.
-    return _rescaled(node, x - x.mean(), *affine)
+    return _rescaled(node, x.centred(), *affine)
 
 
 def _softmax(node: ir.Node, x: Term) -> Term:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from graphpass.kernels.loop import Apply, Kernel, Load, Reduce
+from graphpass.kernels.loop import Apply, First, Kernel, Load, Reduce
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Schedule:
 
     before: list[int]
     """The registers that are the same for the whole row, and that can be computed by now."""
+    firsts: dict[int, list[int]]
+    """For each `First` in `before`, the registers to compute at the start of the row."""
     inside: list[int]
     reductions: dict[int, Reduce]
 
@@ -29,6 +31,8 @@ def schedule(kernel: Kernel) -> list[Schedule]:
     for register, item in enumerate(instructions):
         sources = item.operands if isinstance(item, Apply) else ()
         after = [ready[item.operand] + 1] if isinstance(item, Reduce) else []
+        if isinstance(item, First):
+            after = [ready[item.operand]]
         ready.append(max([*after, *(ready[source] for source in sources)], default=0))
         if isinstance(item, Load) or varying.intersection(sources):
             varying.add(register)
@@ -47,5 +51,11 @@ def schedule(kernel: Kernel) -> list[Schedule]:
         own = {r: reduce for r, reduce in reduces.items() if ready[r] == number + 1}
         known = [r for r, when in enumerate(ready) if when == number and r not in reduces]
         results = [reduce.operand for reduce in own.values()] or stored
-        passes.append(Schedule([r for r in known if r not in varying], needed_for(results), own))
+        before = [r for r in known if r not in varying]
+        firsts = {
+            r: needed_for([item.operand])
+            for r in before
+            if isinstance(item := instructions[r], First)
+        }
+        passes.append(Schedule(before, firsts, needed_for(results), own))
     return passes

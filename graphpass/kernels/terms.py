@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from graphpass.graph.constants import Array
-from graphpass.kernels.loop import Apply, Immediate, Instruction, Reduce, RowLength, Scalar
+from graphpass.kernels.loop import Apply, First, Immediate, Instruction, Reduce, RowLength, Scalar
 
 _FLOAT = frozenset({Scalar.F32})
 _NUMBERS = frozenset({Scalar.F32, Scalar.I32, Scalar.I64})
@@ -99,6 +99,24 @@ class Term:
 
     def mean(self) -> Term:
         return self.reduce("sum") / self.tape.record(RowLength(self.dtype))
+
+    def is_mean_of(self, other: Term) -> bool:
+        quotient = self.instruction
+        if not isinstance(quotient, Apply) or quotient.primitive != "div":
+            return False
+        total, count = (self.tape.term(register).instruction for register in quotient.operands)
+        return total == Reduce(self.dtype, "sum", other.register) and isinstance(count, RowLength)
+
+    def centred(self) -> Term:
+        """The difference from the row's mean, which is exactly 0 in a constant row.
+
+        A sum rounds in proportion to its size, and a norm magnifies that error by up to
+        1 / sqrt(epsilon). So the row is also summed relative to its first element, and the
+        smaller of the two sums gives the mean.
+        """
+        first = self.tape.record(First(self.dtype, self.register))
+        mean, offset = self.mean(), (self - first).mean()
+        return self - select(offset.apply("abs") < mean.apply("abs"), first + offset, mean)
 
     def to(self, dtype: Scalar) -> Term:
         return self if dtype == self.dtype else self.apply(f"to_{dtype}", dtype=dtype)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.kernels.loop import Apply, Immediate, Kernel, Load, Reduce, Scalar, Store
+from graphpass.kernels.loop import Apply, First, Immediate, Kernel, Load, Reduce, Scalar, Store
 from graphpass.kernels.products import Attention, Product
 from graphpass.kernels.schedule import Schedule, schedule
 from graphpass.kernels.terms import CHEAP_PRIMITIVES
@@ -83,7 +83,16 @@ class _RowFunction:
         yield "}\n"
 
     def _stage(self, stage: Schedule) -> Iterator[str]:
-        yield from map(self._assignment, stage.before)
+        for register in stage.before:
+            if isinstance(item := self._kernel.instructions[register], First):
+                yield f"gp_{item.dtype} r{register};"
+                yield "{"
+                yield "  const int64_t i = 0;"
+                yield from (f"  {self._assignment(source)}" for source in stage.firsts[register])
+                yield f"  r{register} = gp_first_{item.dtype}(r{item.operand});"
+                yield "}"
+            else:
+                yield self._assignment(register)
         reductions = stage.reductions.items()
         yield from (f"gp_f32 r{r} = gp_start_{reduce.kind}();" for r, reduce in reductions)
         yield "GP_FOR_EACH_VECTOR(i, count) {"

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pytest
 from helpers import normal, parse
 from kernel_cases import AWKWARD
 
@@ -67,3 +68,49 @@ def test_a_reduction_that_nothing_spreads_again_keeps_its_shape(build):
     kernels = build(model)
     assert kernels.ops == {"fused": 1, "ReduceMean": 1, "ReduceSum": 1, "Sqrt": 1}
     kernels.agree({"x": normal(3, 40)})
+
+
+@pytest.mark.parametrize("length", [23, 768, 100_003])
+def test_a_constant_row_gives_zeros_and_a_large_mean_costs_no_accuracy(build, length):
+    text = """
+        g (float[2,3,n] x) => (layer, instance, spelled_out)
+        <float[3] ones = {1, 1, 1}, float[3] zeros = {0, 0, 0}, float tiny = {1e-12},
+         int64[1] last = {-1}>
+        {
+            layer = LayerNormalization <epsilon = 1e-12> (x, gain)
+            instance = InstanceNormalization <epsilon = 1e-12> (x, ones, zeros)
+            mean = ReduceMean (x, last)
+            centred = Sub (x, mean)
+            square = Mul (centred, centred)
+            variance = ReduceMean (square, last)
+            padded = Add (variance, tiny)
+            root = Sqrt (padded)
+            spelled_out = Div (centred, root)
+        }"""
+    kernels = build(parse(text, gain=np.ones(length, np.float32)))
+    assert set(kernels.ops) == {"fused"}
+
+    def assert_near_exact(x, bound):
+        centred = x - x.mean(-1, np.float64, keepdims=True)
+        exact = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + 1e-12)
+        for result in kernels.session.run(None, {"x": x}):
+            np.testing.assert_allclose(result, exact, bound, bound)
+
+    levels = np.array([3.3, -0.1, 1e4 / 3, 1e-20, 7e30, 0], "f").reshape(2, 3, 1)
+    assert_near_exact(np.repeat(levels, length, -1), 0)
+    assert_near_exact(normal(2, 3, length) + np.float32(1000), 4e-5)  # half an ulp of the mean
+    outlier_first = normal(2, 3, length)
+    outlier_first[..., 0] = 100
+    assert_near_exact(outlier_first, 1e-5)
+
+
+def test_centring_keeps_infinities(build):
+    text = """g (float[a,n] x) => (y) <int64[1] last = {-1}> {
+        mean = ReduceMean (x, last)
+        y = Sub (x, mean)
+    }"""
+    kernels = build(parse(text))
+    assert kernels.ops == {"fused": 1}
+    x = normal(4, 21)
+    x[0, 0], x[1, 5], x[2, 0] = np.inf, -np.inf, np.nan
+    kernels.agree({"x": x})
