@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import onnx
 import onnx_ir as ir
 
 from graphpass.graph.constants import Array, constant_array, constant_scalar
@@ -37,6 +38,9 @@ def obstacle(node: ir.Node, facts: Facts, opset: int) -> str | None:
         return "the type or the rank of an operand is not known"
     if any((facts[value].rank or 0) > MAX_RANK for value in values):
         return f"kernels handle at most {MAX_RANK} axes"
+    # onnxruntime knows some ops before ONNX does, but crashes on them in a function's body.
+    if not onnx.defs.has(node.op_type, opset):
+        return f"ONNX has no such op at opset {opset}"
     try:
         if standard_op(node) in ROW_FORMULAS:
             row_axes(node, facts[operand(node, 0)].rank, opset)
