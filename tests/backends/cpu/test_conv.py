@@ -169,3 +169,10 @@ def test_wrong_channels_and_short_inputs_are_refused(build):
     assert kernels.ops == {"conv": 1}
     kernels.refuse({"x": normal(1, 3, 20)})
     kernels.refuse({"x": normal(1, 4, 3)})
+
+
+def test_an_empty_auto_pad_leaves_the_pads_in_force(build):
+    text = 'g (float[1,16,n] x) => (y) { y = Conv <auto_pad = "", pads = [1, 2]> (x, w) }'
+    kernels = build(parse(text, w=normal(16, 16, 3) / 7))
+    assert kernels.ops == {"conv": 1}
+    kernels.agree({"x": normal(1, 16, 20)})

@@ -100,7 +100,10 @@ def _describe(node: ir.Node, weights: Sequence[int]) -> Conv:
 
     kernel = pair(weights[2:], 1)
     strides, dilations = (pair(attribute(node, name), 1) for name in ("strides", "dilations"))
-    is_transposed, padding = node.op_type == "ConvTranspose", attribute(node, "auto_pad", "NOTSET")
+    is_transposed = node.op_type == "ConvTranspose"
+    padding = attribute(node, "auto_pad") or "NOTSET"  # onnxruntime reads an empty one so
+    if padding not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise UnsupportedError("such an auto_pad")
     pads = attribute(node, "pads") if padding == "NOTSET" else None
     before, after = pair(pads and pads[:axes], 0), pair(pads and pads[axes:], 0)
     if padding.startswith("SAME"):
