@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
     Compiler,
-    CompilerError,
     best_arch,
+    build_folder,
     find_compiler,
 )
 from graphpass.kernels.loop import Kernel
@@ -53,8 +52,8 @@ def build_library(ops: Mapping[str, Kernel], path: Path, arches: Iterable[Arch] 
         *(_Unit('#include "runtime.h"\n', tuple(arch.flags)) for arch in chosen),
         *(_Unit(emit_library(ops), tuple(arch.flags)) for arch in chosen),
     ]
-    with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
-        build = _Build(compiler, macros, Path(folder))
+    with build_folder() as folder:
+        build = _Build(compiler, macros, folder)
         shutil.copyfile(build.library(units), path)
     return chosen
 
@@ -84,7 +83,7 @@ class _Build:
         def link(name: str) -> list[str]:
             with ThreadPoolExecutor() as pool:
                 objects = [path.name for path in pool.map(self._object, units)]
-            return ["-shared", *objects, "-o", name, "-lm"]
+            return ["-shared", *objects, "-lm"]
 
         return self._cached(units, ".so", link)
 
@@ -92,7 +91,7 @@ class _Build:
         def compile_(name: str) -> list[str]:
             source = (self._folder / name).with_suffix(".c")
             source.write_text(unit.source)
-            return [*_FLAGS, *unit.flags, "-c", source.name, "-o", name]
+            return [*_FLAGS, *unit.flags, "-c", source.name]
 
         return self._cached(unit, ".o", compile_)
 
@@ -103,9 +102,6 @@ class _Build:
         if (cached := cache.lookup(key)) is not None:
             shutil.copyfile(cached, path)
         else:
-            arguments = [*self._compiler.baseline_flags, *prepare(path.name)]
-            self._compiler.run(arguments, str(self._folder))
-            if not path.is_file():
-                raise CompilerError(f"`{self._compiler.command[0]}` wrote no output")
+            self._compiler.make(path, prepare(path.name))
             cache.store(key, path)
         return path

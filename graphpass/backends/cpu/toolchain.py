@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from graphpass.errors import GraphpassError
 
@@ -21,7 +25,7 @@ class CompilerError(GraphpassError):
 
 
 class NoCompilerError(CompilerError):
-    """There is no C compiler to try."""
+    """There is no C compiler that can compile anything."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,12 @@ class Compiler:
             raise CompilerError(f"`{name}` failed: {cause}")
         return done.stdout
 
+    def make(self, output: Path, arguments: Sequence[str]) -> None:
+        """Run in the folder of `output`, by relative names, so that no path gets into it."""
+        self.run([*self.baseline_flags, *arguments, "-o", output.name], str(output.parent))
+        if not output.is_file():
+            raise CompilerError(f"`{shlex.join(self.command)}` wrote no output")
+
     def host_macros(self) -> str:
         """The predefined macros, which tell the compiler's version and the CPU's features."""
         query = ["-dM", "-E", "-x", "c", "-"]
@@ -97,22 +107,54 @@ def host_arch() -> Arch:
 
 
 def find_compiler() -> Compiler:
+    """Find a compiler that works. None stands in for `$CC`, which may be a cross-compiler."""
     if sys.platform == "win32":
         raise NoCompilerError("kernels cannot be built on Windows")
-    if configured := shlex.split(os.environ.get("CC", "")):
-        if shutil.which(configured[0]) is None:
+    failures = []
+    for command in _candidates():
+        try:
+            return _proven(command)
+        except CompilerError as error:
+            failures.append(str(error))
+    found = f"no C compiler works ({failures[0]})" if failures else "no C compiler was found"
+    raise NoCompilerError(f"{found}. {_HOW_TO_GET_ONE}")
+
+
+def _candidates() -> Iterator[tuple[str, ...]]:
+    """Each starts with an absolute path, because builds run in a folder of their own."""
+    try:
+        configured = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise NoCompilerError(f"$CC is not a command: {error}") from error
+    if configured:
+        if (path := shutil.which(configured[0])) is None:
             raise NoCompilerError(
                 f"$CC names {configured[0]!r}, which was not found. {_HOW_TO_GET_ONE}"
             )
-        return _compiler(configured)
+        yield (str(Path(path).absolute()), *configured[1:])
+        return
     for name in ("cc", "gcc", "clang"):
-        if shutil.which(name):
-            return _compiler([name])
+        if (path := shutil.which(name)) is not None:
+            yield (str(Path(path).absolute()),)
     if importlib.util.find_spec("ziglang"):
-        return _compiler([sys.executable, "-m", "ziglang", "cc"])
-    raise NoCompilerError(f"no C compiler was found. {_HOW_TO_GET_ONE}")
+        yield (sys.executable, "-m", "ziglang", "cc")
 
 
-def _compiler(command: list[str]) -> Compiler:
+@functools.cache
+def _proven(command: tuple[str, ...]) -> Compiler:
+    """Raise `CompilerError` for a stub, or for a compiler without its headers or its linker."""
     is_zig = len(command) > 1 and command[-1] == "cc" and "zig" in command[-2]
-    return Compiler(tuple(command), ("-mcpu=baseline",) if is_zig else ())
+    compiler = Compiler(command, ("-mcpu=baseline",) if is_zig else ())
+    with build_folder() as folder:
+        (folder / "probe.c").write_text("#include <stdlib.h>\nint probe;\n")
+        compiler.make(folder / "probe.so", ["-shared", "-fPIC", "probe.c", "-lm"])
+    return compiler
+
+
+@contextlib.contextmanager
+def build_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise CompilerError(f"the files of a build cannot be written: {error}") from error

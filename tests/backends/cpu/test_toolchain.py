@@ -1,0 +1,60 @@
+"""A broken environment costs the library, and nothing else."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import parse
+
+import graphpass
+
+MODEL = parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }")
+STUBS = {
+    "fails": "echo 'no developer tools were found' >&2; exit 1",
+    "writes nothing": "exit 0",
+    "has no headers": f'exec {shutil.which("cc")} -nostdinc "$@"',
+}
+
+
+def script(name, line):
+    path = Path("bin", name).absolute()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{line}\n")
+    path.chmod(0o755)
+    return path
+
+
+def optimize():
+    result = graphpass.optimize(MODEL, "out.onnx", measure=False)
+    assert result.check.passed
+    return result
+
+
+@pytest.mark.parametrize("stub", STUBS)
+def test_a_stub_gives_way_to_the_next_compiler(stub, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    script("gcc", f'exec {shutil.which("cc")} "$@"')
+    folder = script("cc", STUBS[stub]).parent
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    assert optimize().library.exists()
+
+
+@pytest.mark.parametrize("command", ["bin/stub", "bin/nothing", "bin", "cc 'unclosed"])
+def test_no_other_compiler_stands_in_for_the_one_that_is_asked_for(command, monkeypatch):
+    script("stub", STUBS["fails"])
+    monkeypatch.setenv("CC", command)
+    result = optimize()
+    assert result.library is None and "without generated kernels" in result.notes[0]
+
+
+def test_a_compiler_by_a_relative_path(monkeypatch):
+    script("mine", f'exec {shutil.which("cc")} "$@"')
+    monkeypatch.setenv("CC", "bin/mine")
+    assert optimize().library.exists()
+
+
+def test_a_cache_that_cannot_be_written(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("GRAPHPASS_CACHE_DIR", str(Path("file/cache").absolute()))
+    assert optimize().library.exists()
