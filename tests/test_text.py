@@ -1,5 +1,6 @@
 """Text as people save it, text with mistakes in it, and text that is noise."""
 
+import itertools
 import os
 import re
 import textwrap
@@ -12,6 +13,7 @@ from helpers import run_in_process as run
 from hypothesis import HealthCheck, given, settings, strategies
 
 import graphpass
+from graphpass.formats.text.decode import decode_text
 
 TORCHSCRIPT = Path(__file__).parent / "data" / "torchscript"
 TEXTS = {
@@ -23,6 +25,11 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "big-endian utf-16": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-le"),
+    "cp1252": lambda text: f"# größe, 5 €\n{text}".encode("cp1252"),
+    "coloured utf-16": lambda text: f"\x1b[32m{text}\x1b[0m".encode("utf-16"),
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "trailing blanks": lambda text: (text.replace("\n", "  \n") + "\n\n").encode(),
     "comments": lambda text: f"# größe (x) {{\n{text}\n# end".encode(),
@@ -39,6 +46,26 @@ def test_as_people_save_it(kind, form):
     Path("graphpass.toml").write_bytes(SAVED[form]('version = 1\n  passes = "decompose"\n'))
     clean = run("dump", "clean", "--no-config", "--passes", "decompose")
     assert clean.returncode == 0 and run("dump", "模型 é.dat", "--passes").out == clean.out
+
+
+@pytest.mark.parametrize("end", ["", "\n"], ids=["one length", "the next"])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, "cp1252") for name in ("größe", "année", "œuvre")),
+        *itertools.product(("größe", "入力", "вход", "είσοδος", "مدخل"), ("utf-8", "utf-16-le")),
+    ],
+)
+def test_a_name_survives_in_a_short_file(name, encoding, end):
+    text = f"g (float[2] {name}) => (y) {{ y = Neg ({name}) }}{end}"
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_a_binary_model_that_is_nearly_all_text_is_binary():
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg (x) }")
+    model.doc_string = TEXTS["onnx"] * 20
+    graphpass.optimize(model.SerializeToString(), "out.onnx", check=False)
+    assert onnx.load("out.onnx").doc_string == model.doc_string
 
 
 @pytest.mark.parametrize(
