@@ -109,7 +109,7 @@ def grad(
         for step in steps:
             progress(f"running {step.name}")
             records.append(run_pass(context, step))
-        if not any(GRADIENT_OF in value.meta for value in context.model.graph.inputs):
+        if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
             raise InputError(
                 f"{source.label} has no float output, or the pipeline lacks differentiate"
             )

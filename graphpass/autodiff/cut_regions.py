@@ -13,11 +13,12 @@ from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.outline import escaping_values, outline
 from graphpass.graph.partition import Partition
 from graphpass.graph.scope import REGION_DOMAIN
+from graphpass.graph.state import Key
 from graphpass.ops.purity import is_pure
 from graphpass.passes.base import Context, Pass
 
-SOURCE_OPS = "graphpass.source_ops"
-"""The key in a region's `meta` that holds how many ops it was cut from."""
+SOURCE_OPS: Key[int] = Key("source_ops")
+"""The forward function of a region holds the number of ops that it was cut from."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class CutRegions(Pass):
                     (n, i): constant_tensor(v) for n in region for i, v in enumerate(n.inputs)
                 }
                 call = outline(context.model, scope, region, weights, "region", REGION_DOMAIN)
-                context.model.functions[call.op_identifier()].meta[SOURCE_OPS] = len(region)
+                SOURCE_OPS.set(context.model.functions[call.op_identifier()], len(region))
                 context.count("differentiable subgraphs")
         if context.counts:
             sort_nodes(scope.graph)

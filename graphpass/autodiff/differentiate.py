@@ -16,14 +16,15 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_dead_code
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import REGION_DOMAIN, function_scope
+from graphpass.graph.state import Key
 from graphpass.graph.walk import operand
 from graphpass.ops.purity import is_pure
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import GRADIENT_OF
 from graphpass.shapes.fact import Fact
 
-BACKWARD = "graphpass.backward"
-"""The key in a region's `meta` that holds the function of its backward half."""
+BACKWARD: Key[ir.Function] = Key("backward")
+"""The forward function of a region holds its backward function."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class _Differentiator:
         )
         name = self._scope.names.unique(f"{output.name}.grad")
         seed = ir.Value(name=name, type=ir.TensorType(dtype), shape=output.shape or proven)
-        seed.meta[GRADIENT_OF] = index
+        GRADIENT_OF.set(seed, index)
         self._scope.graph.inputs.append(seed)
         self._facts.assume(seed, Fact(dtype, shape))
         return seed
@@ -90,7 +91,7 @@ class _Differentiator:
         model, names = self._context.model, self._scope.names
         forward = model.functions[call.op_identifier()]
         backward = new_function(model, self._scope, f"{forward.name}_backward", REGION_DOMAIN)
-        forward.meta[BACKWARD] = backward
+        BACKWARD.set(forward, backward)
         early, late = (Builder(function_scope(half, names)) for half in (forward, backward))
         tape = Tape(early, late, self._facts)
         sources = {
@@ -112,7 +113,8 @@ class _Differentiator:
         arguments += self._bind(tape.backward, backward, forward, call)
         remove_dead_code(forward.graph, is_pure)
         if not totals:
-            del model.functions[backward.identifier()], forward.meta[BACKWARD]
+            del model.functions[backward.identifier()]
+            BACKWARD.pop(forward)
             return
         node = ir.Node(REGION_DOMAIN, backward.name, arguments, num_outputs=len(totals))
         for outer, result in zip(totals, self._builder.insert(node).outputs, strict=True):

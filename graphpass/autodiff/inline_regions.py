@@ -23,9 +23,11 @@ class InlineRegions(Pass):
     def run(self, context: Context) -> None:
         trivial: list[ir.Function] = []
         for region in regions(context.model):
-            halves = [region, *([region.meta[BACKWARD]] if BACKWARD in region.meta else [])]
+            halves = [region]
+            if (backward := BACKWARD.get(region)) is not None:
+                halves.append(backward)
             has_groups = any(node.domain == GROUP_DOMAIN for half in halves for node in half)
-            if region.meta[SOURCE_OPS] < self.min_ops or not has_groups:
+            if SOURCE_OPS.require(region) < self.min_ops or not has_groups:
                 trivial += halves
                 context.count("subgraphs inlined")
         inline_regions(context, trivial)
@@ -33,7 +35,7 @@ class InlineRegions(Pass):
 
 def regions(model: ir.Model) -> list[ir.Function]:
     """The forward half of each differentiable subgraph."""
-    return [function for function in model.functions.values() if SOURCE_OPS in function.meta]
+    return [function for function in model.functions.values() if SOURCE_OPS.is_set(function)]
 
 
 def inline_regions(context: Context, halves: Container[ir.Function]) -> None:

@@ -14,6 +14,7 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.names import Names
 from graphpass.graph.order import producers
 from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN
+from graphpass.graph.state import copy_state
 from graphpass.graph.walk import all_nodes, defined_values, dependencies
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
@@ -45,9 +46,9 @@ def split_forward_backward(context: Context) -> Halves:
     subgraphs = tuple(region.name for region in regions(model))
     inline_regions(context, [f for f in model.functions.values() if f.domain == REGION_DOMAIN])
     lift_constants(context, scope := next(context.scopes()))
-    wrt, seeds = wrt_inputs(model), [value for value in graph.inputs if GRADIENT_OF in value.meta]
+    wrt, seeds = wrt_inputs(model), [value for value in graph.inputs if GRADIENT_OF.is_set(value)]
     outputs, gradients = list(graph.outputs)[: -len(wrt)], list(graph.outputs)[-len(wrt) :]
-    public = {seed: f"{outputs[seed.meta[GRADIENT_OF]].name}.grad" for seed in seeds}
+    public = {seed: f"{outputs[GRADIENT_OF.require(seed)].name}.grad" for seed in seeds}
     public |= {result: f"{value.name}.grad" for result, value in zip(gradients, wrt, strict=True)}
     inputs = [value for value in graph.inputs if value not in public]
     taken = [*public.values(), *(value.name for value in inputs)]
@@ -110,7 +111,7 @@ def _cut(
     kept: Sequence[ir.Value],
 ) -> Half:
     model = context.model.clone()
-    model.meta.update(context.model.meta)
+    copy_state(context.model, model)
     values = {value.name: value for value in defined_values(model.graph)}
     cut(model, *([values[value.name] for value in group] for group in (starts, outputs, kept)))
     called = {node.op_identifier() for node in all_nodes(model)}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.walk import operand, optional_operand
-from graphpass.ops.standard import attribute
+from graphpass.ops.standard import attribute, attribute_or_default
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, static_size
 
@@ -180,6 +180,11 @@ class Step:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.node, name, default)
+
+    def float_attribute(self, name: str) -> float:
+        """Return the attribute, or the default that ONNX gives it."""
+        number: float = attribute_or_default(self.node, name)
+        return number
 
     def attributes(self, *names: str) -> dict[str, Any]:
         return {name: a for name, a in self.node.attributes.items() if not names or name in names}

@@ -19,9 +19,10 @@ from graphpass.formats.weights import attach_external_data, attach_inline_data
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.order import CycleError, sort_nodes
+from graphpass.graph.state import Key
 from graphpass.graph.walk import nested_graphs, root_graphs
 
-SPARSE_INITIALIZERS = "graphpass.sparse_initializers"
+SPARSE_INITIALIZERS: Key[sparse.SparseTensors] = Key("sparse_initializers", show=None)
 
 _OVERRIDABLE_IR_VERSION = 4
 _HEAD_BYTES = 64
@@ -105,7 +106,7 @@ def _from_proto(
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
         raise InputError(f"malformed model: {_root_cause(error)}") from error
-    model.meta[SPARSE_INITIALIZERS] = sparse_initializers
+    SPARSE_INITIALIZERS.set(model, sparse_initializers)
     for root in root_graphs(model):
         if "ai.onnx" in root.opset_imports:
             root.opset_imports[""] = root.opset_imports.pop("ai.onnx")

@@ -10,6 +10,7 @@ from graphpass.errors import InputError
 from graphpass.formats.load import SPARSE_INITIALIZERS
 from graphpass.formats.save import large_weights, stored_elsewhere
 from graphpass.graph.names import rename_duplicates
+from graphpass.graph.state import copy_state
 from graphpass.graph.walk import all_nodes, nested_graphs
 
 
@@ -48,8 +49,6 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
         for old, new in zip(ours, theirs, strict=True):
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     converted.metadata_props.update(model.metadata_props)
-    converted.meta.update(
-        {key: item for key, item in model.meta.items() if key != SPARSE_INITIALIZERS}
-    )
+    copy_state(model, converted, without=[SPARSE_INITIALIZERS])
     rename_duplicates(converted)
     return converted

@@ -53,7 +53,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def large_weights(model: ir.Model, graphs: Iterable[ir.Graph]) -> Weights:
-    stay_sparse = model.meta.get(SPARSE_INITIALIZERS, {})
+    stay_sparse = SPARSE_INITIALIZERS.get(model) or {}
     return {
         value: tensor
         for graph in graphs
@@ -89,7 +89,7 @@ def stored_elsewhere(offsets: Mapping[ir.Value, int], location: str) -> Iterator
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
-    sparse.restore(proto, model.meta.get(SPARSE_INITIALIZERS, {}))
+    sparse.restore(proto, SPARSE_INITIALIZERS.get(model) or {})
     for tensor in proto.graph.initializer:
         _drop_repeated_metadata(tensor)
     # An initializer declares its own type; onnx-ir says it a second time.

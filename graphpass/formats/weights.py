@@ -10,10 +10,11 @@ import onnx_ir as ir
 from graphpass.errors import InputError
 from graphpass.formats.wire import Span
 from graphpass.graph.constants import tensor_of
+from graphpass.graph.state import Key
 from graphpass.graph.tensors import FileTensor
 from graphpass.graph.walk import nested_graphs, root_graphs
 
-DATA_FILES = "graphpass.data_files"
+_DATA_FILES: Key[list[Path]] = Key("data_files", show=None)
 
 
 def attach_inline_data(model: ir.Model, path: Path, spans: Mapping[str, Span]) -> None:
@@ -55,13 +56,12 @@ def attach_external_data(model: ir.Model, path: Path | None) -> None:
         return FileTensor(file, offset, tensor)
 
     _replace_tensors(model, attach)
-    model.meta[DATA_FILES] = list(sizes)
+    _DATA_FILES.set(model, list(sizes))
 
 
 def data_files(model: ir.Model) -> list[Path]:
     """The files beside a loaded model that its weights were stored in."""
-    files: list[Path] = model.meta.get(DATA_FILES, [])
-    return files
+    return _DATA_FILES.get(model) or []
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

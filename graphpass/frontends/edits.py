@@ -13,11 +13,13 @@ from graphpass.frontends.pins import Pins, pin_sizes
 from graphpass.graph.edit import remove_dead_code, take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
+from graphpass.graph.state import Key
 from graphpass.graph.walk import defined_values, is_used
 from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import annotate
 
-_WRT = "graphpass.wrt"
+_WRT: Key[list[str]] = Key("wrt", ", ".join)
+"""A model holds the names of the inputs that get gradients."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Edits:
 
     def apply(self, model: ir.Model) -> bool:
         """Return whether the model's file can no longer serve as the reference for it."""
-        model.meta[TRUSTS_DIM_NAMES] = self.trusts_dim_names
+        TRUSTS_DIM_NAMES.set(model, self.trusts_dim_names)
         frozen = [v for v in model.graph.inputs if self.freezes_initializers and v.is_initializer()]
         for value in frozen:
             model.graph.inputs.remove(value)
@@ -46,7 +48,7 @@ class Edits:
 
 def wrt_inputs(model: ir.Model) -> list[ir.Value]:
     inputs = {value.name: value for value in model.graph.inputs}
-    return [inputs[name] for name in model.meta.get(_WRT, ())]
+    return [inputs[name] for name in _WRT.get(model) or ()]
 
 
 def _mark_for_gradients(model: ir.Model, patterns: Sequence[str]) -> bool:
@@ -71,8 +73,10 @@ def _mark_for_gradients(model: ir.Model, patterns: Sequence[str]) -> bool:
             hint = suggestion(pattern, floats, or_list=len(floats) < 10)
             raise InputError(f"no float input or initializer matches {pattern!r}. {hint}".strip())
         chosen += matches
-    model.meta[_WRT] = list(dict.fromkeys(chosen))
-    weights = [values[name] for name in model.meta[_WRT] if not values[name].is_graph_input()]
+    chosen = list(dict.fromkeys(chosen))
+    if chosen:
+        _WRT.set(model, chosen)
+    weights = [values[name] for name in chosen if not values[name].is_graph_input()]
     graph.inputs.extend(weights)
     return bool(weights)
 

@@ -11,6 +11,11 @@ import onnx_ir as ir
 from graphpass.graph.constants import Array
 from graphpass.graph.scope import Scope
 
+SLICE_BY_INPUTS_SINCE = 10
+SPLIT_BY_INPUT_SINCE = 13
+_SQUEEZE_BY_INPUT_SINCE = 13
+_REDUCE_BY_INPUT_SINCE = 18
+
 
 class Builder:
     """Inserts nodes before an anchor node, or at the end of the graph if there is none."""
@@ -66,7 +71,7 @@ class Builder:
         return self.op("Concat", *values, axis=axis)
 
     def split(self, value: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
-        if self.scope.opset >= 13:
+        if self.scope.opset >= SPLIT_BY_INPUT_SINCE:
             return self.split_by(value, axis, self.ints(sizes), len(sizes))
         attributes: dict[str, Any] = {"axis": axis, "split": list(sizes)}
         return self.insert(ir.node("Split", [value], attributes, num_outputs=len(sizes))).outputs
@@ -79,7 +84,7 @@ class Builder:
         return self.insert(node).outputs
 
     def slice(self, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
-        if self.scope.opset >= 10:
+        if self.scope.opset >= SLICE_BY_INPUTS_SINCE:
             return self.op("Slice", value, self.ints([start]), self.ints([stop]), self.ints([axis]))
         return self.op("Slice", value, starts=[start], ends=[stop], axes=[axis])
 
@@ -88,13 +93,13 @@ class Builder:
         return self.op("Gather", self.op("Shape", value), self.ints([axis]))
 
     def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
-        return self._with_axes("Unsqueeze", value, axes, input_since=13)
+        return self._with_axes("Unsqueeze", value, axes, _SQUEEZE_BY_INPUT_SINCE)
 
     def squeeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
-        return self._with_axes("Squeeze", value, axes, input_since=13)
+        return self._with_axes("Squeeze", value, axes, _SQUEEZE_BY_INPUT_SINCE)
 
     def mean(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
-        return self._with_axes("ReduceMean", value, axes, input_since=18)
+        return self._with_axes("ReduceMean", value, axes, _REDUCE_BY_INPUT_SINCE)
 
     def _with_axes(
         self, op_type: str, value: ir.Value, axes: Sequence[int], input_since: int

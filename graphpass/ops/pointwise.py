@@ -21,6 +21,3 @@ PREDICATES = frozenset(
     {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
 )
 """Inputs are broadcast; the result is bool."""
-
-BROADCASTING_SINCE = 7
-"""Older opsets broadcast by an `axis` attribute, not by numpy's rule."""

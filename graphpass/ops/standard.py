@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array
@@ -30,6 +32,17 @@ def produced_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     return default if found is None else found.value
+
+
+def attribute_or_default(node: ir.Node, name: str) -> Any:
+    """Return the attribute, or else its default in the newest version of ONNX's op."""
+    return attribute(node, name, _default(node.op_type, name))
+
+
+@functools.cache
+def _default(op_type: str, name: str) -> Any:
+    formal = onnx.defs.get_schema(op_type).attributes[name]
+    return ir.serde.deserialize_attribute(formal.default_value).value
 
 
 def has_parameter(node: ir.Node, name: str, index: int) -> bool:

@@ -17,7 +17,7 @@ from graphpass.graph.edit import (
 )
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operands, sole_user
-from graphpass.ops.pointwise import BROADCASTING_SINCE
+from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context
@@ -38,7 +38,7 @@ Rule: TypeAlias = Callable[[Rewriter, ir.Node], ir.Value | None]
 
 def apply_rules(context: Context, rules: Mapping[str, Sequence[Rule]], change: str) -> None:
     for scope in context.scopes():
-        for node in scope.graph if scope.opset >= BROADCASTING_SINCE else ():
+        for node in scope.graph if scope.opset >= versions.BROADCASTING else ():
             if node.op_type in rules and is_pure(node) and not any(map(is_used, node.outputs[1:])):
                 rewriter = Rewriter(scope, node, context.facts)
                 if any(_apply(rule, rewriter, node) for rule in rules[node.op_type]):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import REGION_DOMAIN
+from graphpass.graph.state import Key
 from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import compute_rules, control_rules, dims, layout_rules, pointwise_rules
@@ -25,10 +26,10 @@ from graphpass.shapes.fallback import infer_with_onnx
 
 _RULES = {**pointwise_rules.RULES, **layout_rules.RULES, **compute_rules.RULES}
 
-TRUSTS_DIM_NAMES = "graphpass.trusts_dim_names"
-"""The key in `model.meta` under which the user vouches that inputs' dims of one name are equal."""
-GRADIENT_OF = "graphpass.gradient_of"
-"""The key in an input's `meta` that holds the position of the output whose shape it has."""
+TRUSTS_DIM_NAMES: Key[bool] = Key("trusts_dim_names")
+"""This is true of a model whose user vouches that input dims of one name are equal."""
+GRADIENT_OF: Key[int] = Key("gradient_of")
+"""An input that seeds a gradient holds the position of the output whose shape it has."""
 
 
 class Facts:
@@ -45,8 +46,8 @@ class Facts:
 
     def refresh(self) -> None:
         """Derive everything again, which may give more after the graph was simplified."""
-        named: dict[str, Dim] | None = {} if self._model.meta.get(TRUSTS_DIM_NAMES) else None
-        inputs = (value for value in self._model.graph.inputs if GRADIENT_OF not in value.meta)
+        named: dict[str, Dim] | None = {} if TRUSTS_DIM_NAMES.get(self._model) else None
+        inputs = (value for value in self._model.graph.inputs if not GRADIENT_OF.is_set(value))
         self._known = {value: _declared(value, named) for value in inputs}
         for node in self._model.graph:
             self._derive(node)
@@ -80,8 +81,8 @@ class Facts:
             producer = value.producer()
             if value in self._known:
                 pending.pop()
-            elif producer is None and GRADIENT_OF in value.meta:
-                output = self[self._model.graph.outputs[value.meta[GRADIENT_OF]]]
+            elif producer is None and GRADIENT_OF.is_set(value):
+                output = self[self._model.graph.outputs[GRADIENT_OF.require(value)]]
                 self._known[value] = Fact(output.dtype, output.shape)
             elif producer is None:
                 tensor = constant_tensor(value)

@@ -6,6 +6,9 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array
 from graphpass.graph.walk import optional_operand
+from graphpass.ops import versions
+from graphpass.ops.kinds import REDUCTIONS
+from graphpass.ops.windows import auto_pad
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, Shape, symbol
 from graphpass.shapes.fact import Fact, Rule, Site, known, normalize_axis, require
@@ -47,7 +50,7 @@ def _window_attributes(site: Site, kernel: Shape) -> list[tuple[int, int, int]]:
 def _windows(site: Site, sizes: Shape, kernel: Shape) -> Shape:
     """How many windows fit on each spatial axis."""
     require(len(sizes) == len(kernel))
-    if site.attribute("auto_pad", "NOTSET") != "NOTSET" or site.attribute("ceil_mode", 0):
+    if auto_pad(site.node) != "NOTSET" or site.attribute("ceil_mode", 0):
         return dims.symbols(len(sizes))
     counts: list[Dim] = []
     for size, (extent, stride, pad) in zip(sizes, _window_attributes(site, kernel), strict=True):
@@ -74,7 +77,7 @@ def _conv_transpose(site: Site) -> Fact:
     require(len(shape) == len(weights) >= 3)
     channels = weights[1] * site.attribute("group", 1)
     sizes = dims.symbols(len(shape) - 2)
-    if site.attribute("auto_pad", "NOTSET") == "NOTSET" and not site.attribute("output_shape"):
+    if auto_pad(site.node) == "NOTSET" and not site.attribute("output_shape"):
         extra = site.attribute("output_padding") or [0] * len(sizes)
         require(len(extra) == len(sizes))
         windows = _window_attributes(site, weights[2:])
@@ -132,7 +135,8 @@ def _resize(site: Site) -> Fact:
         return site.result([symbol() if size is None else size for size in sizes])
     require(not site.has("sizes", 3))
     require(site.attribute("coordinate_transformation_mode") != "tf_crop_and_resize")
-    scales = known(constant_array(optional_operand(site.node, 1 if site.opset < 11 else 2)))
+    position = 2 if site.opset >= versions.RESIZE_WITH_ROI else 1
+    scales = known(constant_array(optional_operand(site.node, position)))
     require(scales.size == len(shape))
     return site.result([_scaled(d, float(s)) for d, s in zip(shape, scales.flat, strict=True)])
 
@@ -164,11 +168,10 @@ _SHAPE_PRESERVING = """
     RotaryEmbedding Scatter ScatterElements ScatterND Softmax Trilu
 """.split()
 
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SHAPE_PRESERVING, _same_as_input),
-    **{f"Reduce{name}": _reduce for name in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extremum),
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _pool),
     **dict.fromkeys(["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"], _global_pool),

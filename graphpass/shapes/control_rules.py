@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from graphpass.ops import versions
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, Site, normalize_axis, require
@@ -77,7 +78,10 @@ def _loop(site: Site, infer: InferBody) -> list[Fact]:
 
 def _scan(site: Site, infer: InferBody) -> list[Fact]:
     body, count = site.attribute("body"), site.attribute("num_scan_inputs")
-    require(site.opset >= 9 and len(body.inputs) == len(site.inputs) >= count > 0)
+    require(
+        site.opset >= versions.SCAN_WITHOUT_BATCH
+        and len(body.inputs) == len(site.inputs) >= count > 0
+    )
     axes = site.attribute("scan_input_axes") or [0] * count
     require(len(axes) == count)
     slices = [_without_axis(f, axis) for f, axis in zip(site.inputs[-count:], axes, strict=True)]

@@ -119,6 +119,13 @@ def static_size(shape: Shape | None) -> int | None:
     return math.prod(sizes) if len(sizes) == len(shape) else None
 
 
+def constant_target(shape: Shape | None) -> list[int] | None:
+    """Return the operand that makes a Reshape give this shape, whatever its source."""
+    if shape is None or sum(not isinstance(dim, int) for dim in shape) > 1 or 0 in shape:
+        return None
+    return [dim if isinstance(dim, int) else -1 for dim in shape]
+
+
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """`q` such that `dividend == q * divisor`, where one is evident."""
     if divisor == 0:

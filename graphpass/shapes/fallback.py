@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from graphpass.ops.kinds import REDUCTIONS
 from graphpass.shapes.dims import Dim, symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, Site
 
@@ -17,7 +18,7 @@ _EXACT_SIZES = frozenset(
 )
 
 # Their rank depends on run-time values, of which ONNX's inference assumes the usual ones.
-_UNCERTAIN_RANK = ("Squeeze", "Reduce", "Concat")
+_UNCERTAIN_RANK = REDUCTIONS | {"Squeeze", "Concat", "ConcatFromSequence"}
 
 
 def infer_with_onnx(site: Site) -> list[Fact]:
@@ -57,7 +58,7 @@ def _fact(tensor: onnx.TypeProto.Tensor, op_type: str, labelled: dict[str, Dim])
     if not tensor.elem_type:
         return UNKNOWN
     dtype = ir.DataType(tensor.elem_type)
-    if not tensor.HasField("shape") or op_type.startswith(_UNCERTAIN_RANK):
+    if not tensor.HasField("shape") or op_type in _UNCERTAIN_RANK:
         return Fact(dtype)
 
     def size(dim: onnx.TensorShapeProto.Dimension) -> Dim:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from graphpass.ops import versions
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, Shape, is_nonnegative, is_positive, symbol
 from graphpass.shapes.fact import (
@@ -239,7 +240,7 @@ def _pad(site: Site) -> Fact:
 
 def _tile(site: Site) -> Fact:
     shape, repeats = site.shape(), _sizes(known(site.input(1).elements))
-    require(site.opset >= 6 and len(shape) == len(repeats))
+    require(site.opset >= versions.TILE_BY_REPEATS and len(shape) == len(repeats))
     return site.result([dim * count for dim, count in zip(shape, repeats, strict=True)])
 
 

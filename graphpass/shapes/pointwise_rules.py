@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from graphpass.ops import pointwise
+from graphpass.ops import pointwise, versions
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, Shape, is_nonnegative, is_positive
 from graphpass.shapes.fact import TRACKED_DTYPES, Contents, Fact, Rule, Site
@@ -62,7 +62,7 @@ _ON_CONTENTS: dict[str, Callable[..., Dim | None]] = {
 
 
 def _broadcast_shape(site: Site) -> Shape | None:
-    if site.opset < pointwise.BROADCASTING_SINCE and len(site.inputs) > 1:
+    if site.opset < versions.BROADCASTING and len(site.inputs) > 1:
         return None
     shapes = [fact.shape for fact in site.inputs if fact.shape is not None]
     return dims.broadcast(shapes) if len(shapes) == len(site.inputs) else None
@@ -115,7 +115,7 @@ def _cast(site: Site) -> Fact:
     if site.node.op_type == "CastLike":
         dtype = site.input(1).dtype
     else:
-        dtype = ir.DataType(site.attribute("to")) if site.opset >= 6 else None
+        dtype = ir.DataType(site.attribute("to")) if site.opset >= versions.CAST_TO_AS_INT else None
     if source.contents is None or dtype not in TRACKED_DTYPES:
         return Fact(dtype, source.shape)
     if dtype == ir.DataType.BOOL:

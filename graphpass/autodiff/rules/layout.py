@@ -6,6 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.autodiff.step import Expr, Gradient, NoRuleError, Row, Rule, Step, Tape
+from graphpass.graph.state import Key
+
+_UNDOES: Key[ir.Node] = Key("undoes")
+"""A Split of a gradient holds the Concat that it undoes."""
 
 
 def scattered(tape: Tape, like: ir.Value, positions: Expr, g: Expr) -> Expr:
@@ -36,11 +40,11 @@ def _concat(s: Step, index: int) -> Expr:
     tape, axis = s.tape, s.attribute("axis")
     # One Split serves every input.
     for user in s.g.value.consumers():
-        if user.meta.get(__name__) is s.node:
+        if _UNDOES.get(user) is s.node:
             return tape(user.outputs[index])
     first, *others = (s.sizes(i).pick([axis]) for i in range(len(s.node.inputs)))
     pieces = tape.backward.split_by(s.g.value, axis, first.join(*others).value, len(s.node.inputs))
-    tape.backward.created[-1].meta[__name__] = s.node
+    _UNDOES.set(tape.backward.created[-1], s.node)
     return tape(pieces[index])
 
 

@@ -14,8 +14,8 @@ def _product(left: Expr, right: Expr, flips: tuple[object, object], alpha: float
 
 def _gemm(s: Step, index: int) -> Gradient:
     if index == 2:
-        return s.wide(s.g * s.attribute("beta", 1.0))
-    a, b, alpha = s.input(0), s.input(1), s.attribute("alpha", 1.0)
+        return s.wide(s.g * s.float_attribute("beta"))
+    a, b, alpha = s.input(0), s.input(1), s.float_attribute("alpha")
     flips_a, flips_b = s.attribute("transA"), s.attribute("transB")
     if index == 0:
         return (

@@ -55,8 +55,8 @@ def _gelu(s: Step, index: int) -> Expr:
 
 
 def _selu(s: Step, index: int) -> Expr:
-    alpha: float = s.attribute("alpha", 1.6732632423543772)
-    gamma: float = s.attribute("gamma", 1.0507009873554805)
+    alpha = s.float_attribute("alpha")
+    gamma = s.float_attribute("gamma")
     return s.g * (s.y + alpha * gamma).unless(s.y > 0, gamma)
 
 
@@ -70,7 +70,7 @@ def _mish(s: Step, index: int) -> Expr:
 
 
 def _swish(s: Step, index: int) -> Expr:
-    scaled: Expr = s.x * s.attribute("alpha", 1.0)
+    scaled: Expr = s.x * s.float_attribute("alpha")
     gate: Expr = scaled.op("Sigmoid")
     return s.g * gate * (scaled * (1 - gate) + 1)
 
@@ -96,17 +96,17 @@ RULES: dict[str, PointwiseRule] = {
     **dict.fromkeys(["Cast", "CastLike"], lambda s, i: None if i else s.g.cast_like(s.x)),
     "Abs": lambda s, i: s.g * s.x.op("Sign"),
     "Atan": lambda s, i: s.g / (s.x * s.x + 1),
-    "Celu": lambda s, i: s.g * (s.y / s.attribute("alpha", 1.0) + 1).unless(s.x > 0, 1),
+    "Celu": lambda s, i: s.g * (s.y / s.float_attribute("alpha") + 1).unless(s.x > 0, 1),
     "Clip": _clip,
     "Cos": lambda s, i: -(s.g * s.x.op("Sin")),
     "Div": _divide,
-    "Elu": lambda s, i: s.g * (s.y + s.attribute("alpha", 1.0)).unless(s.x > 0, 1),
+    "Elu": lambda s, i: s.g * (s.y + s.float_attribute("alpha")).unless(s.x > 0, 1),
     "Erf": lambda s, i: s.g * _bell(s.x),
     "Exp": lambda s, i: s.g * s.y,
     "Gelu": _gelu,
-    "HardSigmoid": lambda s, i: (s.g * s.attribute("alpha", 0.2)).where(s.y * (1 - s.y) > 0),
+    "HardSigmoid": lambda s, i: (s.g * s.float_attribute("alpha")).where(s.y * (1 - s.y) > 0),
     "HardSwish": _hard_swish,
-    "LeakyRelu": lambda s, i: s.g.where(s.x > 0, s.g * s.attribute("alpha", 0.01)),
+    "LeakyRelu": lambda s, i: s.g.where(s.x > 0, s.g * s.float_attribute("alpha")),
     "Log": lambda s, i: s.g / s.x,
     "Mean": lambda s, i: s.g / len(s.node.inputs),
     "Mish": _mish,
@@ -125,6 +125,6 @@ RULES: dict[str, PointwiseRule] = {
     "Sub": lambda s, i: -s.g if i else s.g,
     "Swish": _swish,
     "Tanh": lambda s, i: s.g * (1 - s.y * s.y),
-    "ThresholdedRelu": lambda s, i: s.g.where(s.x > s.attribute("alpha", 1.0)),
+    "ThresholdedRelu": lambda s, i: s.g.where(s.x > s.float_attribute("alpha")),
     "Where": lambda s, i: s.g.where(s.x) if i == 1 else s.g.unless(s.x),
 }

@@ -60,7 +60,7 @@ def _normalized(s: Step, index: int, axes: Sequence[int], gain: Expr, centres: b
     if index == 2:
         return s.g
     x = s.x - s.x.mean(axes) if centres else s.x
-    inverse: Expr = ((x * x).mean(axes) + s.attribute("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+    inverse: Expr = ((x * x).mean(axes) + s.float_attribute("epsilon")).op("Sqrt").op("Reciprocal")
     normal: Expr = x * inverse
     if index == 1:
         return s.g * normal
@@ -93,7 +93,7 @@ def _batch_norm(s: Step, index: int) -> Expr:
     if s.attribute("training_mode"):
         raise NoRuleError("training mode")
     gain, mean, variance = s.input(1), s.input(3), s.input(4)
-    inverse: Expr = (variance + s.attribute("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+    inverse: Expr = (variance + s.float_attribute("epsilon")).op("Sqrt").op("Reciprocal")
     if index == 0:
         return s.g * _by_channel(s, gain * inverse)
     if index in (2, 3):

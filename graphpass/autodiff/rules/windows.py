@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphpass.autodiff.rules.layout import scattered
 from graphpass.autodiff.rules.reductions import over_channels
 from graphpass.autodiff.step import Expr, NoRuleError, Rule, Step
+from graphpass.ops.windows import auto_pad
 
 
 class _Windows:
@@ -28,7 +29,7 @@ class _Windows:
         self.before = self._padding_before(s)
 
     def _padding_before(self, s: Step) -> Expr:
-        mode = s.attribute("auto_pad", "NOTSET")
+        mode = auto_pad(s.node)
         if s.node.op_type == "ConvTranspose" and (mode != "NOTSET" or s.attribute("output_shape")):
             raise NoRuleError("padding that follows from the shape of its result")
         if not mode.startswith("SAME"):

@@ -10,14 +10,12 @@ import onnx_ir as ir
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
+from graphpass.graph.state import Key
 from graphpass.graph.walk import is_used, operand, operands, optional_operand, users
-from graphpass.ops.pointwise import BROADCASTING_SINCE
-from graphpass.ops.standard import attribute, standard_op
+from graphpass.ops import versions
+from graphpass.ops.standard import attribute, attribute_or_default, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
-
-ORIGIN = "graphpass.decomposition"
-"""The key in `node.meta` under which the last part holds its `Decomposition`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +29,10 @@ class Decomposition:
     """Where the parts read each input. The values themselves may be replaced in the meantime."""
 
 
+ORIGIN: Key[Decomposition] = Key("decomposed_from", lambda found: found.original.op_type)
+"""The last part of a decomposition holds it."""
+
+
 @dataclass(frozen=True)
 class Decompose(Pass):
     """Spell out Gemm and the normalizations, for batchmm and fuse to see their parts."""
@@ -38,7 +40,7 @@ class Decompose(Pass):
     def run(self, context: Context) -> None:
         facts = context.facts
         for scope in context.scopes():
-            if scope.opset < BROADCASTING_SINCE:
+            if scope.opset < versions.BROADCASTING:
                 continue
             transposes: set[ir.Node] = set()
             for node in list(scope.graph):
@@ -88,12 +90,12 @@ def _record(node: ir.Node, parts: list[ir.Node]) -> None:
     reads = {value: (part, i) for part in parts for i, value in enumerate(part.inputs) if value}
     inputs = tuple(None if value is None else reads.get(value) for value in node.inputs)
     decomposition = Decomposition(node, tuple(parts), inputs)
-    parts[-1].meta[ORIGIN] = decomposition
+    ORIGIN.set(parts[-1], decomposition)
 
 
 def _gemm(builder: _PartBuilder, node: ir.Node, facts: Facts) -> ir.Value | None:
-    bias, beta = optional_operand(node, 2), attribute(node, "beta", 1.0)
-    alpha = attribute(node, "alpha", 1.0)
+    bias, beta = optional_operand(node, 2), attribute_or_default(node, "beta")
+    alpha = attribute_or_default(node, "alpha")
     if alpha == 0:  # whether a NaN in the product survives is up to the runtime's BLAS
         return None
     left, right = (
@@ -112,7 +114,7 @@ def _batch_norm(builder: _PartBuilder, node: ir.Node, facts: Facts) -> ir.Value 
     is_training = attribute(node, "training_mode", 0) or len(node.outputs) > 1
     if rank is None or rank < 2 or is_training or not attribute(node, "spatial", 1):
         return None
-    epsilon = builder.scalar(attribute(node, "epsilon", 1e-5), ir.DataType.FLOAT)
+    epsilon = builder.scalar(attribute_or_default(node, "epsilon"), ir.DataType.FLOAT)
     factor = builder.op("Div", scale, builder.op("Sqrt", builder.op("Add", variance, epsilon)))
     shift = builder.op("Sub", bias, builder.op("Mul", mean, factor))
     if rank > 2:
@@ -129,7 +131,7 @@ def _layer_norm(builder: _PartBuilder, node: ir.Node, facts: Facts) -> ir.Value 
     if any(facts[value].shape != shape[axis:] for value in operands(node)[1:]):
         return None
     axes = range(axis % len(shape) - len(shape), 0)
-    epsilon = builder.scalar(attribute(node, "epsilon", 1e-5), ir.DataType.FLOAT)
+    epsilon = builder.scalar(attribute_or_default(node, "epsilon"), ir.DataType.FLOAT)
     # Centring first keeps the variance exact when the mean is large.
     centred = builder.op("Sub", x, builder.mean(x, axes))
     variance = builder.mean(builder.op("Pow", centred, builder.scalar(2, ir.DataType.FLOAT)), axes)

@@ -10,14 +10,13 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes, remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
-from graphpass.ops import pointwise
+from graphpass.ops import pointwise, versions
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, is_positive, padded
 
-_SCAN_SINCE = 9
 _NEVER_FAILS = pointwise.UNARY | {"Constant", "Shape", "Size", "Transpose"}
 _FAILS_ON_SHAPES = frozenset({"Add", "Sub", "Mul", "Min", "Max", "Where"}) | pointwise.PREDICATES
 
@@ -30,7 +29,10 @@ class Hoist(Pass):
         # Inner loops go first, so that work can move through several.
         for scope in reversed(list(context.scopes())):
             for loop in list(scope.graph):
-                if standard_op(loop) in ("Loop", "Scan") and scope.opset >= _SCAN_SINCE:
+                if (
+                    standard_op(loop) in ("Loop", "Scan")
+                    and scope.opset >= versions.SCAN_WITHOUT_BATCH
+                ):
                     hoister = _Hoister(scope, loop, context.facts)
                     context.count("invariant nodes hoisted", hoister.invariants())
                     context.count("matmuls hoisted", hoister.matmuls())

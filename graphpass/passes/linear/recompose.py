@@ -24,7 +24,7 @@ class Recompose(Pass):
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
-            decompositions = [node.meta.pop(ORIGIN) for node in scope.graph if ORIGIN in node.meta]
+            decompositions = [found for node in scope.graph if (found := ORIGIN.pop(node))]
             if not decompositions:
                 continue
             planned = (

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from graphpass.graph.constants import Array, constant_array, constant_scalar, constant_tensor
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands, optional_operand, sole_user
-from graphpass.ops.standard import attribute, constant_ints, produced_by
+from graphpass.ops.standard import attribute, attribute_or_default, constant_ints, produced_by
+from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 
@@ -163,7 +164,7 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     gain, shift, mean, variance = vectors
     with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        scale = gain / np.sqrt(variance + attribute_or_default(node, "epsilon"))
         return _folded(rewriter, layer, scale, shift - mean * scale)
 
 
@@ -199,7 +200,7 @@ def _padded_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         or len(own) != 2 * rank - 4
     ):
         return None
-    if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID") or min(pads) < 0:
+    if auto_pad(node) not in ("NOTSET", "VALID") or min(pads) < 0:
         return None
     if any(pads[:2] + pads[rank : rank + 2]):
         return None

@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import operand, operands
+from graphpass.ops import versions
+from graphpass.ops.kinds import RESHAPES
 from graphpass.ops.slices import Cut, cuts_of
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
-from graphpass.shapes.dims import Shape, is_positive
+from graphpass.shapes.dims import constant_target, is_positive
 
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MIN_STACKED = 3
 
 
@@ -27,16 +28,9 @@ class Chains(Pass):
         apply_rules(context, _RULES, "chains shortened")
 
 
-def constant_target(shape: Shape | None) -> list[int] | None:
-    """What makes a Reshape give this shape, whatever its source."""
-    if shape is None or sum(not isinstance(dim, int) for dim in shape) > 1 or 0 in shape:
-        return None
-    return [dim if isinstance(dim, int) else -1 for dim in shape]
-
-
 def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts, inner = rewriter.facts, operand(node, 0).producer()
-    if inner is None or standard_op(inner) not in _RESHAPES:
+    if inner is None or standard_op(inner) not in RESHAPES:
         return None
     source, shape = operand(inner, 0), facts[node.outputs[0]].shape
     if shape is not None and facts[source].shape == shape:
@@ -49,7 +43,7 @@ def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         if never_copies or attribute(node, "allowzero"):
             return rewriter.like(node, [source, node.inputs[1]]).outputs[0]
     if (
-        single_use_producer(node.inputs[0], *_RESHAPES)
+        single_use_producer(node.inputs[0], *RESHAPES)
         and (target := constant_target(shape)) is not None
     ):
         return rewriter.op("Reshape", source, rewriter.ints(target))
@@ -107,7 +101,7 @@ def _transposes(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 def _slices(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     inner = single_use_producer(node.inputs[0], "Slice")
-    if inner is None or rewriter.scope.opset < 10:
+    if inner is None or rewriter.scope.opset < versions.SLICE_BY_INPUTS:
         return None
     rank = rewriter.facts[operand(inner, 0)].rank
     first, second = cuts_of(inner, rank), cuts_of(node, rank)

@@ -11,12 +11,12 @@ from numpy.polynomial import Polynomial
 
 from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.walk import operand, operands
+from graphpass.ops import versions
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
 from graphpass.shapes.dims import padded, static_size
 
-_LAYER_NORM_SINCE, _GELU_SINCE, _RMS_NORM_SINCE = 17, 20, 23
 _MAX_DEPTH = 6
 _GELU_CURVES = {
     "Erf": ("none", Polynomial([0, math.sqrt(0.5)])),
@@ -110,7 +110,7 @@ def _polynomial(
 
 def _gelu(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     """x * (1 + curve(polynomial of x)) / 2, in any order."""
-    if rewriter.scope.opset < _GELU_SINCE or not _is_float(rewriter, node):
+    if rewriter.scope.opset < versions.GELU or not _is_float(rewriter, node):
         return None
     rank = rewriter.facts[node.outputs[0]].rank or 0
     constant, factors = _factors(node, rank)
@@ -175,7 +175,7 @@ def _rms_scaled(value: ir.Value, rank: int) -> tuple[ir.Value, int, float] | Non
 def _norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts, opset = rewriter.facts, rewriter.scope.opset
     shape = facts[node.outputs[0]].shape
-    if shape is None or opset < _LAYER_NORM_SINCE or not _is_float(rewriter, node):
+    if shape is None or opset < versions.LAYER_NORM or not _is_float(rewriter, node):
         return None
     for normal, gain in _either_way(node):
         if (match := _rms_scaled(normal, len(shape))) is None:
@@ -195,7 +195,7 @@ def _norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
             return rewriter.op(
                 "LayerNormalization", mean.inputs[0], gain, axis=-axes, epsilon=epsilon
             )
-        if opset >= _RMS_NORM_SINCE:
+        if opset >= versions.RMS_NORM:
             return rewriter.op("RMSNormalization", x, gain, axis=-axes, epsilon=epsilon)
     return None
 

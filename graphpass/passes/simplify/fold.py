@@ -17,6 +17,7 @@ from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
+from graphpass.graph.state import Key
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import (
     is_read_only_by,
@@ -26,6 +27,7 @@ from graphpass.graph.walk import (
     sole_user,
     use_count,
 )
+from graphpass.ops.kinds import PRODUCTS, RESHAPES
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
@@ -35,14 +37,13 @@ from graphpass.shapes.dims import static_size
 
 DEFAULT_MAX_GROWTH = 512 * 1024
 
-UNFOLDABLE = "graphpass.unfoldable"
-"""The key in `node.meta` of a node that was put in to keep the file small."""
-_SPENT = "graphpass.fold_spent"
+UNFOLDABLE: Key[bool] = Key("unfoldable")
+"""This is true of a node that was put in to keep the file small."""
+_GROWN: Key[int] = Key("bytes_added_by_folding")
+_COMPUTED: Key[int] = Key("bytes_computed_by_folding")
+"""A model holds what all runs of this pass have spent of their two budgets."""
 _BATCH_BYTES = 2**25
-_LAYOUT_OPS = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
-_PRODUCTS = frozenset(
-    "Attention Conv ConvInteger ConvTranspose Einsum GRU Gemm LSTM MatMul MatMulInteger RNN".split()
-)
+_LAYOUT_OPS = RESHAPES | {"Transpose"}
 _NODE_SHARE = 8
 """One node may use this fraction of the cap, so that it cannot starve the rest."""
 _FREE_BYTES = 64
@@ -70,7 +71,7 @@ class Fold(Pass):
         """The nodes to compute, in batches. Sizes are settled first, so nothing huge is built."""
         batches: list[list[ir.Node]] = [[]]
         planned: set[ir.Node] = set()
-        grown, computed = context.model.meta.get(_SPENT, (0, 0))
+        grown, computed = _GROWN.get(context.model) or 0, _COMPUTED.get(context.model) or 0
         batch_bytes = 0
         for node in scope.graph:
             inputs = operands(node)
@@ -107,12 +108,14 @@ class Fold(Pass):
             batch_bytes += sum(sizes.values())
             batches[-1].append(node)
             planned.add(node)
-        context.model.meta[_SPENT] = grown, computed
+        if computed:
+            _GROWN.set(context.model, grown)
+            _COMPUTED.set(context.model, computed)
         return batches
 
 
 def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
-    if node.op_type not in _PRODUCTS:
+    if node.op_type not in PRODUCTS:
         return False
     # For matrices of MxK, KxN and MxN floats, this is MKN.
     floats = (sizes[value] / 4 for value in (*operands(node)[:2], node.outputs[0]))
@@ -122,7 +125,7 @@ def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
 def _is_foldable(node: ir.Node) -> bool:
     if not is_pure(node) or node.op_type == "Constant" or node.op_type in QUANTIZATION_MARKERS:
         return False
-    if UNFOLDABLE in node.meta:
+    if UNFOLDABLE.get(node):
         return False
     # A constant output needs a node to carry its name.
     if node.op_type == "Identity" and node.outputs[0].is_graph_output():

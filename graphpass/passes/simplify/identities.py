@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
 from graphpass.graph.walk import is_used, operand, optional_operand, users
-from graphpass.ops.pointwise import BROADCASTING_SINCE
+from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
 from graphpass.passes.base import Context, Pass
@@ -29,7 +29,7 @@ class Identities(Pass):
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
-            if scope.opset < BROADCASTING_SINCE:
+            if scope.opset < versions.BROADCASTING:
                 continue
             for node in scope.graph:
                 rule = _RULES.get(node.op_type)

@@ -53,7 +53,7 @@ def _tie(scope: Scope) -> int:
         if twins and _is_transpose(matrices[twins[0]], tensor) and len(scope.graph):
             builder = Builder(scope, before=next(iter(scope.graph)))
             value.replace_all_uses_with(builder.op("Transpose", twins[0], perm=[1, 0]))
-            builder.created[-1].meta[UNFOLDABLE] = True
+            UNFOLDABLE.set(builder.created[-1], True)
             del scope.graph.initializers[value.name or ""]
             tied += 1
         else:

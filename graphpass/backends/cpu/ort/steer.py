@@ -15,8 +15,8 @@ from graphpass.graph.walk import operand, operands, users
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.simplify.chains import constant_target
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import constant_target
 
 _SUM_BROADCASTS_SINCE = 8
 _SPLIT_BY_INPUT_SINCE = 13

@@ -12,6 +12,7 @@ from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
+from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
 from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
@@ -24,8 +25,6 @@ from graphpass.passes.linear.batchmm.policy import Policy
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import Shape
 
-_DYNAMIC_SPLIT_SINCE = 13
-
 
 def batch_sides(scope: Scope, joiner: Joiner, policy: Policy) -> int:
     """Return the number of matmuls that were batched."""
@@ -37,7 +36,7 @@ def batch_sides(scope: Scope, joiner: Joiner, policy: Policy) -> int:
             if is_matrix_product(node, facts):
                 own, shared = operand(node, joined), operand(node, 1 - joined)
                 is_static = isinstance(shape_of(own, facts)[axis], int)
-                if is_static or scope.opset >= _DYNAMIC_SPLIT_SINCE:
+                if is_static or scope.opset >= versions.SPLIT_BY_INPUT:
                     # The inner sizes need no proof: each is that of the shared operand.
                     sharing[shared, shape_of(own, facts)[:-2]].append(node)
         for candidates in (nodes for nodes in sharing.values() if len(nodes) > 1):

@@ -12,7 +12,7 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user
-from graphpass.ops.pointwise import BROADCASTING_SINCE
+from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.linear.batchmm.operands import (
@@ -37,7 +37,7 @@ class _Leaf:
 
 def reduce_trees(scope: Scope, joiner: Joiner, policy: Policy) -> int:
     """Return the number of matmuls that were joined."""
-    if scope.opset < BROADCASTING_SINCE:
+    if scope.opset < versions.BROADCASTING:
         return 0
     roots = [n for n in scope.graph if standard_op(n) in _SUMS and not _is_inner(n.outputs[0])]
     return sum(_reduce(scope, joiner, policy, root) for root in roots)

@@ -1,0 +1,13 @@
+"""Classes of ops that several passes treat alike. The pointwise ones have their own module."""
+
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
+)
+
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+"""These keep the elements and their order, and change only the shape."""
+
+PRODUCTS = frozenset(
+    "Attention Conv ConvInteger ConvTranspose Einsum GRU Gemm LSTM MatMul MatMulInteger RNN".split()
+)
+"""These take about as many steps as a matrix product of their first two operands."""
