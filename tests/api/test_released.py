@@ -1,0 +1,70 @@
+"""What a release offered and wrote. These files are never made again, and hold for ever."""
+
+import io
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import onnx
+import pytest
+import surface
+from helpers import ROOT, SAMPLES, assert_same, normal, op_counts, open_session
+from helpers import run_in_process as run
+
+import graphpass
+
+RELEASED = ROOT / "tests" / "data" / "released"
+FIRST_RELEASE = "4f79bd6"
+
+
+def test_nothing_public_was_removed_or_changed():
+    released = (RELEASED / "surface-1.txt").read_text().splitlines()
+    assert len(released) > 900
+    assert sorted(set(released) - set(surface.facts())) == []
+
+
+@pytest.mark.parametrize("name", ["model-1.onnxtxt", "optimized-1.onnx"])
+def test_models_match_their_golden_outputs_and_optimize_again(name):
+    graphpass.optimize(RELEASED / name, "out.onnx", check=False)
+    for model in (RELEASED / name, "out.onnx"):
+        assert graphpass.check(model, golden=RELEASED / "golden-1.npz").passed
+
+
+def test_configuration_and_patches():
+    done = run(
+        "optimize",
+        RELEASED / "model-1.onnxtxt",
+        "-o",
+        "out.onnx",
+        "--config",
+        RELEASED / "config-1.toml",
+    )
+    assert done.returncode == 0 and op_counts()["MatMul"] == 0
+    assert onnx.load("out.onnx").graph.node[0].doc_string == "needs a patch"
+
+
+def test_a_model_of_the_first_release_runs_with_its_library():
+    """The release itself builds both, so that the repository holds no native code."""
+    command = ["git", "-C", ROOT, "archive", FIRST_RELEASE, "graphpass"]
+    archive = subprocess.run(command, capture_output=True).stdout if shutil.which("git") else b""
+    if not archive:
+        pytest.skip("this checkout lacks the history")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall("release", filter="data")
+    model = SAMPLES / "mlp.onnx"
+    script = (
+        "import sys, graphpass; graphpass.optimize(sys.argv[1], '../old.onnx', check=False); "
+        "print(graphpass.__file__)"
+    )
+    origin = subprocess.check_output([sys.executable, "-c", script, model], cwd="release")
+    assert Path(origin.decode().strip()).samefile("release/graphpass/__init__.py")
+
+    report = graphpass.check(model, "old.onnx")
+    assert report.passed and any(run.library for run in report.runs)
+    feed = {"x": normal(5, 64)}
+    assert_same(graphpass.session("old.onnx").run(None, feed), open_session(model).run(None, feed))
+    _, with_library = graphpass.bench(["old.onnx"], inputs=feed, seconds=0)
+    kernels = {function.name for function in onnx.load("old.onnx").functions}
+    assert kernels and kernels <= {op.op_type for op in with_library.ops}
