@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from graphpass.api.arguments import steps_of, target_for
-from graphpass.backends.cpu.build import build_library
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.passes.base import Context
@@ -36,5 +35,5 @@ class Batch:
         if not self.kernels:
             return None
         path = Path(f"batch-{len(list(Path().glob('batch-*.so')))}.so")
-        build_library(self.kernels, path)
+        TARGETS["cpu"].backend.build(self.kernels, path)
         return path

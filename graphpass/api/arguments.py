@@ -12,7 +12,6 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.api.source import PathLike, Reading
-from graphpass.backends.cpu.toolchain import ARCHES, Arch, host_arch
 from graphpass.errors import InputError, suggestion
 from graphpass.frontends.edits import Edits
 from graphpass.frontends.pins import Pins
@@ -20,7 +19,7 @@ from graphpass.passes.target import Target
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.pipeline.spec import Catalog, Step
-from graphpass.pipeline.targets import CPU, PORTABLE, TARGETS
+from graphpass.pipeline.targets import PORTABLE, TARGETS, target_with_kernels
 from graphpass.runtime.setup import PROVIDERS
 from graphpass.verify.feeds import InputSource
 from graphpass.verify.tolerance import Tolerance
@@ -67,27 +66,18 @@ def names_of(names: str | Iterable[str]) -> list[str]:
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
 
 
-def arches_of(names: str | Iterable[str]) -> list[Arch]:
-    for name in (wanted := names_of(names)):
-        if name not in ARCHES:
-            raise InputError(f"there is no instruction set {name!r}. {suggestion(name, ARCHES)}")
-    return [ARCHES[name] for name in wanted]
-
-
 def known_provider(name: str) -> str:
     if name not in PROVIDERS:
         raise InputError(f"there is no provider {name!r}. {suggestion(name, PROVIDERS)}")
     return name
 
 
-def target_for(name: str | None, provider: str = "cpu", arches: Sequence[Arch] = ()) -> Target:
+def target_for(name: str | None, provider: str = "cpu", arch: str | Iterable[str] = ()) -> Target:
     if name is not None and name not in TARGETS:
         raise InputError(f"there is no target {name!r}. {suggestion(name, TARGETS)}")
-    default = CPU if known_provider(provider) == "cpu" else PORTABLE
+    default = target_with_kernels(known_provider(provider)) or PORTABLE
     target = default if name is None else TARGETS[name]
-    if not target.has_kernels:
-        return target
-    return replace(target, lanes=min(arch.lanes for arch in arches or [host_arch()]))
+    return replace(target, backend=target.backend.for_arches(names_of(arch)))
 
 
 def steps_of(

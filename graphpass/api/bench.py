@@ -14,6 +14,7 @@ from graphpass.api import arguments
 from graphpass.api.arguments import Inputs, Progress, Shapes
 from graphpass.api.source import ModelLike, PathLike, library_for, open_source, scratch_folder
 from graphpass.errors import InputError, RunError
+from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
 from graphpass.runtime.setup import Setup
 from graphpass.runtime.versions import require_support
@@ -85,7 +86,9 @@ def bench(
             cases = cases or read_cases(reading.inputs, model) or [typical_case(model, setup, seed)]
             entries.append((source.label, False, setup))
             notes: list[str] = []
-            if provider == "cpu" and (library := library_for(source, model, trust_library, notes)):
+            if target_with_kernels(provider) and (
+                library := library_for(source, model, trust_library, notes)
+            ):
                 entries.append(
                     (source.label, True, replace(setup, libraries=(*libraries, library)))
                 )

@@ -18,6 +18,7 @@ from graphpass.api.source import (
     scratch_folder,
 )
 from graphpass.errors import InputError, RunError
+from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.setup import Setup
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
@@ -143,6 +144,6 @@ class _Opener:
         subject = Subject(source.label, replace(setup, model=source.path), model, self.scratch)
         self.notes.extend(source.notes)
         library = None
-        if setup.provider == "cpu":
+        if target_with_kernels(setup.provider):
             library = library_for(source, model, self.trust_library, self.notes)
         return _Opened(self.stack.enter_context(subject), library)

@@ -9,7 +9,6 @@ from graphpass.api import arguments
 from graphpass.api.arguments import Shapes
 from graphpass.api.destination import refuse_to_replace
 from graphpass.api.source import ModelLike, PathLike, Source, open_source, scratch_folder
-from graphpass.backends.cpu.emit import emit_library
 from graphpass.formats.staging import staged_file
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text
@@ -42,7 +41,8 @@ class Stage:
 
     def c_source(self) -> str:
         """The C of the kernels that have been lowered so far."""
-        return emit_library(self._context.kernels) if self._context.kernels else ""
+        kernels = self._context.kernels
+        return self._context.target.backend.source(kernels) if kernels else ""
 
     def save(self, path: PathLike) -> None:
         """Write ONNX text that parses back to this model."""

@@ -56,7 +56,9 @@ class Plan:
         self._folder = tempfile.TemporaryDirectory(prefix="graphpass-")  # holds data files
         model, library = (Path(self._folder.name, name) for name in ("plan.onnx", "plan.so"))
         notes: list[str] = []
-        libraries = (library,) if build_or_note(forward.kernels, library, [], notes) else ()
+        backend = arguments.target_for(None, spec.provider).backend
+        is_built = build_or_note(forward.kernels, library, backend, notes)
+        libraries = (backend.loadable(library),) if is_built else ()
         for note in notes:
             warnings.warn(note, stacklevel=2)
         save_model(forward.model, model)

@@ -86,8 +86,7 @@ def grad(
     `wrt` names inputs or initializers, and may hold globs. Raises `MismatchError` if a gradient
     disagrees with finite differences, and then writes nothing.
     """
-    arches = arguments.arches_of(arch)
-    goal = arguments.target_for(target, provider, arches).for_gradients()
+    goal = arguments.target_for(target, provider, arch).for_gradients()
     steps = arguments.steps_of(goal, passes, skip, options, plugins, opset)
     reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
     reading = arguments.with_edits(
@@ -124,12 +123,15 @@ def grad(
             for half, place in zip((halves.forward, halves.backward), places, strict=True):
                 progress(f"compiling {len(half.kernels)} kernels")
                 built, graph = staging / place.library.name, half.model.graph
-                has_library = build_or_note(half.kernels if library else {}, built, arches, notes)
+                has_library = build_or_note(
+                    half.kernels if library else {}, built, goal.backend, notes
+                )
                 files += [
                     *[built] * bool(has_library),
                     *save_model(half.model, staging / place.model.name),
                 ]
-                setups.append((replace(template, model=files[-1]), built if has_library else None))
+                loadable = goal.backend.loadable(built) if has_library and check else None
+                setups.append((replace(template, model=files[-1]), loadable))
                 written.append(
                     GradModel(
                         output=place.model,

@@ -8,22 +8,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.build import build_library
-from graphpass.backends.cpu.toolchain import Arch, CompilerError, NoCompilerError
 from graphpass.errors import InputError
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import nested_graphs
+from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
 
 GROUP = "(fusion group)"
 
 
 def build_or_note(
-    kernels: Mapping[str, Kernel], path: Path, arches: list[Arch], notes: list[str]
-) -> list[Arch]:
+    kernels: Mapping[str, Kernel], path: Path, backend: Backend, notes: list[str]
+) -> list[str]:
     """Return what the library was built for: nothing, if there is none."""
     try:
-        return build_library(kernels, path, arches) if kernels else []
+        return backend.build(kernels, path) if kernels else []
     except NoCompilerError as error:
         notes.append(f"the model runs without generated kernels, because {error}")
         return []

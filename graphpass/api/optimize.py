@@ -91,8 +91,7 @@ def optimize(
 
     Raises `MismatchError` if it does not match the original, and then writes nothing.
     """
-    arches = arguments.arches_of(arch)
-    goal = arguments.target_for(target, provider, arches)
+    goal = arguments.target_for(target, provider, arch)
     steps = arguments.steps_of(goal, passes, skip, options, plugins, opset)
     reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
     reading = arguments.with_edits(reading, start_at, outputs, freeze_initializers, trust_dim_names)
@@ -109,7 +108,7 @@ def optimize(
         libraries = arguments.existing_files(custom_ops)
         ops_before, notes = op_counts(loaded), list(source.notes)
         if tune:
-            if not library or not goal.has_kernels or provider != "cpu":
+            if not library or not goal.has_kernels or provider != goal.backend.provider:
                 raise InputError("only a model with a kernel library, on the CPU, can be tuned")
             timed = Setup(source.path, libraries, optimized=True, threads=1)
             feeds = [case.feed for case in cases or [typical_case(loaded, timed, seed)]]
@@ -132,14 +131,16 @@ def optimize(
             built: Path | None = staging / destination.library.name
             progress(f"compiling {len(kernels)} kernels")
             built_for = build_or_note(
-                kernels if library else {}, staging / destination.library.name, arches, notes
+                kernels if library else {}, staging / destination.library.name, goal.backend, notes
             )
             built = built if built_for else None
 
             report, latency = None, None
             if check:
                 setup = Setup(runnable, libraries, provider=provider, tf32=tf32)
-                gate = Gate(source, setup, built, scratch, progress)
+                gate = Gate(
+                    source, setup, built and goal.backend.loadable(built), scratch, progress
+                )
                 report = gate.check(cases, bounds, seed, strict, (goal, steps), reproducer)
                 latency = gate.latency() if measure else None
 
@@ -152,7 +153,7 @@ def optimize(
         output=destination.model,
         data=data_path(destination.model) if len(files) > 1 else None,
         library=built and destination.library,
-        arch=",".join(arch.name for arch in built_for) or None,
+        arch=",".join(built_for) or None,
         ops_before=ops_before,
         ops_after=ops_after,
         groups=ops_after.get(GROUP, 0),

@@ -12,7 +12,6 @@ from typing import Any
 
 from graphpass.api.arguments import Progress
 from graphpass.api.source import Source
-from graphpass.backends.cpu.build import build_library
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes
@@ -81,8 +80,8 @@ class Tuner:
         save_model(context.model, folder / "model.onnx")
         libraries = self._setup.libraries
         if context.kernels:
-            build_library(context.kernels, folder / "model.so")
-            libraries = (*libraries, folder / "model.so")
+            self._target.backend.build(context.kernels, folder / "model.so")
+            libraries = (*libraries, self._target.backend.loadable(folder / "model.so"))
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
     def _speedup(self, champion: Setup, challenger: Setup, feeds: Sequence[Feed]) -> float:

@@ -31,7 +31,7 @@ def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
     return scalar.reshape(()) if ranks and scalar.ndim <= max(ranks) else None
 
 
-def obstacle(node: ir.Node, facts: Facts, opset: int) -> str | None:
+def why_unsupported(node: ir.Node, facts: Facts, opset: int) -> str | None:
     """Why no kernel can compute the node, at the types and ranks that it is proven to have."""
     values = [*operands(node), *(value for value in node.outputs if value.name)]
     if any(facts[value].dtype is None or facts[value].rank is None for value in values):

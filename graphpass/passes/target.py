@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from graphpass.kernels.backend import Backend
+
 
 @dataclass(frozen=True)
 class Target:
@@ -11,9 +13,10 @@ class Target:
     pipeline: str
     """The passes that run unless others are asked for."""
     gradient_pipeline: str
+    backend: Backend
+    """The fusion passes follow its rules."""
     has_kernels: bool
-    lanes: int = 16
-    """The floats in a vector, which onnxruntime's blocked image layout follows too."""
+    """Without kernels, `lower` inlines every group and no library is built."""
 
     def for_gradients(self) -> Target:
         return replace(self, pipeline=self.gradient_pipeline)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphpass.backends.cpu.backend import CpuBackend
 from graphpass.passes.target import Target
 
 _SIMPLIFY = "inline,simplify,shape-prop,custom"
@@ -15,12 +16,20 @@ CPU = Target(
     "cpu",
     f"{_SIMPLIFY},decompose,hoist,batchmm,attention,{_FUSE},insert-expands,lower",
     f"{_DIFFERENTIATE},decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
+    CpuBackend(),
     has_kernels=True,
 )
 PORTABLE = Target(
     "portable",
     _SIMPLIFY,
     f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
+    CpuBackend(),
     has_kernels=False,
 )
 TARGETS = {target.name: target for target in (CPU, PORTABLE)}
+
+
+def target_with_kernels(provider: str) -> Target | None:
+    """Return the target whose kernels run on this provider, if there is one."""
+    fitting = (t for t in TARGETS.values() if t.has_kernels and t.backend.provider == provider)
+    return next(fitting, None)

@@ -11,7 +11,10 @@ import hashlib
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+from graphpass.errors import InputError
 
 
 def lookup(key: str) -> Path | None:
@@ -31,12 +34,37 @@ def find_library(model: Path, trust_any: bool) -> tuple[Path | None, Path | None
     beside = library_path(model)
     if not beside.is_file():
         return None, None
+    # The cached copy is loaded, because the other could change after it was hashed.
+    own = _cached_copy(beside)
+    if own is None and not trust_any:
+        return None, beside
+    return _first_executable([own, beside] if trust_any else [own]), None
+
+
+def loadable(library: Path) -> Path:
+    """Return the library that was just built, or its cached copy if its folder is noexec."""
+    return library if _is_executable(library) else _first_executable([_cached_copy(library)])
+
+
+def _cached_copy(library: Path) -> Path | None:
     try:
-        # The cached copy is loaded, because the other could change after it was hashed.
-        own = _intact(_digest(beside.read_bytes()))
+        return _intact(_digest(library.read_bytes()))
     except (OSError, RuntimeError):
-        own = None
-    return (own or beside, None) if own or trust_any else (None, beside)
+        return None
+
+
+def _is_executable(path: Path) -> bool:
+    return sys.platform != "linux" or not os.statvfs(path).f_flag & os.ST_NOEXEC
+
+
+def _first_executable(copies: Iterable[Path | None]) -> Path:
+    for path in copies:
+        if path is not None and _is_executable(path):
+            return path
+    raise InputError(
+        "the kernel library cannot be loaded from a folder that is mounted noexec. "
+        "Set GRAPHPASS_CACHE_DIR to a folder that allows execution, and optimize again"
+    )
 
 
 def store(key: str, built: Path) -> None:

@@ -15,17 +15,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.errors import GraphpassError
+from graphpass.kernels.backend import CompilerError, NoCompilerError
 
 _HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
-
-
-class CompilerError(GraphpassError):
-    """The library cannot be built."""
-
-
-class NoCompilerError(CompilerError):
-    """There is no C compiler that can compile anything."""
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,7 @@ class Fuse(Pass):
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
-            regions = plan_groups(
-                context.model, scope, context.facts, context.remark, self.single_ops
-            )
+            regions = plan_groups(context, scope, context.remark, self.single_ops)
             regions = [region for region in regions if escaping_values(region)]
             # Asking for facts between two outlinings would derive them again through the calls.
             embedded = {

@@ -11,13 +11,14 @@ from graphpass.graph.constants import constant_derived
 from graphpass.graph.partition import Cluster, Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operands, users
+from graphpass.kernels.backend import Backend, FusionLimits
 from graphpass.kernels.products import takes_epilogue
 from graphpass.kernels.rows import ROW_FORMULAS
-from graphpass.kernels.support import is_cheap, obstacle
+from graphpass.kernels.support import is_cheap
 from graphpass.ops import pointwise
 from graphpass.ops.standard import standard_op
+from graphpass.passes.base import Context
 from graphpass.passes.fusion.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
-from graphpass.passes.fusion.runtime_fusions import fused_by_runtime
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
@@ -28,25 +29,21 @@ _PIECEWISE = frozenset({"Split", "Concat"})
 _NORMS = frozenset({"InstanceNormalization", "LayerNormalization", "RMSNormalization"})
 """A kernel beats onnxruntime's even for one of these alone."""
 _EXPAND_SINCE = 8
-_MAX_READS = 256
-"""The operands that a group's nodes may have in all. It bounds compile time and stack use."""
-_SMALL_MAP = 4096
-"""Up to this size, running a node costs more than repeating its work for every element."""
 
 
 def plan_groups(
-    model: ir.Model,
+    context: Context,
     scope: Scope,
-    facts: Facts,
     remark: Callable[[ir.Node, str], None] = lambda node, reason: None,
     single_ops: bool = False,
 ) -> list[list[ir.Node]]:
-    """The groups worth a kernel, each in the graph's order. The graph is not changed."""
-    candidates = list(_candidates(scope, facts, remark))
+    """Return the groups worth a kernel, each in the graph's order. The graph is not changed."""
+    model, facts, backend = context.model, context.facts, context.target.backend
+    candidates = list(_candidates(scope, facts, backend, remark))
     products = [node for node in scope.graph if takes_epilogue(model, node)]
     if not candidates and not products:
         return []
-    regions = _Grouper(scope, facts, candidates).regions(products)
+    regions = _Grouper(scope, facts, backend.limits, candidates).regions(products)
     groups = [region for region in regions if _computes_floats(region, facts)]
     grouped = {node for group in groups for node in group}
     for node in (node for node in (*products, *candidates) if node not in grouped):
@@ -61,9 +58,13 @@ def plan_groups(
 
 
 def _candidates(
-    scope: Scope, facts: Facts, remark: Callable[[ir.Node, str], None]
+    scope: Scope, facts: Facts, backend: Backend, remark: Callable[[ir.Node, str], None]
 ) -> Iterator[ir.Node]:
-    precomputed, claimed = constant_derived(scope.graph), fused_by_runtime(scope.graph, facts)
+    precomputed, claimed = (
+        constant_derived(scope.graph),
+        backend.left_to_runtime(scope.graph, facts),
+    )
+    min_row = backend.limits.min_row
     fusable = _ELEMENTWISE | _PIECEWISE | ROW_FORMULAS.keys()
     for node in scope.graph:
         if standard_op(node) not in fusable or node in precomputed:
@@ -72,9 +73,9 @@ def _candidates(
             remark(node, f"groups need opset {_EXPAND_SINCE} or later")
         elif node in claimed:
             remark(node, "onnxruntime fuses it with its neighbours itself")
-        elif (reason := obstacle(node, facts, scope.opset)) is not None:
+        elif (reason := backend.why_unsupported(node, facts, scope.opset)) is not None:
             remark(node, reason)
-        elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset):
+        elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset, min_row):
             remark(node, "its rows are too short to fill a vector, or its operands vary in them")
         else:
             yield node
@@ -100,8 +101,10 @@ class _Group:
 class _Grouper:
     """Walks backwards, and lets the consumers of each node absorb it."""
 
-    def __init__(self, scope: Scope, facts: Facts, candidates: list[ir.Node]) -> None:
-        self._facts = facts
+    def __init__(
+        self, scope: Scope, facts: Facts, limits: FusionLimits, candidates: list[ir.Node]
+    ) -> None:
+        self._facts, self._limits = facts, limits
         self._partition = Partition(scope.graph)
         self._candidates = [node for node in candidates if self._may_join(node)]
         self._row_scalars = row_scalars(self._candidates)
@@ -183,7 +186,7 @@ class _Grouper:
         if len(own.nodes) > 1 or not is_read_only_by(node, consumer.nodes):
             return False
         size = static_size(map_shape)
-        is_small = size is not None and size <= _SMALL_MAP
+        is_small = size is not None and size <= self._limits.small_map
         if node.op_type not in _ELEMENTWISE:
             return False
         return is_small or node in self._row_scalars or is_cheap(node, self._facts)
@@ -199,7 +202,7 @@ class _Grouper:
             return False
         if group.row or not _may_be_equal(piece.map_shape, group.map_shape):
             return False
-        spare = _MAX_READS - group.reads - len(split.outputs)
+        spare = self._limits.max_reads - group.reads - len(split.outputs)
         if spare < 0:
             return False
 
@@ -238,7 +241,9 @@ class _Grouper:
         above, below = self._groups[source], self._groups[consumer]
         row, has_pieces = above.row or below.row, above.has_pieces or below.has_pieces
         group = _Group(below.map_shape, above.reads + below.reads, row, has_pieces)
-        if group.reads > _MAX_READS or (row and (has_pieces or below.row not in ((), row))):
+        if group.reads > self._limits.max_reads or (
+            row and (has_pieces or below.row not in ((), row))
+        ):
             return False
         # What comes before a reduction along one axis may have any shape that broadcasts to it.
         watched = [*consumer.nodes * bool(above.row), *source.nodes * (len(row) > 1)]

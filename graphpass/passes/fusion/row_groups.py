@@ -12,8 +12,6 @@ from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
-_MIN_ROW = 16
-
 
 def row_of(node: ir.Node, facts: Facts, opset: int) -> Shape:
     """The sizes of the axes that the node reduces over. Empty if it does not."""
@@ -23,7 +21,7 @@ def row_of(node: ir.Node, facts: Facts, opset: int) -> Shape:
     return shape[-row_axes(node, len(shape), opset) :]
 
 
-def has_long_rows(node: ir.Node, facts: Facts, opset: int) -> bool:
+def has_long_rows(node: ir.Node, facts: Facts, opset: int, min_row: int) -> bool:
     """Whether a kernel suits the rows, and the scale and the bias are what it takes them for."""
     row = row_of(node, facts, opset)
     x, *affine = elementwise_operands(node)
@@ -34,14 +32,15 @@ def has_long_rows(node: ir.Node, facts: Facts, opset: int) -> bool:
         # onnxruntime refuses a row of another length, so one that is not known is proven too.
         is_dynamic = len(row) == 1 and not isinstance(row[0], int)
         fits = all(
-            facts[v].shape == row or (is_dynamic and _is_long(facts[v].shape)) for v in affine
+            facts[v].shape == row or (is_dynamic and _is_long(facts[v].shape, min_row))
+            for v in affine
         )
     size = static_size(row)
-    return fits and (size is None or size >= _MIN_ROW)
+    return fits and (size is None or size >= min_row)
 
 
-def _is_long(shape: Shape | None) -> bool:
-    return shape is not None and len(shape) == 1 and (static_size(shape) or 0) >= _MIN_ROW
+def _is_long(shape: Shape | None, min_row: int) -> bool:
+    return shape is not None and len(shape) == 1 and (static_size(shape) or 0) >= min_row
 
 
 def keeps_rows(node: ir.Node, row: Shape, facts: Facts) -> bool:

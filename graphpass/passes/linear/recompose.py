@@ -27,11 +27,7 @@ class Recompose(Pass):
             decompositions = [found for node in scope.graph if (found := ORIGIN.pop(node))]
             if not decompositions:
                 continue
-            planned = (
-                plan_groups(context.model, scope, context.facts)
-                if context.target.has_kernels
-                else []
-            )
+            planned = plan_groups(context, scope) if context.target.has_kernels else []
             group_of = {node: group for group in planned for node in group}
             precomputed = constant_derived(scope.graph)
             for decomposition in decompositions:

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import parse
 
 import graphpass
+from graphpass.backends.cpu.backend import CpuBackend
 
 MODEL = parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }")
 STUBS = {
@@ -58,3 +61,33 @@ def test_a_cache_that_cannot_be_written(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("GRAPHPASS_CACHE_DIR", str(Path("file/cache").absolute()))
     assert optimize().library.exists()
+
+
+@pytest.fixture
+def mount_noexec(monkeypatch):
+    """Makes the folders that it is given look as if they were mounted noexec."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux tells which folders are noexec")
+    folders = []
+
+    def statvfs(path):
+        is_noexec = any(Path(path).absolute().is_relative_to(folder) for folder in folders)
+        return SimpleNamespace(f_flag=os.ST_NOEXEC if is_noexec else 0)
+
+    monkeypatch.setattr(os, "statvfs", statvfs)
+    return lambda folder: folders.append(Path(folder).absolute())
+
+
+def test_a_library_in_a_noexec_folder_is_loaded_from_the_cache(mount_noexec):
+    mount_noexec(".")
+    library = optimize().library
+    loaded = CpuBackend().loadable(library)
+    assert loaded.is_relative_to(os.environ["GRAPHPASS_CACHE_DIR"])
+    assert loaded.read_bytes() == library.read_bytes()
+
+
+def test_a_noexec_cache_as_well_is_an_error_of_the_environment(mount_noexec):
+    mount_noexec("/")
+    with pytest.raises(graphpass.InputError, match="noexec"):
+        optimize()
+    assert graphpass.optimize(MODEL, "out.onnx", check=False).library.exists()

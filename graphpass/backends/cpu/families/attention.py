@@ -15,7 +15,7 @@ from graphpass.graph.walk import operand, operands, sole_user, users
 from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.products import PRODUCT, Attention
 from graphpass.kernels.rows import row_axes
-from graphpass.kernels.support import embedded_constant, obstacle
+from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.terms import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
@@ -67,7 +67,7 @@ class _Match:
 
     def product(self) -> Attention:
         softmax = self._softmax
-        if reason := obstacle(softmax, self._facts, self._opset):
+        if reason := why_unsupported(softmax, self._facts, self._opset):
             raise UnsupportedError(reason)
         if row_axes(softmax, self._facts[softmax.outputs[0]].rank, self._opset) != 1:
             raise UnsupportedError("it is not over the last axis")
@@ -100,7 +100,7 @@ class _Match:
             return None
         if self._is_product(node):
             return [node]
-        if standard_op(node) in FORMULAS and not obstacle(node, self._facts, self._opset):
+        if standard_op(node) in FORMULAS and not why_unsupported(node, self._facts, self._opset):
             for value in operands(node):
                 if (chain := self._back_to_product(value, budget - 1)) is not None:
                     return [*chain, node]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import OPSET_SINCE, Plan, Step, into_panels, pack
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
@@ -18,7 +19,6 @@ from graphpass.kernels.products import PANEL, Conv, Pair
 from graphpass.kernels.terms import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.fusion.runtime_fusions import layout_changes
 from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
@@ -44,7 +44,7 @@ class PackConv(Pass):
                 context.count("convolutions packed", pack(context.model, scope, plans, _fallback))
 
     def _plans(self, context: Context, scope: Scope) -> Iterator[tuple[ir.Node, Plan]]:
-        facts, lanes = context.facts, max(context.target.lanes, 8)
+        facts, lanes = context.facts, max(context.target.backend.lanes, 8)
         min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[self.winograd]
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
         images = {node for node in nodes if facts[operand(node, 1)].rank == 4}

@@ -1,0 +1,74 @@
+"""What the passes and the driver ask of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import onnx_ir as ir
+
+from graphpass.errors import GraphpassError
+from graphpass.kernels.loop import Kernel
+from graphpass.shapes.analysis import Facts
+
+
+class CompilerError(GraphpassError):
+    """The library cannot be built."""
+
+
+class NoCompilerError(CompilerError):
+    """There is no compiler that can compile anything."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionLimits:
+    """The sizes at which a group stops paying."""
+
+    max_reads: int
+    """A group's nodes have at most this many operands in all."""
+    min_row: int
+    """A reduction over a shorter row is left to the runtime."""
+    small_map: int
+    """Up to this size, running a node costs more than repeating its work for every element."""
+
+
+class Backend(Protocol):
+    """Decides what gets a kernel on one kind of hardware, and turns the kernels into a library.
+
+    The mappings of kernels are by the name of the function that each stands in for.
+    """
+
+    @property
+    def provider(self) -> str:
+        """The execution provider that runs the kernels."""
+
+    @property
+    def version(self) -> int:
+        """The version of the hand-written half, which goes into the name of every kernel."""
+
+    @property
+    def limits(self) -> FusionLimits: ...
+
+    @property
+    def lanes(self) -> int:
+        """The floats in a vector, on the narrowest of the instruction sets that it builds for."""
+
+    def for_arches(self, names: Sequence[str]) -> Backend:
+        """Return a back end for these instruction sets, or with none, for this machine's."""
+
+    def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
+        """Say why no kernel can compute the node, or return None if one can."""
+
+    def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
+        """Return the nodes that the provider fuses better itself."""
+
+    def source(self, kernels: Mapping[str, Kernel]) -> str:
+        """Print the generated half of the library."""
+
+    def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
+        """Write the library and name its instruction sets, or raise `CompilerError`."""
+
+    def loadable(self, library: Path) -> Path:
+        """Return a path from which a library that was built here can be loaded."""
