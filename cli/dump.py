@@ -37,6 +37,7 @@ _COLOURS = re.compile(
     help="Print the IR after each pass that changes it. Without a model, list the passes.",
 )
 @click.option("--diff", is_flag=True, help="Print only what each pass changed.")
+@click.option("--summary", is_flag=True, help="Print each pass's nodes, time and changes.")
 @click.option("--folder", type=options.FILE, help="Write each stage there, as a numbered file.")
 @click.option("--c", "c_file", type=options.FILE, help="Write the generated C; - for stdout.")
 @click.option("--dot", type=options.FILE, help="Write a picture of the last stage.")
@@ -50,6 +51,7 @@ def dump(
     model: str | None,
     passes: str | None,
     diff: bool,
+    summary: bool,
     folder: str | None,
     c_file: str | None,
     dot: str | None,
@@ -60,25 +62,26 @@ def dump(
 ) -> None:
     """Print a model's IR, before and after each pass; or list the passes."""
     from .config import settings
-    from .summary import remark_lines
+    from .summary import pass_table, remark_lines
 
     if model is None and passes is not None and _names_a_file(passes):
         model, passes = passes, _DEFAULT
     arguments = settings({**flags, "passes": None if passes == _DEFAULT else passes, "options": {}})
     if model is None:
-        if diff or folder or c_file or dot or svg or remarks:
+        if diff or summary or folder or c_file or dot or svg or remarks:
             raise click.UsageError("this needs a MODEL")
         _list_passes(arguments, only_pipeline=passes not in (None, _DEFAULT))
         return
-    if passes is None and not (diff or folder or c_file or remarks):
+    if passes is None and not (diff or summary or folder or c_file or remarks):
         arguments["passes"] = ""
     if svg and not shutil.which("dot"):
         raise graphpass.InputError("--svg needs Graphviz's `dot`. Install it, or use --dot")
     terminal.check_report_paths([c_file, dot, svg], [model])
 
-    prints_ir = diff or not (folder or c_file or dot or svg or (remarks and passes is None))
+    shows_more = summary or folder or c_file or dot or svg or (remarks and passes is None)
+    prints_ir = diff or not shows_more
     stages = graphpass.dump(terminal.read_model(model), **arguments)
-    previous = ""
+    previous, records = "", []
     for number, stage in enumerate(stages):
         for note in stage.notes:
             terminal.warn(note)
@@ -90,7 +93,11 @@ def dump(
                 _print_stage(stage, text, previous if diff else None, arguments.get("passes") != "")
         if remarks and stage.record:
             _print([f"# {line}" for line in remark_lines([stage.record])])
+        if stage.record:
+            records.append(stage.record)
         previous = text
+    if summary:
+        terminal.console(stderr=STANDARD_STREAM in (c_file, dot, svg)).print(pass_table(records))
     if c_file:
         terminal.write_text(c_file, stage.c_source() or "/* This model has no kernels. */\n")
     if dot:
@@ -182,5 +189,5 @@ def _pass_rows(catalog: Catalog, names: list[str]) -> Iterator[tuple[str, str]]:
     for name in names:
         yield name, catalog.description(name)
         for option in options_of(catalog.kinds[name]).values():
-            default = f"<{option.type}>" if option.default is None else option.default
+            default = f"<{option.type.__name__}>" if option.default is None else option.default
             yield "", f"  {option.name}={default}  {option.help}".rstrip()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -30,8 +30,8 @@ def show_optimization(
     screen: Console, model: str, result: OptimizeResult, was_kept: bool, verbose: bool, why: bool
 ) -> None:
     if verbose:
-        rows = ([r.name, describe_counts(r), duration(r.seconds)] for r in result.passes)
-        screen.print(table(["pass", "changes", "time"], rows, left=2), "", sep="")
+        screen.print(pass_table(result.passes))
+        screen.print()
     if why:
         for line in remark_lines(result.passes):
             screen.print(plain(line))
@@ -54,8 +54,31 @@ def show_optimization(
         )
 
 
-def describe_counts(record: PassRecord) -> str:
-    return ", ".join(f"{change}: {times}" for change, times in record.counts.items())
+def pass_table(records: Iterable[PassRecord]) -> Table:
+    """Give each pass a line. Under `simplify`, each of its passes has one for all rounds."""
+    rows = []
+    for record in records:
+        nodes = str(record.nodes_before), str(record.nodes_after)
+        rows.append([record.name, *nodes, *_totals([record])])
+        for name in dict.fromkeys(inner.name for inner in record.inner):
+            rounds = [inner for inner in record.inner if inner.name == name]
+            rows.append([f"  {name}", "", "", *_totals(rounds)])
+    result = table(["pass", "nodes before", "after", "net", "time", "changes"], rows)
+    result.columns[-1].justify = "left"
+    return result
+
+
+def _totals(records: Sequence[PassRecord]) -> list[str]:
+    net = sum(record.nodes_after - record.nodes_before for record in records)
+    seconds = sum(record.seconds for record in records)
+    return [f"{net:+}" if net else "", duration(seconds), describe_counts(*records)]
+
+
+def describe_counts(*records: PassRecord) -> str:
+    counts: Counter[str] = Counter()
+    for record in records:
+        counts.update(record.counts)
+    return ", ".join(f"{change}: {times}" for change, times in counts.items())
 
 
 def remark_lines(records: Iterable[PassRecord]) -> Iterator[str]:

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from graphpass.api.executor import Call, Executor
     from graphpass.api.grad import GradResult, grad
     from graphpass.api.optimize import OptimizeResult, optimize
+    from graphpass.api.plugins import Pass, PassContext
     from graphpass.api.session import session
     from graphpass.errors import GraphpassError, InputError, InternalError
-    from graphpass.pipeline.plugins import Pass, PassContext
     from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
 __version__ = "0.1.0"
@@ -56,7 +56,7 @@ _HOMES = {
     "api.optimize": ("OptimizeResult", "optimize"),
     "api.session": ("session",),
     "errors": ("GraphpassError", "InputError", "InternalError"),
-    "pipeline.plugins": ("Pass", "PassContext"),
+    "api.plugins": ("Pass", "PassContext"),
     "verify.report": ("CheckReport", "MismatchError", "Verdict"),
 }
 

@@ -6,7 +6,7 @@ from graphpass.api.arguments import steps_of, target_for
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import run_pass
+from graphpass.pipeline.manager import run_pipeline
 
 EAGER = {
     "batchmm": {"min_side": 2, "min_tree": 2},
@@ -25,8 +25,7 @@ class Batch:
     def optimize(self, proto, target="cpu", passes=None, options=None):
         loaded = model_from_proto(type(proto).FromString(proto.SerializeToString()), None, "model")
         context = Context(loaded, TARGETS[target])
-        for step in steps_of(context.target, passes, (), options, ()):
-            run_pass(context, step)
+        run_pipeline(context, steps_of(context.target, passes, (), options, ()))
         self.kernels |= context.kernels
         return to_proto(context.model)
 

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -99,3 +100,15 @@ def test_help_version_and_completion_import_nothing_heavy():
         "COMP_CWORD": "1",
     }
     assert run_cli(env=os.environ | asking).out.strip() == "plain,optimize"
+
+
+def test_the_summary_has_a_line_for_each_pass():
+    result = graphpass.optimize(CELL, "out.onnx", check=False, library=False)
+    _, *lines = run("dump", CELL, "--summary").out.splitlines()
+    rows = [line.split() for line in lines if not line.startswith(" ")]
+    assert [row[0] for row in rows] == [record.name for record in result.passes]
+    assert int(rows[0][1]) == sum(result.ops_before.values())
+    assert int(rows[-1][2]) == sum(result.ops_after.values())
+    assert any(line.startswith("  cse ") for line in lines)
+    (fuse,) = (line for line in lines if line.startswith("fuse "))
+    assert re.match(r"fuse +\d+ +\d+ +-\d+ +[\d.]+ [mu]?s +\w.*: \d", fuse)

@@ -13,7 +13,7 @@ from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.frontends.edits import Edits
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import run_pass
+from graphpass.pipeline.manager import run_pipeline
 
 UNARY = """
     Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu
@@ -114,8 +114,9 @@ def differentiated(model, wrt):
     loaded = model_from_proto(type(model).FromString(model.SerializeToString()), None, "model")
     Edits(wrt=wrt).apply(loaded)
     context = Context(loaded, target_for("portable").for_gradients())
-    for step in steps_of(context.target, "cut-regions,differentiate,simplify", (), None, ()):
-        run_pass(context, step)
+    run_pipeline(
+        context, steps_of(context.target, "cut-regions,differentiate,simplify", (), None, ())
+    )
     halves = split_forward_backward(context)
     return to_proto(halves.forward.model), to_proto(halves.backward.model)
 

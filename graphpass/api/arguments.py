@@ -16,9 +16,10 @@ from graphpass.errors import InputError, suggestion
 from graphpass.frontends.edits import Edits
 from graphpass.frontends.pins import Pins
 from graphpass.passes.target import Target
+from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
-from graphpass.pipeline.spec import Catalog, Step
+from graphpass.pipeline.spec import Catalog
 from graphpass.pipeline.targets import PORTABLE, TARGETS, target_with_kernels
 from graphpass.runtime.setup import PROVIDERS
 from graphpass.verify.feeds import InputSource
@@ -87,7 +88,7 @@ def steps_of(
     options: Mapping[str, Mapping[str, OptionValue]] | None,
     plugins: Iterable[Plugin],
     opset: int | None = None,
-) -> list[Step]:
+) -> list[NamedPass]:
     pipeline = target.pipeline if passes is None else passes
     if opset is not None:
         pipeline = f"convert-opset{{version={opset}}},{pipeline}"

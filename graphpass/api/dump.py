@@ -13,7 +13,7 @@ from graphpass.formats.staging import staged_file
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import PassRecord, run_pass
+from graphpass.pipeline.manager import PassRecord, trace_pipeline
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.reports.dot import to_dot
@@ -81,5 +81,5 @@ def dump(
         source, loaded = open_source(model, reading, scratch)
     context = Context(loaded, goal)
     yield Stage(context, source, None)
-    for step in steps:
-        yield Stage(context, source, run_pass(context, step))
+    for _, record in trace_pipeline(context, steps):
+        yield Stage(context, source, record)

@@ -25,7 +25,7 @@ from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import run_pass
+from graphpass.pipeline.manager import run_pipeline
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Setup
 from graphpass.verify.feeds import Case, conform
@@ -205,8 +205,7 @@ class Executor:
         conform(Case("the arguments", feed), model)
         target = arguments.target_for(None, spec.provider)
         context = Context(model, target.for_gradients() if spec.requires_grad else target)
-        for step in arguments.steps_of(context.target, None, (), None, ()):
-            run_pass(context, step)
+        run_pipeline(context, arguments.steps_of(context.target, None, (), None, ()))
         if not spec.requires_grad:
             return Plan(spec, Half(context.model, context.kernels), self._threads)
         halves = split_forward_backward(context)

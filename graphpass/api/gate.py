@@ -14,7 +14,7 @@ from graphpass.formats.load import load_model
 from graphpass.passes.base import Context
 from graphpass.passes.target import Target
 from graphpass.pipeline.blame import first_wrong_pass
-from graphpass.pipeline.spec import Step
+from graphpass.pipeline.manager import NamedPass
 from graphpass.runtime.sessions import time_setups
 from graphpass.runtime.setup import Setup
 from graphpass.verify.checker import Checker
@@ -52,7 +52,7 @@ class Gate:
         bounds: Tolerance,
         seed: int,
         strict: bool,
-        pipeline: tuple[Target, Sequence[Step]],
+        pipeline: tuple[Target, Sequence[NamedPass]],
         reproducer: PathLike | None,
     ) -> CheckReport:
         """Raises `MismatchError`, or under `strict` an `InputError` for any verdict but a match."""
@@ -103,7 +103,11 @@ class Gate:
             return checker.check(), checker.reproducer
 
     def _blame(
-        self, reference: LiveReference, report: CheckReport, target: Target, steps: Sequence[Step]
+        self,
+        reference: LiveReference,
+        report: CheckReport,
+        target: Target,
+        steps: Sequence[NamedPass],
     ) -> tuple[str, str] | None:
         """What is at fault: "pass" or "kernel", and its name."""
         failed = [run for run in report.runs if run.verdict == Verdict.MISMATCH]

@@ -19,7 +19,7 @@ from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish, staging_folder
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import PassRecord, run_pass
+from graphpass.pipeline.manager import PassRecord, run_pipeline
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.runtime.setup import Setup
@@ -104,10 +104,8 @@ def grad(
         ]
         cases, notes = read_cases(reading.inputs, loaded), list(source.notes)
         names = tuple(value.name or "" for value in wrt_inputs(loaded))
-        context, records = Context(loaded, goal), []
-        for step in steps:
-            progress(f"running {step.name}")
-            records.append(run_pass(context, step))
+        context = Context(loaded, goal)
+        records = run_pipeline(context, steps, progress)
         if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
             raise InputError(
                 f"{source.label} has no float output, or the pipeline lacks differentiate"
@@ -152,7 +150,7 @@ def grad(
         wrt=names,
         saved=halves.saved,
         subgraphs=halves.subgraphs,
-        passes=tuple(records),
+        passes=records,
         checks=checks,
         notes=tuple(dict.fromkeys(notes)),
     )

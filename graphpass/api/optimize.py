@@ -19,7 +19,7 @@ from graphpass.formats.save import data_path, save_model
 from graphpass.formats.staging import publish, staging_folder
 from graphpass.formats.text.save import save_text
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import PassRecord, run_pass
+from graphpass.pipeline.manager import PassRecord, run_pipeline
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.runtime.setup import Setup
@@ -116,10 +116,8 @@ def optimize(
             notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
 
         with staging_folder(destination.model) as staging:
-            context, records = Context(loaded, goal), []
-            for step in steps:
-                progress(f"running {step.name}")
-                records.append(run_pass(context, step))
+            context = Context(loaded, goal)
+            records = run_pipeline(context, steps, progress)
             progress("writing")
             runnable = (scratch if destination.is_text else staging) / destination.model.name
             files = save_model(context.model, runnable, external_data)
@@ -160,7 +158,7 @@ def optimize(
         kernels=len(kernels),
         bytes_before=bytes_before,
         bytes_after=bytes_after,
-        passes=tuple(records),
+        passes=records,
         check=report,
         latency=latency,
         notes=tuple(notes),

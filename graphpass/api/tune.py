@@ -6,7 +6,7 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,9 @@ from graphpass.api.source import Source
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes
-from graphpass.passes.base import Context
+from graphpass.passes.base import Context, Pass
 from graphpass.passes.target import Target
-from graphpass.pipeline.manager import run_pass
-from graphpass.pipeline.plugins import CustomPass
-from graphpass.pipeline.spec import Step
+from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE
 from graphpass.runtime.sessions import time_setups
 from graphpass.runtime.setup import Feed, Setup
@@ -27,19 +25,30 @@ from graphpass.runtime.setup import Feed, Setup
 _SECONDS, _MIN_ROUNDS = 2.0, 7
 _CLEARLY_FASTER = 1.02
 
-_ALTERNATIVES: list[tuple[str, dict[str, Any] | None]] = [
-    ("pack-conv", {"images": True}),
-    ("pack-conv", {"images": False}),
-    ("pack-conv", {"winograd": False}),
-    ("pack-conv", {"winograd": True}),
-    ("batchmm", {"min_side": 2, "min_tree": 2}),
-    ("batchmm", None),
-    ("pack-conv", None),
-    ("pack-matmul", None),
-    ("attention", None),
-    ("fuse", None),
-]
-"""A pass with other options, or with None, left out."""
+
+@dataclass(frozen=True)
+class _Variation:
+    """One change to a pipeline."""
+
+    name: str
+    options: dict[str, Any] | None
+    """The options that the pass of this name gets. None leaves it out."""
+
+    def __str__(self) -> str:
+        if self.options is None:
+            return f"skipping {self.name}"
+        options = ",".join(f"{key}={str(value).lower()}" for key, value in self.options.items())
+        return f"{self.name}{{{options}}}"
+
+    def apply(self, pipeline: Sequence[NamedPass]) -> list[NamedPass]:
+        varied = []
+        for entry in pipeline:
+            if entry.name != self.name:
+                varied.append(entry)
+            elif self.options is not None:
+                action = type(entry.action)(**vars(entry.action) | self.options)
+                varied.append(replace(entry, action=action))
+        return varied
 
 
 class Tuner:
@@ -50,29 +59,32 @@ class Tuner:
         self._scratch, self._progress = scratch, progress
         self._tried: set[str] = set()
 
-    def fastest(self, steps: Sequence[Step], feeds: Sequence[Feed]) -> tuple[list[Step], list[str]]:
-        """One change at a time is tried, and kept if it is faster. Return which were."""
-        best, changes = list(steps), list[str]()
+    def fastest(
+        self, pipeline: Sequence[NamedPass], feeds: Sequence[Feed]
+    ) -> tuple[list[NamedPass], list[str]]:
+        """Try one change at a time, and keep it if it is faster. Also return which were kept."""
+        best, changes = list(pipeline), list[str]()
         champion = self._build(best)
         assert champion is not None
-        for name, options in [*_ALTERNATIVES, (None, None)]:
-            label = _label(name, options)
-            self._progress(f"tuning: {label}")
-            varied = _left_to_runtime(best) if name is None else _varied(best, name, options)
+        for variation in [*_variations(pipeline), None]:
+            if variation is None:  # the last attempt undoes all the others
+                varied, labels = _left_to_runtime(best), ["leaving it to onnxruntime"]
+            else:
+                varied, labels = variation.apply(best), [*changes, str(variation)]
+            self._progress(f"tuning: {labels[-1]}")
             if varied == best or (challenger := self._build(varied)) is None:
                 continue
             if self._speedup(champion, challenger, feeds) > _CLEARLY_FASTER:
-                best, champion, challenger = varied, challenger, champion
-                changes = [*changes, label] if name else [label]
+                best, changes = varied, labels
+                champion, challenger = challenger, champion
             assert isinstance(challenger.model, Path)
             shutil.rmtree(challenger.model.parent)
         return best, changes
 
-    def _build(self, steps: Sequence[Step]) -> Setup | None:
-        """None if these steps give a model that has been timed already."""
+    def _build(self, pipeline: Sequence[NamedPass]) -> Setup | None:
+        """Return None if the pipeline gives a model that has been timed already."""
         context = Context(self._source.load(), self._target)
-        for step in steps:
-            run_pass(context, step)
+        run_pipeline(context, pipeline)
         if (outline := repr([node.op_type for node in all_nodes(context.model)])) in self._tried:
             return None
         self._tried.add(outline)
@@ -85,7 +97,7 @@ class Tuner:
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
     def _speedup(self, champion: Setup, challenger: Setup, feeds: Sequence[Feed]) -> float:
-        """The geometric mean over the inputs."""
+        """Return the geometric mean over the inputs."""
         ratios = []
         for feed in feeds:
             try:
@@ -96,22 +108,22 @@ class Tuner:
         return statistics.geometric_mean(ratios)
 
 
-def _varied(steps: Sequence[Step], name: str, options: dict[str, Any] | None) -> list[Step]:
-    if options is None:
-        return [step for step in steps if step.name != name]
-    return [
-        Step(name, type(step.action)(**vars(step.action) | options)) if step.name == name else step
-        for step in steps
-    ]
+def _variations(pipeline: Sequence[NamedPass]) -> list[_Variation]:
+    """Collect the alternatives that the passes list. Other options come before leaving one out."""
+    found = []
+    for entry in pipeline:
+        if not isinstance(entry.action, Pass):
+            continue
+        for other in entry.action.alternatives():
+            if other is None:
+                found.append(_Variation(entry.name, None))
+            elif other != entry.action:
+                own = vars(entry.action)
+                changed = {key: value for key, value in vars(other).items() if value != own[key]}
+                found.append(_Variation(entry.name, changed))
+    return sorted(found, key=lambda variation: variation.options is None)
 
 
-def _left_to_runtime(steps: Sequence[Step]) -> list[Step]:
+def _left_to_runtime(pipeline: Sequence[NamedPass]) -> list[NamedPass]:
     kept = {*PORTABLE.pipeline.split(","), "convert-opset"}
-    return [step for step in steps if step.name in kept or isinstance(step.action, CustomPass)]
-
-
-def _label(name: str | None, options: dict[str, Any] | None) -> str:
-    if name is None:
-        return "leaving it to onnxruntime"
-    settings = ",".join(f"{key}={str(value).lower()}" for key, value in (options or {}).items())
-    return f"{name}{{{settings}}}" if settings else f"skipping {name}"
+    return [entry for entry in pipeline if entry.name in kept or entry.is_custom]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import abc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import onnx_ir as ir
 
@@ -37,13 +37,13 @@ class Context:
         self.facts = Facts(model)
         self.names = Names(model)
         self.kernels: dict[str, Kernel] = {}
-        """By the name of the function that each stands in for."""
+        """Each kernel is stored under the name of the function that it stands in for."""
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []
 
     def start_over(self, model: ir.Model) -> None:
-        """After a change that the other passes would not make, or to go on with another model."""
+        """Forget all facts and names, after a custom pass or to go on with another model."""
         self.model, self.facts, self.names = model, Facts(model), Names(model)
 
     def remark(self, node: ir.Node, reason: str) -> None:
@@ -59,12 +59,12 @@ class Context:
         return scopes(self.model, self.names)
 
     def drop_unread_constants(self) -> None:
-        """onnxruntime warns about each one when it loads a model."""
+        """Remove them, because onnxruntime warns about each one when it loads a model."""
         for scope in self.scopes():
             remove_dead_code(scope.graph, lambda node: standard_op(node) == "Constant")
 
     def groups(self) -> dict[ir.Function, list[tuple[Scope, ir.Node]]]:
-        """The function of each fusion group, with its calls."""
+        """Return the function of each fusion group, with its calls."""
         found: dict[ir.Function, list[tuple[Scope, ir.Node]]] = {}
         for scope in self.scopes():
             for node in scope.graph:
@@ -86,3 +86,17 @@ class Pass(abc.ABC):
 
     @abc.abstractmethod
     def run(self, context: Context) -> None: ...
+
+    def alternatives(self) -> Sequence[Self | None]:
+        """List what `--tune` should time in this pass's place. None leaves the pass out."""
+        return ()
+
+
+class FixedPoint(abc.ABC):
+    """Passes that the pass manager runs in rounds, until a round changes nothing.
+
+    It is a dataclass with options and a description, as a pass is.
+    """
+
+    @abc.abstractmethod
+    def members(self) -> Sequence[Pass]: ...

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from graphpass.formats.save import save_model
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import run_pass
-from graphpass.pipeline.plugins import CustomPass
-from graphpass.pipeline.spec import Step
+from graphpass.pipeline.manager import NamedPass, trace_pipeline
 
 
 def first_wrong_pass(
-    context: Context, steps: Sequence[Step], scratch: Path, is_wrong: Callable[[Path], bool]
+    context: Context, pipeline: Sequence[NamedPass], scratch: Path, is_wrong: Callable[[Path], bool]
 ) -> str | None:
-    """Run the steps on the original model in `context`, and check it after each."""
+    """Run the pipeline on the original model in `context`, and check it after each change."""
     path = scratch / "partly-optimized.onnx"
-    for step in steps:
+    for entry, record in trace_pipeline(context, pipeline, with_inner=True):
+        if record.inner:  # the model was checked after each of them
+            continue
         # A custom pass may change the model without saying so.
-        if run_pass(context, step).counts or isinstance(step.action, CustomPass):
+        if record.counts or entry.is_custom:
             save_model(context.model, path)
             if is_wrong(path):
-                return step.name
+                return entry.name
     return None

@@ -22,7 +22,7 @@ from graphpass.formats.validate import validate
 from graphpass.graph.names import name_everything
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.walk import nested_graphs, root_graphs
-from graphpass.passes import base
+from graphpass.passes.base import Context, Pass
 
 ENTRY_POINT_GROUP = "graphpass.passes"
 
@@ -30,7 +30,7 @@ ENTRY_POINT_GROUP = "graphpass.passes"
 class PassContext:
     """What a custom pass works on. It edits `model` in place, with onnx-ir."""
 
-    def __init__(self, context: base.Context) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
 
     @property
@@ -38,14 +38,14 @@ class PassContext:
         return self._context.model
 
     def graphs(self) -> Iterator[ir.Graph]:
-        """The main graph, function bodies, and the branches and loop bodies in them."""
+        """Yield the main graph, function bodies, and the branches and loop bodies in them."""
         return (scope.graph for scope in self._context.scopes())
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self._context.facts[value].dtype
 
     def shape(self, value: ir.Value) -> tuple[int | None, ...] | None:
-        """What is proven of a value's shape. None stands for a dynamic dim, or an unknown rank."""
+        """Return what is proven of a shape. None stands for a dynamic dim, or an unknown rank."""
         shape = self._context.facts[value].shape
         return None if shape is None else tuple(d if isinstance(d, int) else None for d in shape)
 
@@ -58,25 +58,28 @@ class PassContext:
         self._context.remark(node, reason)
 
 
-class Pass(abc.ABC):
-    """A custom pass. If it is a dataclass, its int, float, bool and str fields are its options."""
+class CustomPass(abc.ABC):
+    """The base of a user's pass, whose public name is `graphpass.Pass`.
+
+    If the pass is a dataclass, its int, float, bool and str fields are its options.
+    """
 
     @abc.abstractmethod
     def run(self, context: PassContext) -> None: ...
 
 
-Plugin: TypeAlias = str | os.PathLike[str] | Mapping[str, type[Pass]]
+Plugin: TypeAlias = str | os.PathLike[str] | Mapping[str, type[CustomPass]]
 """A table of passes by name, or a Python file that has one as `PASSES`."""
 
 
 @dataclass(frozen=True)
-class CustomPass(base.Pass):
+class CustomPassAdapter(Pass):
     """Runs a user's pass, and restores afterwards what the built-in passes rely on."""
 
     name: str
-    action: Pass
+    action: CustomPass
 
-    def run(self, context: base.Context) -> None:
+    def run(self, context: Context) -> None:
         model = context.model
         try:
             self.action.run(PassContext(context))
@@ -92,22 +95,24 @@ class CustomPass(base.Pass):
         context.start_over(model)
 
 
-def custom_passes(plugins: Iterable[Plugin], reserved: Iterable[str]) -> dict[str, type[Pass]]:
-    """The passes of installed packages, then those of the plugins."""
-    found: dict[str, type[Pass]] = {}
+def custom_passes(
+    plugins: Iterable[Plugin], reserved: Iterable[str]
+) -> dict[str, type[CustomPass]]:
+    """Collect the passes of installed packages, then those of the plugins."""
+    found: dict[str, type[CustomPass]] = {}
     tables = (p if isinstance(p, Mapping) else _table_in(Path(p)) for p in plugins)
     for name, kind in itertools.chain(_installed(), *(table.items() for table in tables)):
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"{name!r} cannot name a pass. Use letters, digits, '-' and '_'")
         if name in reserved or found.get(name, kind) is not kind:
             raise InputError(f"there are two passes named {name!r}. Rename the custom one")
-        if not (isinstance(kind, type) and issubclass(kind, Pass)):
+        if not (isinstance(kind, type) and issubclass(kind, CustomPass)):
             raise InputError(f"the custom pass {name} is not a subclass of graphpass.Pass")
         found[name] = kind
     return found
 
 
-def _installed() -> Iterator[tuple[str, type[Pass]]]:
+def _installed() -> Iterator[tuple[str, type[CustomPass]]]:
     entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     for entry in sorted(entries, key=lambda entry: entry.name):
         try:
@@ -118,7 +123,7 @@ def _installed() -> Iterator[tuple[str, type[Pass]]]:
             ) from error
 
 
-def _table_in(path: Path) -> Mapping[str, type[Pass]]:
+def _table_in(path: Path) -> Mapping[str, type[CustomPass]]:
     spec = importlib.util.spec_from_file_location(f"graphpass_plugin_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path}: there is no such Python file")
@@ -135,7 +140,7 @@ def _table_in(path: Path) -> Mapping[str, type[Pass]]:
 
 
 def _located(error: Exception) -> str:
-    """The error, with the innermost line that is the user's own."""
+    """Describe the error, with the innermost line that is the user's own."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [f for f in frames if not re.search(r"site-packages|^<", f.filename)] or frames
     text = f"{type(error).__name__}: {error}"

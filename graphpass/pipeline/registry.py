@@ -9,7 +9,7 @@ from graphpass.backends.cpu.families.attention import FuseAttention
 from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.families.matmul import PackMatMul
 from graphpass.backends.cpu.ort.steer import Steer
-from graphpass.passes.base import Pass
+from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
 from graphpass.passes.fusion.insert_expands import InsertExpands
 from graphpass.passes.fusion.lower import Lower
@@ -31,7 +31,7 @@ from graphpass.passes.simplify.shape_fold import ShapeFold
 from graphpass.passes.simplify.shape_prop import ShapeProp
 from graphpass.passes.simplify.tie import Tie
 
-PASSES: dict[str, type[Pass]] = {
+PASSES: dict[str, type[Pass | FixedPoint]] = {
     "convert-opset": ConvertOpset,
     "inline": Inline,
     "simplify": Simplify,

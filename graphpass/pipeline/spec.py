@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from graphpass.errors import InputError, suggestion
-from graphpass.passes.base import Pass
-from graphpass.passes.simplify import Simplify
+from graphpass.passes.base import FixedPoint
+from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.options import OptionValue, configure
-from graphpass.pipeline.plugins import CustomPass, Plugin, custom_passes
+from graphpass.pipeline.plugins import CustomPassAdapter, Plugin, custom_passes
 from graphpass.pipeline.registry import PASSES
 
 CUSTOM = "custom"
@@ -19,11 +19,6 @@ CUSTOM = "custom"
 
 _ENTRY = re.compile(r"\s*(?P<name>[^\s,{}]+)\s*(?:\{(?P<options>[^{}]*)\})?\s*(?:,|$)")
 _OPTION = re.compile(r"[\s,]*(?P<key>[^\s,=]+)(?:\s*=\s*(?P<value>[^\s,]*))?")
-
-
-class Step(NamedTuple):
-    name: str
-    action: Pass
 
 
 class Catalog:
@@ -41,23 +36,29 @@ class Catalog:
         text: str,
         skip: Iterable[str] = (),
         options: Mapping[str, Mapping[str, OptionValue]] | None = None,
-    ) -> list[Step]:
-        """`options` apply to each run of a pass, unless the text says otherwise."""
+    ) -> list[NamedPass]:
+        """Parse the text. `options` apply to each run of a pass, unless the text says otherwise."""
         skipped = {member for name in skip for member in self._members(name, named=())}
         defaults = options or {}
         for name, values in defaults.items():
             configure(name, self.kinds[self._known(name)], values)
         entries = list(_entries(text))
-        steps = []
+        pipeline = []
         for entry, given in entries:
             for name in self._members(entry, named=[name for name, _ in entries]):
                 action = configure(name, self.kinds[name], {**defaults.get(name, {}), **given})
-                if isinstance(action, Simplify):
-                    action = action.without(self.kinds[name] for name in skipped)
                 if name not in skipped:
-                    is_custom = name in self.custom
-                    steps.append(Step(name, CustomPass(name, action) if is_custom else action))
-        return steps
+                    pipeline.append(self._named(name, action, skipped))
+        return pipeline
+
+    def _named(self, name: str, action: Any, skipped: Container[str]) -> NamedPass:
+        if name in self.custom:
+            return NamedPass(name, CustomPassAdapter(name, action), is_custom=True)
+        if not isinstance(action, FixedPoint):
+            return NamedPass(name, action)
+        names = {kind: name for name, kind in PASSES.items()}
+        inner = (NamedPass(names[type(member)], member) for member in action.members())
+        return NamedPass(name, action, tuple(m for m in inner if m.name not in skipped))
 
     def _members(self, name: str, named: Iterable[str]) -> list[str]:
         if name == CUSTOM:

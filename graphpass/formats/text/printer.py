@@ -108,7 +108,8 @@ class _Printer:
         attributes = [text for a in node.attributes.values() if (text := self._attribute(a))]
         inputs = f"({', '.join(_name(value.name if value else None) for value in node.inputs)})"
         comment = self._comment(node.outputs)
-        for holder in (node, *node.outputs):
+        holders: list[Holder] = [node, *node.outputs]
+        for holder in holders:
             comment += "".join(f"  {line}" for line in self._state_lines(holder))
         if any("\n" in text for text in attributes):
             return "\n".join([f"{' '.join(parts)} {inputs} <{comment}", *_items(attributes), ">"])

@@ -17,6 +17,9 @@ class Fuse(Pass):
 
     single_ops: bool = option(False, "give an op that stays alone a kernel too, which seldom pays")
 
+    def alternatives(self) -> list[None]:
+        return [None]
+
     def run(self, context: Context) -> None:
         for scope in context.scopes():
             regions = plan_groups(context, scope, context.remark, self.single_ops)

@@ -1,11 +1,10 @@
-"""The simplify pass."""
+"""The passes that make a graph smaller, and `simplify`, which runs them to a fixed point."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.base import FixedPoint, Pass, option
 from graphpass.passes.simplify.affine import Affine
 from graphpass.passes.simplify.chains import Chains
 from graphpass.passes.simplify.compose import Compose
@@ -16,28 +15,15 @@ from graphpass.passes.simplify.identities import Identities
 from graphpass.passes.simplify.shape_fold import ShapeFold
 from graphpass.passes.simplify.tie import Tie
 
-_MAX_ROUNDS = 16
-
 
 @dataclass(frozen=True)
-class Simplify(Pass):
+class Simplify(FixedPoint):
     """Run identities, cse, fold, shape-fold, chains, compose, affine, tie and dce until done."""
 
     max_growth: int = option(DEFAULT_MAX_GROWTH, "bytes by which folding may enlarge the model")
     compose: bool = option(True, "whether to run compose")
-    _skipped: frozenset[type] = frozenset()
 
-    def without(self, skipped: Iterable[type]) -> Simplify:
-        return replace(self, _skipped=frozenset(skipped))
-
-    def run(self, context: Context) -> None:
-        rewrites = (ShapeFold(), Chains(), *[Compose()] * self.compose, Affine(), Tie())
-        steps = (Identities(), CommonSubexpressions(), Fold(self.max_growth), *rewrites, DeadCode())
-        for _ in range(_MAX_ROUNDS):
-            before = context.counts.total()
-            for step in steps:
-                if type(step) not in self._skipped:
-                    step.run(context)
-            if context.counts.total() == before:
-                return
-            context.facts.refresh()
+    def members(self) -> list[Pass]:
+        first = [Identities(), CommonSubexpressions(), Fold(self.max_growth), ShapeFold(), Chains()]
+        composing = [Compose()] if self.compose else []
+        return [*first, *composing, Affine(), Tie(), DeadCode()]

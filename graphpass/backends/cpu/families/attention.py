@@ -29,6 +29,9 @@ _MAX_SCORE_OPS = 16
 class FuseAttention(Pass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
 
+    def alternatives(self) -> list[None]:
+        return [None]
+
     def run(self, context: Context) -> None:
         for scope in context.scopes():
             if scope.opset >= OPSET_SINCE and context.target.has_kernels:

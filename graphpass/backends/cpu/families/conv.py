@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +37,11 @@ class PackConv(Pass):
 
     images: bool | None = option(None, "take 2-D ones, or not, whether or not it seems to pay")
     winograd: bool | None = option(None, "pair outputs, or not, whether or not it seems to pay")
+
+    def alternatives(self) -> list[Self | None]:
+        images = [replace(self, images=flag) for flag in (True, False)]
+        winograd = [replace(self, winograd=flag) for flag in (False, True)]
+        return [*images, *winograd, None]
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():

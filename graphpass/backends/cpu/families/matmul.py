@@ -28,6 +28,9 @@ class PackMatMul(Pass):
 
     min_weights: int = option(4096, "leave smaller matrices to onnxruntime")
 
+    def alternatives(self) -> list[None]:
+        return [None]
+
     def run(self, context: Context) -> None:
         for scope in context.scopes():
             if scope.opset >= OPSET_SINCE and context.target.has_kernels:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.linear.batchmm.operands import Joiner
@@ -18,6 +19,9 @@ class BatchMM(Pass):
 
     min_side: int | None = option(None, "batch any this many that share an operand, pay or not")
     min_tree: int | None = option(None, "join any sum of this many, pay or not")
+
+    def alternatives(self) -> list[Self | None]:
+        return [replace(self, min_side=2, min_tree=2), None]
 
     def run(self, context: Context) -> None:
         policy = Policy(context.facts, self.min_side, self.min_tree, context.remark)
