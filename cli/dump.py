@@ -166,7 +166,7 @@ def _render(dot: str) -> str:
 
 
 def _list_passes(arguments: dict[str, Any], only_pipeline: bool) -> None:
-    from graphpass.api.arguments import names_of, target_for
+    from graphpass.driver.arguments import names_of, target_for
     from graphpass.pipeline.spec import Catalog
 
     catalog, target = Catalog(arguments.get("plugins", ())), target_for(arguments.get("target"))

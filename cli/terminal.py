@@ -102,7 +102,7 @@ def write_text(name: str, content: str) -> None:
 
 def check_report_paths(reports: Iterable[str | None], inputs: Iterable[object]) -> None:
     """Fail before the work is done, rather than after."""
-    from graphpass.api.destination import refuse_to_replace
+    from graphpass.driver.destination import refuse_to_replace
     from graphpass.errors import InputError
 
     paths = [Path(name) for name in reports if name not in (None, STANDARD_STREAM) and name]

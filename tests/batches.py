@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from graphpass.api.arguments import steps_of, target_for
+from graphpass.driver.arguments import steps_of, target_for
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.passes.base import Context

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from helpers import open_session, parse
 
-from graphpass.api.arguments import steps_of, target_for
 from graphpass.autodiff.split import split_forward_backward
 from graphpass.autodiff.sweep import RULES
+from graphpass.driver.arguments import steps_of, target_for
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.frontends.edits import Edits

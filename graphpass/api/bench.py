@@ -10,9 +10,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.api import arguments
-from graphpass.api.arguments import Inputs, Progress, Shapes
-from graphpass.api.source import ModelLike, PathLike, library_for, open_source, scratch_folder
+from graphpass.driver import arguments
+from graphpass.driver.arguments import Inputs, Progress, Shapes
+from graphpass.driver.source import ModelLike, PathLike, library_for, open_source, scratch_folder
 from graphpass.errors import InputError, RunError
 from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.api import arguments
-from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
-from graphpass.api.source import (
+from graphpass.driver import arguments
+from graphpass.driver.arguments import Bound, Inputs, Progress, Shapes
+from graphpass.driver.source import (
+    LoadOptions,
     ModelLike,
     PathLike,
-    Reading,
     library_for,
     open_source,
     scratch_folder,
@@ -138,7 +138,7 @@ class _Opener:
     trust_library: bool
     notes: list[str]
 
-    def open(self, given: ModelLike, reading: Reading, setup: Setup) -> _Opened:
+    def open(self, given: ModelLike, reading: LoadOptions, setup: Setup) -> _Opened:
         source, model = open_source(given, reading, self.scratch)
         require_support(model, source.label)
         subject = Subject(source.label, replace(setup, model=source.path), model, self.scratch)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from graphpass.api import arguments
-from graphpass.api.arguments import Shapes
-from graphpass.api.destination import refuse_to_replace
-from graphpass.api.source import ModelLike, PathLike, Source, open_source, scratch_folder
+from graphpass.driver import arguments
+from graphpass.driver.arguments import Shapes
+from graphpass.driver.destination import refuse_to_replace
+from graphpass.driver.source import ModelLike, PathLike, Source, open_source, scratch_folder
 from graphpass.formats.staging import staged_file
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text

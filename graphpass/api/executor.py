@@ -16,10 +16,10 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from graphpass.api import arguments
-from graphpass.api.libraries import build_or_note
-from graphpass.api.source import ModelLike, PathLike, Reading, open_source, scratch_folder
 from graphpass.autodiff.split import Half, split_forward_backward
+from graphpass.driver import arguments
+from graphpass.driver.libraries import build_or_note
+from graphpass.driver.source import LoadOptions, ModelLike, PathLike, open_source, scratch_folder
 from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
@@ -194,9 +194,9 @@ class Executor:
 
     def _load(self, spec: ArgumentSpec, feed: dict[str, Array]) -> ir.Model:
         with scratch_folder() as scratch:
-            return open_source(self._model, Reading(weights=self._weights, inputs=[feed]), scratch)[
-                1
-            ]
+            return open_source(
+                self._model, LoadOptions(weights=self._weights, inputs=[feed]), scratch
+            )[1]
 
     def _build(self, spec: ArgumentSpec, feed: dict[str, Array]) -> Plan:
         model = self._load(spec, feed)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.api.arguments import Progress
-from graphpass.api.source import PathLike, Source
+from graphpass.driver.arguments import Progress
+from graphpass.driver.source import PathLike, Source
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.passes.base import Context

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.api import arguments
-from graphpass.api.arguments import Inputs, Progress, Shapes
-from graphpass.api.destination import destination_for
-from graphpass.api.grad_gate import GradientGate
-from graphpass.api.libraries import build_or_note, op_counts
-from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
 from graphpass.autodiff.split import split_forward_backward
+from graphpass.driver import arguments
+from graphpass.driver.arguments import Inputs, Progress, Shapes
+from graphpass.driver.destination import destination_for
+from graphpass.driver.gradient_check import GradientGate
+from graphpass.driver.libraries import build_or_note, op_counts
+from graphpass.driver.source import ModelLike, PathLike, open_source, scratch_folder
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish, staging_folder

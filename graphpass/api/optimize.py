@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.api import arguments
-from graphpass.api.arguments import Bound, Inputs, Progress, Shapes
 from graphpass.api.bench import typical_case
-from graphpass.api.destination import destination_for
 from graphpass.api.gate import Gate, Latency
-from graphpass.api.libraries import GROUP, build_or_note, op_counts
-from graphpass.api.source import ModelLike, PathLike, open_source, scratch_folder
-from graphpass.api.tune import Tuner
+from graphpass.driver import arguments
+from graphpass.driver.arguments import Bound, Inputs, Progress, Shapes
+from graphpass.driver.destination import destination_for
+from graphpass.driver.libraries import GROUP, build_or_note, op_counts
+from graphpass.driver.source import ModelLike, PathLike, open_source, scratch_folder
+from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.save import data_path, save_model
 from graphpass.formats.staging import publish, staging_folder

@@ -126,11 +126,11 @@ def test_tuning_keeps_the_faster_alternative(monkeypatch):
         return 1.5 if "attention" not in ops and {"matmul", "fused"} <= ops else 0.9
 
     model = SAMPLES / "transformer_block.onnx"
-    monkeypatch.setattr("graphpass.api.tune._SECONDS", 0.01)
+    monkeypatch.setattr("graphpass.driver.tune._SECONDS", 0.01)
     assert graphpass.optimize(
         SAMPLES / "mlp.onnx", "out.onnx", tune=True, measure=False
     ).check.passed
-    monkeypatch.setattr("graphpass.api.tune.Tuner._speedup", speedup)
+    monkeypatch.setattr("graphpass.driver.tune.Tuner._speedup", speedup)
     result = graphpass.optimize(model, "out.onnx", tune=True, measure=False)
     assert result.notes == ("tuning chose skipping attention",) and result.check.passed
     assert "attention" not in [record.name for record in result.passes]

@@ -38,7 +38,7 @@ ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadOptions:
     """What the user supplies that a model's file does not say."""
 
     edits: Edits = field(default_factory=Edits)
@@ -78,7 +78,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def open_source(given: ModelLike, reading: Reading, scratch: Path) -> tuple[Source, ir.Model]:
+def open_source(given: ModelLike, reading: LoadOptions, scratch: Path) -> tuple[Source, ir.Model]:
     """The source, and its model with the user's edits. The format is told by the contents."""
     if isinstance(given, onnx.ModelProto):
         given = given.SerializeToString()
@@ -136,7 +136,7 @@ def library_for(source: Source, model: ir.Model, trust_any: bool, notes: list[st
     return library
 
 
-def _supplements(reading: Reading) -> Supplements:
+def _supplements(reading: LoadOptions) -> Supplements:
     examples: Mapping[str, Array] = {}
     for source in reading.inputs[:1]:
         if isinstance(source, Mapping):

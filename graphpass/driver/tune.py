@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphpass.api.arguments import Progress
-from graphpass.api.source import Source
+from graphpass.driver.arguments import Progress
+from graphpass.driver.source import Source
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes

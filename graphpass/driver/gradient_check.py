@@ -10,8 +10,8 @@ from typing import NoReturn, TypeAlias
 
 import numpy as np
 
-from graphpass.api.arguments import Progress
-from graphpass.api.source import Source
+from graphpass.driver.arguments import Progress
+from graphpass.driver.source import Source
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.frontends.edits import wrt_inputs

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.api.source import PathLike, Source
 from graphpass.backends.cpu.build import is_kernel_library
 from graphpass.backends.cpu.cache import library_path
+from graphpass.driver.source import PathLike, Source
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from graphpass.api.source import PathLike, Reading
+from graphpass.driver.source import LoadOptions, PathLike
 from graphpass.errors import InputError, suggestion
 from graphpass.frontends.edits import Edits
 from graphpass.frontends.pins import Pins
@@ -42,19 +42,19 @@ def reading_of(
     dims: Mapping[str, int] | None,
     weights: PathLike | None,
     dtypes: Mapping[str, str] | None,
-) -> Reading:
+) -> LoadOptions:
     sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs)
-    return Reading(Edits(Pins(shapes or {}, dims or {})), weights, dtypes or {}, sources)
+    return LoadOptions(Edits(Pins(shapes or {}, dims or {})), weights, dtypes or {}, sources)
 
 
 def with_edits(
-    reading: Reading,
+    reading: LoadOptions,
     start_at: str | Iterable[str],
     outputs: str | Iterable[str],
     freeze_initializers: bool,
     trust_dim_names: bool,
     wrt: str | Iterable[str] = (),
-) -> Reading:
+) -> LoadOptions:
     starts, ends, sources = (
         [n] if isinstance(n, str) else list(n) for n in (start_at, outputs, wrt)
     )

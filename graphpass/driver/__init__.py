@@ -1,0 +1,1 @@
+"""The machinery behind the public functions: settings, files, and the order of the work."""
