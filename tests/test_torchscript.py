@@ -27,7 +27,11 @@ def assert_matches_torch(name, extra_inputs=()):
     names = (value.name for value in session.get_inputs())
     feed = dict(zip(names, stored(name, "input").values(), strict=False)) | dict(extra_inputs)
     for got, want in zip(session.run(None, feed), stored(name, "result").values(), strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
+        if want.dtype.kind != "f":
+            np.testing.assert_array_equal(got, want, strict=True)
+            continue
+        rtol = 1e-3 if want.dtype == np.float16 else 1e-4  # float16 has three digits.
+        np.testing.assert_allclose(got, want, rtol=rtol, atol=1e-5, strict=True)
 
 
 def input_names(name):
@@ -126,6 +130,10 @@ def test_rounded_constants_are_never_used_as_weights():
         ("%y : Tensor aten::relu(%x)", r":2:\d+: expected '='"),
         ("%y : Tensor = aten::relu(%x, %x)", r":2:17: aten::relu: .*these arguments"),
         (
+            "%s : str = aten::str(%x)\n%t : str = aten::add(%s, %s)\n%y : bool = aten::eq(%s, %t)",
+            r":4:13: aten::eq: .*string that is not known",
+        ),
+        (
             "%r : Tensor = aten::flatten(%x)\n%s : Tensor = aten::relu_(%r)\n"
             "%y : Tensor = aten::neg(%x)",
             r":4:15: aten::neg: .*may or may not share memory",
@@ -135,6 +143,50 @@ def test_rounded_constants_are_never_used_as_weights():
 def test_errors_give_the_line_and_the_way_out(body, message):
     with pytest.raises(graphpass.InputError, match=message):
         convert(f"graph(%x : Float(2, 2)):\n  {body}\n  return (%y)".encode())
+
+
+def scaled_by(scalar, then="neg(%p)", kind="Double"):
+    return f"""graph(%x : Float(2)):
+      %c : {kind}(requires_grad=0, device=cpu) = prim::Constant[value={{{scalar}}}]()
+      %p : Float(2) = aten::mul(%x, %c)
+      %y : Float(2) = aten::{then}
+      return (%y)""".encode()
+
+
+@pytest.mark.parametrize(
+    ("scalar", "then"),
+    [("6.28319", "neg(%p)"), ("1.4427", "neg(%p)"), ("1.67772e+07", "neg(%p)"), ("1", "acos(%p)")],
+)
+def test_a_scalar_that_lost_digits_gets_a_warning(scalar, then):
+    (note,) = convert(scaled_by(scalar, then), passes="")[0].notes
+    assert ":2: torch prints a traced scalar with six digits" in note and f"({scalar})" in note
+
+
+@pytest.mark.parametrize("scalar", "1 0.1 65535 1e+09 1e-05 0.015625 -inf 6.283185307".split())
+def test_a_whole_scalar_gets_no_warning(scalar):
+    assert not convert(scaled_by(scalar), passes="")[0].notes
+
+
+def test_an_integer_is_printed_whole():
+    assert not convert(scaled_by("1", "acos(%p)", "Long"), passes="")[0].notes
+
+
+def test_a_frozen_weight_of_one_element_comes_from_the_weights():
+    text = b"""graph(%x : Float(1)):
+      %self.gain : Float(1) = prim::Constant[value={0.333333}]()
+      %y : Float(1) = aten::mul(%x, %self.gain)
+      return (%y)"""
+    np.savez("w.npz", gain=np.float32([1 / 3]))
+    result, _ = convert(text, weights="w.npz", passes="")
+    assert graphpass.session("out.onnx").run(None, {"x": np.float32([3])})[0] == 1
+    assert not result.notes
+
+
+def test_doubling_an_image_is_one_resize():
+    np.savez("w.npz", **stored("decoder.trace", "weight"))
+    _, model = convert(DATA / "decoder.trace.txt", weights="w.npz", passes="simplify")
+    ops = Counter(node.op_type for node in model.graph.node)
+    assert (ops["Resize"], ops["Range"]) == (2, 0)
 
 
 def test_a_missing_weight_is_named():

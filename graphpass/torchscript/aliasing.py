@@ -22,11 +22,11 @@ _WAY_OUT = "Use the op that returns a new tensor, or clone() first"
 
 @dataclass(eq=False)
 class Views:
-    """The results of one view op, which do not overlap each other."""
+    """These are the results of one view op, which do not overlap each other."""
 
     base: Tensor
     project: Callable[[ir.Value], list[ir.Value]] | None
-    """None if the results may or may not share the base's memory, as with `reshape`."""
+    """This is None if the results may or may not share the base's memory, as with `reshape`."""
     members: list[Tensor] = field(default_factory=list)
     is_stale: bool = False
 
@@ -45,8 +45,8 @@ class Tensor:
         self._origin = origin
         self._views: list[Views] = []
         self._written_through: Views | None = None
-        self.is_frozen = False
-        """Set where it is not known what else shares this memory."""
+        self.is_read_only = False
+        """This is set where it is not known what else shares this memory."""
 
     def view(
         self, values: list[ir.Value], project: Callable[[ir.Value], list[ir.Value]] | None
@@ -73,7 +73,7 @@ class Tensor:
             # A write that may only have reached an outer tensor is an error once that is read.
             is_certain = is_certain and (through is None or through.project is not None)
             is_outer = tensor._home is not self._emitter.builder
-            if tensor.is_frozen or (is_outer and is_certain):
+            if tensor.is_read_only or (is_outer and is_certain):
                 raise ConversionError(
                     f"this changes a tensor in place that a branch or a loop shares. {_WAY_OUT}"
                 )
@@ -100,7 +100,7 @@ class Tensor:
         views.is_stale = False
 
     def _with_parts(self, views: Views) -> ir.Value:
-        """This tensor with what its views hold now. Viewing its positions tells where they go."""
+        """Writes back what the views hold now. Viewing the positions tells where it goes."""
         project, e = _projection(views), self._emitter
         shape, flat = e.op("Shape", self._value), e.op("Reshape", self._value, [-1])
         positions = e.op("Range", e.index(0), e.op("Size", flat), e.index(1))

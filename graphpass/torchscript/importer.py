@@ -18,6 +18,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
 from graphpass.torchscript.aliasing import Tensor
+from graphpass.torchscript.digits import rounded_scalars
 from graphpass.torchscript.emitter import Emitter
 from graphpass.torchscript.interpreter import Interpreter
 from graphpass.torchscript.operators import Unbound, items_of
@@ -31,9 +32,10 @@ _NAMES_SHOWN = 4
 def import_torchscript(
     text: str, label: str, supplements: Supplements
 ) -> tuple[onnx.ModelProto, list[str]]:
-    """The model, and notes on what had to be assumed."""
+    """Returns the model, and notes on what had to be assumed."""
     try:
-        model, parameters = _convert(parse_graph(text), supplements)
+        source = parse_graph(text)
+        model, parameters = _convert(source, supplements)
         proto = ir.serde.serialize_model(model)
     except ConversionError as error:
         if error.offset is None:
@@ -45,15 +47,26 @@ def import_torchscript(
         raise InputError(f"{label}: its blocks are nested too deeply") from error
     notes = []
     if parameters.unbound:
-        count, names = len(parameters.unbound), ", ".join(parameters.unbound[:_NAMES_SHOWN])
         notes.append(
-            f"{label} holds no weights, so {count} became inputs "
-            f"({names}{', ...' * (count > _NAMES_SHOWN)}). Give them with --weights"
+            f"{label} holds no weights, so {len(parameters.unbound)} became inputs "
+            f"({_first_few(parameters.unbound)}). Give them with --weights"
         )
     if parameters.guessed:
         ranks = ", ".join(f"{rank} for {name}" for name, rank in parameters.guessed.items())
         notes.append(f"{label} does not give every rank. Assumed: {ranks}. Set them with --shape")
+    if rounded := rounded_scalars(source, parameters.replaced):
+        line = text.count("\n", 0, rounded[0][1]) + 1
+        numbers = list(dict.fromkeys(f"{number:g}" for number, _ in rounded))
+        notes.append(
+            f"{label}:{line}: torch prints a traced scalar with six digits, so some may be lost "
+            f"({_first_few(numbers)}). Write them out in the text, or script the module"
+        )
     return proto, notes
+
+
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown}, ..." if len(names) > _NAMES_SHOWN else shown
 
 
 def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Parameters]:
@@ -86,7 +99,7 @@ def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Paramet
 
 
 def _unique(names: list[str], stem: str) -> list[str]:
-    """The names as they are in the Python source, where that is unambiguous."""
+    """Returns the names as they are in the Python source, where that is unambiguous."""
     plain = [plain_name(name) for name in names]
     counts = Counter(plain)
     numbered = [f"{stem}_{index}" if len(names) > 1 else stem for index in range(len(names))]

@@ -17,7 +17,7 @@ from graphpass.shapes.fact import Fact
 from graphpass.torchscript import layout
 from graphpass.torchscript.aliasing import Tensor
 from graphpass.torchscript.emitter import Emitter, list_length
-from graphpass.torchscript.operators import Unbound, apply, frozen, items_of
+from graphpass.torchscript.operators import Unbound, apply, items_of, read_only
 from graphpass.torchscript.parameters import Parameters
 from graphpass.torchscript.scalars import LIST_EDITS
 from graphpass.torchscript.syntax import Block, ConversionError, Statement, TensorLiteral
@@ -92,17 +92,15 @@ class Interpreter:
             name: value.numbers[0] if isinstance(value, TensorLiteral) and value.numbers else value
             for name, value in statement.attributes.items()
         }
-        if kind in ("aten::cat", "aten::stack") and "dim" in named:  # 2018 had no lists
+        if kind in ("aten::cat", "aten::stack") and "dim" in named:  # 2018 had no lists.
             arguments = [arguments]
         result = apply(self._e, kind.partition("::")[2], arguments, named)
-        for value in (result, *arguments[:1]):  # an edit changes its first argument
+        for value in (result, *arguments[:1]):  # An edit changes its first argument.
             if isinstance(value, list | tuple | str):
                 list_length(len(value))
-        return (
-            [result][: len(outputs)]
-            if len(outputs) < 2
-            else items_of(self._e, result, len(outputs))
-        )
+        if len(outputs) > 1:
+            return items_of(self._e, result, len(outputs))
+        return [result] if outputs else []
 
     def _is_instance(self, value: Any, statement: Statement) -> bool:
         if statement.attributes.get("types") != ["Tensor"]:
@@ -125,9 +123,9 @@ class Interpreter:
         if not isinstance(condition, ir.Value):
             return self.run(statement.blocks[0 if condition else 1], [])
         # A branch that only raises is a check of the inputs, which ONNX has no way to make.
-        passing = [block for block in statement.blocks if not _always_raises(block)]
-        if len(passing) == 1:
-            return self.run(passing[0], [])
+        returning = [block for block in statement.blocks if not _always_raises(block)]
+        if len(returning) == 1:
+            return self.run(returning[0], [])
         if not statement.outputs and not any(map(_has_effects, statement.blocks)):
             return []
         for block in statement.blocks:
@@ -144,7 +142,7 @@ class Interpreter:
             raise ConversionError("its branches give values of different kinds. Trace the module")
         for leaf in (*_leaves(results), *_leaves(others)):
             if isinstance(leaf, Tensor):
-                leaf.is_frozen = True
+                leaf.is_read_only = True
         test = e.tensor(condition, ir.DataType.BOOL)
         outputs = e.ops("If", len(then.outputs), test, then_branch=then, else_branch=otherwise)
         return _rebuilt(
@@ -158,7 +156,7 @@ class Interpreter:
         )
 
     def _like(self, leaf: Any, value: ir.Value) -> Any:
-        return frozen(self._e, value) if isinstance(leaf, Tensor) else self._e.number(value)
+        return read_only(self._e, value) if isinstance(leaf, Tensor) else self._e.number(value)
 
     def _loop(self, statement: Statement, trips: Any, condition: Any, *carried: Any) -> list[Any]:
         (body,), state = statement.blocks, list(carried)
@@ -205,12 +203,12 @@ class Interpreter:
         outputs = e.ops("Loop", len(facts), *bounds, *initial, body=graph)
         for number, (value, fact) in enumerate(zip(outputs, facts, strict=True)):
             if fact.dtype is not None and fact.shape is not None:
-                is_stacked = number >= len(leaves)
-                e.facts.assume(value, Fact(fact.dtype, symbols(len(fact.shape) + is_stacked)))
+                rank = len(fact.shape) if number < len(leaves) else len(fact.shape) + 1
+                e.facts.assume(value, Fact(fact.dtype, symbols(rank)))
         final = _rebuilt(state, map(self._like, leaves, outputs), growing)
         for items, stacked in zip(growing, outputs[len(leaves) :], strict=True):
             earlier = [layout.stack(e, [item.read() for item in items])] if items else []
-            whole = Unbound(frozen(e, layout.cat(e, [*earlier, stacked])), 0)
+            whole = Unbound(read_only(e, layout.cat(e, [*earlier, stacked])), 0)
             final = [whole if value is items else value for value in final]
             self._values.update({n: whole for n, value in self._values.items() if value is items})
         return final
@@ -223,7 +221,7 @@ class Interpreter:
         return value
 
     def _growing_lists(self, body: Block, state: list[Any]) -> list[list[Any]]:
-        """The outer lists that each iteration appends to. They become stacked results."""
+        """Finds the outer lists that each iteration appends to. They become stacked results."""
         self._values.update(zip((p.name for p in body.parameters[1:]), state, strict=True))
         local = {output.name for statement in body.walk() for output in statement.outputs}
         appends = [
@@ -243,9 +241,10 @@ class Interpreter:
     def _refuse_list_edits(self, block: Block, allowed: list[Statement]) -> None:
         local = {output.name for statement in block.walk() for output in statement.outputs}
         for statement in block.walk():
-            is_edit = statement.kind.removeprefix("aten::") in LIST_EDITS
-            target = statement.inputs[0] if is_edit and statement not in allowed else None
-            if target not in local and isinstance(self._values.get(target or ""), list):
+            if statement.kind.removeprefix("aten::") not in LIST_EDITS or statement in allowed:
+                continue
+            target = statement.inputs[0]
+            if target not in local and isinstance(self._values.get(target), list):
                 message = "a list cannot be changed here at run time. Trace the module"
                 raise ConversionError(message, statement.offset)
 
@@ -288,7 +287,7 @@ def _structure(value: Any) -> Any:
 def _rebuilt(
     template: Sequence[Any], leaves: Iterator[Any], kept: Sequence[list[Any]] = ()
 ) -> list[Any]:
-    """The template with other leaves. The `kept` lists stay the objects that they are."""
+    """Gives the template other leaves. The `kept` lists stay the objects that they are."""
 
     def rebuilt(item: Any) -> Any:
         if not isinstance(item, list | tuple):

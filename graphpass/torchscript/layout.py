@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from graphpass.shapes import dims
 from graphpass.shapes.fact import Fact
-from graphpass.torchscript.emitter import INT64_MAX, Emitter, Int, Operand, list_length
-from graphpass.torchscript.pointwise import Rule, sub
+from graphpass.torchscript.arithmetic import sub
+from graphpass.torchscript.emitter import INT64_MAX, Emitter, Int, Operand, Translation, list_length
 from graphpass.torchscript.syntax import ConversionError
 from graphpass.torchscript.types import dtype_of_code
 
@@ -49,8 +49,12 @@ def _unflatten(e: Emitter, x: ir.Value, dim: int, sizes: list[Int]) -> ir.Value:
 
 
 def _squeeze(e: Emitter, x: ir.Value, dim: int | list[int] | None = None) -> ir.Value:
-    wanted = range(e.rank(x)) if dim is None else dim if isinstance(dim, list) else [dim]
-    sizes = {e.axis(x, axis): e.size(x, axis) for axis in wanted if e.rank(x)}
+    if e.rank(x) == 0:
+        return x
+    wanted = [dim] if isinstance(dim, int) else dim
+    if wanted is None:
+        wanted = list(range(e.rank(x)))
+    sizes = {e.axis(x, axis): e.size(x, axis) for axis in wanted}
     if dim is None and not all(isinstance(size, int) for size in sizes.values()):
         raise ConversionError("squeeze() needs static sizes. Give it a dim, or use --shape")
     # A dynamic dim is taken to be 1, and the model refuses inputs for which it is not.
@@ -97,13 +101,17 @@ def _split(e: Emitter, x: ir.Value, split_size: Int | list[Int], dim: int = 0) -
     elif e.pieces is None:
         raise ConversionError("the number of pieces is not known. Fix sizes with --shape")
     else:
-        sizes = [*[split_size] * (e.pieces - 1), e.number(sub(e, size, split_size, e.pieces - 1))]
+        whole_pieces = e.pieces - 1
+        rest = e.number(sub(e, size, split_size, alpha=whole_pieces))
+        sizes = [split_size] * whole_pieces + [rest]
     return e.ops("Split", len(sizes), x, sizes, axis=e.axis(x, dim))
 
 
 def cat(e: Emitter, tensors: list[ir.Value], dim: int = 0) -> ir.Value:
+    dtype = e.common_type(*tensors)
+    # torch skips an empty vector, whatever the rank of the others is.
     parts = [x for x in tensors if e.facts[x].shape != (0,)] or tensors
-    return e.op("Concat", *e.promoted(*parts), axis=e.axis(parts[0], dim))
+    return e.op("Concat", *(e.tensor(x, dtype) for x in parts), axis=e.axis(parts[0], dim))
 
 
 def stack(e: Emitter, tensors: list[ir.Value], dim: int = 0) -> ir.Value:
@@ -131,7 +139,15 @@ def _index(e: Emitter, x: ir.Value, indices: list[ir.Value | None]) -> ir.Value:
     return e.op("Gather", x, given[0][1], axis=given[0][0])
 
 
+def _index_select(e: Emitter, x: ir.Value, dim: int, index: ir.Value) -> ir.Value:
+    if e.facts[x].rank == 0:
+        return x
+    return e.op("Gather", x, e.op("Reshape", index, [-1]), axis=dim)
+
+
 def _flip(e: Emitter, x: ir.Value, dims: list[int]) -> ir.Value:
+    if e.facts[x].rank == 0 or not dims:
+        return x
     result = e.op("Slice", x, [-1] * len(dims), [-INT64_MAX] * len(dims), dims, [-1] * len(dims))
     e.facts.assume(result, Fact(e.dtype(x), e.facts[x].shape))
     return result
@@ -142,7 +158,7 @@ def _dtype(code: int | None, default: ir.DataType) -> ir.DataType:
 
 
 def _default_dtype(e: Emitter, *numbers: Operand) -> ir.DataType:
-    dtype = e.dtype(e.promoted(*numbers)[0])
+    dtype = e.common_type(*numbers)
     return ir.DataType.FLOAT if dtype.is_floating_point() else dtype
 
 
@@ -160,7 +176,7 @@ def _full_like(e: Emitter, x: ir.Value, fill: Operand, *options: Any) -> ir.Valu
     return _new_full(e, x, e.op("Shape", x), fill, *options)
 
 
-def _creators(name: str, fill: float) -> dict[str, Rule]:
+def _creators(name: str, fill: float) -> dict[str, Translation]:
     return {
         name: lambda e, size, *options: full(e, size, fill, *options),
         f"{name}_like": lambda e, x, *options: _full_like(e, x, fill, *options),
@@ -170,9 +186,17 @@ def _creators(name: str, fill: float) -> dict[str, Rule]:
 
 def _arange(e: Emitter, *arguments: Any) -> ir.Value:
     *bounds, dtype, _layout, _device, _pinned = arguments
-    start, end, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+    if len(bounds) == 1:
+        bounds.insert(0, 0)
+    start, end, step = bounds if len(bounds) == 3 else (*bounds, 1)
+    if _dtype(dtype, ir.DataType.FLOAT) == ir.DataType.INT64:  # torch truncates the bounds first.
+        start, end, step = e.index(start), e.index(end), e.index(step)
     steps = e.op("Range", *e.promoted(start, end, step))
     return e.tensor(steps, _dtype(dtype, _default_dtype(e, start, end, step)))
+
+
+def _scalar_tensor(e: Emitter, number: Operand, dtype: int | None = None, *_: Any) -> ir.Value:
+    return e.op("Identity", e.tensor(number, _dtype(dtype, ir.DataType.FLOAT)))
 
 
 def _tensor(e: Emitter, data: Any, dtype: int | None = None, *_: Any) -> ir.Value:
@@ -181,7 +205,7 @@ def _tensor(e: Emitter, data: Any, dtype: int | None = None, *_: Any) -> ir.Valu
     return full(e, [], data, dtype)
 
 
-VIEWS: dict[str, Rule] = {
+VIEWS: dict[str, Translation] = {
     **dict.fromkeys(["alias", "detach", "data"], lambda e, x: x),
     **dict.fromkeys(["view", "_unsafe_view"], reshape),
     **dict.fromkeys(["chunk", "unsafe_chunk", "ConstantChunk"], chunk),
@@ -203,15 +227,15 @@ VIEWS: dict[str, Rule] = {
 }
 """Their results share memory with their first argument."""
 
-VIEWS_OR_COPIES: dict[str, Rule] = {
+VIEWS_OR_COPIES: dict[str, Translation] = {
     "contiguous": lambda e, x, memory_format=None: x,
     "flatten": _flatten,
     "reshape": lambda e, x, shape: reshape(e, x, shape),
     "reshape_as": VIEWS["view_as"],
 }
-"""Whether their results do depends on strides, which are not known."""
+"""Whether their results share memory depends on strides, which are not known."""
 
-RULES: dict[str, Rule] = {
+TRANSLATIONS: dict[str, Translation] = {
     **_creators("zeros", 0.0),
     **_creators("empty", 0.0),
     **_creators("ones", 1.0),
@@ -226,13 +250,11 @@ RULES: dict[str, Rule] = {
     "full_like": _full_like,
     "gather": lambda e, x, dim, index, sparse=False: e.op("GatherElements", x, index, axis=dim),
     "index": _index,
-    "index_select": lambda e, x, dim, at: e.op("Gather", x, e.op("Reshape", at, [-1]), axis=dim),
+    "index_select": _index_select,
     "new_full": _new_full,
     "pad": _pad,
     "repeat": _repeat,
-    "scalar_tensor": lambda e, number, dtype=None, *_: full(
-        e, [], number, 6 if dtype is None else dtype
-    ),
+    "scalar_tensor": _scalar_tensor,
     "stack": stack,
     "tensor": _tensor,
     "tril": lambda e, x, diagonal=0: e.op("Trilu", x, e.index(diagonal), upper=0),

@@ -9,26 +9,40 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphpass.torchscript import layers, layout, pointwise, scalars, sequence_layers
+from graphpass.torchscript import (
+    arithmetic,
+    interpolation,
+    layers,
+    layout,
+    pointwise,
+    reductions,
+    scalars,
+    sequence_layers,
+    windows,
+)
 from graphpass.torchscript.aliasing import Tensor
 from graphpass.torchscript.emitter import Emitter, list_length
 from graphpass.torchscript.syntax import ConversionError
 
-_RULES = {
-    **pointwise.RULES,
-    **layout.RULES,
+_TRANSLATIONS = {
+    **arithmetic.TRANSLATIONS,
+    **pointwise.TRANSLATIONS,
+    **reductions.TRANSLATIONS,
+    **windows.TRANSLATIONS,
+    **interpolation.TRANSLATIONS,
+    **layout.TRANSLATIONS,
     **layout.VIEWS,
     **layout.VIEWS_OR_COPIES,
-    **layers.RULES,
-    **sequence_layers.RULES,
-    **scalars.RULES,
+    **layers.TRANSLATIONS,
+    **sequence_layers.TRANSLATIONS,
+    **scalars.TRANSLATIONS,
 }
 _MAY_RETURN_ITS_INPUT = frozenset({"dropout", "feature_dropout", "alpha_dropout", "to", "type_as"})
 
 
 @dataclass(frozen=True)
 class Unbound:
-    """The list of a tensor's slices along one dim. Its length may be dynamic."""
+    """This is the list of a tensor's slices along one dim. Its length may be dynamic."""
 
     tensor: Tensor
     dim: int
@@ -40,7 +54,7 @@ def apply(e: Emitter, name: str, arguments: Sequence[Any], named: Mapping[str, A
     if name in scalars.ON_ANYTHING:
         return scalars.ON_ANYTHING[name](*arguments, **named)
     if name == "unbind" and isinstance(first, Tensor):
-        return Unbound(first, e.axis(first.read(), *arguments[1:] or [named.get("dim", 0)]))
+        return Unbound(first, e.axis(first.read(), _dim(arguments[1:], named)))
     if isinstance(first, Unbound):
         return _on_unbound(e, name, first, arguments[1:], named)
     if isinstance(first, list | tuple | str) and name in scalars.ON_CONTAINERS:
@@ -49,9 +63,9 @@ def apply(e: Emitter, name: str, arguments: Sequence[Any], named: Mapping[str, A
         return scalars.ON_CONSTANTS[name](*arguments)
     if name in scalars.ON_CONSTANTS and not _contains(arguments, Tensor):
         return _on_numbers(e, name, arguments)
-    if name in _RULES:
+    if name in _TRANSLATIONS:
         return _on_tensors(e, name, arguments, named)
-    if name.removesuffix("_") in _RULES and isinstance(first, Tensor):
+    if name.removesuffix("_") in _TRANSLATIONS and isinstance(first, Tensor):
         return _in_place(e, name.removesuffix("_"), first, arguments[1:], named)
     raise ConversionError(
         "this op is not supported. Export the module with torch.onnx.export, and optimize that"
@@ -66,6 +80,17 @@ def items_of(e: Emitter, container: Any, count: int | None = None) -> list[Any]:
         raise ConversionError("the length of this list is not known. Fix sizes with --shape")
     indices = range(list_length(length))
     return [apply(e, "select", [container.tensor, container.dim, i], {}) for i in indices]
+
+
+def _dim(arguments: Sequence[Any], named: Mapping[str, Any]) -> int:
+    dim: int = arguments[0] if arguments else named.get("dim", 0)
+    return dim
+
+
+def _asks_for_copy(name: str, arguments: Sequence[Any]) -> bool:
+    """In each overload of `to`, the flags are `non_blocking` and then `copy`, after any other."""
+    flags = [argument for argument in arguments if isinstance(argument, bool)]
+    return name == "to" and len(flags) > 1 and flags[-1]
 
 
 def _contains(argument: Any, kind: type) -> bool:
@@ -92,16 +117,17 @@ def _wrap(e: Emitter, result: Any) -> Any:
 
 def _on_tensors(e: Emitter, name: str, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
     values = _read(arguments)
-    result = _RULES[name](e, *values, **named)
-    returns_input = name in _MAY_RETURN_ITS_INPUT and result is values[0]
-    if returns_input:
+    result = _TRANSLATIONS[name](e, *values, **named)
+    if name in _MAY_RETURN_ITS_INPUT and result is values[0] and not _asks_for_copy(name, values):
+        if name == "to" and type(values[-1]) is int and len(values) > 4:
+            return arguments[0].view([result], None)[0]  # A memory format may need a copy.
         return arguments[0]
     if name not in layout.VIEWS and name not in layout.VIEWS_OR_COPIES:
         return _wrap(e, result)
 
     def project(base: ir.Value) -> list[ir.Value]:
         e.pieces = len(result) if isinstance(result, list) else None
-        views = _RULES[name](e, base, *values[1:], **named)
+        views = _TRANSLATIONS[name](e, base, *values[1:], **named)
         return views if isinstance(views, list) else [views]
 
     is_list = isinstance(result, list)
@@ -117,18 +143,18 @@ def _in_place(
     if name in layout.VIEWS:
         raise ConversionError(f"changing a shape in place is not supported. Use {name}")
     current = target.read()
-    target.write(e.like(_RULES[name](e, current, *_read(arguments), **named), current))
+    target.write(e.like(_TRANSLATIONS[name](e, current, *_read(arguments), **named), current))
     return target
 
 
 def _on_numbers(e: Emitter, name: str, arguments: Sequence[Any]) -> Any:
     if isinstance(arguments[0], list):
         return _on_number_lists(e, name, arguments)
-    if name in scalars.RULES:
-        return scalars.RULES[name](e, *arguments)
+    if name in scalars.TRANSLATIONS:
+        return scalars.TRANSLATIONS[name](e, *arguments)
     if name in ("min", "max"):
         return e.number(e.op(name.title(), *e.promoted(*arguments)))
-    result = _RULES[name](e, *arguments)
+    result = _TRANSLATIONS[name](e, *arguments)
     return e.number(e.index(result) if name in ("floor", "ceil") else result)
 
 
@@ -148,7 +174,7 @@ def _on_container(e: Emitter, name: str, arguments: Sequence[Any]) -> Any:
     items, *rest = arguments
     if name == "__getitem__" and isinstance(rest[0], ir.Value):
         picked = layout.select(e, layout.stack(e, [e.tensor(x) for x in _read(items)]), 0, rest[0])
-        return frozen(e, picked) if _contains(items, Tensor) else e.number(picked)
+        return read_only(e, picked) if _contains(items, Tensor) else e.number(picked)
     if name == "__contains__" and _is_dynamic(arguments):
         return _on_number_lists(e, "any", [[apply(e, "eq", [x, *rest], {}) for x in items]])
     rest = [items_of(e, item) if isinstance(item, Unbound) else item for item in rest]
@@ -168,13 +194,15 @@ def _on_unbound(
         return apply(e, name, [items_of(e, items), *arguments], named)
     whole = items.tensor.read()
     rank = e.rank(whole)
-    axis = (arguments[0] if arguments else named.get("dim", 0)) % (rank - (name == "cat"))
+    axis = _dim(arguments, named) % (rank if name == "stack" else rank - 1)
     order = [dim for dim in range(rank) if dim != items.dim]
     stacked = layout.permute(e, whole, [*order[:axis], items.dim, *order[axis:]])
-    return Tensor(e, stacked if name == "stack" else _RULES["flatten"](e, stacked, axis, axis + 1))
+    return Tensor(
+        e, stacked if name == "stack" else _TRANSLATIONS["flatten"](e, stacked, axis, axis + 1)
+    )
 
 
-def frozen(e: Emitter, value: ir.Value) -> Tensor:
+def read_only(e: Emitter, value: ir.Value) -> Tensor:
     tensor = Tensor(e, value)
-    tensor.is_frozen = True
+    tensor.is_read_only = True
     return tensor

@@ -26,7 +26,12 @@ from graphpass.torchscript.syntax import (
     TensorLiteral,
 )
 from graphpass.torchscript.types import DTYPE_NAMES, NUMBER_TYPES, TensorType, tensor_type
-from graphpass.torchscript.usage import PartialShape, index_inputs, shapes_from_usage
+from graphpass.torchscript.usage import (
+    PartialShape,
+    index_inputs,
+    shapes_from_usage,
+    wrapped_numbers,
+)
 from graphpass.torchscript.weights import read_weights
 
 _RNN_WEIGHT = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
@@ -34,12 +39,12 @@ _RNN_WEIGHT = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
 
 @dataclass(frozen=True)
 class Supplements:
-    """What the text of a graph does not say."""
+    """The user supplies what the text of a graph does not say."""
 
     pins: Pins = field(default_factory=Pins)
     weights: Path | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
-    """By input, where "*" stands for each that has no type."""
+    """The keys are inputs, and "*" stands for each that has no type."""
     examples: Mapping[str, Array] = field(default_factory=dict)
 
 
@@ -49,7 +54,7 @@ class Module:
 
 
 def plain_name(name: str) -> str:
-    """Without the number that torch adds to make a name unique."""
+    """Drops the number that torch adds to make a name unique."""
     return re.sub(r"(?<=\D)\.\d+$", "", name)
 
 
@@ -59,11 +64,14 @@ class Parameters:
         self._given = supplements
         self._weights = None if supplements.weights is None else read_weights(supplements.weights)
         self._usage, self._indices = shapes_from_usage(graph), index_inputs(graph)
+        self._wrapped = wrapped_numbers(graph)
         self._tensors: dict[str, Tensor] = {}
         self.guessed: dict[str, int] = {}
-        """The inputs whose rank nothing tells, and the rank that they were given."""
+        """Nothing tells the rank of these inputs, so they were given this one."""
         self.unbound: list[str] = []
-        """The weights that became inputs."""
+        """These weights became inputs."""
+        self.replaced: set[str] = set()
+        """The values of these constants were not taken from the text."""
 
     def argument(self, definition: Definition, name: str) -> Any:
         kind = definition.type
@@ -88,19 +96,26 @@ class Parameters:
         value: Any = attributes.get("value")
         if not isinstance(value, TensorLiteral):
             convert = {"bool": bool, "float": float}.get(definition.type)
-            return convert(value) if convert else list(value) if isinstance(value, list) else value
+            if convert is not None:
+                return convert(value)
+            return list(value) if isinstance(value, list) else value
         if definition.type in NUMBER_TYPES and value.numbers:
             return value.numbers[0]
         declared = tensor_type(definition.type)
         if declared is None:
             raise ConversionError("the text leaves this constant out. Print the unfrozen module")
-        if value.numbers is None:
-            name = definition.name.removeprefix("self.")
-            return self._weight(name if name != definition.name else f"constant_{name}", definition)
+        is_attribute = definition.name.startswith("self.")
+        name = definition.name.removeprefix("self.")
+        if value.numbers is None or (is_attribute and name in (self._weights or {})):
+            self.replaced.add(definition.name)
+            return self._weight(name if is_attribute else f"constant_{name}", definition)
         dtype = None if declared.dtype is None else declared.dtype.numpy()
-        return Tensor(
-            self._e, self._root.constant(np.array(value.numbers, dtype).reshape(value.shape))
-        )
+        # A tensor of one element is printed without its shape.
+        shape = value.shape or (1,) * len(declared.shape or ())
+        constant = self._root.constant(np.array(value.numbers, dtype).reshape(shape))
+        if definition.name in self._wrapped:
+            self._e.wrapped_numbers.add(constant)
+        return Tensor(self._e, constant)
 
     def attribute(self, module: Module, statement: Statement) -> Any:
         (definition,), own_name = statement.outputs, statement.attributes["name"]
@@ -150,7 +165,7 @@ class Parameters:
                 f"{name!r} is {list(array.shape)} in {self._given.weights}, "
                 f"but the graph needs {list(expected)}"
             )
-        if array.dtype.kind not in "biu":  # a checkpoint may be stored more narrowly than it runs
+        if array.dtype.kind not in "biu":  # A checkpoint may be stored more narrowly than it runs.
             declared = tensor_type(definition.type) or TensorType()
             array = array.astype(self._dtype(name, definition, declared).numpy())
         return self._root.constant(array, name)
@@ -194,7 +209,7 @@ class Parameters:
 
 
 def _rnn_weights(weights: Mapping[str, Array], module: Module) -> list[str]:
-    """In the order that nn.RNNBase lists them: by layer, then direction, then kind."""
+    """Lists the weights as nn.RNNBase does: by layer, then direction, then kind."""
     own = (name.removeprefix(module.prefix) for name in weights if name.startswith(module.prefix))
     matches = filter(None, map(_RNN_WEIGHT.fullmatch, own))
     ordered = sorted(matches, key=lambda m: (int(m[3]), bool(m[4]), m[1] == "bias", m[2] == "hh"))

@@ -9,8 +9,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphpass.torchscript.emitter import INT64_MAX, Emitter, Operand, list_length
-from graphpass.torchscript.pointwise import Rule
+from graphpass.torchscript.emitter import INT64_MAX, Emitter, Operand, Translation, list_length
+from graphpass.torchscript.strings import format_string, to_string
+from graphpass.torchscript.syntax import ConversionError
 from graphpass.torchscript.types import code_of_dtype
 
 
@@ -36,6 +37,35 @@ def _repeated(items: Any, times: int) -> Any:
     return items * times
 
 
+def _floor_quotient(a: Any, b: Any) -> Any:
+    """For floats TorchScript floors the rounded quotient, which Python does not."""
+    return a // b if isinstance(a, int) and isinstance(b, int) else float(math.floor(a / b))
+
+
+def _extreme(pick: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        has_float = any(isinstance(operand, float) for operand in operands)
+        return float(pick(*operands)) if has_float else pick(*operands)
+
+    return apply
+
+
+def _length(items: Any) -> int:
+    if isinstance(items, str) and ("\\" in items or not items.isascii()):
+        raise ConversionError("the length of a string with escapes is not known")
+    return len(items)
+
+
+def _set_item(items: list[Any], index: int, item: Any) -> list[Any]:
+    items[index] = item
+    return items
+
+
+def _append(items: list[Any], item: Any) -> list[Any]:
+    items.append(item)
+    return items
+
+
 ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add sub neg eq ne lt le gt ge abs".split()},
     **{name: getattr(math, name) for name in "ceil exp floor log sqrt".split()},
@@ -50,39 +80,38 @@ ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     "all": all,
     "any": any,
     "div": operator.truediv,
-    "floordiv": operator.floordiv,
-    "max": max,
-    "min": min,
+    "floordiv": _floor_quotient,
+    "max": _extreme(max),
+    "min": _extreme(min),
     "mul": _product,
     "pow": math.pow,
     "remainder": operator.mod,
     "sum": sum,
 }
-"""For arguments that are all known before the model runs."""
+"""These apply where all arguments are known before the model runs."""
 
 ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["__getitem__", "TupleIndex", "select"], operator.getitem),
     "__contains__": operator.contains,
-    "_set_item": lambda items, index, item: operator.setitem(items, index, item) or items,
+    "_set_item": _set_item,
     "add": operator.add,
     "add_": operator.iadd,
-    "append": lambda items, item: items.append(item) or items,
+    "append": _append,
     "extend": lambda items, more: items.extend(more),
     "insert": lambda items, index, item: items.insert(index, item),
-    "len": len,
+    "len": _length,
     "list": list,
     "mul": _repeated,
     "pop": lambda items, index=-1: items.pop(index),
     "reverse": lambda items: items.reverse(),
     "slice": _slice,
 }
-"""For a first argument that is a list, a tuple or a string. The items are not looked at."""
+"""These apply to a list, a tuple or a string, and do not look at its items."""
 
 LIST_EDITS = frozenset({"_set_item", "add_", "append", "extend", "insert", "pop", "reverse"})
 
 _FIXED_ANSWERS: dict[str, object] = {
     **dict.fromkeys(["warn", "Print", "Uninitialized", "Undefined", "None"], None),
-    **dict.fromkeys(["format", "str"], "<text>"),
     **dict.fromkeys(["device", "type"], "cpu"),
     **dict.fromkeys(["is_scripting", "is_cpu"], True),
     **dict.fromkeys(
@@ -105,14 +134,23 @@ ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "_unwrap_optional": lambda x: x,
+    "format": format_string,
+    "str": to_string,
     "unchecked_cast": lambda x: x,
     "unchecked_unwrap_optional": lambda x: x,
     **{name: _answering(answer) for name, answer in _FIXED_ANSWERS.items()},
 }
 
 
-def _conversion(dtype: ir.DataType | None) -> Rule:
+def _conversion(dtype: ir.DataType) -> Translation:
     return lambda e, x: e.number(e.tensor(x, dtype))
+
+
+def _item(e: Emitter, x: ir.Value) -> Any:
+    """A Python number is a double, an int64 or a bool, whatever tensor it came from."""
+    if e.dtype(x) == ir.DataType.BOOL:
+        return e.number(x)
+    return e.number(e.tensor(x, ir.DataType.DOUBLE if e.is_float(x) else ir.DataType.INT64))
 
 
 def _to_tensor(e: Emitter, number: Operand) -> ir.Value:
@@ -127,10 +165,10 @@ def _derive_index(e: Emitter, index: Operand, start: Operand, step: Operand) -> 
     return e.number(e.op("Add", e.index(start), e.op("Mul", e.index(index), e.index(step))))
 
 
-RULES: dict[str, Rule] = {
+TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys(["Int", "IntImplicit"], _conversion(ir.DataType.INT64)),
     **dict.fromkeys(["Float", "FloatImplicit"], _conversion(ir.DataType.DOUBLE)),
-    **dict.fromkeys(["item", "ScalarImplicit", "TensorToNum"], _conversion(None)),
+    **dict.fromkeys(["item", "ScalarImplicit", "TensorToNum"], _item),
     **dict.fromkeys(
         ["size", "shape"], lambda e, x, dim=None: e.sizes(x) if dim is None else e.size(x, dim)
     ),
@@ -140,7 +178,7 @@ RULES: dict[str, Rule] = {
     "__range_length": _dynamic_range_length,
     "dim": lambda e, x: e.rank(x),
     "dtype": lambda e, x: code_of_dtype(e.dtype(x)),
-    "is_floating_point": lambda e, x: e.dtype(x).is_floating_point(),
+    "is_floating_point": lambda e, x: e.is_float(x),
     "len": lambda e, x: e.size(x, 0),
     "numel": lambda e, x: e.number(e.op("Size", x)),
 }

@@ -8,27 +8,32 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphpass.torchscript.emitter import Emitter, Int
-from graphpass.torchscript.layers import Optional, layer_norm, linear
+from graphpass.torchscript.arithmetic import add, compare, div, mul, sub, where
+from graphpass.torchscript.emitter import Emitter, Int, Translation
+from graphpass.torchscript.layers import layer_norm, linear
 from graphpass.torchscript.layout import cat, chunk, permute, reshape, slice_, stack, transpose
-from graphpass.torchscript.pointwise import Rule, add, div, mul, sub, where
 from graphpass.torchscript.syntax import ConversionError
 
+_PADDING_MASK = 1
 
-def _gates(e: Emitter, x: ir.Value, h: ir.Value, *weights: Optional) -> tuple[ir.Value, ir.Value]:
+
+def _gates(
+    e: Emitter, x: ir.Value, h: ir.Value, *weights: ir.Value | None
+) -> tuple[ir.Value, ir.Value]:
     w_ih, w_hh, b_ih, b_hh = weights
     assert w_ih is not None and w_hh is not None
     return linear(e, x, w_ih, b_ih), linear(e, h, w_hh, b_hh)
 
 
-def _lstm_cell(e: Emitter, x: ir.Value, state: list[ir.Value], *weights: Optional) -> Any:
+def _lstm_cell(e: Emitter, x: ir.Value, state: list[ir.Value], *weights: ir.Value | None) -> Any:
     i, f, g, o = chunk(e, add(e, *_gates(e, x, state[0], *weights)), 4, -1)
-    kept, added = mul(e, e.op("Sigmoid", f), state[1]), mul(e, e.op("Sigmoid", i), e.op("Tanh", g))
+    kept = mul(e, e.op("Sigmoid", f), state[1])
+    added = mul(e, e.op("Sigmoid", i), e.op("Tanh", g))
     cell = add(e, kept, added)
     return mul(e, e.op("Sigmoid", o), e.op("Tanh", cell)), cell
 
 
-def _gru_cell(e: Emitter, x: ir.Value, h: ir.Value, *weights: Optional) -> ir.Value:
+def _gru_cell(e: Emitter, x: ir.Value, h: ir.Value, *weights: ir.Value | None) -> ir.Value:
     (xr, xz, xn), (hr, hz, hn) = (chunk(e, gates, 3, -1) for gates in _gates(e, x, h, *weights))
     reset, update = e.op("Sigmoid", add(e, xr, hr)), e.op("Sigmoid", add(e, xz, hz))
     new = e.op("Tanh", add(e, xn, mul(e, reset, hn)))
@@ -39,25 +44,30 @@ def _gru_cell(e: Emitter, x: ir.Value, h: ir.Value, *weights: Optional) -> ir.Va
 class _Recurrence:
     op_type: str
     gate_order: tuple[int, ...]
-    """torch's gates, in the order that ONNX stores them."""
+    """These are torch's gates, in the order that ONNX stores them."""
     activation: str | None = None
 
     def __call__(self, e: Emitter, x: ir.Value, state: Any, weights: Any, *settings: Any) -> Any:
         if not isinstance(weights, list):
             raise ConversionError("packed sequences are not supported")
         has_biases, layers, dropout, train, is_bidirectional, batch_first = settings
-        directions, per_direction = 1 + is_bidirectional, 4 if has_biases else 2
+        directions = 2 if is_bidirectional else 1
+        per_direction = 4 if has_biases else 2
         if len(weights) != layers * directions * per_direction or (train and dropout):
             raise ConversionError("projections, and dropout in training mode, are not supported")
         initial = state if isinstance(state, list) else [state]
-        x, finals = transpose(e, x, 0, 1) if batch_first else x, []
+        if batch_first:
+            x = transpose(e, x, 0, 1)
+        finals = []
         for layer in range(layers):
             first, last = layer * directions, (layer + 1) * directions
             own = [weights[d * per_direction : (d + 1) * per_direction] for d in range(first, last)]
             x, *final = self._layer(e, x, [slice_(e, s, 0, first, last) for s in initial], own)
             finals.append(final)
         states = (cat(e, list(of_layers)) for of_layers in zip(*finals, strict=True))
-        return transpose(e, x, 0, 1) if batch_first else x, *states
+        if batch_first:
+            x = transpose(e, x, 0, 1)
+        return x, *states
 
     def _layer(
         self, e: Emitter, x: ir.Value, state: list[ir.Value], weights: list[list[ir.Value]]
@@ -70,7 +80,8 @@ class _Recurrence:
             stack(e, [self._reordered(e, weight) for weight in of_directions])
             for of_directions in zip(*weights, strict=True)
         )
-        settings: dict[str, Any] = {"direction": ("forward", "bidirectional")[len(weights) - 1]}
+        direction = "forward" if len(weights) == 1 else "bidirectional"
+        settings: dict[str, Any] = {"direction": direction}
         if self.op_type == "GRU":
             settings["linear_before_reset"] = 1
         if self.activation:
@@ -98,7 +109,7 @@ def _attention(
     query: ir.Value,
     key: ir.Value,
     value: ir.Value,
-    attn_mask: Optional = None,
+    attn_mask: ir.Value | None = None,
     dropout_p: float = 0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -114,11 +125,13 @@ def _attention(
         scores = add(e, scores, e.op("Trilu", everywhere, e.index(1), upper=1))
     if attn_mask is None:
         return e.op("MatMul", e.op("Softmax", scores, axis=-1), value)
-    is_bool = e.dtype(attn_mask) == ir.DataType.BOOL
-    scores = where(e, attn_mask, scores, -math.inf) if is_bool else add(e, scores, attn_mask)
-    weights = e.op("Softmax", scores, axis=-1)
+    if e.dtype(attn_mask) == ir.DataType.BOOL:
+        is_hidden, scores = e.op("Not", attn_mask), where(e, attn_mask, scores, -math.inf)
+    else:
+        is_hidden, scores = compare(e, "Equal", attn_mask, -math.inf), add(e, scores, attn_mask)
+    attended = e.op("MatMul", e.op("Softmax", scores, axis=-1), value)
     # torch gives zeros for a row that is masked entirely.
-    return e.op("MatMul", where(e, e.op("IsNaN", weights), 0, weights), value)
+    return where(e, e.op("ReduceMin", is_hidden, [-1]), 0, attended)
 
 
 def _repeat_heads(e: Emitter, x: ir.Value, heads: Int) -> ir.Value:
@@ -138,11 +151,10 @@ def _multi_head(e: Emitter, query: ir.Value, key: ir.Value, value: ir.Value, *re
         for layer in projections
     )
     scores = _scores(e, q, k, None)
-    if mask is not None:  # the fused op reads any mask as "nonzero hides"
-        is_padding = mask_type == 1
-        scores = where(
-            e, e.op("Unsqueeze", mask, [1, 2]) if is_padding else mask, -math.inf, scores
-        )
+    if mask is not None:  # The fused op reads any mask as "nonzero hides".
+        if mask_type == _PADDING_MASK:
+            mask = e.op("Unsqueeze", mask, [1, 2])
+        scores = where(e, mask, -math.inf, scores)
     weights = e.op("Softmax", scores, axis=-1)
     merged = e.op("Reshape", transpose(e, e.op("MatMul", weights, v), 1, 2), [0, 0, width])
     shown = e.op("ReduceMean", weights, [1], keepdims=0) if averages else weights
@@ -169,7 +181,7 @@ def _encoder_layer(e: Emitter, x: ir.Value, *arguments: Any) -> ir.Value:
     return x
 
 
-RULES: dict[str, Rule] = {
+TRANSLATIONS: dict[str, Translation] = {
     "_native_multi_head_attention": _multi_head,
     "_transformer_encoder_layer_fwd": _encoder_layer,
     "gru": _Recurrence("GRU", (1, 0, 2)),

@@ -33,7 +33,7 @@ class Definition:
 @dataclass(frozen=True)
 class TensorLiteral:
     numbers: tuple[float, ...] | None
-    """None where the text leaves them out."""
+    """This is None where the text leaves them out."""
     shape: tuple[int, ...] = ()
 
 
@@ -80,7 +80,7 @@ def parse_graph(text: str) -> Block:
 
 
 class _Parser:
-    """Ignores indentation, which a paste does not keep."""
+    """The parser ignores indentation, which a paste does not keep."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -182,7 +182,7 @@ class _Parser:
         return attributes
 
     def _until(self, stops: str) -> str:
-        """The text up to one of the stops that is outside brackets and strings."""
+        """Takes the text up to one of the stops that is outside brackets and strings."""
         start, depth = self.position, 0
         for piece in _ATTRIBUTE_PIECE.finditer(self._text, start):
             if depth == 0 and piece[0] in stops:
@@ -208,7 +208,7 @@ def _literal(text: str) -> Any:
     if annotated := re.fullmatch(r"annotate\(.*?, *(\[.*\]|None)\)", text):
         return _literal(annotated[1])
     if re.fullmatch(r"\[[A-Za-z_][^\]]*\]", text) and not re.search("True|False|None", text):
-        return [name.strip() for name in text[1:-1].split(",")]  # a list of types
+        return [name.strip() for name in text[1:-1].split(",")]  # These are types.
     if text[:1] in ("[", "(") and "<" not in text:
         return list(ast.literal_eval(text))
     return None if text == "None" else _number(text)

@@ -36,14 +36,14 @@ class TensorType:
 
 
 def tensor_type(text: str) -> TensorType | None:
-    """None if the annotation is not that of a tensor."""
+    """Returns None if the annotation is not that of a tensor."""
     match = re.fullmatch(r"(\w+)(?:\((.*)\))?\??", text, re.DOTALL)
     if match is None or match[1] not in (*_BY_NAME, "Tensor", "Dynamic"):
         return None
     if match[1] not in _BY_NAME or match[2] is None:
         return TensorType(_BY_NAME.get(match[1]))
     sizes = re.sub(r"\w+=(\[[^\]]*\]|[^,]*)", "", match[2]).replace(",", " ").split()
-    digits = (re.match(r"\d+", size) for size in sizes)  # older forms write 3! or 3:10
+    digits = (re.match(r"\d+", size) for size in sizes)  # Older forms write 3! or 3:10.
     return TensorType(_BY_NAME[match[1]], tuple(int(d[0]) if d else None for d in digits))
 
 

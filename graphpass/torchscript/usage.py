@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from graphpass.torchscript.pointwise import RULES as POINTWISE
+from graphpass.torchscript import arithmetic, pointwise
 from graphpass.torchscript.syntax import Block, Statement
-from graphpass.torchscript.types import tensor_type
+from graphpass.torchscript.types import NUMBER_TYPES, tensor_type
 
 PartialShape = tuple[int | None, ...]
 
+_POINTWISE = {*arithmetic.TRANSLATIONS, *pointwise.TRANSLATIONS}
 _RANKS: dict[str, dict[int, int]] = {
     **{name: {0: 3, 1: 3} for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     **{f"conv{n}d": {0: n + 2, 1: n + 2, 2: 1} for n in (1, 2, 3)},
@@ -25,7 +26,7 @@ _RANKS: dict[str, dict[int, int]] = {
     "mm": {0: 2, 1: 2},
     "t": {0: 2},
 }
-"""By op, the usual rank of each argument."""
+"""For each op, this gives the usual rank of each argument."""
 
 
 def shapes_from_usage(graph: Block) -> dict[str, PartialShape]:
@@ -35,15 +36,37 @@ def shapes_from_usage(graph: Block) -> dict[str, PartialShape]:
     shapes = {name: t.shape for name, t in types.items() if t and t.shape is not None}
     for statement in statements:
         shapes = _weight_shapes(statement, shapes) | shapes
-    for statement in [*reversed(statements)] * 2:  # twice, for what a loop's body shows
-        for name, rank in _operand_ranks(statement, shapes).items():
-            shapes.setdefault(name, (None,) * rank)
+    for _ in range(2):  # The second round carries out of a loop what its body showed.
+        for statement in reversed(statements):
+            for name, rank in _operand_ranks(statement, shapes).items():
+                shapes.setdefault(name, (None,) * rank)
     return shapes
 
 
 def index_inputs(graph: Block) -> set[str]:
-    """The values that are looked up in an embedding, and so are integers."""
+    """Finds the values that are looked up in an embedding, and so are integers."""
     return {s.inputs[1] for s in graph.walk() if s.kind == "aten::embedding" and len(s.inputs) > 1}
+
+
+def wrapped_numbers(graph: Block) -> set[str]:
+    """Finds the constants that were Python numbers before tracing made tensors of them.
+
+    A real tensor of rank 0 prints the same. It shows where a result takes on its type.
+    """
+    statements = list(graph.walk())
+    found = {}
+    for statement in statements:
+        if statement.kind == "prim::Constant" and statement.outputs:
+            declared = tensor_type(statement.outputs[0].type)
+            if declared and declared.shape == () and declared.dtype in NUMBER_TYPES.values():
+                found[statement.outputs[0].name] = declared.dtype
+    for statement in statements:
+        results = (tensor_type(output.type) for output in statement.outputs)
+        dtypes = {result.dtype for result in results if result is not None}
+        for name in statement.inputs:
+            if name in found and found[name] in dtypes:
+                del found[name]
+    return set(found)
 
 
 def _weight_shapes(
@@ -80,7 +103,7 @@ def _operand_ranks(statement: Statement, shapes: dict[str, PartialShape]) -> dic
     known = [len(shapes[output.name]) for output in statement.outputs if output.name in shapes]
     if known and inputs:
         keeps_rank = op in ("__getitem__", "ListUnpack", "TupleUnpack", "batch_norm", "transpose")
-        if keeps_rank or op in ("linear", "layer_norm") or op.removesuffix("_") in POINTWISE:
+        if keeps_rank or op in ("linear", "layer_norm") or op.removesuffix("_") in _POINTWISE:
             ranks.setdefault(inputs[0], known[0])
         elif op in ("unbind", "select"):
             ranks[inputs[0]] = known[0] + 1
