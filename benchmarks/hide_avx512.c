@@ -11,7 +11,9 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-static long allow_cpuid(int is_allowed) { return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed); }
+static long allow_cpuid(int is_allowed) {
+  return syscall(SYS_arch_prctl, ARCH_SET_CPUID, is_allowed);
+}
 
 static void answer_cpuid(int number, siginfo_t *info, void *context) {
   greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
@@ -21,8 +23,10 @@ static void answer_cpuid(int number, siginfo_t *info, void *context) {
   __cpuid_count(leaf, part, a, b, c, d);
   allow_cpuid(0);
   if (leaf == 7 && part == 0) {
-    b &= ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
-    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG | bit_AVX512VPOPCNTDQ);
+    b &=
+        ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
+    c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
+           bit_AVX512VPOPCNTDQ);
   }
   registers[REG_RAX] = a, registers[REG_RBX] = b, registers[REG_RCX] = c, registers[REG_RDX] = d;
   registers[REG_RIP] += 2;
@@ -32,6 +36,7 @@ static void answer_cpuid(int number, siginfo_t *info, void *context) {
 __attribute__((constructor)) static void start(void) {
   const char *name = program_invocation_short_name;
   if (strncmp(name, "python", 6) && strcmp(name, "cc") && strcmp(name, "gcc")) return;
-  sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = answer_cpuid, .sa_flags = SA_SIGINFO}, NULL);
+  sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = answer_cpuid, .sa_flags = SA_SIGINFO},
+            NULL);
   if (allow_cpuid(0)) abort();
 }

@@ -1,4 +1,4 @@
-"""Print the polynomial coefficients in graphpass/backends/cpu/csrc/transcendental.h."""
+"""Print the polynomial coefficients in graphpass/backends/cpu/csrc/simd/transcendental.h."""
 
 import math
 from collections.abc import Callable

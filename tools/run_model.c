@@ -43,7 +43,8 @@ static OrtValue *make_input(OrtSession *session, size_t index, OrtAllocator *all
   TRY(CastTypeInfoToTensorInfo(type, &info));
   TRY(GetDimensionsCount(info, &rank));
   TRY(GetDimensions(info, dims, rank));
-  for (size_t axis = 0; axis < rank; axis++) dims[axis] = dims[axis] < 0 ? DYNAMIC_SIZE : dims[axis];
+  for (size_t axis = 0; axis < rank; axis++)
+    dims[axis] = dims[axis] < 0 ? DYNAMIC_SIZE : dims[axis];
   TRY(CreateTensorAsOrtValue(allocator, dims, rank, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, &value));
   for (size_t i = floats_of(value, &data); i-- > 0;) data[i] = sinf(1.7f * i + index);
   api->ReleaseTypeInfo(type);
@@ -68,7 +69,8 @@ static size_t run(OrtEnv *env, const char *model, const char *library, OrtValue 
     TRY(SessionGetInputName(session, i, allocator, &input_names[i]));
     inputs[i] = make_input(session, i, allocator);
   }
-  for (size_t i = 0; i < output_count; i++) TRY(SessionGetOutputName(session, i, allocator, &output_names[i]));
+  for (size_t i = 0; i < output_count; i++)
+    TRY(SessionGetOutputName(session, i, allocator, &output_names[i]));
   TRY(Run(session, NULL, (const char **)input_names, (const OrtValue **)inputs, input_count,
           (const char **)output_names, output_count, outputs));
   return output_count;
@@ -84,7 +86,8 @@ int main(int count, char **arguments) {
   float largest = 0, *a, *b;
   for (size_t n = run(env, arguments[1], arguments[2], with); n-- > 0;) {
     floats_of(without[n], &b);
-    for (size_t i = floats_of(with[n], &a); i-- > 0;) largest = fabsf(a[i] - b[i]) <= largest ? largest : fabsf(a[i] - b[i]);
+    for (size_t i = floats_of(with[n], &a); i-- > 0;)
+      largest = fabsf(a[i] - b[i]) <= largest ? largest : fabsf(a[i] - b[i]);
   }
   printf("onnxruntime %s: largest difference %g\n", OrtGetApiBase()->GetVersionString(), largest);
   return !(largest < 1e-4f);

@@ -9,63 +9,58 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.kernels.loop import Apply, Scalar
+from graphpass.kernels.expressions import Expr, select
+from graphpass.kernels.loop import Apply
 from graphpass.kernels.rows import ROW_FORMULAS
-from graphpass.kernels.terms import Term, UnsupportedError, select
+from graphpass.kernels.types import Scalar, UnsupportedError, element_type
 from graphpass.ops.standard import attribute, standard_op
-
-_SCALARS = {
-    ir.DataType.FLOAT: Scalar.F32,
-    ir.DataType.INT32: Scalar.I32,
-    ir.DataType.INT64: Scalar.I64,
-    ir.DataType.UINT8: Scalar.U8,
-    ir.DataType.BOOL: Scalar.BOOL,
-}
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
-Formula = Callable[..., Term]
-"""Takes the node, for its attributes, and then a term for each input."""
+Formula = Callable[..., Expr]
+"""A formula takes the node, for its attributes, and then an expression for each input."""
 
 
-def scalar_type(dtype: ir.DataType | None) -> Scalar:
-    if dtype is None or dtype not in _SCALARS:
-        raise UnsupportedError(f"the type {dtype}")
-    return _SCALARS[dtype]
-
-
-def compute(node: ir.Node, operands: Sequence[Term | None]) -> Term:
+def compute(node: ir.Node, operands: Sequence[Expr | None]) -> Expr:
     formula = FORMULAS.get(name := standard_op(node) or "") or ROW_FORMULAS.get(name)
     if formula is None:
         raise UnsupportedError(f"the op {node.op_type}")
-    result = formula(node, *operands)
-    if result.dtype == Scalar.U8:
-        raise UnsupportedError("uint8, other than as the source of a Cast")
-    return result
+    return formula(node, *operands)
+
+
+def require_computed_types(
+    node: ir.Node, dtype_of: Callable[[ir.Value], ir.DataType | None]
+) -> None:
+    """Refuse an op on a type that kernels only move or cast from."""
+    values = node.outputs if node.op_type == "Cast" else [*node.inputs, *node.outputs]
+    for value in filter(None, values):
+        dtype = dtype_of(value)
+        if dtype is not None and not element_type(dtype).is_computed:
+            raise UnsupportedError(f"{dtype.name.lower()}, other than as the source of a Cast")
 
 
 def _primitive(name: str) -> Formula:
     return lambda node, first, *rest: first.apply(name, *rest)
 
 
-def _add(a: Term, b: Term) -> Term:
-    for term, other in ((a, b), (b, a)):
-        source = term.instruction
+def _add(a: Expr, b: Expr) -> Expr:
+    for expr, other in ((a, b), (b, a)):
+        source = expr.instruction
         if isinstance(source, Apply) and source.primitive == "erf" and other.is_immediate(1):
-            return term.tape.term(source.operands[0]).apply("erf_plus_one")
+            return expr.recorder.expr(source.operands[0]).apply("erf_plus_one")
     return a + b
 
 
 def _variadic(name: str) -> Formula:
-    return lambda node, *terms: functools.reduce(lambda a, b: a.apply(name, b), terms)
+    return lambda node, *operands: functools.reduce(lambda a, b: a.apply(name, b), operands)
 
 
-def _clamp(x: Term, low: Term | float, high: Term | float) -> Term:
+def _clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     x = select(x < low, x.like(low), x)
     return select(x > high, x.like(high), x)
 
 
-def _clip(node: ir.Node, x: Term, low: Term | None = None, high: Term | None = None) -> Term:
+def _clip(node: ir.Node, x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     if x.dtype != Scalar.F32:
         x = x if low is None else x.apply("max", low)
         return x if high is None else x.apply("min", high)
@@ -75,7 +70,7 @@ def _clip(node: ir.Node, x: Term, low: Term | None = None, high: Term | None = N
     )
 
 
-def _pow(node: ir.Node, x: Term, exponent: Term) -> Term:
+def _pow(node: ir.Node, x: Expr, exponent: Expr) -> Expr:
     if x.dtype == Scalar.F32 and exponent.is_immediate(2):
         return x * x
     if x.dtype == Scalar.F32 and exponent.is_immediate(3):
@@ -83,7 +78,7 @@ def _pow(node: ir.Node, x: Term, exponent: Term) -> Term:
     return x.apply("pow", exponent)
 
 
-def _gelu(node: ir.Node, x: Term) -> Term:
+def _gelu(node: ir.Node, x: Expr) -> Expr:
     if attribute(node, "approximate", "none") == "tanh":
         curve = ((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).apply("tanh")
     else:
@@ -91,30 +86,30 @@ def _gelu(node: ir.Node, x: Term) -> Term:
     return x * 0.5 * _add(curve, x.like(1))
 
 
-def _softplus(node: ir.Node, x: Term) -> Term:
+def _softplus(node: ir.Node, x: Expr) -> Expr:
     return x.apply("max", 0) + (-x.apply("abs")).apply("exp").apply("log1p")
 
 
-def _elu(node: ir.Node, x: Term) -> Term:
+def _elu(node: ir.Node, x: Expr) -> Expr:
     return select(x >= 0, x, x.apply("expm1") * attribute(node, "alpha", 1.0))
 
 
-def _selu(node: ir.Node, x: Term) -> Term:
+def _selu(node: ir.Node, x: Expr) -> Expr:
     alpha: float = attribute(node, "alpha", 1.6732632423543772)
     gamma: float = attribute(node, "gamma", 1.0507009873554805)
     return select(x > 0, x, x.apply("expm1") * alpha + 0) * gamma
 
 
-def _celu(node: ir.Node, x: Term) -> Term:
+def _celu(node: ir.Node, x: Expr) -> Expr:
     alpha: float = attribute(node, "alpha", 1.0)
     return x.apply("max", 0) + ((x / alpha).apply("expm1") * alpha).apply("min", 0) + 0
 
 
-def _sign(node: ir.Node, x: Term) -> Term:
+def _sign(node: ir.Node, x: Expr) -> Expr:
     return select(x > 0, x.like(1), select(x < 0, x.like(-1), x + 0))
 
 
-def _is_inf(node: ir.Node, x: Term) -> Term:
+def _is_inf(node: ir.Node, x: Expr) -> Expr:
     if x.dtype != Scalar.F32:
         raise UnsupportedError(f"IsInf of {x.dtype}")
     # Nothing equals a NaN.
@@ -123,7 +118,7 @@ def _is_inf(node: ir.Node, x: Term) -> Term:
     return above.apply("or", below)
 
 
-def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
+def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
     return _clamp(x * alpha + beta, 0, 1)
 
 
@@ -132,7 +127,7 @@ _SAME_NAME = "Abs And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoi
 FORMULAS: dict[str, Formula] = {
     **{name: _primitive(name.lower()) for name in [*_SAME_NAME.split(), "Tanh", "Xor"]},
     "Add": lambda node, a, b: _add(a, b),
-    "Cast": lambda node, x: x.to(scalar_type(ir.DataType(attribute(node, "to")))),
+    "Cast": lambda node, x: x.to(element_type(ir.DataType(attribute(node, "to"))).arithmetic),
     "Celu": _celu,
     "Clip": _clip,
     "Elu": _elu,
@@ -150,7 +145,7 @@ FORMULAS: dict[str, Formula] = {
     "Less": lambda node, a, b: a < b,
     "LessOrEqual": lambda node, a, b: a <= b,
     "Max": _variadic("max"),
-    "Mean": lambda node, *terms: _variadic("add")(node, *terms) / len(terms),
+    "Mean": lambda node, *operands: _variadic("add")(node, *operands) / len(operands),
     "Min": _variadic("min"),
     "Mish": lambda node, x: x * _softplus(node, x).apply("tanh"),
     "PRelu": lambda node, x, slope: select(x >= 0, x, x * slope),

@@ -1,4 +1,4 @@
-"""The loop IR: what a kernel reads, computes for each element, and writes.
+"""The kernel IR says what a kernel reads, computes for each element, and writes.
 
 A kernel holds no sizes. It derives every shape from those of its inputs, each time it runs.
 """
@@ -10,20 +10,13 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from graphpass.kernels.products import Product
+from graphpass.kernels.anchor import Anchor
+from graphpass.kernels.types import ElementType, Scalar
 
 MAX_RANK = 12
 
 
-class Scalar(enum.StrEnum):
-    F32 = "f32"
-    I32 = "i32"
-    I64 = "i64"
-    U8 = "u8"
-    BOOL = "bool"
-
-
-class Division(enum.StrEnum):
+class SplitMode(enum.StrEnum):
     """How a Split sizes its pieces."""
 
     GIVEN = "given"
@@ -37,19 +30,23 @@ class Piece:
 
     source: tuple[int, ...]
     axis: int
-    division: Division
+    mode: SplitMode
     sizes: tuple[int, ...]
-    """One for each piece. They count only if the division is GIVEN."""
+    """There is one for each piece. They count only if the mode is GIVEN."""
     index: int
 
 
 @dataclass(frozen=True)
 class Load:
-    dtype: Scalar
+    storage: ElementType
     input: int
     piece: Piece | None = None
     added_axes: int = 0
-    """Axes of size 1 after the last, which align a vector with the channels."""
+    """This many axes of size 1 after the last align a vector with the channels."""
+
+    @property
+    def dtype(self) -> Scalar:
+        return self.storage.arithmetic
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Output:
-    dtype: Scalar
+    storage: ElementType
     stores: tuple[Store, ...]
     axis: int = 0
     """The axis along which several stores are concatenated."""
@@ -109,14 +106,25 @@ class Output:
 
 @dataclass(frozen=True)
 class Kernel:
-    inputs: tuple[Scalar, ...]
+    inputs: tuple[ElementType, ...]
     instructions: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     row_axes: int = 0
     """How many of the last axes make up the row of a `Reduce`."""
-    product: Product | None = None
-    """Computed from the inputs `operands`. A load reads it as the input after the last."""
+    anchor: Anchor | None = None
+    """It is computed from the inputs `operands`. A load reads it as the input after the last."""
     operands: tuple[int, ...] = ()
+
+    @property
+    def family(self) -> str:
+        if self.anchor is not None:
+            return self.anchor.family
+        return "rows" if self.row_axes else "pointwise"
+
+    @property
+    def variant(self) -> str:
+        """The family, with the algorithm where it has several, as in `conv/winograd`."""
+        return self.family if self.anchor is None else f"{self.family}/{self.anchor.variant}"
 
     @property
     def name(self) -> str:

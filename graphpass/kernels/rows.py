@@ -7,22 +7,23 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from graphpass.graph.walk import operands
-from graphpass.kernels.terms import Term, UnsupportedError
+from graphpass.kernels.expressions import Expr
+from graphpass.kernels.types import UnsupportedError
+from graphpass.ops import versions
+from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import attribute, constant_ints
-
-_SOFTMAX_ON_ONE_AXIS_SINCE = 13
 
 
 def row_axes(node: ir.Node, rank: int | None, opset: int) -> int:
-    """How many of the last axes the op reduces over."""
+    """Return how many of the last axes the op reduces over."""
     axes: list[int] | None
     if not rank or any(value.name for value in node.outputs[1:]):
         raise UnsupportedError("a reduction of a scalar, or a norm that returns its statistics")
-    if node.op_type.startswith("Reduce"):
+    if node.op_type in REDUCTIONS:
         axes = constant_ints(node, "axes", 1) if attribute(node, "keepdims", 1) else None
     elif node.op_type == "InstanceNormalization":
         axes = list(range(2, rank))
-    elif node.op_type.endswith("Softmax") and opset >= _SOFTMAX_ON_ONE_AXIS_SINCE:
+    elif node.op_type.endswith("Softmax") and opset >= versions.SOFTMAX_ON_ONE_AXIS:
         axes = [attribute(node, "axis", -1)]
     else:
         first = attribute(node, "axis", 1 if node.op_type.endswith("Softmax") else -1)
@@ -34,32 +35,32 @@ def row_axes(node: ir.Node, rank: int | None, opset: int) -> int:
 
 
 def elementwise_operands(node: ir.Node) -> list[ir.Value]:
-    return operands(node)[:1] if node.op_type.startswith("Reduce") else operands(node)
+    return operands(node)[:1] if node.op_type in REDUCTIONS else operands(node)
 
 
-def _rescaled(node: ir.Node, x: Term, scale: Term, bias: Term | None = None) -> Term:
+def _rescaled(node: ir.Node, x: Expr, scale: Expr, bias: Expr | None = None) -> Expr:
     epsilon: float = attribute(node, "epsilon", 1e-5)
     deviation = ((x * x).mean() + epsilon).apply("sqrt")
     scaled = x * (x.like(1) / deviation) * scale
     return scaled if bias is None else scaled + bias
 
 
-def _normalized(node: ir.Node, x: Term, *affine: Term) -> Term:
+def _normalized(node: ir.Node, x: Expr, *affine: Expr) -> Expr:
     # Centring first keeps the variance exact when the mean is large.
     return _rescaled(node, x.centred(), *affine)
 
 
-def _softmax(node: ir.Node, x: Term) -> Term:
+def _softmax(node: ir.Node, x: Expr) -> Expr:
     weight = (x - x.reduce("max")).apply("exp")
     return weight * (x.like(1) / weight.reduce("sum"))
 
 
-def _log_softmax(node: ir.Node, x: Term) -> Term:
+def _log_softmax(node: ir.Node, x: Expr) -> Expr:
     shifted = x - x.reduce("max")
     return shifted - shifted.apply("exp").reduce("sum").apply("log")
 
 
-ROW_FORMULAS: dict[str, Callable[..., Term]] = {
+ROW_FORMULAS: dict[str, Callable[..., Expr]] = {
     "InstanceNormalization": _normalized,
     "LayerNormalization": _normalized,
     "LogSoftmax": _log_softmax,

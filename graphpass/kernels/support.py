@@ -7,23 +7,25 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import Array, constant_array, constant_scalar
 from graphpass.graph.walk import operand, operands
-from graphpass.kernels.formulas import FORMULAS, compute, scalar_type
+from graphpass.kernels.expressions import CHEAP_PRIMITIVES, Expr, Recorder
+from graphpass.kernels.formulas import FORMULAS, compute, require_computed_types
 from graphpass.kernels.loop import MAX_RANK, Apply, Load
-from graphpass.kernels.lowering import division_of
+from graphpass.kernels.lowering import split_mode_of
 from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
-from graphpass.kernels.terms import CHEAP_PRIMITIVES, Tape, Term, UnsupportedError
+from graphpass.kernels.types import UnsupportedError, element_type
+from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import standard_op
 from graphpass.shapes.analysis import Facts
 
 
 def embedded_constant(node: ir.Node, index: int, facts: Facts) -> Array | None:
-    """The input's value, if it belongs in a group's body and not among its arguments."""
-    is_setting = index == 1 and (node.op_type == "Split" or node.op_type.startswith("Reduce"))
+    """Return the input's value, if it belongs in a group's body and not among its arguments."""
+    is_setting = index == 1 and (node.op_type == "Split" or node.op_type in REDUCTIONS)
     return constant_array(node.inputs[index]) if is_setting else _immediate(node, index, facts)
 
 
 def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
-    """The input as a scalar, if it is a constant of one element that adds no axis to the result."""
+    """Return the input as a scalar, if it is a constant one that adds no axis to the result."""
     scalar = constant_scalar(node.inputs[index])
     if scalar is None or standard_op(node) not in FORMULAS:
         return None
@@ -32,7 +34,7 @@ def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
 
 
 def why_unsupported(node: ir.Node, facts: Facts, opset: int) -> str | None:
-    """Why no kernel can compute the node, at the types and ranks that it is proven to have."""
+    """Say why no kernel can compute the node, at the types and ranks that it is proven to have."""
     values = [*operands(node), *(value for value in node.outputs if value.name)]
     if any(facts[value].dtype is None or facts[value].rank is None for value in values):
         return "the type or the rank of an operand is not known"
@@ -45,9 +47,9 @@ def why_unsupported(node: ir.Node, facts: Facts, opset: int) -> str | None:
         if standard_op(node) in ROW_FORMULAS:
             row_axes(node, facts[operand(node, 0)].rank, opset)
         if standard_op(node) == "Split":
-            division_of(node)
+            split_mode_of(node)
         if standard_op(node) in ("Split", "Concat"):
-            scalar_type(facts[node.outputs[0]].dtype)
+            element_type(facts[node.outputs[0]].dtype)
         else:
             _trace(node, facts)
     except UnsupportedError as error:
@@ -61,17 +63,18 @@ def is_cheap(node: ir.Node, facts: Facts) -> bool:
     return all(instruction.primitive in CHEAP_PRIMITIVES for instruction in applied)
 
 
-def _trace(node: ir.Node, facts: Facts) -> Tape:
-    tape = Tape()
+def _trace(node: ir.Node, facts: Facts) -> Recorder:
+    recorder = Recorder()
 
-    def term(index: int, value: ir.Value) -> Term:
-        dtype = scalar_type(facts[value].dtype)
+    def expr(index: int, value: ir.Value) -> Expr:
+        storage = element_type(facts[value].dtype)
         if (scalar := _immediate(node, index, facts)) is not None:
-            return tape.immediate(scalar, dtype)
+            return recorder.immediate(scalar, storage.arithmetic)
         if node.op_type == "Clip" and index:
             raise UnsupportedError("a Clip whose bounds are not constant")  # they do not broadcast
-        return tape.record(Load(dtype, index))
+        return recorder.record(Load(storage, index))
 
     inputs = elementwise_operands(node) if node.op_type in ROW_FORMULAS else node.inputs
-    compute(node, [None if v is None else term(i, v) for i, v in enumerate(inputs)])
-    return tape
+    compute(node, [None if v is None else expr(i, v) for i, v in enumerate(inputs)])
+    require_computed_types(node, lambda value: facts[value].dtype)
+    return recorder

@@ -5,9 +5,7 @@ from __future__ import annotations
 from graphpass.autodiff.cut_regions import CutRegions
 from graphpass.autodiff.differentiate import Differentiate
 from graphpass.autodiff.inline_regions import InlineRegions
-from graphpass.backends.cpu.families.attention import FuseAttention
-from graphpass.backends.cpu.families.conv import PackConv
-from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.families.table import FAMILY_PASSES
 from graphpass.backends.cpu.ort.steer import Steer
 from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
@@ -51,9 +49,7 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,
-    "attention": FuseAttention,
-    "pack-matmul": PackMatMul,
-    "pack-conv": PackConv,
+    **FAMILY_PASSES,
     "recompose": Recompose,
     "steer": Steer,
     "fuse": Fuse,

@@ -1,4 +1,4 @@
-"""Compiling kernels into one custom-op library."""
+"""A library is the generated C, linked with the hand-written C of the families that it uses."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.emit import emit_library
+from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
@@ -21,7 +22,8 @@ from graphpass.backends.cpu.toolchain import (
 )
 from graphpass.kernels.loop import Kernel
 
-_INCLUDE = Path(__file__).parent / "csrc"
+_CSRC = Path(__file__).parent / "csrc"
+_COMMON_SOURCES = ("ort/compute.c", "loops/sweep.c")
 
 _FLAGS = (
     "-std=gnu11",
@@ -33,6 +35,7 @@ _FLAGS = (
     "-fno-math-errno",
     # A Mul and an Add round twice in onnxruntime, and a Floor or an Equal after them can tell.
     "-ffp-contract=off",
+    "-Werror=implicit-function-declaration",
     "-Wno-psabi",
     "-g0",
     "-I.",
@@ -46,16 +49,22 @@ def build_library(ops: Mapping[str, Kernel], path: Path, arches: Iterable[Arch] 
     wanted = set(arches) or {best_arch(macros)}
     chosen = [arch for arch in ARCHES.values() if arch in wanted]
     names = " ".join(f"X({arch.name})" for arch in chosen)
+    sources = [*(f'#include "{name}"\n' for name in sources_for(ops.values())), emit_library(ops)]
     units = [
         # The entry point has to run on any CPU, to find out which kernels can.
-        _Unit(f'#define GP_ARCHES(X) {names}\n#include "entry.h"\n', ()),
-        *(_Unit('#include "runtime.h"\n', tuple(arch.flags)) for arch in chosen),
-        *(_Unit(emit_library(ops), tuple(arch.flags)) for arch in chosen),
+        _Unit(f'#define GP_ARCHES(X) {names}\n#include "ort/entry.c"\n', ()),
+        *(_Unit(source, tuple(arch.flags)) for arch in chosen for source in sources),
     ]
     with build_folder() as folder:
         build = _Build(compiler, macros, folder)
         shutil.copyfile(build.library(units), path)
     return chosen
+
+
+def sources_for(kernels: Iterable[Kernel]) -> list[str]:
+    """Return the files of `csrc` that are compiled for each instruction set."""
+    families = (FAMILIES[kernel.family] for kernel in kernels)
+    return sorted({*_COMMON_SOURCES, *(name for family in families for name in family.sources)})
 
 
 def is_kernel_library(path: Path) -> bool:
@@ -70,14 +79,15 @@ class _Unit:
 
 
 class _Build:
-    """Runs the compiler in one folder, by relative names, so that no path reaches its output."""
+    """A build compiles in a folder of its own, and takes what it can from the cache."""
 
     def __init__(self, compiler: Compiler, macros: str, folder: Path) -> None:
         self._compiler, self._folder = compiler, folder
-        headers = {header.name: header.read_text() for header in sorted(_INCLUDE.glob("*.h"))}
-        for name, text in headers.items():
-            (folder / name).write_text(text)
-        self._setting = repr((headers, compiler, sorted(macros.splitlines()), _FLAGS))
+        files = {p.relative_to(_CSRC).as_posix(): p.read_bytes() for p in _CSRC.rglob("*.[ch]")}
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        self._setting = repr((sorted(files.items()), compiler, sorted(macros.splitlines()), _FLAGS))
 
     def library(self, units: Sequence[_Unit]) -> Path:
         def link(name: str) -> list[str]:

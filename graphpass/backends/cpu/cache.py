@@ -18,7 +18,7 @@ from graphpass.errors import InputError
 
 
 def lookup(key: str) -> Path | None:
-    """The file that the build with this key gave."""
+    """Return the file that the build with this key gave."""
     try:
         return _intact((_folder() / f"{key}.recipe").read_text("ascii"))
     except (OSError, ValueError, RuntimeError):
@@ -30,7 +30,7 @@ def library_path(model: Path) -> Path:
 
 
 def find_library(model: Path, trust_any: bool) -> tuple[Path | None, Path | None]:
-    """The library to load for a model, or else the one beside it that must not be loaded."""
+    """Return the library to load for a model, and the one beside it if that is not trusted."""
     beside = library_path(model)
     if not beside.is_file():
         return None, None

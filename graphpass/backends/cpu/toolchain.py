@@ -1,4 +1,4 @@
-"""Finding a C compiler, and the vector instructions that this machine has."""
+"""This module finds a C compiler, and the vector instructions that this machine has."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
 
 @dataclass(frozen=True)
 class Arch:
-    """An instruction set. `include/cpu.h` checks for the same features when the library loads."""
+    """An instruction set. `csrc/ort/cpu.h` checks for the same features when the library loads."""
 
     name: str
     lanes: int
@@ -74,7 +74,7 @@ class Compiler:
             raise CompilerError(f"`{shlex.join(self.command)}` wrote no output")
 
     def host_macros(self) -> str:
-        """The predefined macros, which tell the compiler's version and the CPU's features."""
+        """Return the predefined macros, which tell the version and the CPU's features."""
         query = ["-dM", "-E", "-x", "c", "-"]
         try:
             return self.run(["-march=native", *query])
@@ -91,7 +91,7 @@ def best_arch(macros: str) -> Arch:
 
 
 def host_arch() -> Arch:
-    """Without a compiler to ask, the most common one."""
+    """Return this machine's instruction set, or without a compiler to ask, the most common."""
     try:
         return best_arch(find_compiler().host_macros())
     except CompilerError:

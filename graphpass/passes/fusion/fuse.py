@@ -1,4 +1,10 @@
-"""The fuse pass."""
+"""The fuse pass moves connected ops into a function, which becomes one kernel.
+
+    sum = Add (x, b)
+    y = Tanh (sum)        ->    y = graphpass.group_0 (x, b)
+
+A packed matmul or convolution gets a group too, with the pointwise ops after it as its epilogue.
+"""
 
 from __future__ import annotations
 

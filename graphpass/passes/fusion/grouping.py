@@ -1,4 +1,4 @@
-"""Deciding which nodes form a fusion group."""
+"""This module decides which nodes form a fusion group."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from graphpass.graph.constants import constant_derived
 from graphpass.graph.partition import Cluster, Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operands, users
+from graphpass.kernels.anchor import takes_epilogue
 from graphpass.kernels.backend import Backend, FusionLimits
-from graphpass.kernels.products import takes_epilogue
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.support import is_cheap
-from graphpass.ops import pointwise
+from graphpass.kernels.types import is_float
+from graphpass.ops import pointwise, versions
+from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context
 from graphpass.passes.fusion.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
@@ -28,7 +30,6 @@ _ELEMENTWISE = (
 _PIECEWISE = frozenset({"Split", "Concat"})
 _NORMS = frozenset({"InstanceNormalization", "LayerNormalization", "RMSNormalization"})
 """A kernel beats onnxruntime's even for one of these alone."""
-_EXPAND_SINCE = 8
 
 
 def plan_groups(
@@ -40,16 +41,16 @@ def plan_groups(
     """Return the groups worth a kernel, each in the graph's order. The graph is not changed."""
     model, facts, backend = context.model, context.facts, context.target.backend
     candidates = list(_candidates(scope, facts, backend, remark))
-    products = [node for node in scope.graph if takes_epilogue(model, node)]
-    if not candidates and not products:
+    anchors = [node for node in scope.graph if takes_epilogue(model, node)]
+    if not candidates and not anchors:
         return []
-    regions = _Grouper(scope, facts, backend.limits, candidates).regions(products)
+    regions = _Grouper(scope, facts, backend.limits, candidates).regions(anchors)
     groups = [region for region in regions if _computes_floats(region, facts)]
     grouped = {node for group in groups for node in group}
-    for node in (node for node in (*products, *candidates) if node not in grouped):
-        is_forced = (
-            single_ops and node.op_type not in _PIECEWISE and not node.op_type.startswith("Reduce")
-        )
+    for node in (*anchors, *candidates):
+        if node in grouped:
+            continue
+        is_forced = single_ops and node.op_type not in _PIECEWISE and node.op_type not in REDUCTIONS
         if node.domain or node.op_type in _NORMS or is_forced:
             groups.append([node])
         elif _computes_floats([node], facts):
@@ -69,8 +70,8 @@ def _candidates(
     for node in scope.graph:
         if standard_op(node) not in fusable or node in precomputed:
             continue
-        if scope.opset < _EXPAND_SINCE:
-            remark(node, f"groups need opset {_EXPAND_SINCE} or later")
+        if scope.opset < versions.EXPAND:
+            remark(node, f"groups need opset {versions.EXPAND} or later")
         elif node in claimed:
             remark(node, "onnxruntime fuses it with its neighbours itself")
         elif (reason := backend.why_unsupported(node, facts, scope.opset)) is not None:
@@ -85,7 +86,7 @@ def _computes_floats(region: list[ir.Node], facts: Facts) -> bool:
     """Groups of integers alone are mostly shape arithmetic, which onnxruntime has to see."""
     computing = (node for node in region if node.op_type not in ("Split", "Concat"))
     values = (value for node in computing for value in (*operands(node), *node.outputs))
-    return any(facts[value].dtype == ir.DataType.FLOAT for value in values)
+    return any(is_float(facts[value].dtype) for value in values)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class _Group:
 
 
 class _Grouper:
-    """Walks backwards, and lets the consumers of each node absorb it."""
+    """It walks backwards, and lets the consumers of each node absorb it."""
 
     def __init__(
         self, scope: Scope, facts: Facts, limits: FusionLimits, candidates: list[ir.Node]
@@ -118,25 +119,25 @@ class _Grouper:
             for node in self._candidates
         }
 
-    def regions(self, products: list[ir.Node]) -> list[list[ir.Node]]:
+    def regions(self, anchors: list[ir.Node]) -> list[list[ir.Node]]:
         for node in self._candidates:
             if node.op_type == "Concat":
                 self._partition.seal_outputs(self._partition[node])
         # A merge that would close a cycle can become legal once the clusters on it have merged.
         while sum(self._absorb(node) for node in reversed(self._candidates)):
             pass
-        for node in reversed(products):
+        for node in reversed(anchors):
             self._attach(node)
         return self._partition.regions()
 
-    def _attach(self, product: ir.Node) -> None:
-        """Let one group finish the product's tiles. It takes nothing more after that."""
-        shape = self._facts[product.outputs[0]].shape
-        for consumer in self._consumers(product):
+    def _attach(self, anchor: ir.Node) -> None:
+        """Let one group finish the anchor's tiles. It takes nothing more after that."""
+        shape = self._facts[anchor.outputs[0]].shape
+        for consumer in self._consumers(anchor):
             group = self._groups[consumer]
             fits = shape is not None and _may_be_equal(shape, group.map_shape)
             is_plain = not group.row and all(node.op_type != "Split" for node in consumer.nodes)
-            if fits and is_plain and self._partition.merge(self._partition[product], consumer):
+            if fits and is_plain and self._partition.merge(self._partition[anchor], consumer):
                 del self._groups[consumer]
                 return
 
@@ -153,7 +154,7 @@ class _Grouper:
         return self._facts[(operands(node) if maps_input else used)[0]].shape or ()
 
     def _consumers(self, node: ir.Node) -> list[Cluster]:
-        """The other groups that read the node, earliest first."""
+        """Return the other groups that read the node, earliest first."""
         readers = (user for value in node.outputs for user in users(value))
         clusters = {self._partition[user] for user in readers if user.graph is node.graph}
         clusters.discard(self._partition[node])
@@ -178,7 +179,7 @@ class _Grouper:
         own = self._partition[node]
         map_shape = self._groups[consumer].map_shape
         is_same_map = _may_be_equal(self._groups[own].map_shape, map_shape)
-        if node.op_type.startswith("Reduce"):  # its result has no place in memory
+        if node.op_type in REDUCTIONS:  # its result has no place in memory
             return is_same_map and is_read_only_by(node, consumer.nodes)
         if is_same_map and node not in self._row_scalars:
             return True
@@ -217,7 +218,7 @@ class _Grouper:
         return self._merge(own, consumer)
 
     def _cone(self, split: ir.Node, max_reads: int) -> list[ir.Node]:
-        """The pointwise ops that the Split can move above, each after all that read it."""
+        """Return the pointwise ops that the Split can move above, each after all that read it."""
         whole = self._facts[operands(split)[0]].shape or ()
         members = [split]
         for member in members:
@@ -246,7 +247,11 @@ class _Grouper:
         ):
             return False
         # What comes before a reduction along one axis may have any shape that broadcasts to it.
-        watched = [*consumer.nodes * bool(above.row), *source.nodes * (len(row) > 1)]
+        watched: list[ir.Node] = []
+        if above.row:
+            watched += consumer.nodes
+        if len(row) > 1:
+            watched += source.nodes
         if not all(keeps_rows(node, row, self._facts) for node in watched):
             return False
         if (merged := self._partition.merge(source, consumer)) is None:
@@ -258,11 +263,11 @@ class _Grouper:
 
 def _is_lone_reduction(cluster: Cluster) -> bool:
     """Kernels store whole rows, so a reduction cannot be what a group ends with."""
-    return len(cluster.nodes) == 1 and cluster.nodes[0].op_type.startswith("Reduce")
+    return len(cluster.nodes) == 1 and cluster.nodes[0].op_type in REDUCTIONS
 
 
 def _may_be_equal(a: Shape, b: Shape) -> bool:
-    """Takes a dynamic dim to be more than 1. The kernel is right either way, only slower."""
+    """Take a dynamic dim to be more than 1. The kernel is right either way, only slower."""
     rank = max(len(a), len(b))
     return all(
         x == y or (1 not in (x, y) and not (isinstance(x, int) and isinstance(y, int)))

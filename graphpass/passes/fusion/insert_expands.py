@@ -1,4 +1,12 @@
-"""The insert-expands pass."""
+"""The insert-expands pass gives all operands of an op in a group the same shape.
+
+    y = Add (x, bias)     ->    shape = Shape (x)
+                                wide = Expand (bias, shape)
+                                y = Add (x, wide)
+
+It also moves each Split up to the group's inputs. In this explicit form, code generation needs one
+rule: an Expand is a stride of 0, and a Split is an offset.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +18,17 @@ import onnx_ir as ir
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_array
 from graphpass.graph.scope import function_scope
+from graphpass.graph.state import Key
 from graphpass.graph.walk import is_used, operand, operands
+from graphpass.kernels.anchor import ANCHOR
 from graphpass.kernels.formulas import FORMULAS
-from graphpass.kernels.products import PRODUCT
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Shape
 
-COMPACT = "graphpass.compact_form"
-"""The key in an explicit function's `meta` that holds the function it was made from."""
+COMPACT: Key[ir.Function] = Key("compact_form", lambda body: " ".join(n.op_type for n in body))
+"""It is set on an explicit function, and holds the function that this was made from."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class InsertExpands(Pass):
 
     def run(self, context: Context) -> None:
         for function, calls in context.groups().items():
-            if COMPACT not in function.meta and PRODUCT not in function.meta:
+            if not COMPACT.is_set(function) and not ANCHOR.is_set(function):
                 explicit = make_explicit(context, function, [call for _, call in calls])
                 context.model.functions[function.identifier()] = explicit
                 context.count("groups made explicit")
@@ -36,10 +45,10 @@ class InsertExpands(Pass):
 
 
 def make_explicit(context: Context, compact: ir.Function, calls: Sequence[ir.Node]) -> ir.Function:
-    """A function that computes the same, in which the operands of each op have one shape."""
+    """Return an equivalent function, in which the operands of each op have one shape."""
     body = ir.Graph([], [], nodes=[], opset_imports=dict(compact.opset_imports))
     explicit = ir.Function(compact.domain, compact.name, graph=body, attributes=[])
-    explicit.meta[COMPACT] = compact
+    COMPACT.set(explicit, compact)
     # What is proven of one call's arguments says nothing about another's.
     arguments = calls[0].inputs if len(calls) == 1 else [None] * len(compact.inputs)
     shapes = {v: fact.shape for v, fact in context.facts.inside(compact, arguments).items()}
@@ -75,7 +84,7 @@ class _Rewriter:
         return dict(zip(node.outputs, self._builder.like(node, copied).outputs, strict=True))
 
     def _expanded(self, values: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
-        """Each of the values that is no immediate, at the shape that they all broadcast to."""
+        """Return each value that is no immediate, at the shape that they all broadcast to."""
         tensors = [value for value in dict.fromkeys(values) if constant_array(value) is None]
         if len(tensors) < 2:
             return {value: self._copies[value] for value in tensors}
@@ -110,7 +119,7 @@ class _Rewriter:
 
 
 def _cone(split: ir.Node) -> list[ir.Node]:
-    """The ops of the group that compute the Split's input, in order."""
+    """Return the ops of the group that compute the Split's input, in order."""
     found: set[ir.Node] = set()
     pending = [operand(split, 0)]
     while pending:

@@ -1,4 +1,10 @@
-"""The lower pass."""
+"""The lower pass takes a kernel from each group, and names the group's function after it.
+
+    y = graphpass.group_0 (x, b)    ->    y = graphpass.fused_3f9c0a6e51d2b874 (x, b)
+
+The function gets its compact body back, which runs where there is no library. A group that cannot
+be lowered is inlined, with a remark that says why.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +17,18 @@ import onnx_ir as ir
 
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
+from graphpass.graph.state import Key
 from graphpass.graph.walk import all_nodes, defined_values, operands
-from graphpass.kernels.attention import lower_attention
+from graphpass.kernels.anchor import ANCHOR, anchor_of
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.lowering import lower_group
-from graphpass.kernels.products import PRODUCT, Attention, product_of
-from graphpass.kernels.terms import UnsupportedError
+from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.fusion.insert_expands import COMPACT, make_explicit
 from graphpass.shapes.annotate import annotate
+
+KERNEL: Key[Kernel] = Key("kernel", lambda kernel: kernel.variant)
+"""It is set on a function that has been lowered."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,10 @@ class Lower(Pass):
         functions = context.model.functions
         for function, sites in context.groups().items():
             calls = [call for _, call in sites]
-            kernel = _kernel(context, function, calls) if context.target.has_kernels else None
-            compact = _flattened(context, function.meta.get(COMPACT, function))
+            kernel = _kernel_or_remark(context, function, calls)
+            compact = _flattened(
+                context, COMPACT.require(function) if COMPACT.is_set(function) else function
+            )
             if kernel is None:
                 for scope, call in sites:
                     inline_call(scope, call, compact)
@@ -39,7 +50,8 @@ class Lower(Pass):
                 continue
             # The library registers the kernel under the same name, and it wins over the function.
             del functions[function.identifier()]
-            compact.name = _name(kernel, compact)
+            compact.name = _name(kernel, compact, context.target.backend.version)
+            KERNEL.set(compact, kernel)
             functions.setdefault(compact.identifier(), compact)
             for call in calls:
                 call.op_type = compact.name
@@ -53,20 +65,30 @@ class Lower(Pass):
         annotate(context.model, context.facts)
 
 
-def _kernel(context: Context, function: ir.Function, calls: Sequence[ir.Node]) -> Kernel | None:
-    facts, product = context.facts, function.meta.get(PRODUCT)
+def _kernel_or_remark(
+    context: Context, function: ir.Function, calls: Sequence[ir.Node]
+) -> Kernel | None:
+    if not context.target.has_kernels:
+        return None
+    try:
+        return _kernel(context, function, calls)
+    except UnsupportedError as error:
+        for call in calls:
+            context.remark(call, f"it is inlined, because kernels do not support {error}")
+        return None
+
+
+def _kernel(context: Context, function: ir.Function, calls: Sequence[ir.Node]) -> Kernel:
+    facts = context.facts
     signatures = {tuple((facts[v].dtype, facts[v].rank) for v in operands(call)) for call in calls}
     if len(signatures) != 1:
-        return None
-    if COMPACT not in function.meta and product is None:
+        raise UnsupportedError("a group whose calls differ in their types or ranks")
+    if (anchor := ANCHOR.get(function)) is not None:
+        return anchor.lower(function.graph, facts.inside(function, calls[0].inputs))
+    if not COMPACT.is_set(function):
         function = make_explicit(context, function, calls)
     inner = facts.inside(function, calls[0].inputs)
-    try:
-        if isinstance(product, Attention):
-            return lower_attention(function.graph, inner, product)
-        return lower_group(function.graph, inner, partial(product_of, context.model))
-    except UnsupportedError:
-        return None
+    return lower_group(function.graph, inner, partial(anchor_of, context.model))
 
 
 def _flattened(context: Context, function: ir.Function) -> ir.Function:
@@ -77,8 +99,12 @@ def _flattened(context: Context, function: ir.Function) -> ir.Function:
     return function
 
 
-def _name(kernel: Kernel, function: ir.Function) -> str:
-    """A hash of both meanings: equal groups share a name, and a stale library has none of them."""
+def _name(kernel: Kernel, function: ir.Function, version: int) -> str:
+    """Hash the kernel and the fallback body, so that equal groups share a name.
+
+    The hash covers the layout of the weights and the version of the hand-written half, so a stale
+    library has no kernel of this name.
+    """
     number = {value: index for index, value in enumerate(defined_values(function.graph))}
     body = [
         (
@@ -88,5 +114,5 @@ def _name(kernel: Kernel, function: ir.Function) -> str:
         )
         for node in function
     ]
-    kind = "fused" if kernel.product is None else type(kernel.product).__name__.lower()
-    return f"{kind}_{hashlib.sha256(repr((kernel, body)).encode()).hexdigest()[:16]}"
+    stem = "fused" if kernel.anchor is None else kernel.family
+    return f"{stem}_{hashlib.sha256(repr((version, kernel, body)).encode()).hexdigest()[:16]}"

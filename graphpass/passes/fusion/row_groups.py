@@ -1,4 +1,4 @@
-"""When a reduction can share a group: every op after it must provably keep its rows whole."""
+"""A reduction can share a group only if every op after it provably keeps its rows whole."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.walk import operand, operands
 from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
+from graphpass.ops.kinds import REDUCTIONS
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
 
 def row_of(node: ir.Node, facts: Facts, opset: int) -> Shape:
-    """The sizes of the axes that the node reduces over. Empty if it does not."""
+    """Return the sizes of the axes that the node reduces over, which may be none."""
     if node.op_type not in ROW_FORMULAS:
         return ()
     shape = facts[operand(node, 0)].shape or ()
@@ -52,11 +53,11 @@ def keeps_rows(node: ir.Node, row: Shape, facts: Facts) -> bool:
 
 
 def row_scalars(nodes: Iterable[ir.Node]) -> set[ir.Node]:
-    """The nodes, given in order, that compute one number for each row from reductions alone."""
+    """Return the nodes that compute one number a row from reductions alone. They come in order."""
     found: set[ir.Node] = set()
     for node in nodes:
         sources = [v.producer() for v in operands(node) if constant_scalar(v) is None]
         is_derived = node.op_type not in ROW_FORMULAS and sources and found.issuperset(sources)
-        if node.op_type.startswith("Reduce") or is_derived:
+        if node.op_type in REDUCTIONS or is_derived:
             found.add(node)
     return found

@@ -1,8 +1,6 @@
 /* Shapes and strided views, with ONNX's rules for broadcasting, Split and Concat. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "kernel.h"
 
 /* Axes are numbered from the last, which is how broadcasting aligns them. */
@@ -23,13 +21,18 @@ static int64_t gp_larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static int64_t gp_divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static int64_t gp_round_up(int64_t a, int64_t b) { return gp_divide_up(a, b) * b; }
 
-/* The size of equal parts of `total`, a multiple of `unit` and no more than about `most`. */
-static int64_t gp_part_size(int64_t total, int64_t most, int64_t unit) {
-  return gp_round_up(gp_divide_up(total, gp_divide_up(total, gp_larger(most, 1))), unit);
+enum { GP_LINE_BYTES = 64, GP_LINE_FLOATS = GP_LINE_BYTES / sizeof(float) };
+
+/* Rounds up to an odd number of cache lines, so that rows this far apart do not compete for the
+ * same cache sets. */
+static int64_t gp_odd_lines(int64_t floats) {
+  return gp_round_up(floats, GP_LINE_FLOATS) | GP_LINE_FLOATS;
 }
 
-static int gp_item_bytes(gp_type type) {
-  return type == GP_I64 ? 8 : type == GP_F32 || type == GP_I32 ? 4 : 1;
+/* Returns the size of equal parts of `total`, a multiple of `unit` and no more than about `most`.
+ */
+static int64_t gp_part_size(int64_t total, int64_t most, int64_t unit) {
+  return gp_round_up(gp_divide_up(total, gp_divide_up(total, gp_larger(most, 1))), unit);
 }
 
 static int64_t gp_size(const gp_shape *shape) {
@@ -40,7 +43,7 @@ static int64_t gp_size(const gp_shape *shape) {
 
 static int64_t gp_bytes(const gp_view *view) { return gp_size(&view->shape) * view->item_bytes; }
 
-/* An ONNX axis in the numbering used here, or -1 if the shape lacks it. */
+/* Returns an ONNX axis in the numbering used here, or -1 if the shape lacks it. */
 static int gp_axis(const gp_shape *shape, int axis) {
   if (axis < -shape->rank || axis >= shape->rank) return -1;
   return axis < 0 ? -1 - axis : shape->rank - 1 - axis;
@@ -53,6 +56,18 @@ static bool gp_equal_apart_from(const gp_shape *a, const gp_shape *b, int ignore
   return true;
 }
 
+static bool gp_same_shape(const gp_shape *a, const gp_shape *b) {
+  return gp_equal_apart_from(a, b, -1);
+}
+
+/* Finds the index of the element that comes `position` elements after the first. */
+static void gp_locate(int64_t *index, const gp_shape *shape, int64_t position) {
+  for (int axis = 0; axis < shape->rank; axis++) {
+    index[axis] = position ? position % shape->dims[axis] : 0;
+    position = position ? position / shape->dims[axis] : 0;
+  }
+}
+
 static bool gp_broadcast_into(gp_shape *shape, const gp_shape *other) {
   for (int axis = 0; axis < other->rank; axis++) {
     int64_t dim = other->dims[axis];
@@ -63,7 +78,7 @@ static bool gp_broadcast_into(gp_shape *shape, const gp_shape *other) {
   return true;
 }
 
-/* The stride once the view is broadcast to a larger shape. */
+/* Returns the stride once the view is broadcast to a larger shape. */
 static int64_t gp_stride(const gp_view *view, int axis) {
   return axis < view->shape.rank && view->shape.dims[axis] != 1 ? view->strides[axis] : 0;
 }
@@ -86,7 +101,7 @@ static bool gp_take_piece(gp_view *view, const gp_load *load) {
   int axis = gp_axis(&view->shape, load->axis), count = load->sizes.count;
   if (axis < 0) return false;
   int64_t whole = view->shape.dims[axis], start = 0, length;
-  if (load->division == GP_GIVEN) {
+  if (load->split_mode == GP_GIVEN) {
     int64_t total = 0;
     for (int i = 0; i < count; i++) {
       if (i == load->index) start = total;
@@ -97,7 +112,7 @@ static bool gp_take_piece(gp_view *view, const gp_load *load) {
   } else {
     length = (whole + count - 1) / count;
     int64_t last = whole - length * (count - 1);
-    if (load->division == GP_EQUAL ? last != length : last < 0) return false;
+    if (load->split_mode == GP_EQUAL ? last != length : last < 0) return false;
     start = length * load->index;
     if (load->index == count - 1) length = last;
   }
@@ -106,7 +121,8 @@ static bool gp_take_piece(gp_view *view, const gp_load *load) {
 }
 
 static bool gp_add_axes(gp_view *view, int count) {
-  if ((view->shape.rank += count) > GP_MAX_RANK) return false;
+  view->shape.rank += count;
+  if (view->shape.rank > GP_MAX_RANK) return false;
   for (int axis = view->shape.rank - 1; axis >= 0; axis--) {
     view->shape.dims[axis] = axis < count ? 1 : view->shape.dims[axis - count];
     view->strides[axis] = axis < count ? 0 : view->strides[axis - count];
@@ -125,12 +141,13 @@ static bool gp_transpose(gp_view *view, gp_indices order) {
   return order.count == 0 || order.count == rank;
 }
 
-/* The view that a load reads. Returns false where the group's body would refuse the shapes. */
+/* Finds the view that a load reads. Returns false where the group's body would refuse the shapes.
+ */
 static bool gp_resolve_load(gp_view *view, const gp_load *load, const gp_view *inputs) {
   const gp_view *input = &inputs[load->input];
   *view = *input;
   if (load->added_axes) return gp_add_axes(view, load->added_axes);
-  if (load->division == GP_WHOLE) return true;
+  if (load->split_mode == GP_WHOLE) return true;
   for (int i = 0; i < load->source.count; i++)
     if (!gp_broadcast_into(&view->shape, &inputs[load->source.items[i]].shape)) return false;
   for (int axis = 0; axis < view->shape.rank; axis++) view->strides[axis] = gp_stride(input, axis);

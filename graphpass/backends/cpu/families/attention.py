@@ -1,49 +1,102 @@
-"""The attention pass."""
+"""The attention family computes softmax(f(query @ key)) @ value, for any pointwise f.
+
+The attention pass moves the ops into a group, with the transposes and scales around them:
+
+    products = MatMul (query, key)
+    scores = Add (products, mask)
+    weights = Softmax (scores)
+    y = MatMul (weights, value)    ->    y = graphpass.attention_0 (query, key, mask, value)
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.packing import OPSET_SINCE
+from graphpass.backends.cpu.family import AnchorPass
 from graphpass.graph.constants import constant_scalar
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import outline
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user, users
+from graphpass.kernels.anchor import ANCHOR, Anchor
 from graphpass.kernels.formulas import FORMULAS
-from graphpass.kernels.products import PRODUCT, Attention
+from graphpass.kernels.loop import MAX_RANK, Kernel
+from graphpass.kernels.lowering import Lowering
 from graphpass.kernels.rows import row_axes
 from graphpass.kernels.support import embedded_constant, why_unsupported
-from graphpass.kernels.terms import UnsupportedError
+from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
-from graphpass.passes.base import Context, Pass
+from graphpass.passes.base import Context
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.fact import Fact
 
 _MAX_SCORE_OPS = 16
 
 
+@dataclass(frozen=True, kw_only=True)
+class Attention(Anchor):
+    """Its operands are a query, a key and a value. The kernel's generated half is f."""
+
+    family = "attention"
+    takes_epilogue = False
+
+    orders: tuple[tuple[int, ...], ...]
+    """The three, and the result, are transposed so. The order is empty for one that is not."""
+    zeroes_nan: bool
+    """Whether a row of weights that is NaN becomes 0."""
+    scale: float
+    """It is the product of the constant factors of the query and the key."""
+    has_score_ops: bool
+    """Whether f does anything."""
+
+    @property
+    def variant(self) -> str:
+        return "scored" if self.has_score_ops else "plain"
+
+    def parameters(self) -> dict[str, object]:
+        return super().parameters() | {"orders": tuple(list(order) for order in self.orders)}
+
+    def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
+        nodes = list(body)
+        first, second = (node for node in nodes if node.op_type == "MatMul")
+        (softmax,) = (node for node in nodes if node.op_type == "Softmax")
+        paths = [_path_from_input(value) for value in (*operands(first), operand(second, 1))]
+        lowering = Lowering(body, facts)
+        lowering.add_anchor(self, [source for source, _ in paths], first.outputs[0])
+        on_paths = {node for _, path in paths for node in path}
+        for node in nodes[nodes.index(first) + 1 : nodes.index(softmax)]:
+            if node not in on_paths:
+                lowering.add(node)
+        return lowering.kernel([operand(softmax, 0)])
+
+
+def _path_from_input(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """Return the input behind a value, and the transposes and scales between the two."""
+    path = []
+    while (node := value.producer()) is not None:
+        path.append(node)
+        value = next(source for source in operands(node) if constant_scalar(source) is None)
+    return value, path
+
+
 @dataclass(frozen=True)
-class FuseAttention(Pass):
+class FuseAttention(AnchorPass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
 
     def alternatives(self) -> list[None]:
         return [None]
 
-    def run(self, context: Context) -> None:
-        for scope in context.scopes():
-            if scope.opset >= OPSET_SINCE and context.target.has_kernels:
-                self._fuse(context, scope)
-
-    def _fuse(self, context: Context, scope: Scope) -> None:
+    def run_on(self, context: Context, scope: Scope) -> None:
         position = {node: index for index, node in enumerate(scope.graph)}
         softmaxes = [node for node in position if standard_op(node) == "Softmax"]
         for softmax in softmaxes:
             match = _Match(softmax, context.facts, scope.opset)
             try:
-                product = match.product()
+                anchor = match.anchor()
             except UnsupportedError as error:
                 context.remark(softmax, f"it is no attention that a kernel takes: {error}")
                 continue
@@ -54,21 +107,21 @@ class FuseAttention(Pass):
                 for index in range(len(node.inputs))
             }
             call = outline(context.model, scope, region, embedded, stem="attention")
-            context.model.functions[call.op_identifier()].meta[PRODUCT] = product
+            ANCHOR.set(context.model.functions[call.op_identifier()], anchor)
             context.count("attentions")
         if softmaxes:
             sort_nodes(scope.graph)
 
 
 class _Match:
-    """Grows from a Softmax. Every inner value has one reader, so no path leaves and returns."""
+    """It grows from a Softmax. Each inner value has one reader, so no path leaves and returns."""
 
     def __init__(self, softmax: ir.Node, facts: Facts, opset: int) -> None:
         self._softmax, self._facts, self._opset = softmax, facts, opset
         self.nodes = [softmax]
         self._scale = 1.0
 
-    def product(self) -> Attention:
+    def anchor(self) -> Attention:
         softmax = self._softmax
         if reason := why_unsupported(softmax, self._facts, self._opset):
             raise UnsupportedError(reason)
@@ -85,11 +138,16 @@ class _Match:
         orders = [self._absorb_operand(value, may_scale=True) for value in operands(chain[0])]
         orders.append(self._absorb_operand(operand(mixing, 1), may_scale=False))
         orders.append(self._absorb_result(mixing.outputs[0]))
-        return Attention(tuple(orders), zeroes_nan, self._scale)
+        return Attention(
+            orders=tuple(orders),
+            zeroes_nan=zeroes_nan,
+            scale=self._scale,
+            has_score_ops=len(chain) > 1,
+        )
 
     def _is_product(self, node: ir.Node) -> bool:
         return standard_op(node) == "MatMul" and all(
-            (self._facts[value].rank or 0) >= 2
+            2 <= (self._facts[value].rank or 0) <= MAX_RANK
             and self._facts[value].dtype == ir.DataType.FLOAT
             and stored_weight(value) is None
             and produced_by(value, "DequantizeLinear") is None
@@ -97,7 +155,7 @@ class _Match:
         )
 
     def _back_to_product(self, scores: ir.Value, budget: int) -> list[ir.Node] | None:
-        """The matmul, and the pointwise ops that lead from it to the scores."""
+        """Return the matmul, and the pointwise ops that lead from it to the scores."""
         node = scores.producer()
         if node is None or sole_user(scores) is None or not budget:
             return None
@@ -150,7 +208,8 @@ class _Match:
         is_factor = node.op_type == "Mul" or (node.op_type == "Div" and node.inputs[0] is source)
         if standard_op(node) is None or not is_factor:
             return None
-        constant = embedded_constant(node, int(node.inputs[0] is source), self._facts)
+        other = 1 if node.inputs[0] is source else 0
+        constant = embedded_constant(node, other, self._facts)
         if constant is None or constant == 0:
             return None
         factor = float(constant) if node.op_type == "Mul" else 1 / float(constant)

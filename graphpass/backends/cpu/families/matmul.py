@@ -1,66 +1,91 @@
-"""The pack-matmul pass."""
+"""The matmul family multiplies a tensor by a matrix of constant weights.
+
+pack-matmul stores the weights in panels, and moves the op into a function that unpacks them:
+
+    y = MatMul (x, w)    ->    y = graphpass.packed_matmul_0 (x, packed)
+    w: float[64, 48]           packed: float[3, 64, 16]
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.packing import OPSET_SINCE, Plan, into_panels, pack
-from graphpass.graph.builder import Builder
+from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.layouts import PANEL, Layout
+from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands
 from graphpass.kernels.loop import MAX_RANK
-from graphpass.kernels.products import PANEL, MatMul
 from graphpass.ops.standard import standard_op
-from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.base import Context, option
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import static_size
 
 _CACHED_WEIGHTS = 2**16
+"""A matrix of up to this many weights stays in the cache between two of its readers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatMul(PackedAnchor):
+    """Its operands are a tensor and the packed weights."""
+
+    family = "matmul"
+
+    depth: int
+    columns: int
+    runs_backwards: bool
+    """Whether it starts with the last columns, which an earlier reader has left in the cache."""
+
+    @property
+    def variant(self) -> str:
+        return "backwards" if self.runs_backwards else "forwards"
+
+
+def matmul_layout(depth: int, columns: int) -> Layout:
+    """Pack [depth, columns] as [panel, depth, column in the panel]."""
+    return Layout((depth, columns)).in_panels((depth, columns), axis=1, order=(1, 0, 2))
 
 
 @dataclass(frozen=True)
-class PackMatMul(Pass):
+class PackMatMul(AnchorPass):
     """Give each matmul with constant weights a kernel, and store the weights as it reads them."""
 
     min_weights: int = option(4096, "leave smaller matrices to onnxruntime")
 
-    def alternatives(self) -> list[None]:
-        return [None]
-
-    def run(self, context: Context) -> None:
-        for scope in context.scopes():
-            if scope.opset >= OPSET_SINCE and context.target.has_kernels:
-                plans = list(self._plans(context, scope))
-                context.count("matmuls packed", pack(context.model, scope, plans, _as_it_was))
-
-    def _plans(self, context: Context, scope: Scope) -> Iterator[tuple[ir.Node, Plan]]:
+    def run_on(self, context: Context, scope: Scope) -> None:
+        anchors: dict[ir.Node, MatMul] = {}
         earlier_readers: Counter[ir.Value] = Counter()
         for node in scope.graph:
-            if standard_op(node) != "MatMul":
+            if standard_op(node) != "MatMul" or (sizes := self._sizes(context, node)) is None:
                 continue
-            left, right = operands(node)
-            fact = context.facts[left]
-            if stored_weight(right) is None or context.facts[right].rank != 2:
-                context.remark(node, "its right operand is not a constant matrix")
-            elif fact.dtype != ir.DataType.FLOAT or not 0 < (fact.rank or 0) <= MAX_RANK:
-                context.remark(node, "its left operand is not known to be a float32 tensor")
-            elif stored_weight(left) is None:
-                depth, columns = (
-                    static_size((dim,)) or 0 for dim in context.facts[right].shape or ()
-                )
-                if depth * columns < max(self.min_weights, 1) or columns < PANEL:
-                    context.remark(node, "it is too small to gain from a kernel")
-                else:
-                    steps = tuple(into_panels((depth,), columns, ()))
-                    # A recurrent layer reads one matrix again and again, and may not cache it all.
-                    turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[right] % 2 == 1
-                    earlier_readers[right] += 1
-                    yield node, Plan(MatMul(depth, columns, turns), (depth, columns), steps)
+            (depth, columns), weight = sizes, operands(node)[1]
+            # A recurrent layer reads one matrix again and again, and may not cache it all.
+            turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[weight] % 2 == 1
+            earlier_readers[weight] += 1
+            layout = matmul_layout(depth, columns)
+            anchors[node] = MatMul(
+                layout=layout, depth=depth, columns=columns, runs_backwards=turns
+            )
+        pack(context.model, scope, anchors, ties_embeddings=True)
+        context.count("matmuls packed", len(anchors))
 
-
-def _as_it_was(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
-    return builder.like(node, inputs).outputs[0]
+    def _sizes(self, context: Context, node: ir.Node) -> tuple[int, int] | None:
+        """Return the depth and the columns of a matmul that gains from a kernel."""
+        left, right = operands(node)
+        tensor, matrix = context.facts[left], context.facts[right]
+        if stored_weight(right) is None or matrix.rank != 2:
+            context.remark(node, "its right operand is not a constant matrix")
+            return None
+        if tensor.dtype != ir.DataType.FLOAT or not 0 < (tensor.rank or 0) <= MAX_RANK:
+            context.remark(node, "its left operand is not known to be a float32 tensor")
+            return None
+        if stored_weight(left) is not None:  # onnxruntime folds it
+            return None
+        depth, columns = (static_size((dim,)) or 0 for dim in matrix.shape or ())
+        if depth * columns < max(self.min_weights, 1) or columns < PANEL:
+            context.remark(node, "it is too small to gain from a kernel")
+            return None
+        return depth, columns

@@ -1,4 +1,4 @@
-"""The pointwise ops that onnxruntime merges into their neighbours, and that a group would hide."""
+"""onnxruntime merges some pointwise ops into their neighbours, and a group would hide them."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
 
 
 def _follow(node: ir.Node, *op_types: str) -> ir.Node | None:
-    """The only reader of the node's result, if it is one of these ops."""
+    """Return the only reader of the node's result, if it is one of these ops."""
     user = sole_user(node.outputs[0])
     return user if standard_op(user) in op_types else None
 
 
 def _chain(node: ir.Node, *op_types: str) -> list[ir.Node]:
-    """The ops that follow the node one after another, as far as they are of these types."""
+    """Return the ops that follow the node one after another, as far as they are of these types."""
     chain = [node]
     for op_type in op_types:
         if (user := _follow(chain[-1], op_type)) is None:
@@ -78,7 +78,7 @@ def _matmul_scales(matmul: ir.Node) -> list[ir.Node]:
 
 
 def _dequantization(product: ir.Node) -> list[ir.Node]:
-    """The Cast, scale and bias after an integer product, and the Mul that makes the scale."""
+    """Return the Cast, scale and bias after an integer product, and the Mul behind the scale."""
     chain = _chain(product, "Cast", "Mul", "Add")
     if len(chain) == 3 and all(constant_tensor(value) is None for value in operands(chain[2])):
         chain.pop()
@@ -87,7 +87,7 @@ def _dequantization(product: ir.Node) -> list[ir.Node]:
 
 
 def _blocked_chains(graph: ir.Graph, facts: Facts, epilogues: set[ir.Node]) -> set[ir.Node]:
-    """The ops between 2-D convolutions that run in onnxruntime's blocked channel layout.
+    """Return the ops between 2-D convolutions that run in onnxruntime's blocked channel layout.
 
     A kernel there would cost a change of layout before it and another after it.
     """
@@ -104,7 +104,7 @@ def _blocked_chains(graph: ir.Graph, facts: Facts, epilogues: set[ir.Node]) -> s
 
 
 def layout_changes(graph: ir.Graph, facts: Facts, block: int) -> int:
-    """About how often onnxruntime has to leave its blocked layout between 2-D convolutions."""
+    """Estimate how often onnxruntime has to leave its blocked layout between 2-D convolutions."""
     blocked = fused_by_runtime(graph, facts)
     changes = 0
     for node in blocked:
@@ -112,5 +112,6 @@ def layout_changes(graph: ir.Graph, facts: Facts, block: int) -> int:
         if len(shape) == 4:
             is_ragged = isinstance(shape[1], int) and shape[1] % block != 0
             readers = (user for user in users(node.outputs[0]) if user.op_type != "Shape")
-            changes += (is_ragged and node.op_type == "Conv") or not set(readers) <= blocked
+            if (is_ragged and node.op_type == "Conv") or not set(readers) <= blocked:
+                changes += 1
     return changes

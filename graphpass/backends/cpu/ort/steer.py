@@ -1,4 +1,16 @@
-"""The steer pass."""
+"""The steer pass rewrites what onnxruntime's optimizer would make slower.
+
+It would merge a residual Add into SkipLayerNormalization, which is slower than the two apart:
+
+    sum = Add (x, skip)                ->    sum = Sum (x, skip)
+    y = LayerNormalization (sum, g)          y = LayerNormalization (sum, g)
+
+It would turn the Gathers of all rows of a tensor into a Split with a Squeeze for each piece:
+
+    a = Gather (x, 0)                  ->    flat = Reshape (x, [4 * n, m])
+    ...                                      a, b, c, d = Split (flat, [n, n, n, n])
+    d = Gather (x, 3)
+"""
 
 from __future__ import annotations
 
@@ -12,14 +24,13 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, users
+from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import constant_target
 
-_SUM_BROADCASTS_SINCE = 8
-_SPLIT_BY_INPUT_SINCE = 13
 _MIN_UNSTACKED = 4
 
 
@@ -29,12 +40,17 @@ class Steer(Pass):
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
-            for node in scope.graph if scope.opset >= _SUM_BROADCASTS_SINCE else ():
-                if _is_residual(node, context.facts) and _feeds_layer_norm(node):
-                    node.op_type = "Sum"
-                    context.count("residual adds disguised")
-            if scope.opset >= _SPLIT_BY_INPUT_SINCE:
+            if scope.opset >= versions.SUM_BROADCASTS:
+                context.count("residual adds disguised", _disguise_residuals(scope, context.facts))
+            if scope.opset >= versions.SPLIT_BY_INPUT:
                 context.count("gathers made one split", _unstack(scope, context.facts))
+
+
+def _disguise_residuals(scope: Scope, facts: Facts) -> int:
+    residuals = [n for n in scope.graph if _is_residual(n, facts) and _feeds_layer_norm(n)]
+    for node in residuals:
+        node.op_type = "Sum"
+    return len(residuals)
 
 
 def _is_residual(node: ir.Node, facts: Facts) -> bool:
@@ -43,7 +59,7 @@ def _is_residual(node: ir.Node, facts: Facts) -> bool:
 
 
 def _feeds_layer_norm(add: ir.Node) -> bool:
-    """Whole, or in the plain ops that onnxruntime puts together."""
+    """Whether a layer norm reads it, whole or in the plain ops that onnxruntime puts together."""
     readers = {standard_op(user) for user in users(add.outputs[0])}
     return "LayerNormalization" in readers or {"ReduceMean", "Sub"} <= readers
 

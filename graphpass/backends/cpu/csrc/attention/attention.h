@@ -1,0 +1,13 @@
+/* An attention is softmax(f(query @ key)) @ value, where f is the kernel's row function. */
+#pragma once
+
+#include "kernel.h"
+
+typedef struct {
+  gp_indices orders[4]; /* how the query, the key, the value and the result are transposed */
+  bool zeroes_nan;      /* whether a row of weights that is NaN becomes 0 */
+  float scale;          /* of the query */
+  bool has_score_ops;   /* whether f does anything */
+} gp_attention_parameters;
+
+OrtStatus *GP_EXTERN(gp_run_attention)(gp_call *);

@@ -1,0 +1,359 @@
+/* A convolution is computed as a matrix product, without an im2col matrix ever being written.
+ *
+ * A filter is the weights of one output channel. Its depth is the input channels of its group times
+ * the taps of the window. A transposed convolution is a plain one with a filter for each output
+ * channel and each phase of its stride, whose results are woven together at the end.
+ *
+ *     for each box of output positions              plan.h, and gp_conv_parts for the threads
+ *       copy the image under it into the slab       slab.h
+ *       for each block of filters
+ *         for each slice of the depth
+ *           for each strip of positions
+ *             for each tile of filters              microkernel.h
+ *         run the epilogue on the block             gp_finish_box
+ *
+ * That is the variant "direct". Each of the others changes one thing:
+ *
+ *     winograd   The slab and the filters are transformed first, and the results after: winograd.h.
+ *     tiny       The positions would not fill a vector, so their windows are gathered for gp_gemm.
+ *     by-filter  A group has too few filters for a panel, as in a depthwise convolution.
+ *     flushed    Subnormals are taken for zero where that cannot matter: subnormals.h.
+ *
+ * Where Winograd or flushing cannot vouch for a block, it is computed again directly. */
+#include "conv/conv.h"
+
+#include "conv/subnormals.h"
+#include "conv/winograd.h"
+#include "loops/workspace.h"
+
+/* These are the buffers in a task's workspace. */
+typedef struct {
+  float *slab, *block, *spare, *bias;
+  int32_t *offsets; /* into the slab, for each step of the depth */
+  float *planes, *products, *winograd_weights, *zeros; /* for Winograd */
+  int32_t *winograd_offsets;
+} gp_conv_buffers;
+
+static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_tile *w, int64_t filters,
+                             float *turned) {
+  const int64_t height = c->axes[GP_Y].positions, width = c->axes[GP_X].positions;
+  gp_gemm_args p = {
+      .left = w->slab,
+      .left_stride = c->depth,
+      .right = w->weights,
+      .panel_stride = c->depth * GP_PANEL,
+      .depth = c->depth,
+      .result = turned,
+      .result_stride = c->block_filters,
+  };
+  gp_gemm(&p, height * width, filters, w->weights);
+  for (int64_t y = 0; y < height; y++)
+    for (int64_t x = 0; x < width; x++, turned += c->block_filters)
+      for (int64_t f = 0; f < filters; f++)
+        w->result[f * c->span + y * c->pitch + x] = turned[f] + w->bias[f];
+}
+
+/* This and the next take a slice at a time, which stays in the cache. `after` is the next block's
+ * weights. */
+static void gp_convolve_directly(const gp_conv_plan *c, gp_conv_tile w, int64_t filters,
+                                 int64_t positions, const float *after) {
+  const int64_t stride = c->depth * GP_PANEL;
+  for (int64_t left = c->depth; left > 0; left -= w.depth) {
+    w.depth = gp_smaller(c->slice_depth, left);
+    const float *next = w.weights + w.depth * GP_PANEL;
+    gp_convolve_panels(&w, stride, filters, positions, left > w.depth ? next : after, stride);
+    w.weights = next;
+    w.offsets += w.depth;
+    w.bias = NULL;
+  }
+}
+
+/* Returns whether the results hold. */
+static bool gp_convolve_winograd(const gp_conv_plan *c, const gp_conv_buffers *buffers,
+                                 gp_conv_tile w, int64_t filters, int64_t count,
+                                 const float *after) {
+  const int64_t stride = c->depth * GP_PANEL;
+  const float *weights = w.weights;
+  w.slab = buffers->planes;
+  w.result_stride = c->winograd.span;
+  w.bias = buffers->zeros;
+  for (int64_t channel = 0, channels; channel < c->inputs; channel += channels) {
+    channels = gp_smaller(c->winograd.slice_channels, c->inputs - channel);
+    int64_t transformed_stride = channels * gp_terms_before(c, GP_WINOGRAD_PRODUCTS) * GP_PANEL;
+    for (int64_t panel = 0; panel * GP_PANEL < filters; panel++)
+      gp_winograd_transform_weights(c, weights + panel * stride, channels,
+                                    buffers->winograd_weights + panel * transformed_stride);
+    weights += channels * (stride / c->inputs);
+    const float *next = channel + channels < c->inputs ? weights : after;
+    for (int m = 0; m < GP_WINOGRAD_PRODUCTS; m++) {
+      int64_t before = gp_terms_before(c, m), terms = gp_terms_before(c, m + 1) - before;
+      w.weights = buffers->winograd_weights + channels * before * GP_PANEL;
+      w.depth = channels * terms;
+      w.offsets = buffers->winograd_offsets + c->inputs * before + channel * terms;
+      w.result = buffers->products + m * c->block_filters * c->winograd.span;
+      gp_convolve_panels(&w, transformed_stride, filters, count,
+                         next + channels * before * GP_PANEL, stride);
+    }
+    w.bias = NULL;
+  }
+  return gp_winograd_transform_output(c, count, filters, buffers->products, buffers->bias,
+                                      buffers->block);
+}
+
+/* Leaves the results of `filters` filters, from `filter` on, in the block. */
+static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
+                        const gp_conv_buffers *buffers, int64_t filter, int64_t filters,
+                        gp_prefetcher *prefetcher) {
+  int64_t positions = gp_positions_in(c, box);
+  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases,
+          first = box->group * c->filters + filter;
+  int64_t panel = c->conv->in_panels ? GP_PANEL : 1;
+  for (int64_t f = 0; f < gp_round_up(filters, panel); f++)
+    buffers->bias[f] =
+        c->bias && f < filters ? c->bias[phases > 1 ? (first + f) / phases : first + f] : 0;
+  const float *weights =
+      c->weights + (box->group * gp_round_up(c->filters, panel) + filter) * c->depth;
+  gp_conv_tile w = {
+      .weights = weights,
+      .slab = buffers->slab,
+      .offsets = buffers->offsets,
+      .depth = c->depth,
+      .bias = buffers->bias,
+      .result = buffers->block,
+      .result_stride = c->span,
+      .prefetcher = prefetcher,
+  };
+  int64_t tile =
+      c->conv->in_panels ? GP_CONV_FILTERS * GP_STRIP : GP_LONE_FILTER_VECTORS * GP_LANES;
+  if (prefetcher->count)
+    gp_prefetch_set_rate(prefetcher,
+                         gp_divide_up(filters * positions * c->depth, tile * c->slice_depth));
+
+  if (!c->conv->in_panels) {
+    gp_trace("conv/by-filter");
+    for (int64_t f = 0; f < filters; f++, w.weights += c->depth, w.bias++, w.result += c->span)
+      gp_convolve_filter(w, positions);
+  } else if (c->is_tiny) {
+    gp_trace("conv/tiny");
+    gp_convolve_tiny(c, &w, filters, buffers->spare);
+  } else {
+    const float *after = weights + (filter + filters < c->filters ? filters : -filter) * c->depth;
+    if (c->winograd.run &&
+        gp_convolve_winograd(c, buffers, w, filters, gp_pair_count(c, box), after)) {
+      gp_trace("conv/winograd");
+    } else {
+      gp_trace("conv/direct");
+      gp_convolve_directly(c, w, filters, positions, after);
+    }
+  }
+}
+
+/* Does the same with subnormals taken for zero. Returns whether the results hold. */
+static bool gp_convolve_flushed(const gp_conv_plan *c, const gp_conv_box *box,
+                                const gp_conv_buffers *buffers, int64_t filter, int64_t filters,
+                                gp_prefetcher *prefetcher) {
+  uint32_t mode = gp_start_flushing();
+  gp_convolve(c, box, buffers, filter, filters, prefetcher);
+  gp_set_float_mode(mode);
+  for (int64_t f = 0; f < filters; f++)
+    for (int64_t y = 0; y < box->size[GP_Y]; y++)
+      if (!gp_all_at_least(buffers->block + f * c->span + y * c->pitch, box->size[GP_X],
+                           c->least_safe_sum))
+        return false;
+  gp_trace("conv/flushed");
+  return true;
+}
+
+/* Turns the results in the block, where each phase has a filter, into channels. */
+static void gp_weave(const gp_conv_plan *c, const gp_conv_box *box, const float *block,
+                     int64_t filters, float *woven, int64_t strides[3]) {
+  int64_t py = c->axes[GP_Y].phases, px = c->axes[GP_X].phases;
+  strides[1] = box->size[GP_X] * px;
+  strides[2] = box->size[GP_Y] * py * strides[1];
+  for (int64_t f = 0; f < filters; f += py * px)
+    for (int64_t y = 0; y < box->size[GP_Y]; y++)
+      for (int64_t phase = 0; phase < py; phase++, woven += strides[1])
+        gp_interleave(woven, block + (f + phase * px) * c->span + y * c->pitch, c->span, px,
+                      box->size[GP_X]);
+}
+
+static void gp_finish_box(const gp_conv_plan *c, const gp_conv_box *box, int64_t filter,
+                          int64_t filters, float *block, float *spare) {
+  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases;
+  int64_t strides[3] = {1, c->pitch, c->span}, start[GP_MAX_RANK];
+  if (phases > 1) gp_weave(c, box, block, filters, spare, strides);
+  gp_view view = {.data = (char *)(phases > 1 ? spare : block), .item_bytes = sizeof(float)};
+  for (int a = GP_X; a >= 2 - c->conv->spatial_axes; a--) {
+    const gp_conv_axis *axis = &c->axes[a];
+    int n = view.shape.rank;
+    view.shape.rank++;
+    int64_t first = box->start[a] * axis->phases - axis->crop;
+    int64_t end = gp_smaller(first + box->size[a] * axis->phases, axis->output);
+    start[n] = gp_larger(first, 0);
+    view.strides[n] = strides[n] * sizeof(float);
+    gp_narrow(&view, n, start[n] - first, gp_larger(end - start[n], 0));
+  }
+  int n = view.shape.rank;
+  view.shape.rank += 2;
+  start[n] = (box->group * c->filters + filter) / phases;
+  view.shape.dims[n] = filters / phases;
+  view.strides[n] = strides[2] * sizeof(float);
+  start[n + 1] = box->item;
+  view.shape.dims[n + 1] = 1;
+  if (gp_size(&view.shape)) gp_finish_block(&c->epilogue, &view, start, 0, gp_size(&view.shape));
+}
+
+/* Prefetches what the epilogue needs for these filters, and their share of the image under the next
+ * box. */
+static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, const gp_conv_box *next,
+                             int64_t filter, int64_t filters, gp_prefetcher *prefetcher) {
+  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
+  int64_t start[2], size[2], area = y->input * x->input, phases = y->phases * x->phases;
+  gp_prefetch_reset(prefetcher);
+  if (next && area * c->conv->in_channels > GP_CACHED_FLOATS) {
+    for (int a = 0; a < 2; a++) {
+      const gp_conv_axis *axis = &c->axes[a];
+      start[a] = gp_larger(next->start[a] * axis->stride - axis->pad, 0);
+      size[a] = gp_smaller((next->size[a] + axis->halo) * axis->stride, axis->input - start[a]);
+    }
+    int64_t first = c->inputs * filter / c->filters,
+            channels = c->inputs * (filter + filters) / c->filters - first;
+    const float *image = gp_image_of(c, next) + first * area + start[GP_Y] * x->input + start[GP_X];
+    gp_region region = {
+        .start = image,
+        .length = size[GP_X],
+        .rows = size[GP_Y],
+        .row_stride = x->input,
+        .planes = channels,
+        .plane_stride = area,
+    };
+    gp_prefetch_add_region(prefetcher, region);
+  }
+  if (!c->epilogue.dense_count) return;
+  for (int a = 0; a < 2; a++) {
+    start[a] = box->start[a] * c->axes[a].phases;
+    size[a] = box->size[a] * c->axes[a].phases;
+  }
+  int64_t channel = box->item * c->conv->out_channels + (box->group * c->filters + filter) / phases;
+  gp_region results = {
+      .length = size[GP_X],
+      .rows = size[GP_Y],
+      .row_stride = x->output,
+      .planes = filters / phases,
+      .plane_stride = y->output * x->output,
+  };
+  gp_prefetch_operands(&c->epilogue, prefetcher,
+                       (channel * y->output + start[GP_Y]) * x->output + start[GP_X], results);
+}
+
+/* Returns whether there was the memory. */
+static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
+                            gp_conv_buffers *buffers) {
+  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
+  int64_t slab = gp_round_up(gp_slab_size(c), GP_LINE_FLOATS);
+  /* gp_interleave and gp_all_at_least take whole vectors, so they go beyond the last result. */
+  int64_t block = c->block_filters * c->span + GP_LINE_FLOATS,
+          spare = GP_TINY_POSITIONS * c->block_filters;
+  if (y->phases * x->phases > 1) spare = gp_larger(spare, block + x->phases * GP_LANES);
+  int64_t products = c->winograd.run ? GP_WINOGRAD_PRODUCTS : 0,
+          terms = gp_terms_before(c, products);
+  int64_t planes = products * c->inputs * c->winograd.plane;
+  const gp_buffer sizes[] = {
+      {.pointer = &buffers->slab, .floats = slab},
+      {.pointer = &buffers->planes, .floats = planes},
+      {.pointer = &buffers->products, .floats = products * c->block_filters * c->winograd.span},
+      {.pointer = &buffers->winograd_weights,
+       .floats = c->block_filters * c->winograd.slice_channels * terms},
+      {.pointer = &buffers->block, .floats = block},
+      {.pointer = &buffers->spare, .floats = spare},
+      {.pointer = &buffers->bias, .floats = c->block_filters},
+      {.pointer = &buffers->zeros, .floats = c->block_filters},
+      {.pointer = &buffers->offsets, .floats = c->depth},
+      {.pointer = &buffers->winograd_offsets, .floats = c->inputs * terms},
+  };
+  _Static_assert(sizeof(int32_t) == sizeof(float), "the offsets are counted as floats");
+  if (!gp_workspace_open(workspace, sizes, GP_COUNT_OF(sizes))) return false;
+
+  if (!c->is_tiny) gp_list_offsets(c, buffers->offsets);
+  if (c->winograd.run) {
+    gp_winograd_list_offsets(c, buffers->winograd_offsets);
+    memset(buffers->planes, 0,
+           planes * sizeof(float)); /* as in the slab, for the lanes beyond the box */
+    memset(buffers->zeros, 0, c->block_filters * sizeof(float));
+  }
+  return true;
+}
+
+static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
+  gp_conv_plan *c = argument;
+  gp_workspace workspace;
+  gp_conv_buffers buffers;
+  if (!gp_open_buffers(c, &workspace, &buffers)) {
+    c->epilogue.is_out_of_memory = true;
+    return;
+  }
+
+  gp_conv_box next = gp_box_at(c, first);
+  for (int64_t part = first; part < end; part++) {
+    gp_conv_box box = next;
+    if (part + 1 < end) next = gp_box_at(c, part + 1);
+    if (part == first || box.filter == 0) {
+      if (c->is_tiny) gp_gather_windows(c, &box, buffers.slab);
+      else gp_fill_slab(c, &box, buffers.slab);
+      if (c->winograd.run) gp_winograd_transform_input(c, &box, buffers.slab, buffers.planes);
+    }
+    int64_t last_filter = gp_smaller(box.filter + c->part_filters, c->filters);
+    for (int64_t filter = box.filter, filters; filter < last_filter; filter += filters) {
+      filters = gp_smaller(c->block_filters, last_filter - filter);
+      gp_prefetcher prefetcher;
+      gp_plan_prefetch(c, &box, part + 1 < end ? &next : NULL, filter, filters, &prefetcher);
+      if (!c->least_safe_sum ||
+          !gp_convolve_flushed(c, &box, &buffers, filter, filters, &prefetcher))
+        gp_convolve(c, &box, &buffers, filter, filters, &prefetcher);
+      gp_finish_box(c, &box, filter, filters, buffers.block, buffers.spare);
+    }
+  }
+  gp_workspace_close(&workspace);
+}
+
+OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
+  const gp_conv_parameters *conv = call->kernel->parameters;
+  const gp_view *image = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
+  const gp_view *bias = call->kernel->operands.count > 2 ? gp_anchor_operand(call, 2) : NULL;
+  gp_conv_plan c = {.conv = conv};
+  gp_shape shape = image->shape;
+  int spatial = conv->spatial_axes;
+  if (shape.rank != spatial + 2 || shape.dims[spatial] != conv->in_channels)
+    return gp_refuse(call, "the input of a convolution has the wrong rank or number of channels");
+  gp_conv_axis *y = &c.axes[GP_Y], *x = &c.axes[GP_X];
+  if (!gp_measure_axis(x, conv, GP_X, shape.dims[0]) ||
+      !gp_measure_axis(y, conv, GP_Y, spatial == 2 ? shape.dims[1] : 1))
+    return gp_refuse(call, "the input of a convolution is smaller than its window");
+  shape.dims[spatial - 1] = y->output;
+  shape.dims[0] = x->output;
+  shape.dims[spatial] = conv->out_channels;
+
+  c.inputs = conv->in_channels / conv->groups;
+  c.filters = conv->out_channels / conv->groups * y->phases * x->phases;
+  c.depth = c.inputs * y->taps * x->taps;
+  int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
+  if (gp_size(&weights->shape) != conv->groups * stored_filters * c.depth ||
+      (bias && gp_size(&bias->shape) != conv->out_channels))
+    return gp_refuse(call, "the weights of a convolution do not fit it");
+
+  ORT_TRY(gp_start_epilogue(call, &c.epilogue, &shape));
+  c.image = (float *)image->data;
+  c.weights = (float *)weights->data;
+  c.bias = bias ? (float *)bias->data : NULL;
+  if (conv->flush_subnormals)
+    c.least_safe_sum = gp_least_safe_sum(c.depth, c.image, gp_size(&image->shape), c.weights,
+                                         gp_size(&weights->shape));
+  gp_plan_boxes(&c);
+  gp_plan_slices(&c);
+  int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
+  /* Offsets into the slab, and into its transform, have 32 bits. */
+  if (gp_slab_size(&c) > INT32_MAX / (c.winograd.run ? 2 * GP_WINOGRAD_PRODUCTS : 1))
+    return gp_refuse(call, "the window of a convolution is too large");
+  gp_job job = {.run = gp_conv_parts, .argument = &c, .items = gp_size(&c.grid), .tasks = tasks};
+  return gp_run_with_epilogue(&c.epilogue, job);
+}

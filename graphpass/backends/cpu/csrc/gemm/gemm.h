@@ -1,0 +1,47 @@
+/* The matrix product that the matmul, the attention and the smallest convolutions share. */
+#pragma once
+
+#include "gemm/panel.h"
+#include "simd/prefetch.h"
+#include "simd/tuning.h"
+
+enum {
+  GP_PANEL_VECTORS = GP_PANEL / GP_LANES,
+  GP_UNROLL = 4,              /* the steps of depth in one turn of a microkernel's loop */
+  GP_TASK_PRODUCTS = 1 << 19, /* the multiply-adds for which waking a thread pays */
+};
+
+_Static_assert(GP_PANEL % GP_LANES == 0, "a panel is whole vectors");
+_Static_assert(GP_PANEL * sizeof(float) == GP_LINE_BYTES, "a row of a panel is one cache line");
+
+/* result[r][c] (+)= sum over k of left[r][k] * right[k][c] */
+typedef struct {
+  const float *left;
+  int64_t left_stride;
+  const float *right;
+  int64_t panel_stride;
+  int64_t depth;
+  float *result;
+  int64_t result_stride;
+  bool accumulates;
+  gp_prefetcher *prefetcher; /* may be NULL */
+} gp_gemm_args;
+
+/* A later tile will need these panels from memory. A microkernel asks for `step` bytes more of each
+ * in every turn of its loop. */
+typedef struct {
+  const char *next;
+  int64_t step;
+} gp_panel_prefetch;
+
+/* The registers hold a tile of this many panels for this many rows. */
+#define GP_WIDEST(rows)                                                 \
+  ((rows) == 1                                         ? GP_GEMV_PANELS \
+   : (rows) * 2 <= GP_GEMM_ROWS && GP_GEMM_PANELS == 1 ? 2              \
+                                                       : GP_GEMM_PANELS)
+
+#define gp_gemm GP_EXTERN(gp_gemm)
+
+/* Computes whole panels, so the result needs space for them. The caller will read the panels at
+ * `after` next, which are prefetched. */
+void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *after);

@@ -1,0 +1,70 @@
+/* A workspace holds the buffers of one task, in one allocation. */
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "view.h"
+
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define GP_SANITIZED
+#endif
+#endif
+
+#if defined(GP_SANITIZED) || defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+
+/* A poisoned gap after each buffer shows an overrun into the next. */
+enum { GP_STACK_FLOATS = 1, GP_GUARD_FLOATS = 4 * GP_LINE_FLOATS };
+
+static int64_t gp_with_guard(int64_t floats) {
+  return gp_round_up(floats, GP_LINE_FLOATS) + GP_GUARD_FLOATS;
+}
+
+static void gp_poison(const float *from, const float *end) {
+  __asan_poison_memory_region(from, (end - from) * sizeof(float));
+}
+#else
+/* In a fragmented heap, malloc takes as long as a small product. */
+enum { GP_STACK_FLOATS = 1 << 14 };
+
+static int64_t gp_with_guard(int64_t floats) { return floats; }
+
+static void gp_poison(const float *from, const float *end) {}
+#endif
+
+typedef struct {
+  void *heap;
+  _Alignas(GP_LINE_BYTES) float stack[GP_STACK_FLOATS];
+} gp_workspace;
+
+typedef struct {
+  void *pointer; /* the address of the pointer that is to be set */
+  int64_t floats;
+} gp_buffer;
+
+#define GP_COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
+
+/* Lays the buffers out in order, from the start of a cache line. Returns whether there was the
+ * memory. */
+static bool gp_workspace_open(gp_workspace *workspace, const gp_buffer *buffers, int count) {
+  int64_t floats = 0;
+  for (int i = 0; i < count; i++) floats += gp_with_guard(buffers[i].floats);
+  float *next = workspace->stack;
+  workspace->heap = NULL;
+  if (floats > GP_STACK_FLOATS) {
+    workspace->heap = malloc(floats * sizeof(float) + GP_LINE_BYTES);
+    if (!workspace->heap) return false;
+    next = (float *)gp_round_up((uintptr_t)workspace->heap, GP_LINE_BYTES);
+  }
+  for (int i = 0; i < count; i++) {
+    float *start = next;
+    memcpy(buffers[i].pointer, &start, sizeof start);
+    next += gp_with_guard(buffers[i].floats);
+    gp_poison(start + buffers[i].floats, next);
+  }
+  return true;
+}
+
+static void gp_workspace_close(gp_workspace *workspace) { free(workspace->heap); }

@@ -1,0 +1,13 @@
+/* A matmul multiplies a tensor by a matrix of constant weights, which the model stores in panels.
+ */
+#pragma once
+
+#include "gemm/panel.h"
+#include "kernel.h"
+
+typedef struct {
+  int64_t depth, columns;
+  bool runs_backwards;
+} gp_matmul_parameters;
+
+OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *);

@@ -1,0 +1,81 @@
+/* The part of onnxruntime's C interface that the library uses.
+ *
+ * OrtApi is an append-only table of function pointers, so an entry is known by its slot. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { ORT_API_VERSION = 17 }; /* the first with KernelContext_ParallelFor */
+enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+
+typedef struct OrtStatus OrtStatus; /* NULL means success */
+typedef struct OrtValue OrtValue;
+typedef struct OrtKernelInfo OrtKernelInfo;
+typedef struct OrtKernelContext OrtKernelContext;
+typedef struct OrtTensorInfo OrtTensorInfo;
+typedef struct OrtSessionOptions OrtSessionOptions;
+typedef struct OrtCustomOpDomain OrtCustomOpDomain;
+typedef struct OrtCustomOp OrtCustomOp;
+
+#define ORT_SKIP_TO(slot, previous) void *before_##slot[slot - previous - 1]
+
+typedef struct {
+  OrtStatus *(*CreateStatus)(int code, const char *message);
+  ORT_SKIP_TO(26, 0);
+  OrtStatus *(*CreateCustomOpDomain)(const char *name, OrtCustomOpDomain **domain);
+  OrtStatus *(*CustomOpDomain_Add)(OrtCustomOpDomain *, const OrtCustomOp *);
+  OrtStatus *(*AddCustomOpDomain)(OrtSessionOptions *, OrtCustomOpDomain *);
+  ORT_SKIP_TO(51, 28);
+  OrtStatus *(*GetTensorMutableData)(const OrtValue *, void **data);
+  ORT_SKIP_TO(61, 51);
+  OrtStatus *(*GetDimensionsCount)(const OrtTensorInfo *, size_t *rank);
+  OrtStatus *(*GetDimensions)(const OrtTensorInfo *, int64_t *dims, size_t rank);
+  ORT_SKIP_TO(65, 62);
+  OrtStatus *(*GetTensorTypeAndShape)(const OrtValue *, OrtTensorInfo **);
+  ORT_SKIP_TO(90, 65);
+  OrtStatus *(*KernelContext_GetInput)(const OrtKernelContext *, size_t index, const OrtValue **);
+  OrtStatus *(*KernelContext_GetOutput)(OrtKernelContext *, size_t index, const int64_t *dims,
+                                        size_t rank, OrtValue **);
+  ORT_SKIP_TO(99, 91);
+  void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
+  ORT_SKIP_TO(274, 99);
+  OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*task)(void *, size_t),
+                                          size_t tasks, size_t batches, void *argument);
+} OrtApi;
+
+_Static_assert(offsetof(OrtApi, KernelContext_ParallelFor) == 274 * sizeof(void *),
+               "a gap in OrtApi does not start at the slot before it");
+
+typedef struct {
+  const OrtApi *(*GetApi)(uint32_t version);
+} OrtApiBase;
+
+struct OrtCustomOp {
+  uint32_t version;
+  void *CreateKernel;
+  const char *(*GetName)(const OrtCustomOp *);
+  const char *(*GetExecutionProviderType)(const OrtCustomOp *);
+  int (*GetInputType)(const OrtCustomOp *, size_t index);
+  size_t (*GetInputTypeCount)(const OrtCustomOp *);
+  int (*GetOutputType)(const OrtCustomOp *, size_t index);
+  size_t (*GetOutputTypeCount)(const OrtCustomOp *);
+  void *KernelCompute;
+  void (*KernelDestroy)(void *state);
+  int (*GetInputCharacteristic)(const OrtCustomOp *, size_t index);
+  int (*GetOutputCharacteristic)(const OrtCustomOp *, size_t index);
+  int (*GetInputMemoryType)(const OrtCustomOp *, size_t index);
+  void *variadic_queries[4];
+  OrtStatus *(*CreateKernelV2)(const OrtCustomOp *, const OrtApi *, const OrtKernelInfo *,
+                               void **state);
+  OrtStatus *(*KernelComputeV2)(void *state, OrtKernelContext *);
+  void *InferOutputShapeFn;
+  void *GetStartVersion;
+  void *GetEndVersion;
+};
+
+#define ORT_TRY(call)            \
+  do {                           \
+    OrtStatus *failure = (call); \
+    if (failure) return failure; \
+  } while (0)

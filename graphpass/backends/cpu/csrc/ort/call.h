@@ -1,0 +1,108 @@
+/* One call of a kernel, and what it asks of onnxruntime: inputs, outputs, threads and errors. */
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "view.h"
+
+struct gp_call {
+  const OrtApi *api;
+  OrtKernelContext *context;
+  const gp_kernel *kernel;
+  int cores;
+  gp_view *inputs; /* and after the last, the result of the anchor */
+  gp_view *loads, *stores;
+  void **copies; /* for each input, its private copy or NULL */
+};
+
+static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
+  return call->api->CreateStatus(ORT_INVALID_ARGUMENT, reason);
+}
+
+static OrtStatus *gp_out_of_memory(const gp_call *call) {
+  return call->api->CreateStatus(ORT_FAIL, "out of memory");
+}
+
+/* Both views are contiguous. */
+static bool gp_overlap(const gp_view *a, const gp_view *b) {
+  uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
+  return a_start < b_start + gp_bytes(b) && b_start < a_start + gp_bytes(a);
+}
+
+/* Through IOBinding, a caller can give one buffer as an input and as an output. Kernels read an
+ * element more than once, and after others were written, so such an input is copied first. */
+static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *output) {
+  const gp_kernel *kernel = call->kernel;
+  for (int i = 0; i < kernel->inputs.count; i++) {
+    gp_view *input = &call->inputs[i];
+    if (call->copies[i] || !gp_overlap(input, output) || !gp_bytes(input)) continue;
+    char *copy = malloc(gp_bytes(input));
+    if (!copy) return gp_out_of_memory(call);
+    memcpy(copy, input->data, gp_bytes(input));
+    for (int k = 0; k < kernel->loads.count; k++)
+      if (kernel->loads.items[k].input == i)
+        call->loads[k].data = copy + (call->loads[k].data - input->data);
+    input->data = copy;
+    call->copies[i] = copy;
+  }
+  return NULL;
+}
+
+/* Gives data and strides to a view that has its shape. The loads must have been resolved. Inputs
+ * may move, so a pointer to the data of one is taken only once all outputs are allocated. */
+static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *view) {
+  OrtValue *value;
+  int64_t dims[GP_MAX_RANK];
+  int rank = view->shape.rank;
+  for (int i = 0; i < rank; i++) dims[i] = view->shape.dims[rank - 1 - i];
+  ORT_TRY(call->api->KernelContext_GetOutput(call->context, index, dims, rank, &value));
+  if (!value) return gp_refuse(call, "an output is missing");
+  view->item_bytes = call->kernel->outputs.items[index].type.bytes;
+  gp_make_contiguous(view);
+  ORT_TRY(call->api->GetTensorMutableData(value, (void **)&view->data));
+  return gp_copy_inputs_under(call, view);
+}
+
+static const gp_view *gp_anchor_operand(const gp_call *call, int position) {
+  return &call->inputs[call->kernel->operands.items[position]];
+}
+
+/* The view has a shape once the family has given it one. */
+static gp_view *gp_anchor_result(const gp_call *call) {
+  return &call->inputs[call->kernel->inputs.count];
+}
+
+/* Returns the position of the anchor's result among the loads. */
+static int gp_anchor_load(const gp_kernel *kernel) {
+  int k = 0;
+  while (kernel->loads.items[k].input != kernel->inputs.count) k++;
+  return k;
+}
+
+/* Returns how many tasks to cut work into that would fill `worthwhile` of them. */
+static int64_t gp_task_count(const gp_call *call, double worthwhile) {
+  int64_t most = call->cores == 1 ? 1 : 2 * call->cores;
+  if (worthwhile < 2) return 1;
+  return worthwhile < most ? (int64_t)worthwhile / 2 * 2 : most;
+}
+
+/* A job is work on a number of items, which `tasks` calls of `run` share in ranges. */
+typedef struct {
+  void (*run)(void *argument, int64_t first, int64_t end);
+  void *argument;
+  int64_t items, tasks;
+} gp_job;
+
+static void gp_run_task(void *argument, size_t task) {
+  const gp_job *job = argument;
+  job->run(job->argument, job->items * task / job->tasks, job->items * (task + 1) / job->tasks);
+}
+
+static OrtStatus *gp_in_parallel(const gp_call *call, gp_job job) {
+  job.tasks = gp_smaller(job.tasks, job.items);
+  if (job.tasks > 1)
+    return call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &job);
+  if (job.tasks == 1) job.run(job.argument, 0, job.items);
+  return NULL;
+}

@@ -1,0 +1,90 @@
+/* The library's entry point, and the callbacks through which onnxruntime sees a kernel. */
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "kernel.h"
+#include "ort/cpu.h"
+
+/* Tells a library of ours, and its format, from any other file with the same name. */
+GP_EXPORTED const char graphpass_kernel_library_1 = 1;
+
+#define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
+GP_ARCHES(GP_DECLARE)
+
+/* GP_ARCHES lists the fastest first. */
+static const gp_library *gp_best_library(void) {
+#define GP_TRY(arch) \
+  if (gp_cpu_has_##arch()) return &gp_library_##arch;
+  GP_ARCHES(GP_TRY)
+  return NULL;
+}
+
+static const gp_kernel *gp_kernel_of(const OrtCustomOp *op) { return ((const gp_op *)op)->kernel; }
+
+const char *gp_op_name(const OrtCustomOp *op) { return ((const gp_op *)op)->name; }
+
+const char *gp_op_provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
+
+int gp_op_input_type(const OrtCustomOp *op, size_t index) {
+  return gp_kernel_of(op)->inputs.items[index].onnx;
+}
+
+size_t gp_op_input_count(const OrtCustomOp *op) { return gp_kernel_of(op)->inputs.count; }
+
+int gp_op_output_type(const OrtCustomOp *op, size_t index) {
+  return gp_kernel_of(op)->outputs.items[index].type.onnx;
+}
+
+size_t gp_op_output_count(const OrtCustomOp *op) { return gp_kernel_of(op)->outputs.count; }
+
+/* Every operand is required, and in the provider's own memory. */
+int gp_op_default(const OrtCustomOp *op, size_t index) { return 0; }
+
+OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info,
+                        void **result) {
+  gp_state *state = malloc(sizeof *state);
+  *result = state;
+  if (!state) return api->CreateStatus(ORT_FAIL, "out of memory");
+  /* onnxruntime does not tell its number of threads, so work is cut for the most it may have. */
+  long cores = sysconf(_SC_NPROCESSORS_ONLN);
+  *state = (gp_state){.api = api, .kernel = gp_kernel_of(op), .cores = cores < 1 ? 1 : cores};
+  return NULL;
+}
+
+void gp_op_destroy(void *state) { free(state); }
+
+/* Where nothing is registered, onnxruntime runs the function bodies in the model. */
+GP_EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
+  const OrtApi *api = base->GetApi(ORT_API_VERSION);
+  const gp_library *library = gp_best_library();
+  if (!api || !library) return NULL;
+  /* The domain must outlive every session, and no callback tells when that is. */
+  OrtCustomOpDomain *domain;
+  ORT_TRY(api->CreateCustomOpDomain(library->domain, &domain));
+  for (int i = 0; i < library->ops.count; i++)
+    ORT_TRY(api->CustomOpDomain_Add(domain, &library->ops.items[i].ort));
+  return api->AddCustomOpDomain(options, domain);
+}
+
+#if defined(GP_TRACING)
+enum { GP_MAX_TRACES = 64 };
+
+static const char *_Atomic gp_traces[GP_MAX_TRACES];
+
+void gp_trace(const char *variant) {
+  for (int i = 0; i < GP_MAX_TRACES; i++) {
+    const char *held = NULL;
+    if (atomic_compare_exchange_strong(&gp_traces[i], &held, variant) || held == variant) return;
+  }
+}
+
+/* Returns a variant that has run and forgets it, or returns NULL if there is none left. */
+GP_EXPORTED const char *graphpass_take_trace(void) {
+  for (int i = 0; i < GP_MAX_TRACES; i++) {
+    const char *variant = atomic_exchange(&gp_traces[i], NULL);
+    if (variant) return variant;
+  }
+  return NULL;
+}
+#endif

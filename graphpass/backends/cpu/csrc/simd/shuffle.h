@@ -1,0 +1,68 @@
+/* These functions move floats between layouts, a vector at a time. */
+#pragma once
+
+#include "simd/vector.h"
+#include "view.h"
+
+/* Interleaves the items of `count` vectors, a power of two. For GP_LANES that is a transposition.
+ */
+GP_INLINE void gp_zip(gp_f32 *vectors, int count) {
+  const gp_i32 low = (GP_LANE_NUMBERS >> 1) + (GP_LANE_NUMBERS & 1) * GP_LANES;
+  GP_UNROLLED(round, __builtin_ctz(count)) {
+    gp_f32 zipped[GP_LANES];
+    GP_UNROLLED(i, count / 2) {
+      zipped[2 * i] = gp_pick(vectors[i], vectors[i + count / 2], low);
+      zipped[2 * i + 1] = gp_pick(vectors[i], vectors[i + count / 2], low + GP_LANES / 2);
+    }
+    GP_UNROLLED(i, count) vectors[i] = zipped[i];
+  }
+}
+
+/* Reads one vector from each of `count` rows, and writes their items in turn. */
+GP_INLINE void gp_zip_rows(float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                           int count) {
+  gp_f32 vectors[GP_LANES];
+  GP_UNROLLED(i, count) vectors[i] = gp_read(from + i * from_stride);
+  gp_zip(vectors, count);
+  GP_UNROLLED(i, count) gp_write(to + i * to_stride, vectors[i]);
+}
+
+/* `phases` is a power of two up to GP_LANES, and a constant wherever this is inlined. */
+GP_INLINE void gp_interleave_by_zips(float *to, const float *from, int64_t from_stride, int phases,
+                                     int64_t count) {
+  for (int64_t i = 0; i < count; i += GP_LANES)
+    gp_zip_rows(to + i * phases, GP_LANES, from + i, from_stride, phases);
+}
+
+/* to[i * phases + p] = from[p * from_stride + i], in whole vectors of i. */
+static void gp_interleave(float *to, const float *from, int64_t from_stride, int64_t phases,
+                          int64_t count) {
+  if (phases == 2) return gp_interleave_by_zips(to, from, from_stride, 2, count);
+  if (phases == 4) return gp_interleave_by_zips(to, from, from_stride, 4, count);
+#if GP_LANES >= 8
+  if (phases == 8) return gp_interleave_by_zips(to, from, from_stride, 8, count);
+#endif
+  for (int64_t p = 0; p < phases; p++)
+    for (int64_t i = 0; i < count; i++) to[i * phases + p] = from[p * from_stride + i];
+}
+
+/* Reads and writes nothing beyond the `count` items. */
+GP_INLINE void gp_copy_floats(float *restrict to, const float *restrict from, int64_t stride,
+                              int64_t count) {
+  const gp_i32 evens = GP_LANE_NUMBERS * 2 - (GP_LANE_NUMBERS >= GP_LANES / 2);
+  const int64_t last = count - GP_LANES;
+  if (last >= 0 && stride == 1) {
+    for (int64_t i = 0; i < last; i += GP_LANES) {
+      GP_OPAQUE(i); /* or the loop becomes a call of memcpy, which is slow for short rows */
+      gp_write(to + i, gp_read(from + i));
+    }
+    gp_write(to + last, gp_read(from + last));
+  } else if (last >= 0 && stride == 2) {
+    for (int64_t next = 0; next < count; next += GP_LANES) {
+      int64_t i = gp_smaller(next, last);
+      gp_write(to + i, gp_pick(gp_read(from + 2 * i), gp_read(from + 2 * i + GP_LANES - 1), evens));
+    }
+  } else {
+    for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
+  }
+}

@@ -1,0 +1,21 @@
+"""The table of kernel families. docs/extending.md says how to add one."""
+
+from __future__ import annotations
+
+from graphpass.backends.cpu.families.attention import FuseAttention
+from graphpass.backends.cpu.families.conv import PackConv
+from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.family import Family
+
+_EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
+
+FAMILIES = {
+    # `fuse` finds these two. They have no anchor, and differ only in their generated half.
+    "pointwise": Family("pointwise"),
+    "rows": Family("pointwise"),
+    "attention": Family("attention", {"attention": FuseAttention}, (_GEMM,)),
+    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, _GEMM)),
+    "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, _GEMM)),
+}
+
+FAMILY_PASSES = {name: kind for family in FAMILIES.values() for name, kind in family.passes.items()}

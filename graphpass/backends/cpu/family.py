@@ -1,0 +1,48 @@
+"""What a kernel family of the CPU back end consists of."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from graphpass.graph.scope import Scope
+from graphpass.ops import versions
+from graphpass.passes.base import Context, Pass
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family's C is the unit `csrc/UNIT/UNIT.c`.
+
+    Its header declares the function `gp_run_UNIT` and, if the family has an anchor, the struct
+    `gp_UNIT_parameters` with a member for each of the anchor's parameters.
+    """
+
+    unit: str
+    passes: Mapping[str, type[Pass]] = field(default_factory=dict)
+    """These find its ops in a graph. They go by these names in a pipeline."""
+    shared_units: tuple[str, ...] = ()
+    """It calls into these files of `csrc`, which other families use too."""
+
+    @property
+    def header(self) -> str:
+        return f"{self.unit}/{self.unit}.h"
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (f"{self.unit}/{self.unit}.c", *self.shared_units)
+
+
+class AnchorPass(Pass):
+    """A pass that turns ops into the anchors of one family, wherever a kernel can follow."""
+
+    def run(self, context: Context) -> None:
+        if not context.target.has_kernels:
+            return
+        for scope in context.scopes():
+            if scope.opset >= versions.EXPAND:  # groups need that op
+                self.run_on(context, scope)
+
+    @abc.abstractmethod
+    def run_on(self, context: Context, scope: Scope) -> None: ...

@@ -1,0 +1,135 @@
+"""The orders in which kernels read their weights. docs/layouts.md has a picture of each."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import Array
+from graphpass.kernels.types import FLOAT, ElementType
+
+PANEL = 16
+"""A panel is this many columns wide, on every instruction set. The C calls it `GP_PANEL`."""
+
+Dims: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Add `zeros` zeros to the end of one axis."""
+
+    shape: Dims
+    axis: int
+    zeros: int
+
+    @property
+    def result(self) -> Dims:
+        return self._with_size(self.shape[self.axis] + self.zeros)
+
+    def on_array(self, array: Array) -> Array:
+        return np.concatenate(
+            [array, np.zeros(self._with_size(self.zeros), array.dtype)], self.axis
+        )
+
+    def on_value(self, builder: Builder, value: ir.Value, element: ElementType) -> ir.Value:
+        zeros = np.zeros(self._with_size(self.zeros), element.onnx.numpy())
+        return builder.concat([value, builder.constant(zeros)], self.axis)
+
+    def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
+        return builder.slice(value, self.axis, 0, self.shape[self.axis])
+
+    def _with_size(self, size: int) -> Dims:
+        return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Permute:
+    """Put the axes in another order."""
+
+    shape: Dims
+    order: Dims
+
+    @property
+    def result(self) -> Dims:
+        return tuple(self.shape[axis] for axis in self.order)
+
+    def on_array(self, array: Array) -> Array:
+        return array.transpose(self.order)
+
+    def on_value(self, builder: Builder, value: ir.Value, element: ElementType) -> ir.Value:
+        return builder.op("Transpose", value, perm=self.order)
+
+    def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
+        return builder.op("Transpose", value, perm=np.argsort(self.order).tolist())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A layout packs an array of weights, and builds the ops that unpack it again.
+
+    It is a field of its anchor, so another layout gives the kernel another name.
+    """
+
+    shape: Dims
+    """The weights have this shape in ONNX."""
+    moves: tuple[Pad | Permute, ...] = ()
+    """Each first reshapes the weights to its own `shape`."""
+    element: ElementType = FLOAT
+    panel_width: int | None = None
+    is_flat: bool = False
+    """Whether the packed weights are stored as a vector, so that a Gather can pick from them."""
+
+    @property
+    def packed_shape(self) -> Dims:
+        shape = self._shapes[-1]
+        return (math.prod(shape),) if self.is_flat else shape
+
+    def permuted(self, shape: Dims, order: Dims) -> Layout:
+        return replace(self, moves=(*self.moves, Permute(shape, order)))
+
+    def in_panels(self, shape: Dims, axis: int, order: Dims) -> Layout:
+        """View the weights as `shape`, cut one axis in two, [panel, PANEL], and permute them."""
+        moves = self.moves
+        panels = math.ceil(shape[axis] / PANEL)
+        if zeros := panels * PANEL - shape[axis]:
+            moves += (Pad(shape, axis, zeros),)
+        moves += (Permute((*shape[:axis], panels, PANEL, *shape[axis + 1 :]), order),)
+        return replace(self, moves=moves, panel_width=PANEL)
+
+    def pack(self, weights: Array) -> Array:
+        for move in self.moves:
+            weights = move.on_array(weights.reshape(move.shape))
+        return weights.reshape(self.packed_shape)
+
+    def build_pack(self, builder: Builder, weights: ir.Value) -> ir.Value:
+        """Build the ops that do what `pack` does."""
+        for move in self.moves:
+            weights = move.on_value(builder, _reshaped(builder, weights, move.shape), self.element)
+        return _reshaped(builder, weights, self.packed_shape) if self.is_flat else weights
+
+    def build_unpack(self, builder: Builder, packed: ir.Value) -> ir.Value:
+        """Build the ops that give the weights back as ONNX has them."""
+        if self.is_flat:
+            packed = _reshaped(builder, packed, self._shapes[-1])
+        for move, earlier in reversed(list(zip(self.moves, self._shapes, strict=False))):
+            packed = move.undo(builder, packed)
+            if earlier != move.shape:
+                packed = _reshaped(builder, packed, earlier)
+        return packed
+
+    @property
+    def _shapes(self) -> list[Dims]:
+        """The weights have these shapes before each move, and after the last."""
+        return [self.shape, *(move.result for move in self.moves)]
+
+    def __str__(self) -> str:
+        return f"{self.element.name}{list(self.shape)} as {list(self.packed_shape)}"
+
+
+def _reshaped(builder: Builder, value: ir.Value, shape: Dims) -> ir.Value:
+    return builder.op("Reshape", value, builder.ints(shape))

@@ -1,0 +1,52 @@
+"""An embedding table that is also a matmul's weight is stored once, as the kernel reads it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.backends.cpu.layouts import Layout
+from graphpass.graph.builder import Builder
+from graphpass.graph.edit import replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, users
+from graphpass.ops import versions
+from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.passes.weights import stored_weight
+
+
+def lookups_of(weight: ir.Value, matmuls: list[ir.Node], scope: Scope) -> list[ir.Node]:
+    """Return the Gathers of rows, if only they and the matmuls' Transpose read the table."""
+    if set(users(weight)) != set(matmuls) or weight.is_graph_output():
+        return []
+    table, transpose = stored_weight(weight), produced_by(weight, "Transpose")
+    if table is None or transpose is None or list(attribute(transpose, "perm", [1, 0])) != [1, 0]:
+        return []
+    if scope.opset < versions.RANGE or scope.in_function or table.is_graph_output():
+        return []
+    others = [user for user, _ in table.uses() if user is not transpose]
+    are_lookups = all(
+        standard_op(node) == "Gather"
+        and attribute(node, "axis", 0) == 0
+        and node.graph is scope.graph
+        for node in others
+    )
+    return others if are_lookups else []
+
+
+def look_up_in_panels(scope: Scope, gather: ir.Node, flat: ir.Value, layout: Layout) -> None:
+    """Item k of row r lies at [r / panel][k][r % panel] of the flat packed weights."""
+    builder = Builder(scope, before=gather)
+    (width, rows), panel = layout.shape, layout.panel_width
+    assert panel is not None
+
+    def number(value: int) -> ir.Value:
+        return builder.scalar(value, ir.DataType.INT64)
+
+    row = builder.unsqueeze(builder.op("Cast", operand(gather, 1), to=ir.DataType.INT64), [-1])
+    # Picking from a range counts a negative index from the end, and refuses one beyond it.
+    row = builder.op("Gather", builder.op("Range", number(0), number(rows), number(1)), row)
+    first = builder.op("Mul", builder.op("Div", row, number(panel)), number(width * panel))
+    start = builder.op("Add", first, builder.op("Mod", row, number(panel)))
+    positions = builder.op("Add", start, builder.constant(np.arange(width, dtype=np.int64) * panel))
+    replace_node(scope, gather, [builder.op("Gather", flat, positions)])

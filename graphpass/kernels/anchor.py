@@ -1,0 +1,64 @@
+"""The op that a kernel is built around, such as a matmul, a convolution or an attention.
+
+An anchor is written by hand. The pointwise ops of its group are generated, and run inside it.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, ClassVar
+
+import onnx_ir as ir
+
+from graphpass.graph.state import Key
+from graphpass.kernels.types import UnsupportedError
+from graphpass.shapes.fact import Fact
+
+if TYPE_CHECKING:
+    from graphpass.kernels.loop import Kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anchor(abc.ABC):
+    """Each family has a subclass. All of its fields go into the kernel's name."""
+
+    family: ClassVar[str]
+    takes_epilogue: ClassVar[bool] = True
+    """Whether `fuse` puts it in a group with the ops after it. If not, it is a whole group."""
+
+    @property
+    @abc.abstractmethod
+    def variant(self) -> str:
+        """The algorithm that it asks for. Sizes can still rule that out when the kernel runs."""
+
+    def parameters(self) -> dict[str, object]:
+        """Return what the hand-written half is told, as numbers, tuples and lists of integers."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def constants(self) -> dict[str, int]:
+        """Return the constants of the hand-written half that it relies on, with their values."""
+        return {}
+
+    def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
+        """Take the kernel from the function of an anchor that is a whole group."""
+        raise UnsupportedError(f"a {self.family} that `fuse` has not put in a group")
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        return f"{self.family}/{self.variant} ({settings})"
+
+
+ANCHOR: Key[Anchor] = Key("anchor")
+"""It is set on a function whose body computes the anchor."""
+
+
+def anchor_of(model: ir.Model, call: ir.Node) -> Anchor | None:
+    function = model.functions.get(call.op_identifier())
+    return None if function is None else ANCHOR.get(function)
+
+
+def takes_epilogue(model: ir.Model, call: ir.Node) -> bool:
+    anchor = anchor_of(model, call)
+    return anchor is not None and anchor.takes_epilogue
