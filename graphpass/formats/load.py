@@ -13,6 +13,9 @@ from google.protobuf.message import DecodeError
 
 from graphpass.errors import InputError
 from graphpass.formats import sparse, wire
+from graphpass.formats.declarations import Passthroughs, unify_declarations
+from graphpass.formats.loops import declare_stacked_shapes
+from graphpass.formats.maps import hide_maps
 from graphpass.formats.size import check_size
 from graphpass.formats.validate import check_data, validate
 from graphpass.formats.weights import attach_external_data, attach_inline_data
@@ -23,6 +26,7 @@ from graphpass.graph.state import Key
 from graphpass.graph.walk import nested_graphs, root_graphs
 
 SPARSE_INITIALIZERS: Key[sparse.SparseTensors] = Key("sparse_initializers", show=None)
+PASSTHROUGHS: Key[Passthroughs] = Key("passthroughs", show=None)
 
 _OVERRIDABLE_IR_VERSION = 4
 _HEAD_BYTES = 64
@@ -101,12 +105,15 @@ def _from_proto(
     if proto.training_info:
         raise InputError("it has training_info, which would be lost. Export an inference model")
     check_size(proto)
+    passthroughs = unify_declarations(proto)
+    hide_maps(proto)
     try:
         sparse_initializers = sparse.densify(proto)
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
         raise InputError(f"malformed model: {_root_cause(error)}") from error
     SPARSE_INITIALIZERS.set(model, sparse_initializers)
+    PASSTHROUGHS.set(model, passthroughs)
     for root in root_graphs(model):
         if "ai.onnx" in root.opset_imports:
             root.opset_imports[""] = root.opset_imports.pop("ai.onnx")
@@ -116,6 +123,7 @@ def _from_proto(
         attach_inline_data(model, path, spans)
     attach_external_data(model, path)
     check_data(model)
+    declare_stacked_shapes(model, proto)
     for root in root_graphs(model):
         for graph in nested_graphs(root):
             sort_nodes(graph)

@@ -7,7 +7,6 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from graphpass.errors import InputError
-from graphpass.formats.load import SPARSE_INITIALIZERS
 from graphpass.formats.save import large_weights, stored_elsewhere
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.state import copy_state
@@ -25,6 +24,9 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
     weights = large_weights(model, nested_graphs(model.graph))
     with stored_elsewhere(dict.fromkeys(weights, 0), "weights"):
         proto = ir.serde.serialize_model(model)
+    for info in (*proto.graph.output, *proto.graph.value_info):
+        if info.type.HasField("sparse_tensor_type"):  # in memory its value is dense
+            info.ClearField("type")
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)], True)
     proto.ir_version = max(proto.ir_version, needed)
     try:
@@ -49,6 +51,6 @@ def convert_opset(model: ir.Model, version: int) -> ir.Model:
         for old, new in zip(ours, theirs, strict=True):
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
     converted.metadata_props.update(model.metadata_props)
-    copy_state(model, converted, without=[SPARSE_INITIALIZERS])
+    copy_state(model, converted)
     rename_duplicates(converted)
     return converted

@@ -12,14 +12,17 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError
 from graphpass.formats import sparse, wire
-from graphpass.formats.load import SPARSE_INITIALIZERS
+from graphpass.formats.declarations import restore_declarations
+from graphpass.formats.load import PASSTHROUGHS, SPARSE_INITIALIZERS
+from graphpass.formats.maps import restore_maps
 from graphpass.formats.weights import data_files, stored_tensors
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.tensors import chunks
-from graphpass.graph.walk import nested_graphs
+from graphpass.graph.walk import nested_graphs, users
 
 _MAX_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
-_MIN_EXTERNAL_BYTES = 1024  # onnxruntime reads shape operands from the model file only
+_MIN_EXTERNAL_BYTES = 1024
+_MAX_PARAMETER_BYTES = 2**20
 _ALIGNMENT = 64
 
 Weights = Mapping[ir.Value, ir.TensorProtocol]
@@ -62,7 +65,19 @@ def large_weights(model: ir.Model, graphs: Iterable[ir.Graph]) -> Weights:
         and tensor.dtype != ir.DataType.STRING
         and tensor.nbytes >= _MIN_EXTERNAL_BYTES
         and value.name not in stay_sparse
+        and not _may_be_read_on_loading(value, tensor)
     }
+
+
+def _may_be_read_on_loading(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """onnxruntime infers shapes from lists of sizes and the like, but not from a data file.
+
+    They may reach their op through a call or a body, so any vector of integers counts as one.
+    """
+    is_vector = tensor.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(tensor.shape) == 1
+    if is_vector and tensor.nbytes <= _MAX_PARAMETER_BYTES:
+        return True
+    return any(user.op_type == "OneHot" for user in users(value))  # old opsets check the indices
 
 
 @contextmanager
@@ -90,6 +105,8 @@ def stored_elsewhere(offsets: Mapping[ir.Value, int], location: str) -> Iterator
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     sparse.restore(proto, SPARSE_INITIALIZERS.get(model) or {})
+    restore_maps(proto)
+    restore_declarations(proto, PASSTHROUGHS.get(model) or {})
     for tensor in proto.graph.initializer:
         _drop_repeated_metadata(tensor)
     # An initializer declares its own type; onnx-ir says it a second time.

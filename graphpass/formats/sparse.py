@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from graphpass.errors import InputError
+from graphpass.formats.protos import graphs_and_functions
 
 _MAX_DENSE_BYTES = 2**31
 
@@ -17,11 +16,12 @@ SparseTensors = dict[str, onnx.SparseTensorProto]
 
 def densify(model: onnx.ModelProto) -> SparseTensors:
     """Make every sparse tensor dense, and return the main graph's sparse initializers."""
+    _lift_sparse_outputs(model.graph)
     originals: SparseTensors = {}
     for tensor in model.graph.sparse_initializer:
         originals[tensor.values.name] = onnx.SparseTensorProto()
         originals[tensor.values.name].CopyFrom(tensor)
-    for owner in _graphs_and_functions(model):
+    for owner in graphs_and_functions(model):
         if isinstance(owner, onnx.GraphProto):
             owner.initializer.extend(_dense(tensor) for tensor in owner.sparse_initializer)
             owner.ClearField("sparse_initializer")
@@ -47,14 +47,16 @@ def restore(model: onnx.ModelProto, originals: SparseTensors) -> None:
             del declared[index]
 
 
-def _graphs_and_functions(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    while pending:
-        owner = pending.pop()
-        yield owner
-        for node in owner.node:
-            for attribute in node.attribute:
-                pending.extend([attribute.g] if attribute.HasField("g") else attribute.graphs)
+def _lift_sparse_outputs(graph: onnx.GraphProto) -> None:
+    """onnxruntime returns such a Constant as a sparse tensor, as it does a sparse initializer."""
+    outputs = {info.name for info in graph.output}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        is_output = node.op_type == "Constant" and node.output and node.output[0] in outputs
+        if is_output and node.attribute and node.attribute[0].HasField("sparse_tensor"):
+            graph.sparse_initializer.append(node.attribute[0].sparse_tensor)
+            graph.sparse_initializer[-1].values.name = node.output[0]
+            del graph.node[index]
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -63,6 +65,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     if np.prod(sparse.dims, dtype=float) * values.itemsize >= _MAX_DENSE_BYTES:
         raise InputError(f"the sparse tensor {sparse.values.name!r} is over 2 GiB when dense")
     dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if values.dtype == object:
+        dense.fill("")
     if indices.ndim == 1:
         dense.flat[indices] = values
     else:

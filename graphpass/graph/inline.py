@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes, replace_value
+from graphpass.graph.names import bound_by_name
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
 
@@ -68,6 +69,8 @@ class _Copier:
             metadata_props=dict(node.metadata_props),
         )
         copy.meta.update(node.meta)
+        for old, new in zip(bound_by_name(node), bound_by_name(copy), strict=False):
+            new.name = old.name
         return copy
 
     def _define(self, value: ir.Value) -> ir.Value:

@@ -9,7 +9,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import defined_values, nested_graphs, root_graphs
+from graphpass.graph.walk import defined_values, nested_graphs, root_graphs, subgraphs
 
 
 class Names:
@@ -58,12 +58,24 @@ def rename_duplicates(model: ir.Model) -> None:
     """Rename inner values that share a name, so that moving a node never captures one."""
     names = Names(model)
     for root in root_graphs(model):
-        seen: set[str] = set()
-        for graph in nested_graphs(root):
+        graphs = list(nested_graphs(root))
+        fixed = {value for graph in graphs for node in graph for value in bound_by_name(node)}
+        seen = {value.name for value in fixed}
+        fixed.update([*root.inputs, *root.outputs])
+        for graph in graphs:
             # Outputs go first, because their names are the model's interface.
             values = defined_values(graph)
             for value in sorted(values, key=lambda value: not value.is_graph_output()):
-                if value.name in seen:
+                if value.name and value.name in seen and value not in fixed:
                     value.name = names.fresh(value.name)
-                if value.name:
-                    seen.add(value.name)
+                seen.add(value.name)
+
+
+def bound_by_name(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs and outputs of the bodies of an op that is not ONNX's own.
+
+    Such an op may look them up by name, as onnxruntime's BeamSearch does.
+    """
+    if node.domain == "":
+        return []
+    return [value for body in subgraphs(node) for value in (*body.inputs, *body.outputs)]

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.graph.walk import all_nodes, defined_values, nested_graphs
+from graphpass.graph.walk import (
+    all_nodes,
+    defined_values,
+    nested_graphs,
+    operands,
+    optional_operand,
+)
+from graphpass.ops.loops import unsettled_results
 from graphpass.shapes.analysis import Facts
-from graphpass.shapes.dims import Dim
+from graphpass.shapes.dims import Dim, is_positive
 from graphpass.shapes.fact import Fact
 
 
@@ -22,24 +30,68 @@ def annotate(model: ir.Model, facts: Facts) -> int:
     """
     names = _input_dim_names(model, facts)
     has_groups = GROUP_DOMAIN in model.opset_imports
+    shapeless = _shaping_empty_loops(model, facts)
     changed = 0
     for graph in nested_graphs(model.graph):
         for node in graph:
+            if node.domain != "" and node.op_identifier() not in model.functions:
+                continue
             for value in node.outputs:
-                fact = facts[value]
-                is_opaque = node.domain != "" and node.op_identifier() not in model.functions
                 # A Scan needs the shapes of its body's results, which a kernel hides.
                 is_declared = graph is model.graph or value.shape is not None or not has_groups
-                if (value.is_graph_output() and is_declared) or is_opaque or not value.name:
+                if (value.is_graph_output() and is_declared) or not value.name:
                     continue
-                before = (value.type, value.shape)
+                before, fact = (value.type, value.shape), facts[value]
                 if fact.dtype is not None:
                     value.type = ir.TensorType(fact.dtype)
-                has_shape = fact.dtype is not None and fact.shape is not None
-                dims = (d if isinstance(d, int) else names.get(d) for d in fact.shape or ())
-                value.shape = ir.Shape(dims) if has_shape else None
-                changed += before != (value.type, value.shape)
+                if value not in shapeless:
+                    value.shape = _stored_shape(fact, names)
+                if before != (value.type, value.shape):
+                    changed += 1
     return changed
+
+
+def _stored_shape(fact: Fact, names: Mapping[Dim, str]) -> ir.Shape | None:
+    if fact.dtype is None or fact.shape is None:
+        return None
+    return ir.Shape(dim if isinstance(dim, int) else names.get(dim) for dim in fact.shape)
+
+
+def _shaping_empty_loops(model: ir.Model, facts: Facts) -> set[ir.Value]:
+    """Return the values whose shapes would change the results of a Loop that never iterates.
+
+    onnxruntime makes those up from what it can infer, so it must not learn more than it knew.
+    """
+    pending = [
+        value
+        for node in all_nodes(model)
+        for value in unsettled_results(node)
+        if _says_more(facts[value], value.shape) and not _always_iterates(node, facts)
+    ]
+    found: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value not in found and (producer := value.producer()) is not None:
+            found.add(value)
+            pending.extend(operands(producer))
+    return found
+
+
+def _says_more(fact: Fact, declared: ir.Shape | None) -> bool:
+    if fact.shape is None or declared is None:
+        return fact.shape is not None
+    pairs = zip(fact.shape, declared, strict=False)
+    return any(isinstance(ours, int) and not isinstance(theirs, int) for ours, theirs in pairs)
+
+
+def _always_iterates(loop: ir.Node, facts: Facts) -> bool:
+    count, condition = optional_operand(loop, 0), optional_operand(loop, 1)
+    if condition is not None and facts[condition].ints != [1]:
+        return False
+    if count is None:
+        return True
+    trips = (facts[count].contents or (None,))[0]
+    return trips is not None and is_positive(trips)
 
 
 def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.formats.maps import map_parts
 from graphpass.graph.state import Holder, describe_state
 
 _INDENT = "  "
@@ -196,9 +197,15 @@ def _type(value: ir.Value) -> str:
         if isinstance(kind, ir.SequenceType | ir.OptionalType):
             wrapper = "seq" if isinstance(kind, ir.SequenceType) else "optional"
             return f"{wrapper}({inner})" if (inner := nested(kind.elem_type)) else ""
-        if not isinstance(kind, ir.TensorType) or kind.dtype == ir.DataType.UNDEFINED:
+        if (parts := map_parts(kind)) is not None:
+            key, item = parts
+            return f"map({key.name.lower()}, {inner})" if (inner := _type(item)) else ""
+        if not isinstance(kind, ir.TensorType | ir.SparseTensorType):
             return ""
-        return _shaped(kind.dtype, value.shape)
+        if kind.dtype == ir.DataType.UNDEFINED:
+            return ""
+        dense = _shaped(kind.dtype, value.shape)
+        return dense if isinstance(kind, ir.TensorType) else f"sparse_tensor({dense})"
 
     return nested(value.type)
 

@@ -1,0 +1,25 @@
+"""Traversal of a model's protobuf, for what has to be done before or after onnx-ir sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """Return the graphs that a node holds directly, in the order of its attributes."""
+    found: list[onnx.GraphProto] = []
+    for attribute in node.attribute:
+        graphs: Sequence[onnx.GraphProto] = attribute.graphs
+        found.extend([attribute.g] if attribute.HasField("g") else graphs)
+    return found
+
+
+def graphs_and_functions(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while pending:
+        owner = pending.pop()
+        yield owner
+        for node in owner.node:
+            pending.extend(bodies(node))
