@@ -42,6 +42,7 @@ class Facts:
         self._model = model
         self._known: dict[ir.Value, Fact] = {}
         self._calling: set[ir.Function] = set()
+        self._bodies: control_rules.Bodies | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -110,12 +111,7 @@ class Facts:
         if op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
             return [tensor_fact(tensor)]
         if op_type in control_rules.RULES:
-            try:
-                return control_rules.RULES[op_type](site, self._infer_body)
-            except UndecidedError:
-                for body in subgraphs(node):
-                    self._forget(body)
-                return []
+            return self._control_flow(site)
         if subgraphs(node):
             return []
         try:
@@ -126,6 +122,18 @@ class Facts:
         if len(results) < len(node.outputs):
             results += infer_with_onnx(site)[len(results) :]
         return results
+
+    def _control_flow(self, site: Site) -> Sequence[Fact]:
+        outer = self._bodies
+        self._bodies = outer or control_rules.Bodies(self._infer_body)
+        try:
+            return control_rules.RULES[site.node.op_type](site, self._bodies)
+        except UndecidedError:
+            for body in subgraphs(site.node):
+                self._forget(body)
+            return []
+        finally:
+            self._bodies = outer
 
     def _call(self, site: Site) -> Sequence[Fact]:
         function = self._model.functions.get(site.node.op_identifier())

@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from graphpass.ops import versions
 from graphpass.shapes import dims
-from graphpass.shapes.dims import Dim, symbol
+from graphpass.shapes.dims import symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, Site, normalize_axis, require
 
-InferBody: TypeAlias = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
-"""Infers a subgraph from facts about its inputs, and returns those of its outputs."""
+_AxisOfCarried: TypeAlias = tuple[int, int | None]
+"""The position of a carried value and one of its axes, or None for its rank."""
+
+
+@dataclass(frozen=True)
+class Bodies:
+    """What the rules need in order to look into subgraphs."""
+
+    infer: Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
+    """This takes the facts of a subgraph's inputs, and returns those of its outputs."""
+    varying: dict[ir.Node, set[_AxisOfCarried]] = field(default_factory=dict)
+    """What each loop was seen to change.
+
+    An inner loop is visited again for each assumption that an outer one tries. If it started from
+    scratch each time, the work would double with every level of nesting.
+    """
 
 
 def _either(a: Fact, b: Fact) -> Fact:
@@ -25,8 +40,10 @@ def _either(a: Fact, b: Fact) -> Fact:
     return Fact(dtype, shape, a.contents if a.contents == b.contents else None)
 
 
-def _if(site: Site, infer: InferBody) -> list[Fact]:
-    then, otherwise = (infer(site.attribute(name), []) for name in ("then_branch", "else_branch"))
+def _if(site: Site, bodies: Bodies) -> list[Fact]:
+    then, otherwise = (
+        bodies.infer(site.attribute(name), []) for name in ("then_branch", "else_branch")
+    )
     require(len(then) == len(otherwise))
     if (condition := site.input(0).ints) is not None and len(condition) == 1:
         return then if condition[0] else otherwise
@@ -34,30 +51,41 @@ def _if(site: Site, infer: InferBody) -> list[Fact]:
 
 
 def _carry(
-    initial: Sequence[Fact], step: Callable[[Sequence[Fact]], list[Fact]]
+    initial: Sequence[Fact],
+    step: Callable[[Sequence[Fact]], list[Fact]],
+    varying: set[_AxisOfCarried],
 ) -> tuple[list[Fact], list[Fact]]:
-    """The facts of loop-carried values after the loop, and those of the body's other results.
+    """Return the facts of the carried values after the loop, and of the body's other results.
 
-    Assumes that each keeps its first shape, and gives up on one dim after another until it does.
+    It assumes that each keeps its first shape, and gives up on one dim after another until it does.
     """
-    carried = [Fact(fact.dtype, fact.shape) for fact in initial]
-    varying: set[Dim] = set()
-
-    def widen(assumed: Fact, found: Fact) -> Fact:
-        if assumed.shape is None or found.shape is None or assumed.rank != found.rank:
-            return Fact(assumed.dtype)
-        pairs = list(zip(assumed.shape, found.shape, strict=True))
-        shape = tuple(a if a == b or a in varying else symbol() for a, b in pairs)
-        varying.update(new for new, (a, _) in zip(shape, pairs, strict=True) if new != a)
-        return Fact(assumed.dtype, shape)
-
     while True:
+        carried = [_assumed(fact, index, varying) for index, fact in enumerate(initial)]
         results = step(carried)
         require(len(results) >= len(carried))
-        widened = [widen(a, b) for a, b in zip(carried, results, strict=False)]
-        if widened == carried:
+        changed = {
+            (index, axis)
+            for index, assumed in enumerate(carried)
+            for axis in _changed_axes(assumed, results[index])
+        }
+        if changed <= varying:
             return carried, results[len(carried) :]
-        carried = widened
+        varying.update(changed)
+
+
+def _assumed(initial: Fact, index: int, varying: set[_AxisOfCarried]) -> Fact:
+    if initial.shape is None or (index, None) in varying:
+        return Fact(initial.dtype)
+    shape = (symbol() if (index, a) in varying else dim for a, dim in enumerate(initial.shape))
+    return Fact(initial.dtype, tuple(shape))
+
+
+def _changed_axes(assumed: Fact, found: Fact) -> list[int | None]:
+    if assumed.shape is None:
+        return []
+    if found.shape is None or assumed.rank != found.rank:
+        return [None]
+    return [axis for axis, dim in enumerate(assumed.shape) if dim != found.shape[axis]]
 
 
 def _stacked(fact: Fact) -> Fact:
@@ -65,18 +93,22 @@ def _stacked(fact: Fact) -> Fact:
     return Fact(fact.dtype)
 
 
-def _loop(site: Site, infer: InferBody) -> list[Fact]:
+def _loop(site: Site, bodies: Bodies) -> list[Fact]:
     body = site.attribute("body")
     require(len(body.inputs) == len(site.inputs) >= 2)
     # onnxruntime feeds the iteration number with the rank that the body declares.
     declared = body.inputs[0].shape
     is_scalar = declared is not None and len(declared) == 0
     counters = [Fact(ir.DataType.INT64, () if is_scalar else None), Fact(ir.DataType.BOOL)]
-    carried, scanned = _carry(site.inputs[2:], lambda facts: infer(body, [*counters, *facts])[1:])
+    carried, scanned = _carry(
+        site.inputs[2:],
+        lambda facts: bodies.infer(body, [*counters, *facts])[1:],
+        bodies.varying.setdefault(site.node, set()),
+    )
     return [*carried, *map(_stacked, scanned)]
 
 
-def _scan(site: Site, infer: InferBody) -> list[Fact]:
+def _scan(site: Site, bodies: Bodies) -> list[Fact]:
     body, count = site.attribute("body"), site.attribute("num_scan_inputs")
     require(
         site.opset >= versions.SCAN_WITHOUT_BATCH
@@ -85,7 +117,11 @@ def _scan(site: Site, infer: InferBody) -> list[Fact]:
     axes = site.attribute("scan_input_axes") or [0] * count
     require(len(axes) == count)
     slices = [_without_axis(f, axis) for f, axis in zip(site.inputs[-count:], axes, strict=True)]
-    carried, scanned = _carry(site.inputs[:-count], lambda facts: infer(body, [*facts, *slices]))
+    carried, scanned = _carry(
+        site.inputs[:-count],
+        lambda facts: bodies.infer(body, [*facts, *slices]),
+        bodies.varying.setdefault(site.node, set()),
+    )
     stacked = (
         Fact(fact.dtype, None if fact.rank is None else dims.symbols(fact.rank + 1))
         for fact in scanned
@@ -100,7 +136,7 @@ def _without_axis(fact: Fact, axis: int) -> Fact:
     return Fact(fact.dtype, (*fact.shape[:axis], *fact.shape[axis + 1 :]))
 
 
-RULES: dict[str, Callable[[Site, InferBody], list[Fact]]] = {
+RULES: dict[str, Callable[[Site, Bodies], list[Fact]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,
