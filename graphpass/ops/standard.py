@@ -56,7 +56,3 @@ def constant_ints(node: ir.Node, name: str, index: int) -> list[int] | None:
         return list(node.attributes[name].as_ints())
     array = constant_array(optional_operand(node, index))
     return None if array is None else [int(item) for item in array.flat]
-
-
-QUANTIZATION_MARKERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
-"""Runtimes read these in pairs around other ops, so each stays where it is."""

@@ -19,7 +19,11 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
-from graphpass.ops.standard import standard_op
+from graphpass.ops.quantization import (
+    borders_quantization,
+    is_dequantized,
+)
+from graphpass.ops.standard import produced_by, standard_op
 from graphpass.passes.base import Context
 from graphpass.shapes.analysis import Facts
 
@@ -32,22 +36,33 @@ class Rewriter(Builder):
         self.facts = facts
 
 
-Rule: TypeAlias = Callable[[Rewriter, ir.Node], ir.Value | None]
-"""Gives what can stand in for the node's first result. It builds nothing unless it matches."""
+Rewrite: TypeAlias = Callable[[Rewriter, ir.Node], ir.Value | None]
+"""This returns what can stand in for the node's first result, and builds only if it matches."""
 
 
-def apply_rules(context: Context, rules: Mapping[str, Sequence[Rule]], change: str) -> None:
+def apply_rules(context: Context, rules: Mapping[str, Sequence[Rewrite]], change: str) -> None:
+    """Try each op's rules in order on every node, and count the nodes replaced as `change`."""
     for scope in context.scopes():
-        for node in scope.graph if scope.opset >= versions.BROADCASTING else ():
-            if node.op_type in rules and is_pure(node) and not any(map(is_used, node.outputs[1:])):
-                rewriter = Rewriter(scope, node, context.facts)
-                if any(_apply(rule, rewriter, node) for rule in rules[node.op_type]):
+        if scope.opset < versions.BROADCASTING:
+            continue
+        for node in scope.graph:
+            if node.op_type not in rules or not is_pure(node):
+                continue
+            if not is_used(node.outputs[0]) or any(map(is_used, node.outputs[1:])):
+                continue
+            for rule in rules[node.op_type]:
+                if _apply(rule, Rewriter(scope, node, context.facts), node):
                     context.count(change)
+                    break
 
 
-def _apply(rule: Rule, rewriter: Rewriter, node: ir.Node) -> bool:
+def _apply(rule: Rewrite, rewriter: Rewriter, node: ir.Node) -> bool:
     old, former = node.outputs[0], operands(node)
-    if not is_used(old) or (new := rule(rewriter, node)) is None:
+    if (new := rule(rewriter, node)) is None:
+        return False
+    if _disturbs_quantization(node, new, rewriter.created):
+        if new.producer() in rewriter.created:
+            remove_orphans([new], is_pure)
         return False
     if (producer := new.producer()) is not None and producer in rewriter.created:
         rewriter.facts.assume(new, rewriter.facts[old])
@@ -61,6 +76,18 @@ def _apply(rule: Rule, rewriter: Rewriter, node: ir.Node) -> bool:
         return False
     remove_orphans(former, is_pure)
     return True
+
+
+def _disturbs_quantization(node: ir.Node, new: ir.Value, created: Sequence[ir.Node]) -> bool:
+    """Tell whether a QuantizeLinear or DequantizeLinear would get another op for a neighbour."""
+    if node.op_type in ("Identity", "Dropout"):  # runtimes drop these before they fuse
+        return False
+    read = [value for made in created for value in operands(made)]
+    dequantized = [value for value in read or [new] if is_dequantized(value)]
+    # A Reshape that only gets another shape operand is the same neighbour.
+    if node.op_type == "Reshape" and produced_by(new, "Reshape") in created:
+        return dequantized != [value for value in operands(node) if is_dequantized(value)]
+    return bool(dequantized) or borders_quantization(node)
 
 
 def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:

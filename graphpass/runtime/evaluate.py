@@ -19,26 +19,47 @@ EXCHANGEABLE_DTYPES = frozenset(
 )
 """The numeric types that onnxruntime takes from numpy and gives back."""
 
+FOLDABLE_DTYPES = EXCHANGEABLE_DTYPES | {ir.DataType.BFLOAT16}
+"""The types that `evaluate` takes and gives. bfloat16 comes back by way of float32."""
+
 _IR_VERSION = 10
+_BFLOAT16 = ir.DataType.BFLOAT16
 
 
 def evaluate(
     nodes: Sequence[ir.Node],
     known: Mapping[ir.Value, Array],
-    wanted: Sequence[ir.Value],
+    wanted: Mapping[ir.Value, ir.DataType | None],
     opset: int,
-) -> list[Array]:
+) -> dict[ir.Value, Array]:
     """Run `nodes`, which read only `known` values and each other. Raises `RunError`."""
     graph = onnx.GraphProto(name="constants")
-    feed = {value.name or "": array for value, array in known.items()}
-    for name, array in feed.items():
-        dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
+    feed = {}
+    for value, array in known.items():
+        name = value.name or ""
+        if array.dtype == _BFLOAT16.numpy():
+            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        else:
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
+            feed[name] = array
     for node in nodes:
         ir.serde.serialize_node_into(graph.node.add(), node)
         graph.node[-1].ClearField("name")
-    graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in wanted)
+    for value, wanted_dtype in wanted.items():
+        name = value.name or ""
+        if wanted_dtype == _BFLOAT16:
+            cast = onnx.helper.make_node(
+                "Cast", [name], [f"{name} as float32"], to=ir.DataType.FLOAT.value
+            )
+            graph.node.append(cast)
+            name = cast.output[0]
+        graph.output.add(name=name)
     model = onnx.helper.make_model(
         graph, ir_version=_IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", opset)]
     )
-    return list(run_once(Setup(model.SerializeToString(), threads=1), feed).values())
+    results = run_once(Setup(model.SerializeToString(), threads=1), feed).values()
+    return {
+        value: array.astype(_BFLOAT16.numpy()) if wanted[value] == _BFLOAT16 else array
+        for value, array in zip(wanted, results, strict=True)
+    }

@@ -13,6 +13,9 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.walk import is_used, operand, operands, optional_operand, users
 from graphpass.ops import versions
+from graphpass.ops.quantization import (
+    borders_quantization,
+)
 from graphpass.ops.standard import attribute, attribute_or_default, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
@@ -45,7 +48,7 @@ class Decompose(Pass):
             transposes: set[ir.Node] = set()
             for node in list(scope.graph):
                 rule = _RULES.get(standard_op(node) or "")
-                if rule is None or not _is_plain(node, facts):
+                if rule is None or not _is_plain(node, facts) or borders_quantization(node):
                     continue
                 builder = _PartBuilder(scope, node, transposes)
                 if (result := rule(builder, node, facts)) is not None:

@@ -12,7 +12,12 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
 from graphpass.ops.purity import is_pure
-from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, produced_by, standard_op
+from graphpass.ops.quantization import (
+    QUANTIZATION_MARKERS,
+    borders_quantization,
+    is_dequantized,
+)
+from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, is_positive, padded
@@ -54,6 +59,7 @@ class _Hoister:
             if (
                 is_pure(node)
                 and node.op_type not in QUANTIZATION_MARKERS
+                and not borders_quantization(node)
                 and all(map(self._is_invariant, operands(node)))
                 and not any(value.is_graph_output() for value in node.outputs)
                 and (always_runs or self._cannot_fail(node))
@@ -108,6 +114,8 @@ class _Hoister:
     def _is_projection(self, node: ir.Node) -> bool:
         if standard_op(node) != "MatMul" or not self._is_invariant(operand(node, 1)):
             return False
+        if borders_quantization(node):
+            return False
         return self._cannot_fail(node) and is_used(node.outputs[0])
 
     def _from_loop(self, matmul: ir.Node) -> bool:
@@ -119,7 +127,7 @@ class _Hoister:
         shape, axis = self._facts[rows].shape, attribute(gather, "axis", 0)
         if rows.graph is self._body or shape is None or not 0 <= axis < len(shape) - 1:
             return False
-        if self._trips() != shape[axis]:
+        if self._trips() != shape[axis] or is_dequantized(rows):
             return False
         self._lift_weights(matmul)
         product = self._outside.op("MatMul", rows, matmul.inputs[1])
@@ -142,6 +150,8 @@ class _Hoister:
         index, fact = scanned.index(row), self._facts[matmul.outputs[0]]
         whole = operand(loop, len(loop.inputs) - count + index)
         axis = (attribute(loop, "scan_input_axes") or [0] * count)[index]
+        if is_dequantized(whole):
+            return False
         if fact.dtype is None or not 0 <= axis < (self._facts[whole].rank or 0) - 1:
             return False
         self._lift_weights(matmul)

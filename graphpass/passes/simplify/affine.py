@@ -13,7 +13,7 @@ from graphpass.graph.walk import operand, operands, optional_operand, sole_user
 from graphpass.ops.standard import attribute, attribute_or_default, constant_ints, produced_by
 from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 # Narrower types would round the new weights by more than they round a result.
@@ -213,7 +213,7 @@ def _padded_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return merged.outputs[0]
 
 
-_RULES: dict[str, list[Rule]] = {
+_RULES: dict[str, list[Rewrite]] = {
     **{name: [_arithmetic] for name in ("Add", "Sub", "Mul", "Div")},
     "BatchNormalization": [_batch_norm],
     "Conv": [_padded_input, _scaled_input],

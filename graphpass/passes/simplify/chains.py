@@ -8,13 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.walk import operand, operands
+from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.kinds import RESHAPES
 from graphpass.ops.slices import Cut, cuts_of
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
+from graphpass.passes.simplify.transposes import cancel_transposes, moves_only_unit_axes
+from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import constant_target, is_positive
 
 _MIN_STACKED = 3
@@ -22,15 +24,25 @@ _MIN_STACKED = 3
 
 @dataclass(frozen=True)
 class Chains(Pass):
-    """Shorten chains of Reshape, Squeeze, Unsqueeze, Transpose, Slice, Cast and Concat."""
+    """Shorten chains of Reshape, Squeeze, Unsqueeze, Transpose, Slice, Cast and Concat.
+
+    Before:  a = Transpose<perm=[1,0]>(x); b = Elu(a); y = Transpose<perm=[1,0]>(b)
+    After:   y = Elu(x)
+    """
 
     def run(self, context: Context) -> None:
         apply_rules(context, _RULES, "chains shortened")
+        for scope in context.scopes():
+            context.count("chains shortened", cancel_transposes(scope, context.facts))
+
+
+def _is_reshape(node: ir.Node, facts: Facts) -> bool:
+    return standard_op(node) in RESHAPES or moves_only_unit_axes(node, facts)
 
 
 def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts, inner = rewriter.facts, operand(node, 0).producer()
-    if inner is None or standard_op(inner) not in RESHAPES:
+    if inner is None or not _is_reshape(inner, facts) or not _is_reshape(node, facts):
         return None
     source, shape = operand(inner, 0), facts[node.outputs[0]].shape
     if shape is not None and facts[source].shape == shape:
@@ -42,10 +54,7 @@ def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         )
         if never_copies or attribute(node, "allowzero"):
             return rewriter.like(node, [source, node.inputs[1]]).outputs[0]
-    if (
-        single_use_producer(node.inputs[0], *RESHAPES)
-        and (target := constant_target(shape)) is not None
-    ):
+    if sole_user(operand(node, 0)) and (target := constant_target(shape)) is not None:
         return rewriter.op("Reshape", source, rewriter.ints(target))
     return None
 
@@ -153,12 +162,25 @@ def _axis(rewriter: Rewriter, node: ir.Node) -> int:
     return axis + (rewriter.facts[node.outputs[0]].rank or 0) * (axis < 0)
 
 
+def _is_nested_concat(rewriter: Rewriter, value: ir.Value) -> bool:
+    """Tell whether a Concat gives the value to nothing but another on the same axis."""
+    inner, outer = produced_by(value, "Concat"), sole_user(value)
+    if inner is None or outer is None or standard_op(outer) != "Concat":
+        return False
+    return _axis(rewriter, inner) == _axis(rewriter, outer)
+
+
 def _flat_concat(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    parts: list[ir.Value] = []
-    for value in operands(node):
-        inner = single_use_producer(value, "Concat")
-        is_nested = inner is not None and _axis(rewriter, inner) == _axis(rewriter, node)
-        parts += operands(inner) if inner and is_nested else [value]
+    # Flattening a long chain at each of its links would take quadratic time.
+    if _is_nested_concat(rewriter, node.outputs[0]):
+        return None
+    parts, pending = [], operands(node)[::-1]
+    while pending:
+        value = pending.pop()
+        if (inner := value.producer()) is not None and _is_nested_concat(rewriter, value):
+            pending.extend(operands(inner)[::-1])
+        else:
+            parts.append(value)
     filled = [v for v in parts if rewriter.facts[v].shape != (0,) or constant_tensor(v) is None]
     if not filled or filled == operands(node):
         return None
@@ -196,7 +218,7 @@ def _idempotent(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if produced_by(node.inputs[0], node.op_type) else None
 
 
-_RULES: dict[str, list[Rule]] = {
+_RULES: dict[str, list[Rewrite]] = {
     **{
         name: [_undone_squeeze, _repeated_squeeze, _reshape_of_reshape]
         for name in ("Squeeze", "Unsqueeze")
@@ -206,6 +228,6 @@ _RULES: dict[str, list[Rule]] = {
     "Cast": [_casts],
     "Concat": [_concat_of_split, _flat_concat, _stack],
     "Slice": [_slices],
-    "Transpose": [_transposes],
+    "Transpose": [_transposes, _reshape_of_reshape],
     "Where": [_negated_condition],
 }

@@ -14,7 +14,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 from graphpass.shapes.dims import padded, static_size
 
 _MAX_DEPTH = 6
@@ -53,7 +53,7 @@ def _gemm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         matmul, shape = single_use_producer(product, "MatMul"), facts[bias].shape
         if matmul is None or shape is None or len(shape) > 2:
             continue
-        if any(facts[v].rank != 2 or produced_by(v, "DequantizeLinear") for v in operands(matmul)):
+        if any(facts[v].rank != 2 for v in operands(matmul)):
             continue
         if all(
             own in (1, size)
@@ -211,7 +211,7 @@ def _norm_with_bias(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return None
 
 
-_RULES: dict[str, list[Rule]] = {
+_RULES: dict[str, list[Rewrite]] = {
     "Add": [_gemm, _norm_with_bias],
     "Gemm": [_transposed_operand],
     "Mul": [_gelu, _norm],

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor, tensor_of
-from graphpass.graph.edit import remove_nodes
+from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import chunks, is_derived
 from graphpass.graph.walk import is_used
 from graphpass.ops.purity import is_pure
-from graphpass.ops.standard import QUANTIZATION_MARKERS
+from graphpass.ops.quantization import (
+    QUANTIZATION_MARKERS,
+)
 from graphpass.passes.base import Context, Pass
 
 _GLIMPSE_ITEMS = 16
@@ -58,16 +60,22 @@ def _merge_weights(scope: Scope) -> int:
 def _merge_nodes(scope: Scope) -> int:
     first: dict[Hashable, ir.Node] = {}
     merged = 0
-    for node in scope.graph:
+    for node in list(scope.graph):
         if not is_pure(node) or node.op_type in QUANTIZATION_MARKERS:
             continue
         original = first.setdefault(_node_key(node), node)
-        if original is not node and not any(value.is_graph_output() for value in node.outputs):
+        if original is not node and _is_worth_merging(node, original):
             for old, new in zip(node.outputs, original.outputs, strict=True):
-                old.replace_all_uses_with(new)
+                replace_value(scope, old, new)
             remove_nodes(scope.graph, [node])
             merged += 1
     return merged
+
+
+def _is_worth_merging(node: ir.Node, original: ir.Node) -> bool:
+    """A second graph output takes an Identity, which is no better than a node that does no work."""
+    pairs = zip(node.outputs, original.outputs, strict=True)
+    return node.op_type not in ("Constant", "Identity") or all(can_bypass(*pair) for pair in pairs)
 
 
 def _node_key(node: ir.Node) -> Hashable:

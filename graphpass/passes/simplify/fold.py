@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass import limits
-from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_orphans, replace_node
@@ -20,7 +19,6 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import (
-    is_read_only_by,
     is_used,
     operand,
     operands,
@@ -29,9 +27,13 @@ from graphpass.graph.walk import (
 )
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
 from graphpass.ops.purity import is_pure
-from graphpass.ops.standard import QUANTIZATION_MARKERS, attribute, standard_op
+from graphpass.ops.quantization import (
+    QUANTIZATION_MARKERS,
+)
+from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES, evaluate
+from graphpass.passes.simplify.precompute import beyond_float16, precompute
+from graphpass.runtime.evaluate import FOLDABLE_DTYPES
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
 
@@ -63,9 +65,7 @@ class Fold(Pass):
             _fold_tracked(context, scope)
             _fold_layouts(context, scope)
             for nodes in self._plan(context, scope):
-                for node, results in _evaluate(nodes, scope.opset).items():
-                    _replace_with_constants(scope, node, results)
-                    context.count("nodes folded")
+                _fold_batch(context, scope, nodes)
 
     def _plan(self, context: Context, scope: Scope) -> list[list[ir.Node]]:
         """The nodes to compute, in batches. Sizes are settled first, so nothing huge is built."""
@@ -114,6 +114,17 @@ class Fold(Pass):
         return batches
 
 
+def _fold_batch(context: Context, scope: Scope, nodes: Sequence[ir.Node]) -> None:
+    results = precompute(nodes, context.facts, scope.opset)
+    kept = set(beyond_float16(nodes, results, context.facts, scope.opset))
+    for node, arrays in results.items():
+        if node in kept:
+            context.remark(node, "its result does not fit float16, and may be carried in float32")
+        else:
+            _replace_with_constants(scope, node, arrays)
+            context.count("nodes folded")
+
+
 def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
     if node.op_type not in PRODUCTS:
         return False
@@ -136,7 +147,7 @@ def _is_foldable(node: ir.Node) -> bool:
 def _bytes(facts: Facts, value: ir.Value) -> int | None:
     fact = facts[value]
     size = static_size(fact.shape)
-    if size is None or fact.dtype not in EXCHANGEABLE_DTYPES:
+    if size is None or fact.dtype not in FOLDABLE_DTYPES:
         return None
     return size * int(fact.dtype.itemsize)
 
@@ -180,7 +191,7 @@ def _fold_layouts(context: Context, scope: Scope) -> None:
             continue
         source, tensor = operand(node, 0), constant_tensor(node.inputs[0])
         shape = context.facts[node.outputs[0]].shape
-        if tensor is None or tensor.dtype not in EXCHANGEABLE_DTYPES or not sole_user(source):
+        if tensor is None or tensor.dtype not in FOLDABLE_DTYPES or not sole_user(source):
             continue
         if static_size(shape) == tensor.size:
             sizes = [dim for dim in shape or () if isinstance(dim, int)]
@@ -205,40 +216,3 @@ def _replace_with_constants(scope: Scope, node: ir.Node, results: Sequence[Array
     former = operands(node)
     replace_node(scope, node, [builder.constant(array) for array in results])
     remove_orphans(former, is_pure)
-
-
-def _evaluate(nodes: Sequence[ir.Node], opset: int) -> dict[ir.Node, list[Array]]:
-    """The results of those nodes that something else reads."""
-    if not nodes:
-        return {}
-    members = set(nodes)
-    known = {
-        value: tensor.numpy()
-        for node in nodes
-        for value in operands(node)
-        if (tensor := constant_tensor(value)) is not None
-    }
-    last = [node for node in nodes if not is_read_only_by(node, members)]
-    wanted = [value for node in last for value in node.outputs]
-    try:
-        known.update(zip(wanted, evaluate(nodes, known, wanted, opset), strict=True))
-    except RunError:
-        last = _evaluate_each(nodes, known, opset)
-    return {node: [known[value] for value in node.outputs] for node in last}
-
-
-def _evaluate_each(
-    nodes: Sequence[ir.Node], known: dict[ir.Value, Array], opset: int
-) -> list[ir.Node]:
-    """Add to `known` all that runs. A node that fails is left to fail, or never to be reached."""
-    done = []
-    for node in nodes:
-        if all(value in known for value in operands(node)):
-            inputs = {value: known[value] for value in operands(node)}
-            try:
-                results = evaluate([node], inputs, node.outputs, opset)
-            except RunError:
-                continue
-            known.update(zip(node.outputs, results, strict=True))
-            done.append(node)
-    return done

@@ -4,44 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array, constant_tensor
-from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
-from graphpass.graph.walk import is_used, operand, optional_operand, users
-from graphpass.ops import versions
-from graphpass.ops.purity import is_pure
+from graphpass.graph.walk import operand, optional_operand, users
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
 from graphpass.passes.base import Context, Pass
+from graphpass.passes.rewrite import Rewriter, apply_rules
+from graphpass.passes.simplify.transposes import moves_only_unit_axes
 from graphpass.shapes.analysis import Facts
-
-Rule = Callable[[ir.Node, Facts], ir.Value | None]
-"""Gives the value that the node's first result is equal to, bit for bit."""
 
 _MAX_NEUTRAL_ITEMS = 4096
 
 
 @dataclass(frozen=True)
 class Identities(Pass):
-    """Remove nodes that provably change nothing."""
+    """Remove nodes that provably change nothing.
+
+    Before:  a = Mul(x, 1); b = Identity(a); y = Relu(b)
+    After:   y = Relu(x)
+    """
 
     def run(self, context: Context) -> None:
-        for scope in context.scopes():
-            if scope.opset < versions.BROADCASTING:
-                continue
-            for node in scope.graph:
-                rule = _RULES.get(node.op_type)
-                if rule is None or not is_pure(node) or any(map(is_used, node.outputs[1:])):
-                    continue
-                same = rule(node, context.facts)
-                if same is None or _shields_a_cast(node.outputs[0], same):
-                    continue
-                if can_bypass(node.outputs[0], same):
-                    replace_value(scope, node.outputs[0], same)
-                    remove_nodes(scope.graph, [node])
-                    context.count("identities removed")
+        rules = {op_type: [partial(_bypass, same)] for op_type, same in _EQUAL_VALUES.items()}
+        apply_rules(context, rules, "identities removed")
+
+
+_EqualValue: TypeAlias = Callable[[ir.Node, Facts], ir.Value | None]
+"""This returns a value that the node's first result is equal to, bit for bit."""
+
+
+def _bypass(equal_value: _EqualValue, rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
+    same = equal_value(node, rewriter.facts)
+    return None if same is None or _shields_a_cast(node.outputs[0], same) else same
 
 
 def _input(node: ir.Node, facts: Facts) -> ir.Value | None:
@@ -82,6 +81,8 @@ def _pad(node: ir.Node, facts: Facts) -> ir.Value | None:
 
 
 def _transpose(node: ir.Node, facts: Facts) -> ir.Value | None:
+    if moves_only_unit_axes(node, facts) and _if_shape_is_kept(node, facts):
+        return node.inputs[0]
     order = attribute(node, "perm")
     if order is None:
         return None
@@ -99,7 +100,7 @@ def _involution(node: ir.Node, facts: Facts) -> ir.Value | None:
     return None if inner is None else inner.inputs[0]
 
 
-def _neutral(number: float, commutes: bool) -> Rule:
+def _neutral(number: float, commutes: bool) -> _EqualValue:
     def rule(node: ir.Node, facts: Facts) -> ir.Value | None:
         for index in (1, 0) if commutes else (1,):
             if _is_filled_with(node.inputs[index], number):
@@ -138,7 +139,7 @@ def _split(node: ir.Node, facts: Facts) -> ir.Value | None:
     return node.inputs[0] if is_whole else _if_shape_is_kept(node, facts)
 
 
-_RULES: dict[str, Rule] = {
+_EQUAL_VALUES: dict[str, _EqualValue] = {
     **dict.fromkeys(["Identity", "Dropout"], _input),
     **dict.fromkeys(["Reshape", "Expand", "Flatten", "Squeeze", "Tile"], _if_shape_is_kept),
     **dict.fromkeys(["Concat", "Sum", "Mean", "Min", "Max"], _if_alone),

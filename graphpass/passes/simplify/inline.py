@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.graph.edit import remove_uncalled_functions
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import all_nodes
+from graphpass.graph.walk import nested_graphs
+from graphpass.ops.versions import means_the_same
 from graphpass.passes.base import Context, Pass
 
 # onnxruntime prefers a kernel of its own to a function of the same name.
@@ -17,27 +19,44 @@ _RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
 
 @dataclass(frozen=True)
 class Inline(Pass):
-    """Replace calls to local functions with their bodies, where shapes and constants are known."""
+    """Replace calls to local functions with their bodies, where shapes and constants are known.
+
+    Before:  y = local.swish(x)
+    After:   s = Sigmoid(x); y = Mul(x, s)
+    """
 
     def run(self, context: Context) -> None:
-        model = context.model
-        inlined: set[ir.Function] = set()
+        inlined: dict[ir.Function, None] = {}
         for scope in context.scopes():
-            while calls := [(n, f) for n in scope.graph if (f := _callee(model, scope, n))]:
-                for call, function in calls:
+            while calls := _calls(context.model, scope):
+                ready = {n: f for n, f in calls.items() if _fits(context.model, scope, f)}
+                if not ready:
+                    for call in calls:
+                        context.remark(call, "its ops mean something else in the caller's opset")
+                    break
+                for call, function in ready.items():
                     inline_call(scope, call, function)
-                    inlined.add(function)
-                context.count("calls inlined", len(calls))
-        called = {node.op_identifier() for node in all_nodes(model)}
-        for function in inlined:
-            if function.identifier() not in called:
-                del model.functions[function.identifier()]
+                    inlined[function] = None
+                context.count("calls inlined", len(ready))
+        remove_uncalled_functions(context.model, inlined)
 
 
-def _callee(model: ir.Model, scope: Scope, call: ir.Node) -> ir.Function | None:
-    function = model.functions.get(call.op_identifier())
-    if function is None or not call.domain or call.domain.startswith(_RUNTIME_DOMAINS):
-        return None
-    imports = function.opset_imports.items()
-    same_opsets = all(scope.opset_imports.get(name, opset) == opset for name, opset in imports)
-    return function if same_opsets and len(function) else None
+def _calls(model: ir.Model, scope: Scope) -> dict[ir.Node, ir.Function]:
+    found = {}
+    for node in scope.graph:
+        function = model.functions.get(node.op_identifier())
+        is_local = node.domain and not node.domain.startswith(_RUNTIME_DOMAINS)
+        if function is not None and is_local and len(function):
+            found[node] = function
+    return found
+
+
+def _fits(model: ir.Model, scope: Scope, function: ir.Function) -> bool:
+    """Tell whether the function's ops mean the same in the opsets that the scope imports."""
+    for node in (node for graph in nested_graphs(function.graph) for node in graph):
+        own, callers = function.opset_imports.get(node.domain), scope.opset_imports.get(node.domain)
+        if own is None or callers in (None, own) or node.op_identifier() in model.functions:
+            continue
+        if not means_the_same(node, own, scope.opset_imports[node.domain]):
+            return False
+    return True

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.edit import remove_nodes
+from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
+from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, produced_by
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, Rule, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import padded
 from graphpass.shapes.fact import Fact
@@ -25,20 +26,22 @@ class ShapeFold(Pass):
     def run(self, context: Context) -> None:
         apply_rules(context, _RULES, "shape operands simplified")
         for scope in context.scopes():
-            context.count("sizes reused", _reuse_sizes(scope.graph, context.facts))
+            context.count("sizes reused", _reuse_sizes(scope, context.facts))
 
 
-def _reuse_sizes(graph: ir.Graph, facts: Facts) -> int:
+def _reuse_sizes(scope: Scope, facts: Facts) -> int:
     first: dict[Fact, ir.Value] = {}
     reused = 0
-    for node in graph:
-        if len(node.outputs) != 1 or node.outputs[0].is_graph_output():
+    for node in scope.graph:
+        if len(node.outputs) != 1 or not is_pure(node):
             continue
         value, fact = node.outputs[0], facts[node.outputs[0]]
-        is_symbolic = fact.contents and None not in fact.contents and fact.ints is None
-        if is_symbolic and is_pure(node) and first.setdefault(fact, value) is not value:
-            value.replace_all_uses_with(first[fact])
-            remove_nodes(graph, [node])
+        if not fact.contents or None in fact.contents or fact.ints is not None:
+            continue
+        earlier = first.setdefault(fact, value)
+        if earlier is not value and can_bypass(value, earlier):
+            replace_value(scope, value, earlier)
+            remove_nodes(scope.graph, [node])
             reused += 1
     return reused
 
@@ -100,7 +103,7 @@ def _pick_at_once(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     )
 
 
-_RULES: dict[str, list[Rule]] = {
+_RULES: dict[str, list[Rewrite]] = {
     "Concat": [_pick_at_once],
     "Expand": [_expand_to_constant],
     "Reshape": [_reshape_to_constant],

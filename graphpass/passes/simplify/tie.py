@@ -16,7 +16,7 @@ from graphpass.graph.tensors import LARGE_BYTES, is_derived
 from graphpass.graph.walk import users
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.simplify.fold import UNFOLDABLE
-from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
+from graphpass.runtime.evaluate import FOLDABLE_DTYPES
 
 _CORNER = 4
 _BLOCK = 512
@@ -37,7 +37,7 @@ def _tie(scope: Scope) -> int:
         for value in scope.graph.initializers.values()
         if (tensor := constant_tensor(value)) is not None
         and len(tensor.shape) == 2
-        and tensor.dtype in EXCHANGEABLE_DTYPES
+        and tensor.dtype in FOLDABLE_DTYPES
         and tensor.nbytes >= LARGE_BYTES
         and not is_derived(tensor)
         and not value.is_graph_output()

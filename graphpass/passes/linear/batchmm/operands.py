@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.walk import operand, operands
+from graphpass.ops.quantization import (
+    borders_quantization,
+)
 from graphpass.ops.standard import (
     attribute,
     constant_ints,
@@ -27,7 +30,7 @@ ROWS, COLUMNS = -2, -1
 
 def is_matrix_product(node: ir.Node | None, facts: Facts) -> bool:
     """Whether the node is a MatMul of matrices, or batches of them, in a type that sums well."""
-    if node is None or standard_op(node) != "MatMul":
+    if node is None or standard_op(node) != "MatMul" or borders_quantization(node):
         return False
     is_wide = facts[node.outputs[0]].dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
     return is_wide and all((facts[value].rank or 0) >= 2 for value in operands(node))

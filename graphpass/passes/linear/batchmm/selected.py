@@ -15,6 +15,9 @@ from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.ops.purity import is_pure
+from graphpass.ops.quantization import (
+    is_dequantized,
+)
 from graphpass.ops.standard import attribute, constant_ints, has_parameter, standard_op
 from graphpass.passes.linear.batchmm.operands import is_matrix_product, shape_of
 from graphpass.passes.linear.batchmm.policy import Policy
@@ -35,7 +38,7 @@ def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
     for node in scope.graph:
         if is_matrix_product(node, facts) and facts[operand(node, 1)].rank == 2:
             source, path = _trace_selection(operand(node, 0), facts)
-            if path:
+            if path and not is_dequantized(source):
                 sharing[source, operand(node, 1)].append(_Member(node, path))
     batched = 0
     for members in sharing.values():

@@ -14,6 +14,9 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
+from graphpass.ops.quantization import (
+    borders_quantization,
+)
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
@@ -40,7 +43,9 @@ def reduce_trees(scope: Scope, joiner: Joiner, policy: Policy) -> int:
     if scope.opset < versions.BROADCASTING:
         return 0
     roots = [n for n in scope.graph if standard_op(n) in _SUMS and not _is_inner(n.outputs[0])]
-    return sum(_reduce(scope, joiner, policy, root) for root in roots)
+    return sum(
+        _reduce(scope, joiner, policy, root) for root in roots if not borders_quantization(root)
+    )
 
 
 def _is_inner(value: ir.Value) -> bool:

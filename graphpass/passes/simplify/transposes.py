@@ -1,0 +1,167 @@
+"""Transposes that move no data, and those that cancel across pointwise ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value
+from graphpass.graph.scope import Scope
+from graphpass.graph.tensors import LARGE_BYTES
+from graphpass.graph.walk import operand, operands, sole_user, users
+from graphpass.ops import pointwise, versions
+from graphpass.ops.purity import is_pure
+from graphpass.ops.quantization import borders_quantization
+from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.runtime.evaluate import FOLDABLE_DTYPES
+from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import static_size
+
+_POINTWISE = (
+    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where"}
+)
+
+
+def moves_only_unit_axes(node: ir.Node, facts: Facts) -> bool:
+    """Tell whether the node is a Transpose that leaves the elements in their order."""
+    shape = facts[operand(node, 0)].shape if standard_op(node) == "Transpose" else None
+    if shape is None:
+        return False
+    order = attribute(node, "perm", range(len(shape))[::-1])
+    if sorted(order) != list(range(len(shape))):
+        return False
+    moved = [axis for axis in order if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@dataclass
+class _Region:
+    """Connected pointwise nodes. Their neighbours may change while other regions are rebuilt."""
+
+    nodes: list[ir.Node] = field(default_factory=list)
+
+    def sources(self) -> list[ir.Value]:
+        members = set(self.nodes)
+        read = (value for node in self.nodes for value in operands(node))
+        return [value for value in dict.fromkeys(read) if value.producer() not in members]
+
+    def readers(self) -> list[ir.Node]:
+        members = set(self.nodes)
+        found = (user for node in self.nodes for user in users(node.outputs[0]))
+        return [user for user in dict.fromkeys(found) if user not in members]
+
+
+def cancel_transposes(scope: Scope, facts: Facts) -> int:
+    """Run pointwise regions that lie between inverse Transposes in the outer layout.
+
+    Return the number of regions.
+    """
+    if scope.opset < versions.BROADCASTING:
+        return 0
+    position = {node: index for index, node in enumerate(scope.graph)}
+    seen: set[ir.Node] = set()
+    regions = []
+    for node in scope.graph:
+        start = operand(node, 0).producer() if standard_op(node) == "Transpose" else None
+        if start is not None and start not in seen and _is_member(start, scope.graph):
+            regions.append(_region_around(start, scope.graph, facts, seen))
+            regions[-1].nodes.sort(key=position.__getitem__)
+    cancelled = 0
+    for region in regions:
+        if (order := _common_order(region, facts)) is not None:
+            _rebuild(scope, region, order)
+            cancelled += 1
+    return cancelled
+
+
+def _is_member(node: ir.Node, graph: ir.Graph) -> bool:
+    return node.graph is graph and node.op_type in _POINTWISE and is_pure(node)
+
+
+def _is_scalar(value: ir.Value, facts: Facts) -> bool:
+    return static_size(facts[value].shape) == 1
+
+
+def _region_around(start: ir.Node, graph: ir.Graph, facts: Facts, seen: set[ir.Node]) -> _Region:
+    region, pending = _Region(), [start]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        region.nodes.append(node)
+        for value in operands(node):
+            producer = value.producer()
+            if (
+                producer is not None
+                and _is_member(producer, graph)
+                and not _is_scalar(value, facts)
+            ):
+                pending.append(producer)
+        pending.extend(user for user in users(node.outputs[0]) if _is_member(user, graph))
+    return region
+
+
+def _order_of(node: ir.Node | None) -> list[int]:
+    """Return the permutation of a Transpose that may go, or an empty list."""
+    if node is None or standard_op(node) != "Transpose" or borders_quantization(node):
+        return []
+    return list(attribute(node, "perm", []))
+
+
+def _common_order(region: _Region, facts: Facts) -> list[int] | None:
+    """Return the permutation by which every result leaves, if it undoes that of every source."""
+    readers, graph = region.readers(), region.nodes[0].graph
+    order = _order_of(readers[0]) if readers else []
+    if not order or sorted(order) != list(range(len(order))):
+        return None
+    if any(_order_of(reader) != order or reader.graph is not graph for reader in readers):
+        return None
+    if any(node.outputs[0].is_graph_output() for node in region.nodes):
+        return None
+    inverse, has_transpose = np.argsort(order).tolist(), False
+    for source in region.sources():
+        rank = facts[source].rank
+        if _order_of(source.producer()) == inverse:
+            has_transpose = True
+        elif (
+            rank is None
+            or rank > len(order)
+            or (not _is_scalar(source, facts) and not _is_movable_constant(source))
+        ):
+            return None
+    return order if has_transpose else None
+
+
+def _is_movable_constant(value: ir.Value) -> bool:
+    tensor = constant_tensor(value)
+    if tensor is None or tensor.dtype not in FOLDABLE_DTYPES:
+        return False
+    return tensor.nbytes < LARGE_BYTES or sole_user(value) is not None
+
+
+def _rebuild(scope: Scope, region: _Region, order: list[int]) -> None:
+    sources, readers = region.sources(), region.readers()
+    constants = Builder(scope, before=region.nodes[0])
+    copies: dict[ir.Value | None, ir.Value] = {}
+    for source in sources:
+        transpose, tensor = produced_by(source, "Transpose"), constant_tensor(source)
+        if transpose is not None and _order_of(transpose) == np.argsort(order).tolist():
+            copies[source] = operand(transpose, 0)
+        elif tensor is not None and tensor.size != 1:
+            padded = np.array(tensor.numpy(), ndmin=len(order))
+            copies[source] = constants.constant(padded.transpose(order).copy())
+    for node in region.nodes:
+        inputs = [copies.get(value, value) for value in node.inputs]
+        copy = Builder(scope, before=node).like(node, inputs)
+        copy.name, copy.doc_string = node.name, node.doc_string
+        copy.metadata_props.update(node.metadata_props)
+        copies[node.outputs[0]] = copy.outputs[0]
+    for reader in readers:
+        replace_value(scope, reader.outputs[0], copies[reader.inputs[0]])
+    remove_nodes(scope.graph, [*readers, *region.nodes])
+    remove_orphans(sources, is_pure)
