@@ -1,5 +1,7 @@
 """Running generated kernels side by side with the model that they came from."""
 
+import contextlib
+import ctypes
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +17,19 @@ AWKWARD = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 23, 25, 47, 49, 127, 129)
 """Empty, one, primes, and one off each size of a vector or a tile."""
 
 
+@contextlib.contextmanager
+def naming_shapes(feed):
+    """A test loops over many sizes, so a failure says at which it was."""
+    try:
+        yield
+    except BaseException as error:  # pytest's own failures are no `Exception`
+        error.add_note(f"shapes: { {name: array.shape for name, array in feed.items()} }")
+        raise
+
+
 class Kernels:
+    """The library has to be built with -DGP_TRACING, as the fixture `build` does."""
+
     def __init__(self, model, arch, **options):
         result = graphpass.optimize(model, "out.onnx", check=False, arch=arch, **options)
         assert result.arch == arch, result.notes
@@ -24,14 +38,27 @@ class Kernels:
         self.original = open_session(model)
         self.bodies = open_session("out.onnx")
         self.session = open_session("out.onnx", result.library, threads=2)
+        self._take_trace = ctypes.CDLL(str(result.library.absolute())).graphpass_take_trace
+        self._take_trace.restype = ctypes.c_char_p
 
-    def agree(self, feed, callers=1):
-        """The kernels and the bodies give what the original does, from several threads at once."""
-        expected = self.original.run(None, feed)
-        assert_same(self.bodies.run(None, feed), expected)
-        with ThreadPoolExecutor(callers) as pool:
+    def variants_run(self):
+        """Return the variants that have run since the last call."""
+        return {name.decode() for name in iter(self._take_trace, None)}
+
+    def agree(self, feed, callers=1, runs=None):
+        """The kernels and the bodies give what the original does, from several threads at once.
+
+        With `runs`, exactly these variants do the work.
+        """
+        with naming_shapes(feed), ThreadPoolExecutor(callers) as pool:
+            if runs is not None:
+                self.variants_run()
+            expected = self.original.run(None, feed)
+            assert_same(self.bodies.run(None, feed), expected)
             for results in pool.map(lambda _: self.session.run(None, feed), range(callers**2)):
                 assert_same(results, expected)
+            if runs is not None:
+                assert (ran := self.variants_run()) == runs, f"{ran} ran, and not {runs}"
 
     def agree_in_place(self, feed, source, result, shift=0):
         """The output `result` is bound to the buffer of the input `source`, `shift` items on."""
@@ -49,11 +76,12 @@ class Kernels:
                 binding.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(written))
             else:
                 binding.bind_output(name)
-        self.session.run_with_iobinding(binding)
-        assert_same(binding.copy_outputs_to_cpu(), list(expected.values()))
-        assert_same(written, after)
+        with naming_shapes(feed):
+            self.session.run_with_iobinding(binding)
+            assert_same(binding.copy_outputs_to_cpu(), list(expected.values()))
+            assert_same(written, after)
 
     def refuse(self, feed):
         for session in (self.original, self.session):
-            with pytest.raises(Exception, match="ONNXRuntimeError"):
+            with naming_shapes(feed), pytest.raises(Exception, match="ONNXRuntimeError"):
                 session.run(None, feed)

@@ -1,4 +1,4 @@
-"""Runs the cases in tests/passes.
+"""Runs the cases in tests/passes and tests/backends.
 
 A case is ONNX text. `# RUN:` gives the pipeline, and FileCheck lines say what `dump` must then
 print. Every case is also run through onnxruntime, before and after.
@@ -16,7 +16,8 @@ HEADER = '<ir_version: 10, opset_import: ["": 20, "local": 1]>\n'
 
 
 def cases():
-    for path in sorted((Path(__file__).parent / "passes").glob("*.onnxtxt")):
+    folders = [Path(__file__).parent / name for name in ("passes", "backends")]
+    for path in sorted(path for folder in folders for path in folder.rglob("*.onnxtxt")):
         preamble, *sections = path.read_text().split("\n# ---- ")
         for section in sections:
             title, _, text = section.partition("\n")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from graphpass.graph.scope import Scope
 from graphpass.ops import versions
@@ -36,6 +37,9 @@ class Family:
 
 class AnchorPass(Pass):
     """A pass that turns ops into the anchors of one family, wherever a kernel can follow."""
+
+    def alternatives(self) -> Sequence[Self | None]:
+        return [None]  # onnxruntime's own kernel may win
 
     def run(self, context: Context) -> None:
         if not context.target.has_kernels:

@@ -22,9 +22,10 @@ CHOSEN = os.environ.get("GRAPHPASS_TEST_ARCHES", "").split() or ARCHES + EMULATE
 @pytest.fixture(params=CHOSEN)
 def build(request, monkeypatch):
     """Builds a model's kernels, for each instruction set in turn."""
-    arch = request.param
+    arch, command = request.param, [*toolchain.find_compiler().command, "-DGP_TRACING"]
     if arch == "sixteen-lanes":
-        compiler = shlex.join(toolchain.find_compiler().command)
-        monkeypatch.setenv("CC", f"{compiler} -DGP_LANES=16")
-        arch = "baseline"
+        arch, command = "baseline", [*command, "-DGP_LANES=16"]
+    monkeypatch.setenv("CC", shlex.join(command))
+    if cache := os.environ.get("GRAPHPASS_TEST_CACHE"):  # the sanitized runs share one
+        monkeypatch.setenv("GRAPHPASS_CACHE_DIR", cache)
     return lambda model, **options: Kernels(model, arch, **options)

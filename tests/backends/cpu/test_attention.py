@@ -39,7 +39,7 @@ def test_masked_attention(build):
                 kernels.agree(by_token(queries, keys, depth, width, mask))
     kernels.agree(by_token(5, 9, 8, 8, (1, 1, 1, 9), key_heads=1))
     kernels.agree(by_token(0, 9, 8, 8, (1, 1, 1, 9)))
-    kernels.agree(by_token(301, 523, 32, 32, (2, 1, 1, 523)), callers=2)
+    kernels.agree(by_token(301, 523, 32, 32, (2, 1, 1, 523)), callers=2, runs={"attention/scored"})
     for hidden in (-np.inf, -3e38, np.nan):
         feed = by_token(20, 40, 8, 8, (2, 1, 20, 40))
         feed["mask"][0, 0, :, 25:] = feed["mask"][1, 0, 3] = hidden
@@ -60,7 +60,7 @@ def test_plain_attention(build):
     assert kernels.ops == {"attention": 1}
     for queries, keys, depth in [(1, 1, 1), (3, 5, 0), (37, 130, 9)]:
         feed = {"query": normal(queries, depth), "key": normal(depth, keys, seed=1)}
-        kernels.agree(feed | {"value": normal(2, keys, 11)})
+        kernels.agree(feed | {"value": normal(2, keys, 11)}, runs={"attention/plain"})
     # Before 1.32, onnxruntime leaves such an empty sum uninitialized.
     no_keys = {"query": normal(3, 4), "key": normal(4, 0), "value": normal(2, 0, 11)}
     assert_same(kernels.session.run(None, no_keys), [np.zeros((2, 3, 11), np.float32)])

@@ -1,4 +1,5 @@
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -32,8 +33,8 @@ IMAGES = [
     ("ConvTranspose", 5, (5, 6, 2, 2), "strides = [2, 2]"),
     ("ConvTranspose", 5, (5, 1, 4, 2), "strides = [2, 2], pads = [1, 0, 0, 0]"),
 ]
-# Those whose outputs are computed in pairs, once they are long enough.
-PAIRED_LINES = [
+# These go by Winograd's algorithm, once they are long enough.
+WINOGRAD_LINES = [
     ("Conv", 24, (25, 24, 3), "pads = [1, 1]"),
     ("Conv", 25, (24, 25, 5), "pads = [4, 4], dilations = [2]"),
     ("Conv", 70, (40, 70, 7), "pads = [18, 0], dilations = [3]"),
@@ -41,7 +42,7 @@ PAIRED_LINES = [
     ("Conv", 41, (81, 41, 11), "pads = [25, 25], dilations = [5]"),
     ("Conv", 24, (24, 24, 3), "pads = [19, 19], dilations = [19]"),
 ]
-PAIRED_IMAGES = [
+WINOGRAD_IMAGES = [
     ("Conv", 24, (25, 24, 3, 3), "pads = [1, 1, 1, 1]"),
     ("Conv", 25, (24, 25, 5, 2), "pads = [4, 3, 4, 0], dilations = [2, 3]"),
     ("Conv", 24, (24, 24, 1, 7), "pads = [0, 3, 0, 3]"),
@@ -80,7 +81,8 @@ def test_one_axis(build):
     assert kernels.ops == {"conv": len(LINES)}
     for length in AWKWARD[1:]:
         kernels.agree(feed_for(LINES, 1 + length % 2, length))
-    kernels.agree(feed_for(LINES, 0, 9))
+    assert kernels.variants_run() >= {"conv/direct", "conv/by-filter", "conv/tiny"}
+    kernels.agree(feed_for(LINES, 0, 9), runs=set())
     kernels.agree(feed_for(LINES, 2, 3301), callers=2)
     kernels.refuse(feed_for(LINES, 1, 9) | {"shift": normal(1001)})
 
@@ -91,31 +93,34 @@ def test_two_axes(build):
     for sizes in [(1, 1), (1, 17), (2, 2), (3, 7), (7, 7), (16, 16), (23, 1), (9, 49), (47, 25)]:
         kernels.agree(feed_for(IMAGES, 2, *sizes))
     kernels.agree(feed_for(IMAGES, 1, 67, 701), callers=2)
+    assert kernels.variants_run() == {"conv/direct", "conv/by-filter", "conv/tiny"}
 
 
-def test_pairs_on_one_axis(build):
-    kernels = build(convolutions(PAIRED_LINES, "length"), options=FORCED)
-    assert kernels.ops == {"conv": len(PAIRED_LINES)}
+def test_winograd_on_one_axis(build):
+    kernels = build(convolutions(WINOGRAD_LINES, "length"), options=FORCED)
+    assert kernels.ops == {"conv": len(WINOGRAD_LINES)}
     for length in (1, 95, 96, 97, 113, 152, 191, 240, 241, 289, 383, 384, 385, 673, 1021):
-        kernels.agree(feed_for(PAIRED_LINES, 1 + length % 2, length))
-    kernels.agree(feed_for(PAIRED_LINES, 0, 200))
-    kernels.agree(feed_for(PAIRED_LINES, 1, 3301), callers=2)
+        runs = {"conv/winograd"} if length >= 384 else None
+        kernels.agree(feed_for(WINOGRAD_LINES, 1 + length % 2, length), runs=runs)
+    kernels.agree(feed_for(WINOGRAD_LINES, 0, 200))
+    kernels.agree(feed_for(WINOGRAD_LINES, 1, 3301), callers=2, runs={"conv/winograd"})
 
 
-def test_pairs_on_two_axes(build):
-    kernels = build(convolutions(PAIRED_IMAGES, "height,width"), options=FORCED)
-    assert kernels.ops == {"conv": len(PAIRED_IMAGES)}
-    # Just large enough for pairs: with narrow vectors, and with AVX-512.
+def test_winograd_on_two_axes(build):
+    kernels = build(convolutions(WINOGRAD_IMAGES, "height,width"), options=FORCED)
+    assert kernels.ops == {"conv": len(WINOGRAD_IMAGES)}
+    # Just large enough for Winograd: with narrow vectors, and with AVX-512.
     narrow = [(1, 97), (97, 1), (49, 2), (33, 3), (25, 4), (17, 7), (8, 13), (3, 33)]
     wide = [(1, 389), (389, 1), (193, 2), (131, 3), (97, 4), (59, 7), (3, 131), (47, 25)]
     for sizes in narrow + wide:
-        kernels.agree(feed_for(PAIRED_IMAGES, 2, *sizes))
-    kernels.agree(feed_for(PAIRED_IMAGES, 1, 19, 401), callers=2)
+        kernels.agree(feed_for(WINOGRAD_IMAGES, 2, *sizes))
+        assert "conv/winograd" in kernels.variants_run() or sizes in narrow, sizes
+    kernels.agree(feed_for(WINOGRAD_IMAGES, 1, 19, 401), callers=2, runs={"conv/winograd"})
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_a_special_value_reaches_only_its_windows(build, special):
-    cases = LINES + PAIRED_LINES
+    cases = LINES + WINOGRAD_LINES
     kernels = build(convolutions(cases, "length"), options=FORCED)
     feed = feed_for(cases, 1, 401)
     for n in range(len(cases)):
@@ -124,12 +129,13 @@ def test_a_special_value_reaches_only_its_windows(build, special):
 
 
 def test_an_outlier_does_not_round_what_lies_outside_its_windows(build):
-    kernels = build(convolutions(PAIRED_LINES, "length"), options=FORCED)
-    feed = feed_for(PAIRED_LINES, 1, 400)
+    kernels = build(convolutions(WINOGRAD_LINES, "length"), options=FORCED)
+    feed = feed_for(WINOGRAD_LINES, 1, 400)
     before = kernels.session.run(None, feed)
+    assert kernels.variants_run() == {"conv/winograd"}
     for position in range(140, 146):
         changed = {name: array.copy() for name, array in feed.items()}
-        for n in range(len(PAIRED_LINES)):
+        for n in range(len(WINOGRAD_LINES)):
             changed[f"x{n}"][..., position] = 1e20
         results = (session.run(None, changed) for session in (kernels.original, kernels.session))
         for calm, expected, actual in zip(before, *results, strict=True):
@@ -145,6 +151,9 @@ def test_subnormals_are_dropped_only_where_they_cannot_matter(build):
     assert kernels.ops == {"conv": 1}
     for length in (1, 7, 33, 301):
         kernels.agree({"x": normal(2, 24, length)})
+        assert ("conv/flushed" in kernels.variants_run()) == (platform.machine() == "x86_64"), (
+            length
+        )
 
     def results(x):
         return (s.run(None, {"x": x})[0] for s in (kernels.original, kernels.session))

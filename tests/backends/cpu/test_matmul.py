@@ -21,7 +21,9 @@ def test_sizes(build):
     assert kernels.ops == {"matmul": len(sizes)}
     for rows in (*AWKWARD, 4, 6, 11, 13, 301):
         feed = {f"x{n}": normal(rows, depth) for n, (depth, _) in enumerate(sizes)}
-        kernels.agree(feed, callers=3 if rows == 301 else 1)
+        kernels.agree(
+            feed, callers=3 if rows == 301 else 1, runs={"matmul/forwards"} if rows else set()
+        )
 
 
 def test_epilogue_with_any_broadcast(build):
@@ -47,3 +49,10 @@ def test_nan_and_infinity_stay_in_their_rows(build):
     x = normal(11, 90)
     x[2, 3], x[10, 89] = np.nan, np.inf
     kernels.agree({"x": x})
+
+
+def test_every_other_reader_of_a_large_matrix_runs_backwards(build):
+    text = "g (float[n,301] x) => (y) { h = MatMul (x, w) t = Tanh (h) y = MatMul (t, w) }"
+    kernels = build(parse(text, w=weights(301, 301)))
+    for rows in (1, 7, 131):
+        kernels.agree({"x": normal(rows, 301)}, runs={"matmul/forwards", "matmul/backwards"})

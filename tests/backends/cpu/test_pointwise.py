@@ -20,7 +20,11 @@ def test_every_broadcast(build):
             kernels.agree({"x": normal(*x), "y": normal(*y, seed=1), "z": normal(z)})
     for size in AWKWARD:
         kernels.agree({"x": normal(2, 1, size), "y": normal(1, 3, size), "z": normal(size)})
-    kernels.agree({"x": normal(7, 301, 67), "y": normal(7, 1, 67), "z": normal(67)}, callers=3)
+    kernels.agree(
+        {"x": normal(7, 301, 67), "y": normal(7, 1, 67), "z": normal(67)},
+        callers=3,
+        runs={"pointwise"},
+    )
     kernels.refuse({"x": normal(2, 3, 4), "y": normal(2, 3, 5), "z": normal(1)})
     kernels.refuse({"x": normal(2, 3, 4), "y": normal(2, 3, 4), "z": normal(0)})
 
@@ -41,7 +45,7 @@ def test_split_and_concat(build):
         for bias in (1, 2 * half):
             kernels.agree({"x": normal(rows, 2 * half), "bias": normal(bias)})
     kernels.agree({"x": normal(4, 3), "bias": normal(3)})  # a last piece of 1 is broadcast
-    kernels.agree({"x": normal(511, 202), "bias": normal(202)}, callers=3)
+    kernels.agree({"x": normal(511, 202), "bias": normal(202)}, callers=3, runs={"pointwise"})
     kernels.refuse({"x": normal(4, 7), "bias": normal(7)})
 
 

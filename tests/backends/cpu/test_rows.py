@@ -32,7 +32,7 @@ def test_softmax_and_spelled_out_norm(build):
         mask = normal(2, 1, 21)
         mask[0, 0, 5:] = mask[1] = special
         kernels.agree({"x": normal(2, 3, 21), "mask": mask})
-    kernels.agree({"x": normal(5, 211, 131), "mask": normal(5, 1, 131)}, callers=3)
+    kernels.agree({"x": normal(5, 211, 131), "mask": normal(5, 1, 131)}, callers=3, runs={"rows"})
     kernels.refuse({"x": normal(2, 3, 20), "mask": normal(2, 1, 21)})
 
 
@@ -53,7 +53,7 @@ def test_norms(build):
         feed = {"x": normal(2, size, 37), "skip": normal(2, 1, 37), "image": normal(2, 3, 5, size)}
         kernels.agree(feed)
     large = {"x": normal(9, 401, 37), "skip": normal(1, 1, 37), "image": normal(2, 3, 101, 211)}
-    kernels.agree(large, callers=3)
+    kernels.agree(large, callers=3, runs={"rows"})
 
 
 def test_a_reduction_that_nothing_spreads_again_keeps_its_shape(build):

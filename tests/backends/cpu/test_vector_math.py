@@ -95,3 +95,19 @@ def test_integers_and_bools(build):
     kernels = build(model)
     assert kernels.ops == {"fused": 1}
     kernels.agree(feed)
+
+
+def test_bytes_are_moved_and_cast_but_not_computed_with(build):
+    model = parse("""
+        g (uint8[2,n] u) => (wrapped, swapped, y) {
+            doubled = Add (u, u)
+            wrapped = Cast <to = 1> (doubled)
+            top, bottom = Split <axis = 0, num_outputs = 2> (u)
+            wide = Cast <to = 6> (top)
+            sum = Add (wide, wide)
+            y = Cast <to = 1> (sum)
+            swapped = Concat <axis = 0> (bottom, top)
+        }""")
+    kernels = build(model)
+    assert kernels.ops["Add"] == 1
+    kernels.agree({"u": np.arange(182, 256, dtype=np.uint8).reshape(2, 37)}, runs={"pointwise"})

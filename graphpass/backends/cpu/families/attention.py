@@ -87,9 +87,6 @@ def _path_from_input(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
 class FuseAttention(AnchorPass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
 
-    def alternatives(self) -> list[None]:
-        return [None]
-
     def run_on(self, context: Context, scope: Scope) -> None:
         position = {node: index for index, node in enumerate(scope.graph)}
         softmaxes = [node for node in position if standard_op(node) == "Softmax"]

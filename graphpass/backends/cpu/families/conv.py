@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -82,6 +82,11 @@ class PackConv(AnchorPass):
     winograd: bool | None = option(
         None, "use Winograd wherever it fits, or never; default: if it pays"
     )
+
+    def alternatives(self) -> list[Self | None]:
+        images = [replace(self, images=flag) for flag in (True, False)]
+        winograd = [replace(self, winograd=flag) for flag in (False, True)]
+        return [*images, *winograd, None]
 
     def run_on(self, context: Context, scope: Scope) -> None:
         facts, lanes = context.facts, max(context.target.backend.lanes, 8)

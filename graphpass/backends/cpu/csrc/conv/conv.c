@@ -105,12 +105,13 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
                         const gp_conv_buffers *buffers, int64_t filter, int64_t filters,
                         gp_prefetcher *prefetcher) {
   int64_t positions = gp_positions_in(c, box);
-  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases,
-          first = box->group * c->filters + filter;
+  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases;
+  int64_t first = box->group * c->filters + filter;
   int64_t panel = c->conv->in_panels ? GP_PANEL : 1;
-  for (int64_t f = 0; f < gp_round_up(filters, panel); f++)
-    buffers->bias[f] =
-        c->bias && f < filters ? c->bias[phases > 1 ? (first + f) / phases : first + f] : 0;
+  for (int64_t f = 0; f < gp_round_up(filters, panel); f++) {
+    int64_t channel = phases > 1 ? (first + f) / phases : first + f; /* a division is slow */
+    buffers->bias[f] = c->bias && f < filters ? c->bias[channel] : 0;
+  }
   const float *weights =
       c->weights + (box->group * gp_round_up(c->filters, panel) + filter) * c->depth;
   gp_conv_tile w = {
@@ -216,8 +217,8 @@ static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, cons
       start[a] = gp_larger(next->start[a] * axis->stride - axis->pad, 0);
       size[a] = gp_smaller((next->size[a] + axis->halo) * axis->stride, axis->input - start[a]);
     }
-    int64_t first = c->inputs * filter / c->filters,
-            channels = c->inputs * (filter + filters) / c->filters - first;
+    int64_t first = c->inputs * filter / c->filters;
+    int64_t channels = c->inputs * (filter + filters) / c->filters - first;
     const float *image = gp_image_of(c, next) + first * area + start[GP_Y] * x->input + start[GP_X];
     gp_region region = {
         .start = image,
@@ -252,11 +253,11 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
   int64_t slab = gp_round_up(gp_slab_size(c), GP_LINE_FLOATS);
   /* gp_interleave and gp_all_at_least take whole vectors, so they go beyond the last result. */
-  int64_t block = c->block_filters * c->span + GP_LINE_FLOATS,
-          spare = GP_TINY_POSITIONS * c->block_filters;
+  int64_t block = c->block_filters * c->span + GP_LINE_FLOATS;
+  int64_t spare = GP_TINY_POSITIONS * c->block_filters;
   if (y->phases * x->phases > 1) spare = gp_larger(spare, block + x->phases * GP_LANES);
-  int64_t products = c->winograd.run ? GP_WINOGRAD_PRODUCTS : 0,
-          terms = gp_terms_before(c, products);
+  int64_t products = c->winograd.run ? GP_WINOGRAD_PRODUCTS : 0;
+  int64_t terms = gp_terms_before(c, products);
   int64_t planes = products * c->inputs * c->winograd.plane;
   const gp_buffer sizes[] = {
       {.pointer = &buffers->slab, .floats = slab},
@@ -277,8 +278,8 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   if (!c->is_tiny) gp_list_offsets(c, buffers->offsets);
   if (c->winograd.run) {
     gp_winograd_list_offsets(c, buffers->winograd_offsets);
-    memset(buffers->planes, 0,
-           planes * sizeof(float)); /* as in the slab, for the lanes beyond the box */
+    /* As in the slab, the lanes beyond the box get zeros. */
+    memset(buffers->planes, 0, planes * sizeof(float));
     memset(buffers->zeros, 0, c->block_filters * sizeof(float));
   }
   return true;

@@ -1,0 +1,91 @@
+"""What goes into a kernel's name and into a library, and which decisions the target makes."""
+
+import dataclasses
+
+import onnx
+import onnx_ir as ir
+import pytest
+from helpers import normal, parse
+
+import graphpass
+from graphpass.backends.cpu import layouts
+from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.families.conv import PackConv
+from graphpass.backends.cpu.families.table import FAMILIES, FAMILY_PASSES
+from graphpass.kernels.anchor import ANCHOR
+from graphpass.kernels.types import UnsupportedError, element_type
+from graphpass.passes.base import Context
+from graphpass.pipeline.targets import CPU
+
+MATMUL = parse("g (float[n,128] x) => (y) { y = MatMul (x, w) }", w=normal(128, 128))
+POINTWISE = parse("g (float[n] x) => (y) { t = Tanh (x) y = Neg (t) }")
+
+
+def kernel_name(model):
+    graphpass.optimize(model, "out.onnx", check=False, library=False)
+    (function,) = onnx.load("out.onnx").functions
+    return function.name
+
+
+def test_another_panel_width_gives_another_name_and_does_not_build(monkeypatch):
+    usual = kernel_name(MATMUL)
+    assert kernel_name(MATMUL) == usual
+    monkeypatch.setattr(layouts, "PANEL", 32)
+    assert kernel_name(MATMUL) != usual
+    with pytest.raises(graphpass.InputError, match="takes GP_PANEL for 32"):
+        graphpass.optimize(MATMUL, "out.onnx", check=False)
+
+
+def test_another_version_gives_another_name(monkeypatch):
+    usual = kernel_name(POINTWISE)
+    monkeypatch.setattr(CpuBackend, "version", CpuBackend.version + 1)
+    assert kernel_name(POINTWISE) != usual
+
+
+@pytest.mark.parametrize(("model", "family"), [(POINTWISE, "pointwise"), (MATMUL, "matmul")])
+def test_a_library_holds_only_the_families_that_it_uses(model, family):
+    library = graphpass.optimize(model, "out.onnx", check=False).library.read_bytes()
+    held = {f.unit for f in FAMILIES.values() if f"gp_run_{f.unit}_".encode() in library}
+    assert held == {family} and b"graphpass_take_trace" not in library
+
+
+def test_a_group_that_cannot_be_lowered_leaves_a_remark():
+    result = graphpass.optimize(MATMUL, "out.onnx", passes="pack-matmul,lower", check=False)
+    (remark,) = result.passes[-1].remarks
+    assert "inlined" in remark.reason and "`fuse` has not put in a group" in remark.reason
+
+
+def test_an_unknown_element_type_is_an_error():
+    assert element_type(ir.DataType.INT64).bytes == 8
+    with pytest.raises(UnsupportedError, match="COMPLEX64"):
+        element_type(ir.DataType.COMPLEX64)
+
+
+@pytest.mark.parametrize(("arch", "variant"), [("avx2", "winograd"), ("avx512", "direct")])
+def test_winograd_needs_more_channels_with_wider_vectors(arch, variant):
+    model = parse("g (float[1,32,n] x) => (y) { y = Conv (x, w) }", w=normal(32, 32, 3))
+    assert anchors_for(model, arch) == [variant]
+
+
+def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
+    assert all(None in kind().alternatives() for kind in FAMILY_PASSES.values())
+    tried = {(other.images, other.winograd) for other in PackConv().alternatives() if other}
+    assert tried == {(True, None), (False, None), (None, True), (None, False)}
+
+
+def anchors_for(model, arch):
+    target = dataclasses.replace(CPU, backend=CPU.backend.for_arches([arch]))
+    context = Context(ir.from_proto(model), target)
+    PackConv().run(context)
+    return [ANCHOR.require(function).variant for function in context.model.functions.values()]
+
+
+def test_the_default_pipeline_steers_onnxruntime_away_from_skip_layer_norm():
+    model = parse("""
+        g (float[a,b,32] x, float[a,b,32] skip, float[32] gain) => (y) {
+            sum = Add (x, skip)
+            y = LayerNormalization (sum, gain)
+        }""")
+    graphpass.optimize(model, "out.onnx", check=False, library=False)
+    (function,) = onnx.load("out.onnx").functions
+    assert [node.op_type for node in function.node] == ["Sum", "LayerNormalization"]
