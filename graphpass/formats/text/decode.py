@@ -20,13 +20,11 @@ def decode_text(data: bytes) -> str | None:
 
     if _BINARY_MODEL.match(data):
         return None
-    if b"\x1b[" in data:  # A terminal's colour codes would count against the right encoding.
-        data = re.sub(_STRING_OR_COLOUR.encode(), rb"\1", data)
-    # Code is not prose, so no share of punctuation rules an encoding out.
-    match = from_bytes(
+    readings = from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    return None if match is None else _plain(str(match))
+    )
+    text = max(map(str, readings), key=_likeness_to_code, default=None)
+    return None if text is None else _plain(text)
 
 
 def may_be_text(path: Path) -> bool:
@@ -35,11 +33,16 @@ def may_be_text(path: Path) -> bool:
         return not _BINARY_MODEL.match(file.read(2))
 
 
+def _likeness_to_code(text: str) -> tuple[int, int]:
+    """The library ranks readings as prose, but these formats are ASCII except for their names."""
+    return len(text.encode("ascii", "ignore")) - 3 * text.count("\0"), -len(text)
+
+
 def _plain(text: str) -> str:
     text = text.lstrip("\ufeff").rstrip("\x1a")
     if "\r" in text:
         text = re.sub(r"\r+\n?", "\n", text)
-    if "\x1b" in text:  # These are the colour codes of a wide encoding.
+    if "\x1b" in text:  # It was recorded from a terminal.
         text = re.sub(_STRING_OR_COLOUR, r"\1", text)
     if not text.isascii():  # A paste from a web page indents with no-break spaces.
         text = _STRING_OR_ODD_SPACE.sub(lambda m: m[0] if m[0][0] == '"' else " ", text)
