@@ -21,6 +21,12 @@ _NOT_FOR_SAVING = ("rtol", "atol", "provider", "tf32", "trust_library")
 @click.command()
 @click.argument("reference", type=options.FILE)
 @click.argument("candidate", type=options.FILE, required=False)
+@click.option(
+    "--expected",
+    type=options.FILE,
+    multiple=True,
+    help="Compare with the outputs that another framework gave for --inputs, in the same forms.",
+)
 @click.option("--golden", type=options.FILE, help="Compare with stored outputs.")
 @click.option("--save-golden", type=options.FILE, help="Store inputs and outputs for --golden.")
 @options.running
@@ -34,6 +40,7 @@ _NOT_FOR_SAVING = ("rtol", "atol", "provider", "tf32", "trust_library")
 def check(
     reference: str,
     candidate: str | None,
+    expected: tuple[str, ...],
     golden: str | None,
     save_golden: str | None,
     json_file: str | None,
@@ -44,8 +51,8 @@ def check(
 ) -> Exit:
     """Compare two models, and say where a difference starts.
 
-    With one model: compare it with golden outputs, with itself on another provider, or with itself
-    and its kernel library.
+    With one model: compare it with expected or golden outputs, with itself on another provider,
+    or with itself and its kernel library.
     """
     from graphpass.reports.json import fields_of, to_json
     from graphpass.reports.junit import to_junit
@@ -57,7 +64,7 @@ def check(
     strict = arguments.pop("strict", False)
     reports = [json_file, junit, markdown]
     if save_golden:
-        if candidate or golden or any(reports) or flags["provider"] == "cuda":
+        if candidate or golden or expected or any(reports) or flags["provider"] == "cuda":
             raise click.UsageError(
                 "--save-golden stores one model's outputs on the CPU, and no more"
             )
@@ -69,11 +76,15 @@ def check(
         return Exit.DONE
     if golden and not flags["inputs"]:
         arguments.pop("inputs", None)  # a config file's are for the other commands
-    terminal.check_report_paths(reports, [reference, candidate, golden, *flags["inputs"]])
+    terminal.check_report_paths(
+        reports, [reference, candidate, golden, *expected, *flags["inputs"]]
+    )
 
     models = [terminal.read_model(name) for name in (reference, candidate) if name is not None]
     with terminal.progress(quiet) as progress:
-        report = graphpass.check(*models, golden=golden, progress=progress, **arguments)
+        report = graphpass.check(
+            *models, golden=golden, expected=expected, progress=progress, **arguments
+        )
     if json_file:
         fields = {"summary": report.summary(), **fields_of(report)}
         terminal.write_text(json_file, to_json("check", fields))
@@ -84,6 +95,9 @@ def check(
     _show(terminal.console(stderr=STANDARD_STREAM in reports), report)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT
+    if strict and report.left_out:
+        terminal.complain(f"{report.left_out[0]} was not checked, which --strict does not allow")
+        return Exit.BAD_INPUT
     return Exit.BAD_INPUT if strict and not report.passed else Exit.DONE
 
 

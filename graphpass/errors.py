@@ -18,6 +18,10 @@ class RunError(GraphpassError):
     """onnxruntime refused a model or its inputs, or crashed on them."""
 
 
+class LoadError(RunError):
+    """onnxruntime refused a model, whatever its inputs."""
+
+
 class TooMuchWorkError(RunError):
     """A run would take more time or memory than is allowed for it."""
 

@@ -14,6 +14,8 @@ MAX_GENERATED_ELEMENTS = 2**25
 """Of one generated input."""
 MAX_GENERATED_VALUE_BYTES = 2**32
 """Of any value that a model is known to compute from generated inputs."""
+MAX_GENERATED_RUN_BYTES = 2**32
+"""One run on generated inputs may allocate this much. It is enforced on Linux."""
 MAX_GENERATED_SECONDS = 120
 """For one run on generated inputs, which may never leave a loop."""
 MAX_LIST_LENGTH = 2**16

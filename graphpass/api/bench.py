@@ -19,7 +19,7 @@ from graphpass.runtime.sessions import Session, profile, run_once, time_setups
 from graphpass.runtime.setup import Setup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import Case, read_cases
-from graphpass.verify.generate import generate_cases
+from graphpass.verify.inputs.generate import Generator
 
 _MIN_ROUNDS = 5
 
@@ -102,7 +102,8 @@ def bench(
 def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
     with Session(setup) as session:
         try:
-            return next(generate_cases(model, session.run, seed))[0]
+            feed, _ = next(Generator([model], session.run, seed).basic())
+            return Case("generated 1", feed)
         except RunError as error:
             problem = f"the model does not run on any generated input: {error}"
             raise InputError(f"{problem}. Give it inputs with --inputs") from error

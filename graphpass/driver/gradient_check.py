@@ -21,7 +21,7 @@ from graphpass.verify.compare import compare
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
 from graphpass.verify.gradients import GradientCheck, Probe, check_gradient
-from graphpass.verify.noise import MAX_PROBES
+from graphpass.verify.perturb import MAX_PROBES
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
 from graphpass.verify.subject import Subject

@@ -13,6 +13,9 @@ def to_junit(report: CheckReport) -> str:
     interface = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="interface")
     if report.interface:
         ElementTree.SubElement(interface, "failure", message=printable(report.summary()))
+    if report.no_evidence:
+        evidence = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="evidence")
+        ElementTree.SubElement(evidence, "skipped", message=printable(report.summary()))
     for run in report.runs:
         name = printable(f"{run.inputs} ({describe_mode(run)})")
         case = ElementTree.SubElement(suite, "testcase", classname=printable(run.model), name=name)

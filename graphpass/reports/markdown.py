@@ -10,7 +10,8 @@ from graphpass.verify.report import CheckReport
 
 def to_markdown(report: CheckReport) -> str:
     lines = [f"## graphpass check: {report.verdict}", "", _code(report.summary()), ""]
-    lines += [f"- {_code(note)}" for note in report.notes] + [""] * bool(report.notes)
+    if report.notes:
+        lines += [*(f"- {_code(note)}" for note in report.notes), ""]
     for title, runs in text.by_inputs(report).items():
         lines += [_code(title), "", _row(text.COLUMNS), _row(["---"] * len(text.COLUMNS))]
         for output in text.worst_by_output(runs):
@@ -32,5 +33,5 @@ def _code(content: str) -> str:
     """A code span, in which nothing is a link, a mention or markup."""
     content = text.printable(content)
     fence = "`" * (1 + max(map(len, re.findall("`+", content)), default=0))
-    padding = " " * (len(fence) > 1)
+    padding = " " if len(fence) > 1 else ""
     return f"{fence}{padding}{content}{padding}{fence}"

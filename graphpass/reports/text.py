@@ -8,6 +8,9 @@ from graphpass.verify.report import CheckReport, Difference, Run, Verdict
 
 COLUMNS = ("output", "verdict", "max abs", "max rel", "off", "cosine", "noise")
 
+_SEPARATE_SETS = 3
+_NAMED_SHAPES = 6
+
 
 def printable(text: str) -> str:
     """The text with its control characters spelt out, so that no name can steer a terminal."""
@@ -15,13 +18,15 @@ def printable(text: str) -> str:
 
 
 def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
-    sizes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape)
+    sizes = [f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items() if shape]
+    if len(sizes) > _NAMED_SHAPES + 1:
+        sizes[_NAMED_SHAPES:] = [f"and {len(sizes) - _NAMED_SHAPES} more"]
     return " ".join(sizes)
 
 
 def describe_mode(run: Run) -> str:
-    modes = ["with library"] * run.library + ["ORT optimizer on"] * run.runtime_optimizer
-    return ", ".join(modes) or "plain"
+    modes = {"with library": run.library, "ORT optimizer on": run.runtime_optimizer}
+    return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"
 
 
 def cells(output: Difference) -> list[str]:
@@ -44,11 +49,24 @@ def worst_by_output(runs: Sequence[Run]) -> list[Difference]:
 
 
 def by_inputs(report: CheckReport) -> dict[str, list[Run]]:
-    """The runs under a title for each set of inputs."""
-    groups: dict[str, list[Run]] = {}
+    """The runs under a title for each set of inputs. Later generated sets that match share one."""
+    by_label: dict[str, list[Run]] = {}
     for run in report.runs:
-        title = f"{run.inputs}: {describe_shapes(run.shapes)}".rstrip(": ")
-        groups.setdefault(title, []).append(run)
+        by_label.setdefault(run.inputs, []).append(run)
+    ordinary = [
+        label
+        for label, runs in list(by_label.items())[_SEPARATE_SETS:]
+        if label.startswith(("generated ", "golden "))
+        and all(r.verdict != Verdict.MISMATCH for r in runs)
+    ]
+    groups = {
+        f"{label}: {describe_shapes(runs[0].shapes)}".rstrip(": "): runs
+        for label, runs in by_label.items()
+        if label not in ordinary or len(ordinary) == 1
+    }
+    if len(ordinary) > 1:
+        title = f"{len(ordinary)} more input sets, at their worst"
+        groups[title] = [run for label in ordinary for run in by_label[label]]
     return groups
 
 

@@ -6,15 +6,16 @@ import json
 import re
 import statistics
 import tempfile
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnxruntime as ort
 
-from graphpass.errors import InputError, RunError, TooMuchWorkError
+from graphpass.errors import InputError, LoadError, RunError
+from graphpass.runtime.bounds import Bounds, bounded
 from graphpass.runtime.setup import Feed, Setup
 from graphpass.runtime.timing import Timing, time_interleaved
 
@@ -49,22 +50,13 @@ class Engine:
         for number in numbers:
             self._sessions.pop(number, None)
 
-    def run(self, number: int, feed: Feed, seconds: float | None = None) -> dict[str, Any]:
+    def run(self, number: int, feed: Feed, bounds: Bounds | None = None) -> dict[str, Any]:
         session = self._sessions[number]
         names = [output.name for output in session.get_outputs()]
-        if seconds is None:
-            return dict(zip(names, _run(session, feed), strict=True))
         options = ort.RunOptions()
-        timer = threading.Timer(seconds, setattr, (options, "terminate", True))
-        timer.start()
-        try:
-            return dict(zip(names, _run(session, feed, options), strict=True))
-        except RunError as error:
-            if options.terminate:
-                raise TooMuchWorkError(f"it was still running after {seconds} s") from error
-            raise
-        finally:
-            timer.cancel()
+        with bounded(bounds, stop=lambda: setattr(options, "terminate", True)):
+            results = _run(session, feed, options)
+        return dict(zip(names, map(_dense, results), strict=True))
 
     def time(
         self, numbers: Sequence[int], feed: Feed, seconds: float, min_rounds: int
@@ -134,12 +126,18 @@ def _start(setup: Setup, options: SessionOptions) -> InferenceSession:
 def _open(
     model: str | bytes, libraries: Sequence[Path], options: SessionOptions, providers: list[Any]
 ) -> InferenceSession:
-    try:
-        for library in libraries:
+    for library in libraries:
+        try:
             options.register_custom_ops_library(str(library.absolute()))
+        except Exception as error:  # The machine is at fault, so this must not read as a mismatch.
+            raise InputError(
+                f"onnxruntime cannot load the library {library.name}: {_brief(error)}. "
+                "It has to be built for this system, in a folder that is not mounted noexec"
+            ) from error
+    try:
         return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
-    except Exception as error:  # onnxruntime's errors share no narrower base class
-        raise RunError(_brief(error)) from error
+    except Exception as error:  # onnxruntime's errors share no narrower base class.
+        raise LoadError(_brief(error)) from error
 
 
 def _run(session: InferenceSession, feed: Feed, options: Any = None) -> list[Any]:
@@ -148,6 +146,20 @@ def _run(session: InferenceSession, feed: Feed, options: Any = None) -> list[Any
     except Exception as error:  # onnxruntime's errors share no narrower base class
         raise RunError(_brief(error)) from error
     return results
+
+
+def _dense(result: Any) -> Any:
+    """A sparse result as an array, which can leave this process. Other results stay."""
+    if not hasattr(result, "dense_shape"):
+        return result
+    values = result.values()
+    dense = np.zeros(result.dense_shape(), values.dtype)
+    indices = result.get_coo_data().indices()
+    if indices.size == values.size:
+        dense.flat[indices.ravel()] = values
+    else:
+        dense[tuple(indices.reshape(values.size, -1).T)] = values
+    return dense
 
 
 def _brief(error: Exception) -> str:

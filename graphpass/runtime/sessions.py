@@ -16,7 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from graphpass import limits
 from graphpass.errors import GraphpassError, RunError
+from graphpass.runtime.bounds import Bounds
 from graphpass.runtime.setup import Feed, Setup
 from graphpass.runtime.timing import Timing
 
@@ -111,9 +113,11 @@ class Session:
         if place is not None and place[0].is_usable:
             place[0].call("close", [place[1]])
 
-    def run(self, feed: Feed, seconds: float | None = None) -> Feed:
+    def run(self, feed: Feed, is_bounded: bool = False) -> Feed:
+        """A run on generated inputs is bounded, since they may ask for anything."""
         number = self.open()
-        results: Feed = _worker().call("run", number, feed, seconds)
+        bounds = Bounds(limits.MAX_GENERATED_SECONDS, limits.MAX_GENERATED_RUN_BYTES)
+        results: Feed = _worker().call("run", number, feed, bounds if is_bounded else None)
         return results
 
 

@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import os
 import pickle
+import queue
 import sys
+import threading
+from typing import Any, NoReturn
 
 from graphpass.errors import GraphpassError, RunError
 from graphpass.runtime.engine import Engine
 
 
-def serve() -> None:
+def serve() -> NoReturn:
     # Whatever native code prints must not land among the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     engine = Engine()
-    requests = os.fdopen(sys.stdin.fileno(), "rb")
-    while requests.peek(1):
-        method, arguments = pickle.load(requests)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    while True:
+        method, arguments = requests.get()
         try:
             reply = getattr(engine, method)(*arguments)
         except GraphpassError as error:
@@ -30,3 +34,13 @@ def serve() -> None:
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
         del arguments, reply
+
+
+def _listen(requests: queue.SimpleQueue[Any]) -> NoReturn:
+    """The pipe closes however the parent ends, and then this process ends, even in a run."""
+    try:
+        pipe = os.fdopen(sys.stdin.fileno(), "rb")
+        while True:
+            requests.put(pickle.load(pipe))
+    finally:
+        os._exit(0)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from graphpass.errors import RunError
 from graphpass.runtime.setup import Feed, Setup
-from graphpass.verify.compare import compare
-from graphpass.verify.feeds import Case
-from graphpass.verify.noise import MAX_PROBES
+from graphpass.verify.compare import Noise, compare
+from graphpass.verify.evidence import Evidence
+from graphpass.verify.feeds import Case, Origin
+from graphpass.verify.perturb import MAX_PROBES
 from graphpass.verify.reference import Reference
-from graphpass.verify.report import CheckReport, Difference, Run, Verdict
+from graphpass.verify.report import CheckReport, Difference, Run, Verdict, worst
 from graphpass.verify.reproducer import Reproducer
 from graphpass.verify.segments import Segments
 from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import drowns
+from graphpass.verify.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class _Mode:
 
     setup: Setup
     library: bool
+
+
+_Runs: TypeAlias = dict[Case, list[Run]]
+"""For each case, a run in each mode."""
 
 
 class Checker:
@@ -39,7 +45,7 @@ class Checker:
         self._on_progress = on_progress
         self._segments: Segments | None = None
         self.reproducer: Reproducer | None = None
-        """For the first divergence that `check` has located."""
+        """This shows the first divergence that `check` has located."""
 
     def check(self) -> CheckReport:
         if interface := self._reference.meet(self._candidate):
@@ -51,25 +57,27 @@ class Checker:
             note = f"the model does not run on any generated input: {error}"
             return CheckReport(verdict=Verdict.UNCHECKED, notes=(note,))
 
-        runs = {mode: self._run_all(mode, cases) for mode in self._modes(optimized=False)}
-        plain = [
-            run
-            for case in cases
-            for run in self._settle(case, {mode: of_mode[case] for mode, of_mode in runs.items()})
-        ]
-        verdict = worst(run.verdict for run in plain)
+        plain = self._settle_all(self._run_all(cases, optimized=False))
+        runs = [run for of_case in plain.values() for run in of_case]
+        verdict = worst(run.verdict for run in runs)
         if verdict == Verdict.MISMATCH:
-            return CheckReport(verdict=verdict, runs=tuple(plain))
+            return CheckReport(verdict=verdict, runs=tuple(runs))
+
         # Users run with the optimizer on, and the candidate may be the first to meet a bug in it.
-        tuned = [
-            replace(run, verdict=Verdict.INCONCLUSIVE) if _is_too_noisy(run) else run
-            for mode in self._modes(optimized=True)
-            for case, run in self._run_all(mode, cases).items()
-            if run.error is None or self._reference.optimizer_noise(case) is not None
-        ]
-        if any(run.verdict == Verdict.MISMATCH for run in tuned):
+        tuned = self._run_all(list(plain), optimized=True)
+        notes = list(self._optimizer_faults(tuned))[:1]
+        for case, of_case in tuned.items():
+            for run in of_case:
+                if run.error is None or self._reference.optimizer_noise(case) is not None:
+                    runs.append(_undecided(run) if _is_too_noisy(run) else run)
+        no_evidence: tuple[str, ...] = ()
+        if any(run.verdict == Verdict.MISMATCH for run in runs):
             verdict = Verdict.MISMATCH
-        return CheckReport(verdict=verdict, runs=(*plain, *tuned))
+        elif verdict == Verdict.MATCH and (no_evidence := self._without_evidence(list(plain))):
+            verdict = Verdict.INCONCLUSIVE
+        return CheckReport(
+            verdict=verdict, runs=tuple(runs), notes=tuple(notes), no_evidence=no_evidence
+        )
 
     def _modes(self, optimized: bool) -> list[_Mode]:
         setup = replace(self._candidate.setup, optimized=optimized)
@@ -78,9 +86,13 @@ class Checker:
             modes.append(_Mode(replace(setup, libraries=(*setup.libraries, self._library)), True))
         return modes
 
-    def _run_all(self, mode: _Mode, cases: list[Case]) -> dict[Case, Run]:
-        self._on_progress(f"comparing{' with the library' * mode.library}")
-        return {case: self._run(mode, case) for case in cases}
+    def _run_all(self, cases: list[Case], optimized: bool) -> _Runs:
+        runs: _Runs = {case: [] for case in cases}
+        for mode in self._modes(optimized):
+            self._on_progress("comparing with the library" if mode.library else "comparing")
+            for case in cases:
+                runs[case].append(self._run(mode, case))
+        return runs
 
     def _run(self, mode: _Mode, case: Case, probes: int = 1) -> Run:
         run = Run(
@@ -101,51 +113,103 @@ class Checker:
     def _compare(
         self, case: Case, results: Feed, optimized: bool, probes: int
     ) -> tuple[Difference, ...]:
-        """Measures more noise only for as long as that could turn a mismatch into a match."""
+        """More noise is measured only for as long as that could turn a mismatch into a match."""
         reference = self._reference
-        floor: dict[str, float] = {}
+        own: dict[str, Noise] = {}
         while True:
             noise = reference.noise(case, probes)
             outputs = tuple(
-                compare(n, data, results[n], reference.tolerance, max(noise[n], floor.get(n, 0.0)))
+                compare(n, data, results[n], reference.tolerance, noise[n] | own.get(n, Noise()))
                 for n, data in reference.expected[case].items()
             )
-            wrong = [o for o in outputs if o.verdict == Verdict.MISMATCH and o.noise is not None]
-            if probes == MAX_PROBES or all(drowns(o.noise) for o in wrong):
+            wrong = [o for o in outputs if o.verdict == Verdict.MISMATCH]
+            if probes == MAX_PROBES or not any(map(_may_be_noise, wrong)):
                 return outputs
-            if optimized and not floor and (own := reference.optimizer_noise(case)):
-                floor = own
+            if optimized and not own and (measured := reference.optimizer_noise(case)):
+                own = measured
             else:
-                probes *= 2
+                probes = min(2 * probes, MAX_PROBES)
 
-    def _settle(self, case: Case, runs: dict[_Mode, Run]) -> list[Run]:
+    def _settle_all(self, runs: _Runs) -> _Runs:
+        """The cases that count. An extra one does if it is clear, and not yet one more mismatch."""
+        settled: _Runs = {}
+        has_failed = False
+        for case, of_case in runs.items():
+            if case.origin == Origin.EXTRA and has_failed:
+                continue
+            of_case = self._settle(case, of_case)
+            verdict = worst(run.verdict for run in of_case)
+            has_failed |= verdict == Verdict.MISMATCH
+            if case.origin != Origin.EXTRA or verdict != Verdict.INCONCLUSIVE:
+                settled[case] = of_case
+        return settled
+
+    def _settle(self, case: Case, of_case: list[Run]) -> list[Run]:
         """The runs of one case, with segments deciding the noisy and locating the wrong."""
+        runs = dict(zip(self._modes(optimized=False), of_case, strict=True))
         unsettled = [mode for mode, run in runs.items() if run.verdict != Verdict.MATCH]
         if not unsettled or self.reproducer is not None:
-            return list(runs.values())
+            return of_case
         self._segments = segments = self._segments or self._reference.segments(self._candidate)
         if segments is None:
-            return list(runs.values())
+            return of_case
         self._on_progress(f"comparing in segments on {case.label}")
         outcomes = segments.compare(case.feed, [mode.setup for mode in unsettled])
         for mode, outcome in zip(unsettled, outcomes, strict=True):
             run = replace(runs[mode], divergence=outcome.divergence)
             if _is_too_noisy(run) and outcome.verdict != Verdict.INCONCLUSIVE:
                 run = replace(run, verdict=outcome.verdict, segments=outcome.agreeing)
-            elif _is_too_noisy(run):  # the outputs have to decide after all
+            elif _is_too_noisy(run):  # The outputs have to decide after all.
                 run = self._run(mode, case, probes=MAX_PROBES)
             runs[mode] = run
             self.reproducer = self.reproducer or outcome.reproducer
         return list(runs.values())
 
+    def _optimizer_faults(self, tuned: _Runs) -> Iterator[str]:
+        """Where the candidate suffers from onnxruntime's optimizer, and the original does too."""
+        for case, runs in tuned.items():
+            if all(run.verdict == Verdict.MATCH for run in runs):
+                continue
+            start = f"on {case.label}, onnxruntime's optimizer breaks the original too"
+            if (own := self._reference.optimizer_noise(case)) is None:
+                yield f"{start}: it does not run"
+                continue
+            for name, rounding in self._reference.noise(case, 1).items():
+                limit = max(MEANINGFUL, NOISE_FACTOR * rounding.size)
+                if own[name].size > limit or own[name].unstable - rounding.unstable:
+                    yield f"{start}: it changes the output {name!r} by more than rounding does"
+
+    def _without_evidence(self, cases: list[Case]) -> tuple[str, ...]:
+        reference = self._reference
+        evidence = Evidence(reference.varying_outputs(self._candidate), reference.tolerance)
+        for case in cases:
+            evidence.add(reference.expected[case], case.origin == Origin.GIVEN)
+        lacking = evidence.lacking()
+        setups = [mode.setup for mode in self._modes(optimized=False)]
+        if lacking and (inner := reference.inner_values(self._candidate, setups)) is not None:
+            self._on_progress("comparing inner values")
+            lacking = {name: why for name, why in lacking.items() if not inner.vouch_for(name)}
+        return tuple(f"the output {name!r} {why}" for name, why in lacking.items())
+
+
+def _may_be_noise(wrong: Difference) -> bool:
+    if wrong.misplaced:
+        return True
+    return wrong.noise is not None and not noise_hides_errors(wrong.noise)
+
 
 def _is_too_noisy(run: Run) -> bool:
-    """Whether each output that does not match is one that rounding alone changes greatly."""
+    """Whether rounding alone greatly changes each output that does not match.
+
+    No noise accounts for a NaN or an Inf at a place where the reference has shown none.
+    """
     unmatched = [output for output in run.outputs if output.verdict != Verdict.MATCH]
-    return bool(unmatched) and all(drowns(output.noise) for output in unmatched)
+    return bool(unmatched) and all(
+        output.verdict == Verdict.INCONCLUSIVE
+        or (noise_hides_errors(output.noise) and not output.misplaced)
+        for output in unmatched
+    )
 
 
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    found = set(verdicts)
-    ranking = (Verdict.MISMATCH, Verdict.UNCHECKED, Verdict.INCONCLUSIVE)
-    return next((verdict for verdict in ranking if verdict in found), Verdict.MATCH)
+def _undecided(run: Run) -> Run:
+    return replace(run, verdict=Verdict.INCONCLUSIVE)

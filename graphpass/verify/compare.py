@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,127 +10,110 @@ import numpy as np
 
 from graphpass.graph.constants import Array
 from graphpass.verify.report import Difference, Verdict
-from graphpass.verify.tolerance import NOISE_FACTOR, Tolerance, drowns
+from graphpass.verify.results import form_problem, numbers
+from graphpass.verify.scale import local_sizes
+from graphpass.verify.tolerance import MEANINGFUL, NOISE_FACTOR, Tolerance, noise_hides_errors
 
-_SCALE_SAMPLES = 2**14
+
+@dataclass(frozen=True)
+class Noise:
+    """How far the reference is from itself, when only its rounding changes."""
+
+    size: float = 0.0
+    """The largest relative error, which is infinite between results of different forms."""
+    unstable: frozenset[int] = frozenset()
+    """The flat indices at which rounding decides whether the result is finite."""
+
+    def __or__(self, other: Noise) -> Noise:
+        return Noise(max(self.size, other.size), self.unstable | other.unstable)
 
 
 @dataclass(frozen=True)
 class _Errors:
+    """The arrays are flat, and hold zeros where either result is not finite."""
+
     expected: Array
     actual: Array
     absolute: Array
     relative: Array
-    """Over the expected size plus the typical size, so neither zeros nor outliers distort it."""
-    misplaced: int
-    """The elements that are NaN or infinite on one side, and not the same on the other."""
+    misplaced: Array
+    """The indices at which one result is NaN or infinite, and the other is not the same."""
 
 
 def compare(
-    name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: float | None = None
+    name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: Noise | None = None
 ) -> Difference:
-    """`noise` is the `distance` of the reference from itself."""
     given = tolerance.given(name)
-    noise = None if given else noise
-    is_drowned = drowns(noise)
-    if (problem := _form_problem(expected, actual)) is not None:
-        verdict = Verdict.INCONCLUSIVE if is_drowned and noise == math.inf else Verdict.MISMATCH
-        return Difference(name=name, verdict=verdict, problem=problem, noise=noise, share_off=1.0)
+    level = None if given or noise is None else noise.size
+    if (problem := form_problem(expected, actual)) is not None:
+        verdict = Verdict.INCONCLUSIVE if level == math.inf else Verdict.MISMATCH
+        return Difference(name=name, verdict=verdict, problem=problem, noise=level, share_off=1.0)
 
-    want, got = _flat(expected), _flat(actual)
-    base = tolerance.base(want.dtype)
-    limit = None if given else base + NOISE_FACTOR * (noise or 0.0)
+    want, got = numbers(expected), numbers(actual)
+    base = tolerance.base(name, want.dtype)
+    limit = None if given else base + NOISE_FACTOR * (level or 0.0)
     if want.tobytes() == got.tobytes():
-        return Difference(name=name, verdict=Verdict.MATCH, tolerance=limit, noise=noise)
-    errors = _errors(want, got, tolerance)
+        return Difference(name=name, verdict=Verdict.MATCH, tolerance=limit, noise=level)
+    errors = _errors(want, got, tolerance.floor(name, want.dtype))
     if given is None:
         is_off = errors.relative > limit
     else:
         is_off = errors.absolute > given[1] + given[0] * np.abs(errors.expected)
-    off = int(is_off.sum()) + errors.misplaced
+    unstable = [] if noise is None else list(noise.unstable)
+    misplaced = np.setdiff1d(errors.misplaced, unstable, assume_unique=True).size
+    off = int(is_off.sum()) + misplaced
     max_rel = float(errors.relative.max(initial=0))
-    verdict = Verdict.INCONCLUSIVE if is_drowned and max_rel > base else Verdict.MATCH
+    verdict = Verdict.MATCH
+    if off:
+        verdict = Verdict.MISMATCH
+    elif errors.misplaced.size or (noise_hides_errors(level) and max_rel > max(base, MEANINGFUL)):
+        verdict = Verdict.INCONCLUSIVE  # Noise explains the difference, but so would a fault.
+    if errors.misplaced.size:
+        problem = f"NaN or Inf differs at {errors.misplaced.size} places"
     return Difference(
         name=name,
-        verdict=Verdict.MISMATCH if off else verdict,
-        problem=f"NaN or Inf differs at {errors.misplaced} places" if errors.misplaced else None,
+        verdict=verdict,
+        problem=problem,
+        misplaced=misplaced,
         max_abs=float(errors.absolute.max(initial=0)),
         max_rel=max_rel,
         share_off=off / want.size,
         cosine=_cosine(errors.expected, errors.actual),
         tolerance=limit,
-        noise=noise,
+        noise=level,
         histogram=_histogram(errors.absolute) if off else (),
     )
 
 
-def distance(expected: Any, actual: Any, tolerance: Tolerance) -> float:
-    """The largest relative error, which is infinite between results of different forms."""
-    if _form_problem(expected, actual) is not None:
-        return math.inf
-    return float(_errors(_flat(expected), _flat(actual), tolerance).relative.max(initial=0))
+def distance(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Noise:
+    if form_problem(expected, actual) is not None:
+        return Noise(math.inf)
+    want, got = numbers(expected), numbers(actual)
+    if want.tobytes() == got.tobytes():
+        return Noise()
+    errors = _errors(want, got, tolerance.floor(name, want.dtype))
+    return Noise(float(errors.relative.max(initial=0)), frozenset(errors.misplaced.tolist()))
 
 
-def _form_problem(expected: Any, actual: Any) -> str | None:
-    want, got = list(_leaves(expected)), list(_leaves(actual))
-    if type(expected) is not type(actual) or len(want) != len(got):
-        return f"{_form(actual)} in place of {_form(expected)}"
-    for a, b in zip(want, got, strict=True):
-        if a.dtype != b.dtype or a.shape != b.shape:
-            return f"{_form(b)} in place of {_form(a)}"
-        if a.dtype.kind in "OU" and not np.array_equal(a, b):
-            return "the strings differ"
-    return None
-
-
-def _form(result: Any) -> str:
-    if isinstance(result, np.ndarray):
-        return f"{result.dtype}{list(result.shape)}"
-    return "nothing" if result is None else f"a {type(result).__name__} of {len(result)}"
-
-
-def _leaves(result: Any) -> Iterator[Array]:
-    """The arrays in a tensor, sequence, map or optional."""
-    if isinstance(result, Mapping):
-        yield np.array([str(key) for key in result], object)
-        yield np.array(list(result.values()), np.float32)
-    elif isinstance(result, list):
-        for item in result:
-            yield from _leaves(item)
-    elif result is not None:
-        yield np.asarray(result)
-
-
-def _flat(result: Any) -> Array:
-    numeric = [leaf.ravel() for leaf in _leaves(result) if leaf.dtype.kind not in "OU"]
-    return numeric[0] if len(numeric) == 1 else np.concatenate(numeric or [np.zeros(0)])
-
-
-def _errors(expected: Array, actual: Array, tolerance: Tolerance) -> _Errors:
-    misplaced = 0
-    if expected.dtype.kind == "f":
-        finite = np.isfinite(expected) & np.isfinite(actual)
-        if not finite.all():
-            a, b = expected[~finite], actual[~finite]
-            misplaced = int(((a != b) & ~(np.isnan(a) & np.isnan(b))).sum())
-            expected, actual = expected[finite], actual[finite]
-    differs = expected != actual
+def _errors(expected: Array, actual: Array, floor: float) -> _Errors:
+    shape, expected, actual = expected.shape, expected.ravel(), actual.ravel()
+    misplaced = np.zeros(0, np.int64)
+    is_float = expected.dtype.kind == "f"
+    if is_float and not (finite := np.isfinite(expected) & np.isfinite(actual)).all():
+        is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+        misplaced = np.flatnonzero(~finite & ~is_same)
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
     wide: Any = np.float32 if expected.dtype in (np.float16, np.float32) else np.float64
     want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
     with np.errstate(over="ignore", invalid="ignore"):
         absolute = np.abs(got - want)
-        if expected.dtype.kind != "f":  # large integers may differ by less than a float resolves
-            absolute = np.maximum(absolute, differs)
-        sizes = np.abs(want)
-        relative = absolute / (sizes + max(_typical(sizes), tolerance.least_scale))
+        if not is_float:  # Large integers may differ by less than a float resolves.
+            absolute = np.maximum(absolute, expected != actual)
+        sizes = np.abs(want).reshape(shape)
+        # Halving keeps the sum of two huge sizes finite.
+        scale = sizes / 2 + local_sizes(sizes, floor) / 2
+        relative = absolute / 2 / scale.ravel()
     return _Errors(want, got, absolute, np.nan_to_num(relative, nan=np.inf), misplaced)
-
-
-def _typical(sizes: Array) -> float:
-    sample = sizes[:: sizes.size // _SCALE_SAMPLES | 1]
-    nonzero = sample[sample > 0]
-    # A low quantile, because masked scores are huge and may be the majority.
-    return float(np.quantile(nonzero, 0.4, method="lower")) if nonzero.size else 1.0
 
 
 def _cosine(a: Array, b: Array) -> float:

@@ -1,25 +1,37 @@
-"""Inputs that the user gives: reading them, and holding them against what a model declares."""
+"""Inputs and outputs that the user gives, held against what a model declares."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Mapping
+import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from graphpass.errors import InputError, suggestion
-from graphpass.formats.arrays import read_arrays
 from graphpass.runtime.setup import Feed
+from graphpass.verify.datasets import InputSource, Side, read_sets
 
-InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-"""Arrays by name, an .npz file, an .npy file, `NAME=FILE.npy`, or a folder of test data."""
+__all__ = [
+    "Case",
+    "InputSource",
+    "Origin",
+    "conform",
+    "describe",
+    "read_cases",
+    "read_expected",
+    "required_inputs",
+]
+
+
+class Origin(enum.StrEnum):
+    GIVEN = "given"
+    BASIC = "basic"
+    """Generated to be ordinary."""
+    EXTRA = "extra"
+    """Generated to explore. It can show a mismatch, but where it is too noisy it is dropped."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,7 @@ class Case:
 
     label: str
     feed: Feed
+    origin: Origin = Origin.GIVEN
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -39,61 +52,26 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def read_cases(sources: Iterable[InputSource], model: ir.Model) -> list[Case]:
-    """Each source is a case, except that .npy files add up to one until a name repeats."""
-    cases: list[Case] = []
-    single: Feed | None = None
-    for number, source in enumerate(sources, 1):
-        if isinstance(source, Mapping):
-            cases.append(Case(f"inputs {number}", dict(source)))
-            continue
-        name, path = _named_path(os.fspath(source))
-        if path.is_dir():
-            cases.extend(_read_folder(path, model))
-        elif isinstance(contents := read_arrays(path), dict):
-            cases.append(Case(str(path), contents))
-        else:
-            name = name or _input_for(path, model)
-            if single is None or name in single:
-                single = {}
-                cases.append(Case(str(path), single))
-            single[name] = contents
+    cases = [Case(*entry) for entry in read_sets(sources, Side.inputs_of(model))]
     return [Case(case.label, conform(case, model)) for case in cases]
 
 
-def _named_path(source: str) -> tuple[str | None, Path]:
-    name, equals, path = source.partition("=")
-    return (name, Path(path)) if equals and not Path(source).exists() else (None, Path(source))
-
-
-def _input_for(path: Path, model: ir.Model) -> str:
-    names = [value.name or "" for value in required_inputs(model)]
-    return names[0] if len(names) == 1 else path.stem
-
-
-def _numbered(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: [int(n) for n in re.findall(r"\d+", path.name)])
-
-
-def _read_folder(folder: Path, model: ir.Model) -> list[Case]:
-    if sets := _numbered(folder.glob("test_data_set_*")):
-        return [case for path in sets for case in _read_folder(path, model)]
-    feed = {path.stem: read_arrays(path) for path in sorted(folder.glob("*.npy"))}
-    declared = {value.name or "" for value in model.graph.inputs}
-    by_position = [value.name or "" for value in required_inputs(model)]
-    for index, path in enumerate(_numbered(folder.glob("input_*.pb"))):
-        try:
-            tensor = onnx.TensorProto.FromString(path.read_bytes())
-            if tensor.external_data:
-                raise ValueError("its data is in another file")
-            is_named = tensor.name in declared or index >= len(by_position)
-            feed[tensor.name if is_named else by_position[index]] = onnx.numpy_helper.to_array(
-                tensor
-            )
-        except (OSError, DecodeError, TypeError, ValueError) as error:
-            raise InputError(f"{path} cannot be read as an ONNX tensor: {error}") from error
-    if not feed:
-        raise InputError(f"{folder} holds no input_N.pb or .npy file, and no test_data_set_N")
-    return [Case(str(folder), feed)]
+def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Feed]:
+    """The outputs that are stored for each of `count` sets of inputs."""
+    side = Side.outputs_of(model)
+    sets = read_sets(sources, side)
+    if len(sets) != count:
+        raise InputError(
+            f"--inputs holds {count} set{'' if count == 1 else 's'} and --expected {len(sets)}. "
+            "Give the outputs for each set of inputs, in the same order"
+        )
+    for label, outputs in sets:
+        if not outputs:
+            raise InputError(f"{label} holds no arrays")
+        for name in outputs.keys() - side.names:
+            hint = suggestion(name, side.names)
+            raise InputError(f"{label}: the model has no output {name!r}. {hint}")
+    return [outputs for _, outputs in sets]
 
 
 def conform(case: Case, model: ir.Model) -> Feed:

@@ -38,7 +38,7 @@ class Fragment:
         for node in self.nodes:
             copy = graph.node.add()
             ir.serde.serialize_node_into(copy, node)
-            outputs = [name + _COMPUTED * (name in renamed) for name in copy.output]
+            outputs = [name + _COMPUTED if name in renamed else name for name in copy.output]
             copy.output[:] = outputs
         fed = {value.name for value in self.reads}
         # A result that is not fed is passed on to its readers under its own name.

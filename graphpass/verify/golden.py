@@ -1,6 +1,6 @@
 """Stored inputs and outputs, against which later versions of a model or a runtime are checked.
 
-Format 1 is an .npz file. Its array `manifest` is JSON text, which refers to the others by name.
+The format is an .npz file. Its array `manifest` is JSON text, which refers to the others by name.
 """
 
 from __future__ import annotations
@@ -17,18 +17,21 @@ from graphpass.formats.arrays import read_arrays, write_arrays
 from graphpass.formats.staging import staged_file
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
-from graphpass.verify.feeds import Case
+from graphpass.verify.compare import Noise
+from graphpass.verify.feeds import Case, Origin
+from graphpass.verify.results import numbers
+from graphpass.verify.scale import local_sizes, typical_size
 from graphpass.verify.tolerance import Tolerance
 
-_FORMAT, _VERSION = "graphpass.golden", 1
+_FORMAT, _VERSION = "graphpass.golden", 2
 
 
 @dataclass(frozen=True)
 class GoldenCase:
     case: Case
     outputs: Feed
-    noise: dict[str, float]
-    optimizer_noise: dict[str, float] | None
+    noise: dict[str, Noise]
+    optimizer_noise: dict[str, Noise] | None
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,26 @@ def save_golden(golden: Golden, path: Path) -> None:
             return {"map": [[key, encode(item)] for key, item in data.items()]}
         return [encode(item) for item in data] if isinstance(data, list) else data
 
+    def encode_noise(noise: dict[str, Noise] | None) -> Any:
+        return noise and {name: [n.size, sorted(n.unstable)] for name, n in noise.items()}
+
+    outputs = {name for case in golden.cases for name in case.outputs}
     manifest = {
         "format": _FORMAT,
         "version": _VERSION,
         "item_size": golden.tolerance.item_size,
         "saturates": golden.tolerance.saturates,
+        "narrow": {
+            n: share for n, share in sorted(golden.tolerance.narrow.items()) if n in outputs
+        },
         "random_names": sorted(map(str, golden.random_names)),
         "cases": [
             {
                 "inputs": encode(c.case.feed),
                 "outputs": encode(c.outputs),
-                "noise": c.noise,
-                "optimizer_noise": c.optimizer_noise,
+                "origin": c.case.origin,
+                "noise": encode_noise(c.noise),
+                "optimizer_noise": encode_noise(c.optimizer_noise),
             }
             for c in golden.cases
         ],
@@ -97,16 +108,37 @@ def load_golden(path: Path, given: Tolerance) -> Golden:
             raise ValueError(manifest["format"])
         if manifest["version"] > _VERSION:
             raise InputError(f"{path} was saved by a newer graphpass. Upgrade to read it")
+        tolerance = replace(given, item_size=manifest["item_size"], saturates=manifest["saturates"])
+        if manifest["version"] == 1:
+            manifest["narrow"] = {}
+            for entry in manifest["cases"]:
+                _migrate_from_1(entry, decode(entry["outputs"]), tolerance)
+        tolerance = replace(tolerance, narrow=manifest["narrow"])
         cases = [
             GoldenCase(
-                Case(f"golden {n}", decode(c["inputs"])),
+                Case(f"golden {n}", decode(c["inputs"]), Origin(c["origin"])),
                 decode(c["outputs"]),
-                c["noise"],
-                c["optimizer_noise"],
+                _decode_noise(c["noise"]),
+                c["optimizer_noise"] and _decode_noise(c["optimizer_noise"]),
             )
             for n, c in enumerate(manifest["cases"], 1)
         ]
-        tolerance = replace(given, item_size=manifest["item_size"], saturates=manifest["saturates"])
         return Golden(cases, tolerance, set(manifest["random_names"]))
-    except (LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
+
+
+def _decode_noise(stored: dict[str, Any]) -> dict[str, Noise]:
+    return {name: Noise(size, frozenset(places)) for name, (size, places) in stored.items()}
+
+
+def _migrate_from_1(entry: dict[str, Any], outputs: Feed, tolerance: Tolerance) -> None:
+    """Version 1 measured noise against one typical size for a whole output."""
+    entry["origin"] = Origin.GIVEN
+    for name, result in outputs.items():
+        data = numbers(result)
+        sizes = np.abs(np.where(np.isfinite(data), data, 0).astype(np.float64))
+        floor = tolerance.floor(name, data.dtype)
+        ratios = (sizes + max(typical_size(sizes), floor)) / (sizes + local_sizes(sizes, floor))
+        for noise in filter(None, (entry["noise"], entry["optimizer_noise"])):
+            noise[name] = [noise[name] * float(np.max(ratios, initial=1)), []]

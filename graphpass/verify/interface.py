@@ -27,8 +27,8 @@ def _differences(
         elif not _is_compatible(value, theirs[name], kind):
             yield f"the {kind} {name!r} is {describe(theirs[name])}, not {describe(value)}"
     yield from (f"the {kind} {name!r} is new" for name in theirs if name not in ours)
-    if kind == "output" and ours.keys() == theirs.keys() and list(ours) != list(theirs):
-        yield "the outputs are in another order"
+    if ours.keys() == theirs.keys() and list(ours) != list(theirs):
+        yield f"the {kind}s are in another order"
 
 
 def _is_compatible(ours: ir.Value, theirs: ir.Value, kind: str) -> bool:

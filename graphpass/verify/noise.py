@@ -7,100 +7,83 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import RunError
 from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
-from graphpass.graph.constants import constant_tensor
-from graphpass.graph.edit import remove_nodes
-from graphpass.graph.walk import defined_values, users
+from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, Setup
-from graphpass.verify.compare import distance
+from graphpass.verify.compare import Noise, compare, distance
 from graphpass.verify.feeds import Case
+from graphpass.verify.perturb import MAX_PROBES, Perturbation, is_wide
+from graphpass.verify.report import Difference, Verdict
+from graphpass.verify.reproducer import Reproducer
 from graphpass.verify.subject import Subject
 from graphpass.verify.tolerance import Tolerance
 
-MAX_PROBES = 8
 
-_MAX_NUDGED_BYTES = 2**24
-_ROUNDING_OPS = frozenset(
-    """
-    Add BatchNormalization Conv ConvTranspose DequantizeLinear Div GRU Gather Gemm
-    InstanceNormalization LSTM LayerNormalization MatMul Mul RMSNormalization Sub Transpose
-    """.split()
-)
-"""To other ops a constant may be a size or an exponent, where one ulp is no small change."""
-
-
-def nudged(feed: Feed, random: np.random.Generator) -> Feed:
-    return {name: _nudged(data, random) for name, data in feed.items()}
-
-
-def _nudged(data: Any, random: np.random.Generator) -> Any:
-    """Each fraction moved one ulp up or down. Whole numbers may be counts or masks, and stay."""
-    if not isinstance(data, np.ndarray) or data.dtype.kind != "f":
-        return data
-    directions = np.where(random.integers(0, 2, data.shape, bool), np.inf, -np.inf)
-    with np.errstate(over="ignore", invalid="ignore"):
-        moved = np.nextafter(data, directions.astype(data.dtype))
-    return np.where(data == np.rint(data), data, moved)
-
-
-class Noise:
-    """The reference's distance from itself, when its inputs and smaller weights are nudged."""
+class NoiseMeter:
+    """It runs a perturbed copy of the reference on nudged inputs and weights."""
 
     def __init__(self, reference: Subject, tolerance: Tolerance) -> None:
         self._reference = reference
         self._tolerance = tolerance
-        self._random = np.random.default_rng(0)
-        self._probes: dict[Case, list[dict[str, float]]] = defaultdict(list)
+        self._probes: dict[Case, int] = defaultdict(int)
+        self._noise: dict[Case, dict[str, Noise]] = {}
 
-    def measure(self, case: Case, expected: Feed, probes: int) -> dict[str, float]:
-        """The largest distance of each output, over at least this many nudged runs."""
-        done = self._probes[case]
-        while len(done) < probes:
-            setup, weights = self._with_weights_as_inputs
+    def measure(self, case: Case, expected: Feed, probes: int) -> dict[str, Noise]:
+        """The noise of each output, over at least this many runs."""
+        noise = self._noise.get(case, dict.fromkeys(expected, Noise()))
+        while self._probes[case] < probes:
+            probe = self._probes[case]
+            self._probes[case] += 1
+            setup, perturbation = self._perturbed
             try:
-                results = self._reference.run(nudged(weights | case.feed, self._random), setup)
+                results = self._reference.run(perturbation.feed(case.feed, probe), setup)
             except RunError:
-                results = expected
-            done.append({n: distance(expected[n], results[n], self._tolerance) for n in expected})
-        return {name: max(probe[name] for probe in done) for name in expected}
+                continue
+            noise = {
+                name: so_far | _seen(name, expected[name], results[name], self._tolerance, probe)
+                for name, so_far in noise.items()
+            }
+        self._noise[case] = noise
+        return noise
 
     @cached_property
-    def _with_weights_as_inputs(self) -> tuple[Setup, Feed]:
-        if not _nudgeable(self._reference.model.graph):
-            return self._reference.setup, {}
+    def _perturbed(self) -> tuple[Setup, Perturbation]:
         model = load_model(self._reference.path)
-        graph, weights = model.graph, {}
-        for value, tensor in _nudgeable(graph).items():
-            name = value.name or ""
-            weights[name] = np.array(tensor.numpy())
-            stand_in = ir.val(name, tensor.dtype, tensor.shape.numpy())
-            value.replace_all_uses_with(stand_in)
-            if (constant := value.producer()) is not None:
-                remove_nodes(graph, [constant])
-            graph.initializers.pop(name, None)
-            graph.inputs.append(stand_in)
-        path = self._reference.scratch / "nudged.onnx"
+        perturbation = Perturbation(model)
+        path = self._reference.scratch / "perturbed.onnx"
         save_model(model, path)
-        return replace(self._reference.setup, model=path), weights
+        return replace(self._reference.setup, model=path), perturbation
 
 
-def _nudgeable(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
-    floats = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
-    candidates = [
-        (value, tensor)
-        for value in defined_values(graph)
-        if (tensor := constant_tensor(value)) is not None
-        and tensor.dtype in floats
-        and not value.is_graph_output()
-        and {user.op_type for user in users(value)} <= _ROUNDING_OPS
-    ]
-    chosen, room = {}, _MAX_NUDGED_BYTES
-    for value, tensor in sorted(candidates, key=lambda pair: pair[1].nbytes):
-        if (room := room - tensor.nbytes) >= 0:
-            chosen[value] = tensor
-    return chosen
+def examine(
+    pair: Reproducer, expected: Any, setups: tuple[Setup, Setup], tolerance: Tolerance
+) -> Difference:
+    """Compare the one result of two fragments, allowing for the noise of the reference's."""
+    (name,), (other_name,) = pair.reference.results, pair.candidate.results
+    try:
+        actual = pair.candidate.run(setups[1], pair.known)[other_name]
+    except RunError as error:
+        return Difference(name=name, verdict=Verdict.MISMATCH, problem=str(error))
+    difference = compare(name, expected, actual, tolerance)
+    if difference.verdict != Verdict.MISMATCH or (difference.problem and not difference.misplaced):
+        return difference
+    model = ir.from_proto(pair.reference.proto(pair.known))
+    perturbation, noise = Perturbation(model), Noise()
+    with Session(replace(setups[0], model=ir.to_proto(model).SerializeToString())) as session:
+        for probe in range(MAX_PROBES):
+            feed = perturbation.feed(pair.reference.feed(pair.known), probe)
+            (result,) = session.run(feed).values()
+            noise |= _seen(name, expected, result, tolerance, probe)
+            difference = compare(name, expected, actual, tolerance, noise)
+            if difference.verdict != Verdict.MISMATCH:
+                break
+    return difference
+
+
+def _seen(name: str, expected: Any, result: Any, tolerance: Tolerance, probe: int) -> Noise:
+    noise = distance(name, expected, result, tolerance)
+    return Noise(unstable=noise.unstable) if is_wide(probe) else noise

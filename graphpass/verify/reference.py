@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
 
 from graphpass.errors import InputError, RunError
-from graphpass.runtime.setup import Feed
-from graphpass.verify.branches import Branches
-from graphpass.verify.compare import distance
+from graphpass.runtime.setup import Feed, Setup
+from graphpass.verify.compare import Noise, distance
+from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.draws import random_names
-from graphpass.verify.feeds import Case, conform
-from graphpass.verify.generate import generate_cases
+from graphpass.verify.evidence import Evidence
+from graphpass.verify.feeds import Case, Origin, conform
 from graphpass.verify.golden import Golden, GoldenCase
+from graphpass.verify.inner import InnerValues
+from graphpass.verify.inputs.branches import Branches
+from graphpass.verify.inputs.generate import Generator
 from graphpass.verify.interface import interface_differences
-from graphpass.verify.noise import MAX_PROBES, Noise
+from graphpass.verify.noise import NoiseMeter
+from graphpass.verify.perturb import MAX_PROBES
 from graphpass.verify.segments import Segments
 from graphpass.verify.subject import Subject
 from graphpass.verify.tolerance import Tolerance
+
+_MAX_HALF_SCALE = 8
+"""Larger inputs overflow float16 wherever onnxruntime happens not to carry it in float32."""
 
 
 class Reference(abc.ABC):
@@ -35,71 +48,124 @@ class Reference(abc.ABC):
         """Raises `RunError` if there are no inputs on which the reference runs."""
 
     @abc.abstractmethod
-    def noise(self, case: Case, probes: int) -> dict[str, float]: ...
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]: ...
 
     @abc.abstractmethod
-    def optimizer_noise(self, case: Case) -> dict[str, float] | None:
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         """How far onnxruntime's optimizer moves each output. None if the run then fails."""
+
+    def varying_outputs(self, candidate: Subject) -> list[str]:
+        """The outputs that need evidence. One that reads only shapes is as good as constant."""
+        compared = {name for outputs in self.expected.values() for name in outputs}
+        return [name for name in varying_outputs(candidate.model) if name in compared]
 
     def segments(self, candidate: Subject) -> Segments | None:
         return None
 
+    def inner_values(self, candidate: Subject, setups: Sequence[Setup]) -> InnerValues | None:
+        return None
+
 
 class LiveReference(Reference):
-    """Runs without onnxruntime's optimizer, which gets some models wrong."""
+    """It runs without onnxruntime's optimizer, which gets some models wrong."""
 
     def __init__(
         self, subject: Subject, cases: Sequence[Case], tolerance: Tolerance, seed: int
     ) -> None:
-        """Inputs are generated from the seed if no cases are given."""
+        """Inputs are generated from the seed if no cases are given, or those tell nothing."""
         self.subject, self.tolerance = subject, tolerance
         self._cases, self._seed = cases, seed
         self._random_names = random_names(subject.model)
-        self._noise = Noise(subject, tolerance)
+        self._meter = NoiseMeter(subject, tolerance)
+        self._candidates: list[ir.Model] = []
 
     def meet(self, candidate: Subject) -> list[str]:
         if not self.subject.has_fixed_draws:
             self._random_names &= random_names(candidate.model)
             self.subject.fix_draws(self._random_names)
         candidate.fix_draws(self._random_names)
+        self._candidates = [candidate.model]
         return interface_differences(self.subject.model, candidate.model)
 
     @cached_property
     def expected(self) -> dict[Case, Feed]:
-        return dict(self._run_cases())
-
-    def _run_cases(self) -> Iterator[tuple[Case, Feed]]:
         subject = self.subject
-        if not self._cases:
-            branches = Branches(subject.model, subject.setup)
-            yield from generate_cases(subject.model, subject.run, self._seed, branches)
-        for case in self._cases:
-            try:
-                yield case, subject.run(case.feed)
-            except RunError as error:
-                raise InputError(
-                    f"{subject.label} does not run on {case.label}: {error}"
-                ) from error
+        expected = {case: run_given(subject, case) for case in self._cases}
+        evidence = Evidence(varying_outputs(subject.model), self.tolerance)
+        for results in expected.values():
+            evidence.add(results, is_given=True)
+        if not expected:
+            return self._labelled(self._generated(evidence))
+        if evidence.lacking():
+            with contextlib.suppress(RunError):
+                expected |= self._labelled(self._for_evidence(evidence))
+        return expected
 
-    def noise(self, case: Case, probes: int) -> dict[str, float]:
-        return self._noise.measure(case, self.expected[case], probes)
+    def _labelled(self, found: Iterator[tuple[Origin, Feed, Feed]]) -> dict[Case, Feed]:
+        return {
+            Case(f"generated {number}", feed, origin): results
+            for number, (origin, feed, results) in enumerate(found, 1)
+        }
 
-    def optimizer_noise(self, case: Case) -> dict[str, float] | None:
+    def _generator(self) -> Generator:
+        return Generator([self.subject.model, *self._candidates], self.subject.run, self._seed)
+
+    def _generated(self, evidence: Evidence) -> Iterator[tuple[Origin, Feed, Feed]]:
+        generator, branches = self._generator(), Branches(self.subject.model, self.subject.setup)
+        stages = {
+            Origin.BASIC: generator.basic(),
+            Origin.EXTRA: generator.exploring(self._max_scale()),
+        }
+        for origin, outcomes in stages.items():
+            for feed, results in outcomes:
+                evidence.add(results)
+                branches.take(feed)
+                yield origin, feed, results
+        for feed, results in generator.searching(evidence, branches):
+            yield Origin.EXTRA, feed, results
+
+    def _for_evidence(self, evidence: Evidence) -> Iterator[tuple[Origin, Feed, Feed]]:
+        generator = self._generator()
+        basic = list(generator.basic())
+        gains = [evidence.add(results) for _, results in basic]
+        further = list(generator.searching(evidence, None))
+        if any(gains) or further:
+            yield from ((Origin.EXTRA, *outcome) for outcome in (*basic, *further))
+
+    def _max_scale(self) -> float:
+        if self.tolerance.rtol or self.tolerance.atol:
+            return 1  # The user's bounds were chosen for inputs of an ordinary size.
+        return _MAX_HALF_SCALE if self.tolerance.narrow else math.inf
+
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
+        return self._meter.measure(case, self.expected[case], probes)
+
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         return self._optimizer_noise.get(case)
 
     @cached_property
-    def _optimizer_noise(self) -> dict[Case, dict[str, float]]:
+    def _optimizer_noise(self) -> dict[Case, dict[str, Noise]]:
         setup, noise = replace(self.subject.setup, optimized=True), {}
         for case, expected in self.expected.items():
             try:
                 results = self.subject.run(case.feed, setup)
             except RunError:
                 continue
-            noise[case] = {n: distance(expected[n], results[n], self.tolerance) for n in expected}
+            noise[case] = {
+                name: distance(name, data, results[name], self.tolerance)
+                for name, data in expected.items()
+            }
         return noise
+
+    def varying_outputs(self, candidate: Subject) -> list[str]:
+        ours = varying_outputs(self.subject.model)
+        return list(dict.fromkeys([*ours, *varying_outputs(candidate.model)]))
 
     def segments(self, candidate: Subject) -> Segments:
         return Segments(self.subject.model, candidate.model, self.subject.setup, self.tolerance)
+
+    def inner_values(self, candidate: Subject, setups: Sequence[Setup]) -> InnerValues:
+        return InnerValues(self.subject, candidate, setups, list(self.expected), self.tolerance)
 
     def golden(self) -> Golden:
         self.subject.fix_draws(self._random_names)
@@ -110,7 +176,7 @@ class LiveReference(Reference):
         return Golden(cases, self.tolerance, self._random_names)
 
 
-class StoredReference(Reference):
+class GoldenReference(Reference):
     def __init__(self, golden: Golden) -> None:
         self.tolerance = golden.tolerance
         self._golden = golden
@@ -134,8 +200,62 @@ class StoredReference(Reference):
     def expected(self) -> dict[Case, Feed]:
         return {case: stored.outputs for case, stored in self._stored.items()}
 
-    def noise(self, case: Case, probes: int) -> dict[str, float]:
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
         return self._stored[case].noise
 
-    def optimizer_noise(self, case: Case) -> dict[str, float] | None:
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         return self._stored[case].optimizer_noise
+
+
+class FrameworkReference(Reference):
+    """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
+
+    def __init__(self, subject: Subject, outputs: dict[Case, Feed], tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
+        self._subject, self._outputs = subject, outputs
+        self._meter = NoiseMeter(subject, tolerance)
+
+    def meet(self, candidate: Subject) -> list[str]:
+        for subject in (self._subject, candidate):
+            subject.fix_draws(random_names(subject.model))
+        return []
+
+    @cached_property
+    def _own(self) -> dict[Case, Feed]:
+        return {case: run_given(self._subject, case) for case in self._outputs}
+
+    @cached_property
+    def expected(self) -> dict[Case, Feed]:
+        return {
+            case: {n: _like(stored[n], own) for n, own in self._own[case].items() if n in stored}
+            for case, stored in self._outputs.items()
+        }
+
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
+        return self._meter.measure(case, self._own[case], probes)
+
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
+        """There is no original that onnxruntime's optimizer could be blamed on."""
+        return dict.fromkeys(self._own[case], Noise())
+
+
+def run_given(subject: Subject, case: Case) -> Feed:
+    try:
+        return subject.run(case.feed)
+    except RunError as error:
+        raise InputError(f"{subject.label} does not run on {case.label}: {error}") from error
+
+
+def _like(stored: Any, own: Any) -> Any:
+    """A stored result in the model's type, as frameworks save float64 or int32 at will."""
+    if not isinstance(own, np.ndarray):
+        return stored
+    array = np.asarray(stored)
+    if array.dtype.kind in "SU":
+        return array.astype(str).astype(object)
+    if array.dtype.kind not in "biuf" or own.dtype.kind not in "biuf":
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(own.dtype)
+    is_rounding = array.dtype.kind == own.dtype.kind == "f"
+    return converted if is_rounding or np.array_equal(converted, array) else array

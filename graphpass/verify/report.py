@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.errors import GraphpassError
+
+_NAMED_OUTPUTS = 3
 
 
 class Verdict(enum.StrEnum):
     MATCH = "match"
     MISMATCH = "mismatch"
     INCONCLUSIVE = "inconclusive"
-    """The reference differs from itself by so much that agreement would mean nothing."""
+    """Agreement would mean nothing: the outputs are too noisy, or tell nothing."""
     UNCHECKED = "unchecked"
     """The reference ran on no input."""
 
@@ -26,9 +29,11 @@ class Difference:
     verdict: Verdict
     problem: str | None = None
     """What differs besides the numbers: the type, the shape, or where NaN and Inf are."""
+    misplaced: int = 0
+    """How many elements are NaN or infinite in one result and not the same in the other."""
     max_abs: float = 0.0
     max_rel: float = 0.0
-    """The largest error over the size of the expected element plus the typical size."""
+    """The largest error over the size of the expected element plus the typical size there."""
     share_off: float = 0.0
     cosine: float = 1.0
     tolerance: float | None = None
@@ -73,6 +78,10 @@ class CheckReport:
     interface: tuple[str, ...] = ()
     """How the inputs and outputs that the models declare differ."""
     notes: tuple[str, ...] = ()
+    no_evidence: tuple[str, ...] = ()
+    """For each output whose agreement means nothing, a sentence that says why."""
+    left_out: tuple[Path, ...] = ()
+    """The kernel libraries that were found and not checked."""
 
     @property
     def passed(self) -> bool:
@@ -93,9 +102,14 @@ class CheckReport:
         if not self.runs:
             return f"{self.verdict}: {'; '.join(self.notes)}"
         cases = len({run.inputs for run in self.runs})
-        scope = f"on {cases} input set{'s' * (cases != 1)}"
+        scope = f"on {cases} input set{'' if cases == 1 else 's'}"
         if len({run.library for run in self.runs}) > 1:
             scope += ", with and without the library"
+        if self.no_evidence:
+            reasons = "; ".join(self.no_evidence[:_NAMED_OUTPUTS])
+            if more := len(self.no_evidence[_NAMED_OUTPUTS:]):
+                reasons += f"; and {more} more like these"
+            return f"inconclusive {scope}: {reasons}. Give inputs that show more with --inputs"
         if self.verdict == Verdict.INCONCLUSIVE:
             return f"inconclusive {scope}: rounding alone changes the reference's outputs too much"
         if segments := max(run.segments for run in self.runs):
@@ -103,8 +117,9 @@ class CheckReport:
                 f"match in {segments} segments {scope}; "
                 "the outputs alone are inconclusive, as rounding changes them too much"
             )
-        error = max((output.max_abs for run in self.runs for output in run.outputs), default=0.0)
-        return f"match {scope}; largest error {error:.1e}"
+        outputs = (o for run in self.runs for o in run.outputs if o.verdict == Verdict.MATCH)
+        error = max((output.max_rel for output in outputs), default=0.0)
+        return f"match {scope}; largest relative error {error:.1e}"
 
 
 def describe_failure(run: Run) -> str:
@@ -123,6 +138,12 @@ def describe_failure(run: Run) -> str:
         node = f"the {start.op_type} node" + (f" {start.node!r}" if start.node else "")
         text += f". It starts at {start.value!r}, from {node}"
     return text
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    found = set(verdicts)
+    ranking = (Verdict.MISMATCH, Verdict.UNCHECKED, Verdict.INCONCLUSIVE)
+    return next((verdict for verdict in ranking if verdict in found), Verdict.MATCH)
 
 
 class MismatchError(GraphpassError):

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import RunError
@@ -19,16 +18,16 @@ from graphpass.graph.walk import dependencies, is_used
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 from graphpass.runtime.setup import Feed, Setup
 from graphpass.shapes.analysis import Facts
-from graphpass.verify.compare import compare, distance
+from graphpass.verify.compare import compare
 from graphpass.verify.fragments import Cutter, Fragment
-from graphpass.verify.noise import MAX_PROBES, nudged
+from graphpass.verify.noise import examine
 from graphpass.verify.report import Difference, Divergence, Verdict
 from graphpass.verify.reproducer import Reproducer
-from graphpass.verify.tolerance import MEANINGFUL, Tolerance
+from graphpass.verify.tolerance import Tolerance
 
 _WINDOW = 32
 """The values that are compared at a time, which bounds the memory in use."""
-_MAX_FALSE_FRIENDS = 3
+_MAX_NAME_CLASHES = 3
 """How many values in a row may share a name, but not a meaning, between the two models."""
 
 
@@ -50,8 +49,8 @@ class Segments:
         self._setup = setup
         self._tolerance = replace(tolerance, rtol={}, atol={})
         self._outputs = {value.name or "" for value in reference.graph.outputs}
-        shared = set(_joints(reference))
-        self._joints = [name for name in _joints(candidate) if name in shared]
+        shared = set(_cut_points(reference))
+        self._cut_points = [name for name in _cut_points(candidate) if name in shared]
 
     def compare(self, feed: Feed, setups: Sequence[Setup]) -> list[Outcome]:
         """An outcome for each way of running the candidate."""
@@ -61,10 +60,10 @@ class Segments:
             return [Outcome(Verdict.INCONCLUSIVE) for _ in setups]
 
     def _compare(self, feed: Feed, setups: Sequence[Setup]) -> list[Outcome]:
-        given = {*self._joints, *feed}
+        given = {*self._cut_points, *feed}
         windows = [
-            self._candidate.fragment(self._joints[start : start + _WINDOW], given)
-            for start in range(0, len(self._joints), _WINDOW)
+            self._candidate.fragment(self._cut_points[start : start + _WINDOW], given)
+            for start in range(0, len(self._cut_points), _WINDOW)
         ]
         values = _ReferenceValues(self._reference, self._setup, feed, windows)
         covers_all = all(
@@ -105,16 +104,11 @@ class Segments:
                 continue
             difference, reproducer = self._examine(name, setup, given, fetch)
             verdict = difference.verdict
-            if verdict == Verdict.MISMATCH and self._heals([name], setup, given, fetch):
+            if verdict == Verdict.MISMATCH and self._agrees_downstream([name], setup, given, fetch):
                 continue
             if verdict == Verdict.MISMATCH:
                 return Outcome(verdict, 0, self._divergence(difference), reproducer)
-            # However noisy a segment is, an error that is not there has not been hidden.
-            verdicts[
-                Verdict.MATCH
-                if difference.max_rel <= MEANINGFUL and not difference.problem
-                else verdict
-            ] += 1
+            verdicts[verdict] += 1
         is_open = verdicts[Verdict.INCONCLUSIVE]
         return Outcome(Verdict.INCONCLUSIVE if is_open else Verdict.MATCH, verdicts[Verdict.MATCH])
 
@@ -124,35 +118,23 @@ class Segments:
         """Compare one value, allowing for the noise of its own segment."""
         ours, theirs = (c.fragment([name], given) for c in (self._reference, self._candidate))
         known = fetch([*_names(ours), *_names(theirs)])
-        reproducer = Reproducer(ours, theirs, known)
-        try:
-            result = theirs.run(setup, known)[name]
-        except RunError as error:
-            return Difference(name=name, verdict=Verdict.MISMATCH, problem=str(error)), reproducer
-        difference = compare(name, known[name], result, self._tolerance)
-        random, noise = np.random.default_rng(0), 0.0
-        for _ in range(MAX_PROBES):
-            if difference.verdict != Verdict.MISMATCH or difference.problem:
-                break
-            probe = ours.run(self._setup, nudged(ours.feed(known), random))[name]
-            noise = max(noise, distance(known[name], probe, self._tolerance))
-            difference = compare(name, known[name], result, self._tolerance, noise)
-        return difference, reproducer
+        pair = Reproducer(ours, theirs, known)
+        return examine(pair, known[name], (self._setup, setup), self._tolerance), pair
 
-    def _heals(
+    def _agrees_downstream(
         self, names: list[str], setup: Setup, given: set[str], fetch: Callable[[list[str]], Feed]
     ) -> bool:
         """Whether what follows a differing value agrees when each model uses its own.
 
-        Other tools move a name when they merge nodes. If so, it stops being a joint.
+        Other tools move a name when they merge nodes. If so, it stops being a cut point.
         """
         dropped: set[str] = set()
-        for _ in range(_MAX_FALSE_FRIENDS):
+        for _ in range(_MAX_NAME_CLASHES):
             if self._outputs.intersection(names):
                 return False
             dropped.update(names)
             remaining = given - dropped
-            following = _next_joints(self._candidate, names, remaining)
+            following = _next_cut_points(self._candidate, names, remaining)
             differences = [self._examine(name, setup, remaining, fetch)[0] for name in following]
             names = [d.name for d in differences if d.verdict != Verdict.MATCH]
             if following and not names:
@@ -173,7 +155,7 @@ def _combined(so_far: Outcome, window: Outcome) -> Outcome:
     return replace(window, verdict=verdict, agreeing=so_far.agreeing + window.agreeing)
 
 
-def _joints(model: ir.Model) -> Iterator[str]:
+def _cut_points(model: ir.Model) -> Iterator[str]:
     """The computed values that can be taken out of a run and fed back in."""
     facts, precomputed = Facts(model), constant_derived(model.graph)
     for node in model.graph:
@@ -189,13 +171,13 @@ def _names(fragment: Fragment) -> list[str]:
     return [*(value.name or "" for value in fragment.reads), *fragment.results]
 
 
-def _next_joints(cutter: Cutter, names: list[str], joints: set[str]) -> list[str]:
+def _next_cut_points(cutter: Cutter, names: list[str], cut_points: set[str]) -> list[str]:
     reached = {cutter.values[name] for name in names}
     found = []
     for name, value in cutter.values.items():
         node = value.producer()
         if node is not None and value not in reached and reached.intersection(dependencies(node)):
-            if name in joints:
+            if name in cut_points:
                 found.append(name)
             else:
                 reached.add(value)

@@ -41,13 +41,13 @@ class Subject:
             save_model(self.model, self.path)
             self.setup = replace(self.setup, model=self.path)
 
-    def run(self, feed: Feed, setup: Setup | None = None, seconds: float | None = None) -> Feed:
+    def run(self, feed: Feed, setup: Setup | None = None, is_bounded: bool = False) -> Feed:
         """Only the latest session is kept, because each holds a copy of the weights."""
         session = Session(setup or self.setup)
         if self._session is None or self._session.setup != session.setup or self._is_seeded:
             self.close()
             self._session = session
-        return self._session.run(feed, seconds)
+        return self._session.run(feed, is_bounded)
 
     def close(self) -> None:
         if self._session is not None:

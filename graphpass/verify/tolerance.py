@@ -10,17 +10,25 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived
-from graphpass.graph.walk import all_nodes, nested_graphs
+from graphpass.graph.walk import all_nodes, nested_graphs, operand
 from graphpass.shapes.analysis import Facts
+from graphpass.verify.dataflow import downstream
 
 NOISE_FACTOR = 8
 """A few nudged runs underestimate the largest error that rounding can cause."""
 
 MEANINGFUL = 2e-3
-_BY_ITEM_SIZE = {8: 1e-10, 4: 1e-5, 2: 4e-3}
+"""Agreement means little where an error of this size could pass."""
 
-# Runtimes compute these to an absolute error, which is all there is of a result near zero.
-_SATURATING = frozenset({"Celu", "Elu", "Erf", "Gelu", "GRU", "LSTM", "Selu", "Sigmoid", "Tanh"})
+SATURATING = frozenset(
+    "BiasGelu Celu Elu Erf FastGelu GRU Gelu LSTM QuickGelu Selu Sigmoid Tanh".split()
+)
+"""Runtimes compute these to an absolute error, which is all there is of a result near zero."""
+
+_BY_ITEM_SIZE = {8: 1e-10, 4: 1e-5, 2: 4e-3}
+_HALVES = {ir.DataType.FLOAT16: _BY_ITEM_SIZE[2], ir.DataType.BFLOAT16: 3.2e-2}
+_SATURATED_FLOOR = 0.05
+_UNDERFLOW_FLOORS = {8: 1e-290, 4: 1e-30, 2: 2.0**-14}
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,10 @@ class Tolerance:
     """By default an element passes within a share of its own size plus the typical size."""
 
     item_size: int = 4
-    """That of the narrowest float type that the reference computes in."""
+    """This is the size of the narrowest float type of 4 bytes or more that the reference uses."""
     saturates: bool = False
+    narrow: Mapping[str, float] = field(default_factory=dict)
+    """The share for each value that is computed through 16-bit floats, whatever its own type."""
     rtol: Mapping[str | None, float] = field(default_factory=dict)
     """The user's own bounds by output, where None stands for every output."""
     atol: Mapping[str | None, float] = field(default_factory=dict)
@@ -39,18 +49,22 @@ class Tolerance:
         rtol, atol = (bounds.get(name, bounds.get(None)) for bounds in (self.rtol, self.atol))
         return None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
 
-    def base(self, dtype: np.dtype[Any]) -> float:
+    def base(self, name: str, dtype: np.dtype[Any]) -> float:
+        """The relative error that passes, before the measured noise is added."""
         if dtype.kind != "f":
             return 0.0
-        return _BY_ITEM_SIZE[min(dtype.itemsize, self.item_size)]
+        return max(_BY_ITEM_SIZE[min(dtype.itemsize, self.item_size)], self.narrow.get(name, 0.0))
 
-    @property
-    def least_scale(self) -> float:
-        return 0.05 if self.saturates else 0.0
+    def floor(self, name: str, dtype: np.dtype[Any]) -> float:
+        """The least that a typical size is taken to be."""
+        if dtype.kind != "f":
+            return 0.0
+        if self.saturates:
+            return _SATURATED_FLOOR
+        return _UNDERFLOW_FLOORS[2 if name in self.narrow else min(dtype.itemsize, self.item_size)]
 
 
-def drowns(noise: float | None) -> bool:
-    """Whether the noise would hide a real difference."""
+def noise_hides_errors(noise: float | None) -> bool:
     return NOISE_FACTOR * (noise or 0.0) > MEANINGFUL
 
 
@@ -59,12 +73,24 @@ def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tole
     facts = Facts(model)
     precomputed = constant_derived(model.graph)
     dtypes = {
-        facts[value].dtype
+        value: dtype
         for graph in nested_graphs(model.graph)
         for node in graph
         if node not in precomputed and node.op_type != "Constant"
         for value in node.outputs
+        if (dtype := facts[value].dtype) is not None and dtype.is_floating_point()
     }
-    sizes = [max(int(t.itemsize), 4) for t in dtypes if t is not None and t.is_floating_point()]
-    saturates = any(node.op_type in _SATURATING for node in all_nodes(model))
-    return replace(given, item_size=2 if tf32 else min(sizes, default=4), saturates=saturates)
+    narrow: dict[str, float] = {}
+    for half, share in _HALVES.items():
+        rounded = [v for v, dtype in dtypes.items() if dtype == half and not _is_cast_input(v)]
+        if rounded:
+            narrow |= {value.name or "": share for value in downstream(model.graph, rounded)}
+    item_size = min((max(int(dtype.itemsize), 4) for dtype in dtypes.values()), default=4)
+    saturates = any(node.op_type in SATURATING for node in all_nodes(model))
+    return replace(given, item_size=2 if tf32 else item_size, saturates=saturates, narrow=narrow)
+
+
+def _is_cast_input(value: ir.Value) -> bool:
+    """An input rounds the same way in every model, so its cast alone widens no tolerance."""
+    node = value.producer()
+    return node is not None and node.op_type == "Cast" and operand(node, 0).is_graph_input()

@@ -142,15 +142,19 @@ def test_generated_inputs_fit_the_graph():
         large = Resize (small, , scales) z = Add (large, image) }"""
     model = parse(text, table=normal(3, 4), scales=np.array([1, 1, 32, 32], "f"))
     shapes = [run.shapes for run in graphpass.check(model, model).runs]
-    assert {s["ids"][0] for s in shapes} == {1, 2} and 1 in {s["ids"][1] for s in shapes}
+    assert {s["ids"][0] for s in shapes} > {1, 2} and 1 in {s["ids"][1] for s in shapes}
     assert any(s["image"][2] != s["image"][3] for s in shapes)
 
 
 def test_where_no_generated_input_runs():
-    model = saved("m.onnx", "g (float[n] x) => (y) <int64[1] s = {1009}> { y = Reshape (x, s) }")
+    model = saved(
+        "m.onnx",
+        """g (int64[1] key) => (y) <int64[1] table = {5}, int64 secret = {4711}> {
+        wrong = BitwiseXor (key, secret) y = Gather (table, wrong) }""",
+    )
     done = run("check", model, model)
     assert done.returncode == 2 and "--inputs" in done.err
-    np.save("x.npy", normal(1009))
+    np.save("x.npy", np.array([4711]))
     assert run("check", model, model, "--inputs", "x.npy").returncode == 0
 
 

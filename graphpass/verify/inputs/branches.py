@@ -14,25 +14,21 @@ from graphpass.verify.fragments import Cutter
 
 
 class Branches:
-    """Those of the main graph."""
+    """These are the branches of the main graph."""
 
     def __init__(self, model: ir.Model, setup: Setup) -> None:
         conditions = (operand(node, 0) for node in model.graph if standard_op(node) == "If")
         names = dict.fromkeys(value.name or "" for value in conditions if value.producer())
         self._fragment, self._setup = Cutter(model).fragment(names, ()), replace(setup, threads=1)
-        self._untaken = {(name, side) for name in names for side in (False, True)}
-
-    @property
-    def are_all_taken(self) -> bool:
-        return not self._untaken
+        self.untaken = {(name, side) for name in names for side in (False, True)}
 
     def take(self, feed: Feed) -> bool:
         """Return whether these inputs take a branch that no earlier ones did."""
         try:
-            conditions = self._fragment.run(self._setup, feed) if self._untaken else {}
+            conditions = self._fragment.run(self._setup, feed) if self.untaken else {}
         except RunError:
-            self._untaken.clear()
+            self.untaken.clear()
             return False
-        new = self._untaken & {(name, bool(data.all())) for name, data in conditions.items()}
-        self._untaken -= new
+        new = self.untaken & {(name, bool(data.all())) for name, data in conditions.items()}
+        self.untaken -= new
         return bool(new)

@@ -1,0 +1,141 @@
+"""Reading sets of arrays from files and folders, and telling which value each array is for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphpass.errors import InputError
+from graphpass.formats.arrays import read_arrays
+from graphpass.runtime.setup import Feed
+
+InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+"""Arrays by name, an .npz file, an .npy or .pb file, `NAME=FILE.npy`, or a folder of test data."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """A model's inputs, or its outputs."""
+
+    kind: str
+    declared: Mapping[str, ir.Value]
+    names: list[str]
+    """The values that arrays without a name are for, in order."""
+    opposite: frozenset[str]
+    """The names on the other side, whose files may lie in the same folder."""
+
+    @classmethod
+    def inputs_of(cls, model: ir.Model) -> Self:
+        return cls._of("input", model.graph.inputs, model.graph.outputs)
+
+    @classmethod
+    def outputs_of(cls, model: ir.Model) -> Self:
+        return cls._of("output", model.graph.outputs, model.graph.inputs)
+
+    @classmethod
+    def _of(cls, kind: str, values: Iterable[ir.Value], others: Iterable[ir.Value]) -> Self:
+        declared = {value.name or "": value for value in values}
+        names = [n for n, v in declared.items() if kind == "output" or not v.is_initializer()]
+        return cls(kind, declared, names, frozenset(value.name or "" for value in others))
+
+    def name_for(self, label: str) -> str:
+        """The value that a file's stem or an archive's key stands for, or else the label itself."""
+        numbered = re.fullmatch(rf"(?:arr|{self.kind})_(\d+)", label)
+        if label not in self.declared and numbered and int(numbered[1]) < len(self.names):
+            return self.names[int(numbered[1])]
+        return label
+
+    def is_opposite(self, label: str) -> bool:
+        other = "output" if self.kind == "input" else "input"
+        is_other = label in self.opposite or re.fullmatch(rf"{other}_\d+", label)
+        return label not in self.declared and bool(is_other)
+
+
+def read_sets(sources: Iterable[InputSource], side: Side) -> list[tuple[str, Feed]]:
+    """Each source is a set with a label, but single arrays add up to one until a name repeats."""
+    sets: list[tuple[str, Feed]] = []
+    singles: Feed = {}
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, Mapping):
+            sets.append((f"{side.kind}s {number}", dict(source)))
+            continue
+        name, path = _named_path(os.fspath(source))
+        if path.is_dir():
+            sets.extend(_read_folder(path, side))
+            continue
+        if path.suffix == ".pb":
+            own_name, contents = _read_proto(path, side)
+            name = name or own_name
+        elif isinstance(contents := read_arrays(path), dict):
+            sets.append((str(path), _by_name(contents, side)))
+            continue
+        name = name or _name_of_single(path, side, singles)
+        if not singles or name in singles:
+            singles = {}
+            sets.append((str(path), singles))
+        singles[name] = contents
+    return sets
+
+
+def _named_path(source: str) -> tuple[str | None, Path]:
+    name, equals, path = source.partition("=")
+    return (name, Path(path)) if equals and not Path(source).exists() else (None, Path(source))
+
+
+def _by_name(arrays: Feed, side: Side) -> Feed:
+    named = {side.name_for(key): data for key, data in arrays.items() if not side.is_opposite(key)}
+    if side.kind == "output" and len(side.names) == len(named) == 1:
+        return dict(zip(side.names, named.values(), strict=True))
+    return named
+
+
+def _name_of_single(path: Path, side: Side, earlier: Feed) -> str:
+    name = side.name_for(path.stem)
+    if len(side.names) == 1:
+        return side.names[0]
+    if side.kind == "output" and name not in side.declared:  # Outputs then go by position.
+        return next((other for other in side.names if other not in earlier), side.names[0])
+    return name
+
+
+def _numbered(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: [int(n) for n in re.findall(r"\d+", path.name)])
+
+
+def _read_folder(folder: Path, side: Side) -> list[tuple[str, Feed]]:
+    if sets := _numbered(folder.glob("test_data_set_*")):
+        return [entry for path in sets for entry in _read_folder(path, side)]
+    arrays = [path for path in sorted(folder.glob("*.npy")) if not side.is_opposite(path.stem)]
+    feed = _by_name({path.stem: read_arrays(path) for path in arrays}, side)
+    for position, path in enumerate(_numbered(folder.glob(f"{side.kind}_*.pb"))):
+        name, data = _read_proto(path, side, position)
+        feed[name or path.stem] = data
+    if not feed:
+        raise InputError(f"{folder} holds no {side.kind}_N.pb or .npy file, and no test_data_set_N")
+    return [(str(folder), feed)]
+
+
+def _read_proto(path: Path, side: Side, position: int | None = None) -> tuple[str | None, Any]:
+    """The data in a file of ONNX's test format, and the value that it is for, if that is clear."""
+    name: str | None = side.name_for(path.stem)
+    if name not in side.declared:
+        name = None if position is None else next(iter(side.names[position:]), None)
+    kind = side.declared[name].type if name else None
+    try:
+        if isinstance(kind, ir.SequenceType):
+            return name, onnx.numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.external_data:
+            raise ValueError("its data is in another file")
+        data = onnx.numpy_helper.to_array(tensor)
+    except (OSError, DecodeError, TypeError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as an ONNX tensor: {error}") from error
+    return (tensor.name if tensor.name in side.declared else name), data

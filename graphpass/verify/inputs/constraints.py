@@ -1,0 +1,246 @@
+"""What a model's ops demand of the sizes of their operands."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.walk import nested_graphs, optional_operand
+from graphpass.ops import pointwise
+from graphpass.ops.standard import attribute
+from graphpass.shapes import dims
+from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import Dim, Shape
+from graphpass.verify.inputs.parameters import parameter_length
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """`left` equals `right`, or is at least that."""
+
+    left: Dim
+    right: Dim
+    is_minimum: bool = False
+
+    def holds(self, left: int, right: int) -> bool:
+        return left >= right if self.is_minimum else left == right
+
+
+def read_constraints(model: ir.Model, facts: Facts) -> list[Constraint]:
+    """These only guide the search for inputs, so a wrong one costs no more than a failed run."""
+    found: dict[Constraint, None] = {}
+    for node in (node for graph in nested_graphs(model.graph) for node in graph):
+        for rule in (_paired_axes, _parameter_lengths, _RULES.get(node.op_type, _nothing)):
+            try:
+                found.update(dict.fromkeys(rule(_Operands(node, facts))))
+            except IndexError:  # The rule needs a shape that is not known.
+                continue
+    return [c for c in found if c.left != c.right and dims.static_size((c.left, c.right)) is None]
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """Indexed by position, it gives an operand's shape, which is empty if it is not known."""
+
+    node: ir.Node
+    facts: Facts
+
+    def __getitem__(self, index: int) -> Shape:
+        value = optional_operand(self.node, index)
+        return () if value is None else self.facts[value].shape or ()
+
+    def shapes(self) -> list[Shape]:
+        return [self[index] for index in range(len(self.node.inputs))]
+
+    def ints(self, index: int) -> list[int]:
+        value = optional_operand(self.node, index)
+        return [] if value is None else self.facts[value].ints or []
+
+    def results(self) -> list[Shape]:
+        return [self.facts[value].shape or () for value in self.node.outputs]
+
+
+_Rule = Callable[[_Operands], Iterator[Constraint]]
+_Axis = tuple[int, int]
+"""An operand's position, and one of its axes."""
+
+_CHANNELS = [((0, 1), (1, 0))]
+_FEATURES = [((0, -1), (1, -1))]
+_RECURRENT = [((0, 2), (1, 2)), ((5, 2), (2, 2)), ((5, 0), (2, 0)), ((0, 1), (5, 1))]
+_RECURRENT += [((0, 1), (4, 0)), *(((5, axis), (6, axis)) for axis in range(3))]
+_LOSS = [((0, 0), (1, 0)), ((0, 1), (2, 0)), *(((0, n + 1), (1, n)) for n in (1, 2, 3))]
+_SKIP = [((0, 0), (1, 0)), ((0, 1), (1, 1)), ((0, -1), (1, -1)), ((0, -1), (2, 0))]
+
+_PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
+    "BatchNormalization": _CHANNELS,
+    "BiasGelu": _FEATURES,
+    "ConvTranspose": _CHANNELS,
+    "EmbedLayerNormalization": [((0, axis), (i, axis)) for i in (1, 7) for axis in (0, 1)],
+    "GRU": _RECURRENT,
+    "GridSample": [((0, 0), (1, 0))],
+    "InstanceNormalization": _CHANNELS,
+    "LSTM": _RECURRENT,
+    "LayerNormalization": _FEATURES,
+    "NegativeLogLikelihoodLoss": _LOSS,
+    "NonMaxSuppression": [((0, 0), (1, 0)), ((0, 1), (1, 2))],
+    "RMSNormalization": _FEATURES,
+    "RNN": _RECURRENT,
+    "RoiAlign": [((1, 0), (2, 0))],
+    "ScatterElements": [((1, axis), (2, axis)) for axis in range(4)],
+    "ScatterND": [((1, 0), (2, 0))],
+    "SimplifiedLayerNormalization": _FEATURES,
+    "SkipLayerNormalization": _SKIP,
+    "SkipSimplifiedLayerNormalization": _SKIP,
+    "SoftmaxCrossEntropyLoss": _LOSS,
+}
+
+
+def _nothing(operands: _Operands) -> Iterator[Constraint]:
+    return iter(())
+
+
+def _paired_axes(operands: _Operands) -> Iterator[Constraint]:
+    for pair in _PAIRED_AXES.get(operands.node.op_type, ()):
+        ends = [operands[i][axis] for i, axis in pair if max(axis, 0) < len(operands[i])]
+        if len(ends) == 2:
+            yield Constraint(ends[0], ends[1])
+
+
+def _parameter_lengths(operands: _Operands) -> Iterator[Constraint]:
+    for index, shape in enumerate(operands.shapes()):
+        is_vector_input = len(shape) == 1 and not isinstance(shape[0], int)
+        if is_vector_input and (length := parameter_length(operands.node, index, len(operands[0]))):
+            yield Constraint(shape[0], length)
+
+
+def _broadcast(shapes: list[Shape]) -> Iterator[Constraint]:
+    rank = max(map(len, shapes), default=0)
+    for meeting in zip(*(dims.padded(shape, rank) for shape in shapes), strict=True):
+        sizes = [dim for dim in meeting if dim != 1]
+        yield from (Constraint(sizes[0], other) for other in sizes[1:])
+
+
+def _pointwise(operands: _Operands) -> Iterator[Constraint]:
+    return _broadcast(operands.shapes())
+
+
+def _expand(operands: _Operands) -> Iterator[Constraint]:
+    return _broadcast([operands[0], operands.results()[0]])
+
+
+def _weights(operands: _Operands) -> Shape:
+    return operands[3 if operands.node.op_type.startswith("QLinear") else 1]
+
+
+def _matmul(operands: _Operands) -> Iterator[Constraint]:
+    left, right = operands[0], _weights(operands)
+    yield Constraint(left[-1], right[-min(2, len(right))])
+    yield from _broadcast([left[:-2], right[:-2]])
+
+
+def _block_matmul(operands: _Operands) -> Iterator[Constraint]:
+    yield Constraint(operands[0][-1], attribute(operands.node, "K", 1))
+
+
+def _gemm(operands: _Operands) -> Iterator[Constraint]:
+    left = operands[0][:: -1 if attribute(operands.node, "transA") else 1]
+    right = operands[1][:: -1 if attribute(operands.node, "transB") else 1]
+    return iter([Constraint(left[1], right[0]), *_broadcast([(left[0], right[1]), operands[2]])])
+
+
+def _einsum(operands: _Operands) -> Iterator[Constraint]:
+    terms = attribute(operands.node, "equation", "").replace(" ", "").split("->")[0].split(",")
+    by_label: dict[str, list[Shape]] = defaultdict(list)
+    for term, shape in zip(terms, operands.shapes(), strict=False):
+        first, _, last = term.partition("...")
+        for label, dim in (*zip(first, shape), *zip(last[::-1], shape[::-1])):  # noqa: B905
+            by_label[label].append((dim,))
+    for shapes in by_label.values():
+        yield from _broadcast(shapes)
+
+
+def _pool(operands: _Operands) -> Iterator[Constraint]:
+    return (Constraint(dim, 1, is_minimum=True) for dim in operands.results()[0][2:])
+
+
+def _conv(operands: _Operands) -> Iterator[Constraint]:
+    channels = _weights(operands)[1] * attribute(operands.node, "group", 1)
+    return iter([Constraint(operands[0][1], channels), *_pool(operands)])
+
+
+def _concat(operands: _Operands) -> Iterator[Constraint]:
+    first, *others = [shape for shape in operands.shapes() if shape] or [(1,)]
+    joined = attribute(operands.node, "axis", 0) % len(first)
+    for shape in others:
+        yield from (Constraint(dim, shape[i]) for i, dim in enumerate(first) if i != joined)
+
+
+def _same_size(operands: _Operands) -> Iterator[Constraint]:
+    if operands[0] and all(results := operands.results()):
+        yield Constraint(dims.product(operands[0]), sum(map(dims.product, results)))
+
+
+def _squeeze(operands: _Operands) -> Iterator[Constraint]:
+    for axis in attribute(operands.node, "axes") or operands.ints(1):
+        yield Constraint(operands[0][axis], 1)
+
+
+def _gather(operands: _Operands) -> Iterator[Constraint]:
+    for index in operands.ints(1):
+        size = operands[0][attribute(operands.node, "axis", 0)]
+        yield Constraint(size, max(index + 1, -index), is_minimum=True)
+
+
+def _top_k(operands: _Operands) -> Iterator[Constraint]:
+    count = attribute(operands.node, "k") or operands.ints(1)[0]
+    yield Constraint(operands[0][attribute(operands.node, "axis", -1)], count, is_minimum=True)
+
+
+def _attention(operands: _Operands) -> Iterator[Constraint]:
+    """onnxruntime's own op projects its input, where ONNX's takes the three projections."""
+    if operands.node.domain:
+        yield Constraint(operands[0][-1], operands[1][0])
+
+
+def _group_query_attention(operands: _Operands) -> Iterator[Constraint]:
+    node = operands.node
+    heads = attribute(node, "num_heads", 1)
+    if optional_operand(node, 1) is None:  # The query holds the keys and the values too.
+        heads += 2 * attribute(node, "kv_num_heads", 1)
+    width = _width(node.inputs[0], operands.facts)
+    head_size = 2 * operands[7][1] if width is None else width // heads
+    for cache in (3, 4):
+        yield Constraint(operands[cache][1], attribute(node, "kv_num_heads", 1))
+        yield Constraint(operands[cache][3], head_size)
+
+
+def _width(value: ir.Value | None, facts: Facts) -> int | None:
+    """The size of the last axis. What the model declares is good enough for a guess."""
+    if value is None:
+        return None
+    for shape in (facts[value].shape, value.shape):
+        if shape and isinstance(size := shape[-1], int):
+            return size
+    return None
+
+
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys([*pointwise.ARITHMETIC, *pointwise.PREDICATES, "Where"], _pointwise),
+    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
+    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], _conv),
+    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _pool),
+    **dict.fromkeys(["DepthToSpace", "Reshape", "SpaceToDepth", "Split"], _same_size),
+    "Attention": _attention,
+    "Concat": _concat,
+    "Einsum": _einsum,
+    "Expand": _expand,
+    "Gather": _gather,
+    "Gemm": _gemm,
+    "GroupQueryAttention": _group_query_attention,
+    "MatMulNBits": _block_matmul,
+    "Squeeze": _squeeze,
+    "TopK": _top_k,
+}
