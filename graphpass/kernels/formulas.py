@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphpass.kernels.expressions import Expr, select
 from graphpass.kernels.loop import Apply
 from graphpass.kernels.rows import ROW_FORMULAS
-from graphpass.kernels.types import Scalar, UnsupportedError, element_type
+from graphpass.kernels.types import Scalar, UnsupportedError, element_type, exact_storage
 from graphpass.ops.standard import attribute, standard_op
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -32,8 +32,9 @@ def require_computed_types(
     node: ir.Node, dtype_of: Callable[[ir.Value], ir.DataType | None]
 ) -> None:
     """Refuse an op on a type that kernels only move or cast from."""
-    values = node.outputs if node.op_type == "Cast" else [*node.inputs, *node.outputs]
-    for value in filter(None, values):
+    if node.op_type == "Cast":
+        return
+    for value in filter(None, [*node.inputs, *node.outputs]):
         dtype = dtype_of(value)
         if dtype is not None and not element_type(dtype).is_computed:
             raise UnsupportedError(f"{dtype.name.lower()}, other than as the source of a Cast")
@@ -53,6 +54,13 @@ def _add(a: Expr, b: Expr) -> Expr:
 
 def _variadic(name: str) -> Formula:
     return lambda node, *operands: functools.reduce(lambda a, b: a.apply(name, b), operands)
+
+
+def _cast(node: ir.Node, x: Expr) -> Expr:
+    target = element_type(ir.DataType(attribute(node, "to")))
+    if target != exact_storage(target.arithmetic):  # a register would keep what the Cast drops
+        raise UnsupportedError(f"a Cast to {target.onnx.name.lower()}")
+    return x.to(target.arithmetic)
 
 
 def _clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
@@ -127,7 +135,7 @@ _SAME_NAME = "Abs And Ceil Cos Div Erf Exp Floor Log Mul Neg Not Or Round Sigmoi
 FORMULAS: dict[str, Formula] = {
     **{name: _primitive(name.lower()) for name in [*_SAME_NAME.split(), "Tanh", "Xor"]},
     "Add": lambda node, a, b: _add(a, b),
-    "Cast": lambda node, x: x.to(element_type(ir.DataType(attribute(node, "to"))).arithmetic),
+    "Cast": _cast,
     "Celu": _celu,
     "Clip": _clip,
     "Elu": _elu,
