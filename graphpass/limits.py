@@ -1,24 +1,24 @@
-"""What graphpass refuses to take on. Each lies well above what real models need."""
+"""graphpass refuses what lies beyond these limits. Each is well above what real models need."""
 
 MAX_NESTING = 24
-"""Of branches, loop bodies and calls. Protobuf itself gives up at about 32."""
+"""Branches, loop bodies and calls may nest this deep. Protobuf itself gives up at about 32."""
 MAX_NODES = 1_000_000
-"""Also once every call of a function is replaced by its body."""
+"""A model may have this many nodes, also once every call is replaced by its body."""
 MAX_TENSOR_BYTES = 2**40
-"""That an initializer may declare. Its data has to be there too."""
+"""This is the largest size that an initializer may declare. Its data has to be there too."""
 MAX_FOLDED_BYTES = 2**30
-"""That constant folding computes for one model."""
+"""Constant folding computes at most this much for one model."""
 MAX_FOLDED_PRODUCTS = 2**32
-"""The multiply-adds of one node that is folded."""
+"""A node that is folded takes at most this many multiply-adds."""
 MAX_GENERATED_ELEMENTS = 2**25
-"""Of one generated input."""
+"""One generated input has at most this many elements."""
 MAX_GENERATED_VALUE_BYTES = 2**32
-"""Of any value that a model is known to compute from generated inputs."""
+"""No value that a model is known to compute from generated inputs may be larger."""
 MAX_GENERATED_RUN_BYTES = 2**32
 """One run on generated inputs may allocate this much. It is enforced on Linux."""
 MAX_GENERATED_SECONDS = 120
-"""For one run on generated inputs, which may never leave a loop."""
+"""One run on generated inputs may take this long. It might never leave a loop otherwise."""
 MAX_LIST_LENGTH = 2**16
-"""In a TorchScript graph, where a single number may set it."""
+"""A list in a TorchScript graph may be this long. A single number can set its length."""
 MAX_UNROLLED_STATEMENTS = 2**17
-"""That the loops of a TorchScript graph run while it is converted."""
+"""The loops of a TorchScript graph may run this many statements while it is converted."""

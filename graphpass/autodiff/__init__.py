@@ -1,1 +1,1 @@
-"""Reverse-mode differentiation: a rule for each op, and the sweep that applies them."""
+"""This package differentiates a model in reverse mode, and splits it into forward and backward."""

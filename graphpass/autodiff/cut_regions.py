@@ -1,4 +1,4 @@
-"""The cut-regions pass."""
+"""A region is a differentiable subgraph. It is held in a function, so that it fuses on its own."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ SOURCE_OPS: Key[int] = Key("source_ops")
 
 @dataclass(frozen=True)
 class CutRegions(Pass):
-    """Move the connected ops that gradients pass through into differentiable subgraphs."""
+    """Move the connected ops that gradients pass through into differentiable subgraphs.
+
+    Before:  t = Tanh(x); y = Mul(t, w)
+    After:   y = graphpass.region.region_0(x, w)
+    """
 
     def run(self, context: Context) -> None:
         scope = next(context.scopes())

@@ -1,4 +1,4 @@
-"""The differentiate pass."""
+"""This pass builds the backward function of each region, and chains their calls."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.autodiff.step import OPSET, Tape
 from graphpass.autodiff.sweep import RULES, Sweep, needing_gradients, no_rule
+from graphpass.autodiff.tape import OPSET, Tape
 from graphpass.errors import InputError
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.builder import Builder
@@ -29,7 +29,11 @@ BACKWARD: Key[ir.Function] = Key("backward")
 
 @dataclass(frozen=True)
 class Differentiate(Pass):
-    """Give each differentiable subgraph a backward half, and the model its gradients as outputs."""
+    """Give each differentiable subgraph a backward half, and the model its gradients as outputs.
+
+    Before:  y = region_0(x)
+    After:   y, saved = region_0(x); x.grad = region_0_backward(y.grad, saved)
+    """
 
     def run(self, context: Context) -> None:
         if not wrt_inputs(context.model):

@@ -1,4 +1,4 @@
-"""The inline-regions pass."""
+"""A region that gains nothing from being a function goes back into the main graph."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from graphpass.passes.base import Context, Pass, option
 
 @dataclass(frozen=True)
 class InlineRegions(Pass):
-    """Put back the differentiable subgraphs that are tiny, or in which no group was formed."""
+    """Put back the differentiable subgraphs that are tiny, or in which no group was formed.
+
+    Before:  y = graphpass.region.region_0(x)
+    After:   y = Tanh(x)
+    """
 
     min_ops: int = option(4, "the fewest ops that stay a subgraph")
 
@@ -34,7 +38,7 @@ class InlineRegions(Pass):
 
 
 def regions(model: ir.Model) -> list[ir.Function]:
-    """The forward half of each differentiable subgraph."""
+    """Return the forward half of each differentiable subgraph."""
     return [function for function in model.functions.values() if SOURCE_OPS.is_set(function)]
 
 

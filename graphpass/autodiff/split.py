@@ -1,8 +1,8 @@
-"""Parting a differentiated model into the one that runs forward and the one that runs backward."""
+"""This module splits a differentiated model into a forward model and a backward model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,16 +11,18 @@ from graphpass.autodiff.inline_regions import inline_regions, regions
 from graphpass.errors import InputError
 from graphpass.frontends.edits import cut, wrt_inputs
 from graphpass.graph.builder import Builder
+from graphpass.graph.edit import remove_uncalled_functions
 from graphpass.graph.names import Names
 from graphpass.graph.order import producers
-from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN
+from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN, Scope
 from graphpass.graph.state import copy_state
-from graphpass.graph.walk import all_nodes, defined_values, dependencies
+from graphpass.graph.walk import defined_values, dependencies
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
 from graphpass.passes.simplify.fold import lift_constants
 from graphpass.shapes.analysis import GRADIENT_OF
 from graphpass.shapes.annotate import annotate
+from graphpass.shapes.fact import Fact
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.BOOL)
 
@@ -37,7 +39,7 @@ class Halves:
     backward: Half
     outputs: tuple[str, ...]
     saved: tuple[str, ...]
-    """What the forward returns after the model's own outputs."""
+    """The forward model returns these after the model's own outputs."""
     subgraphs: tuple[str, ...]
 
 
@@ -45,35 +47,24 @@ def split_forward_backward(context: Context) -> Halves:
     model, graph = context.model, context.model.graph
     subgraphs = tuple(region.name for region in regions(model))
     inline_regions(context, [f for f in model.functions.values() if f.domain == REGION_DOMAIN])
-    lift_constants(context, scope := next(context.scopes()))
-    wrt, seeds = wrt_inputs(model), [value for value in graph.inputs if GRADIENT_OF.is_set(value)]
+    scope = next(context.scopes())
+    lift_constants(context, scope)
+
+    wrt = wrt_inputs(model)
+    seeds = [value for value in graph.inputs if GRADIENT_OF.is_set(value)]
     outputs, gradients = list(graph.outputs)[: -len(wrt)], list(graph.outputs)[-len(wrt) :]
     public = {seed: f"{outputs[GRADIENT_OF.require(seed)].name}.grad" for seed in seeds}
     public |= {result: f"{value.name}.grad" for result, value in zip(gradients, wrt, strict=True)}
     inputs = [value for value in graph.inputs if value not in public]
     taken = [*public.values(), *(value.name for value in inputs)]
-    for name in (public[seed] for seed in seeds if taken.count(public[seed]) > 1):
-        raise InputError(f"two values would be named {name!r}. Rename one in the model")
+    for seed in seeds:
+        if taken.count(public[seed]) > 1:
+            raise InputError(f"two values would be named {public[seed]!r}. Rename one in the model")
 
-    early = _forward_nodes(context, outputs, seeds)
-    late = {node: None for node in graph if node not in early}
-    read = dict.fromkeys(value for node in late for value in dependencies(node))
-    crossing = []
-    for value in (value for value in read if value.producer() not in late and value not in public):
-        if value.name in public.values():  # as when a backward graph is differentiated
-            crossing.append(Builder(scope, before=next(iter(late))).op("Identity", value))
-            for user, position in value.uses():
-                if user in late:
-                    user.replace_input_with(position, crossing[-1])
-        elif value.producer() is not None:
-            crossing.append(value)
+    crossing = _crossing_values(scope, _forward_nodes(context, outputs, seeds), public)
     annotate(model, context.facts)
-    for output in outputs:  # the backward may take one as an input, which needs its type and rank
-        fact = context.facts[output]
-        if output.type is None and fact.dtype is not None:
-            output.type = ir.TensorType(fact.dtype)
-        if output.shape is None and fact.shape is not None:
-            output.shape = ir.Shape(size if isinstance(size, int) else None for size in fact.shape)
+    for output in outputs:
+        _declare(output, context.facts[output])
     saved = [value for value in crossing if value not in outputs]
     forward = _cut(context, [], [*outputs, *saved], inputs)
     backward = _cut(context, crossing, gradients, seeds)
@@ -81,10 +72,37 @@ def split_forward_backward(context: Context) -> Halves:
     return Halves(forward, backward, _names(outputs), _names(saved), subgraphs)
 
 
+def _crossing_values(
+    scope: Scope, early: Container[ir.Node], public: Mapping[ir.Value, str]
+) -> list[ir.Value]:
+    """Return the values that the forward nodes compute and the others read."""
+    late = {node: None for node in scope.graph if node not in early}
+    crossing = []
+    for value in dict.fromkeys(value for node in late for value in dependencies(node)):
+        if value.producer() in late or value in public:
+            continue
+        if value.name in public.values():  # as when a backward graph is differentiated
+            crossing.append(Builder(scope, before=next(iter(late))).op("Identity", value))
+            for user, position in value.uses():
+                if user in late:
+                    user.replace_input_with(position, crossing[-1])
+        elif value.producer() is not None:
+            crossing.append(value)
+    return crossing
+
+
+def _declare(output: ir.Value, fact: Fact) -> None:
+    """The backward model may take an output for an input, which needs a type and a rank."""
+    if output.type is None and fact.dtype is not None:
+        output.type = ir.TensorType(fact.dtype)
+    if output.shape is None and fact.shape is not None:
+        output.shape = ir.Shape(size if isinstance(size, int) else None for size in fact.shape)
+
+
 def _forward_nodes(
     context: Context, outputs: Sequence[ir.Value], seeds: Sequence[ir.Value]
 ) -> set[ir.Node]:
-    """What the outputs need, and the sizes and axes that the backward does."""
+    """Return the nodes that the outputs need, and those that give the backward its sizes."""
     graph, facts = context.model.graph, context.facts
     seeded = set(seeds)
     for node in graph:
@@ -114,9 +132,8 @@ def _cut(
     copy_state(context.model, model)
     values = {value.name: value for value in defined_values(model.graph)}
     cut(model, *([values[value.name] for value in group] for group in (starts, outputs, kept)))
-    called = {node.op_identifier() for node in all_nodes(model)}
-    for identifier in [i for i in model.functions if i[0] == GROUP_DOMAIN and i not in called]:
-        del model.functions[identifier]
+    groups = [function for function in model.functions.values() if function.domain == GROUP_DOMAIN]
+    remove_uncalled_functions(model, groups)
     kernels = {n: k for n, k in context.kernels.items() if (GROUP_DOMAIN, n, "") in model.functions}
     return Half(model, kernels)
 

@@ -1,4 +1,4 @@
-"""Walking a graph backwards, and summing the gradients that reach each value."""
+"""The sweep walks a graph backwards, and sums the gradients that reach each value."""
 
 from __future__ import annotations
 
@@ -8,14 +8,23 @@ from collections.abc import Container, Iterable, Sequence
 import onnx_ir as ir
 
 from graphpass.autodiff.rules import layout, linear, pointwise, reductions, windows
-from graphpass.autodiff.step import Expr, Gradient, NoRuleError, Row, Rule, Step, Tape, Wide
+from graphpass.autodiff.tape import (
+    Backward,
+    Broadcast,
+    Gradient,
+    GradientRule,
+    NoRuleError,
+    OneRow,
+    Tape,
+    Traced,
+)
 from graphpass.errors import InputError
 from graphpass.graph.walk import dependencies, operand
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, GradientRule] = {
     **pointwise.RULES,
     **linear.RULES,
     **layout.RULES,
@@ -26,7 +35,7 @@ _READS_ONLY_SHAPES = frozenset({"EyeLike", "RandomNormalLike", "RandomUniformLik
 
 
 def needing_gradients(graph: ir.Graph, sources: Iterable[ir.Value], facts: Facts) -> set[ir.Value]:
-    """The sources, and the values that vary with them and are not known to be integers."""
+    """Return the sources, and the values that vary with them and are not known to be integers."""
     found = set(sources)
     for node in graph:
         if standard_op(node) not in _READS_ONLY_SHAPES and not found.isdisjoint(dependencies(node)):
@@ -40,9 +49,8 @@ def needing_gradients(graph: ir.Graph, sources: Iterable[ir.Value], facts: Facts
 def no_rule(node: ir.Node, form: str = "") -> InputError:
     op = ".".join(filter(None, (node.domain, node.op_type)))
     label = f"{op} (the node {node.name or node.outputs[0].name!r})"
-    return InputError(
-        f"a gradient has to pass through {label}, which has no rule{f' for {form}' * bool(form)}"
-    )
+    lack = f"no rule for {form}" if form else "no rule"
+    return InputError(f"a gradient has to pass through {label}, which has {lack}")
 
 
 class Sweep:
@@ -56,7 +64,7 @@ class Sweep:
         self._parts: dict[ir.Value, list[Gradient]] = defaultdict(list)
 
     def add(self, value: ir.Value, gradient: Gradient) -> None:
-        if isinstance(gradient, Wide):
+        if isinstance(gradient, Broadcast):
             gradient = self._without_certain_broadcasts(gradient, self._tape.shape(value))
         self._parts[value].append(gradient)
 
@@ -68,16 +76,18 @@ class Sweep:
                 except NoRuleError as error:
                     raise no_rule(node, str(error)) from error
 
-    def total(self, value: ir.Value) -> Expr | None:
-        """The gradient at the value's own shape. None is a zero."""
+    def total(self, value: ir.Value) -> Traced | None:
+        """Return the gradient at the value's own shape. None is a zero."""
         parts = self._parts.pop(value, [])
-        wide: dict[Shape, list[Expr]] = defaultdict(list)
+        wide: dict[Shape, list[Traced]] = defaultdict(list)
         for part in parts:
-            if isinstance(part, Wide):
-                wide[part.shape].append(part.expr)
-        terms = [part for part in parts if isinstance(part, Expr)]
-        terms += [self._narrowed(Wide(_sum(exprs), shape), value) for shape, exprs in wide.items()]
-        terms += self._stacked([part for part in parts if isinstance(part, Row)], value)
+            if isinstance(part, Broadcast):
+                wide[part.shape].append(part.traced)
+        terms = [part for part in parts if isinstance(part, Traced)]
+        terms += [
+            self._narrowed(Broadcast(_sum(group), shape), value) for shape, group in wide.items()
+        ]
+        terms += self._stacked([part for part in parts if isinstance(part, OneRow)], value)
         return _sum(terms) if terms else None
 
     def _visit(self, node: ir.Node) -> None:
@@ -90,33 +100,31 @@ class Sweep:
             gradients = [self.total(value) for value in node.outputs]
         else:
             lists = (self._parts.pop(value) for value in node.outputs)
-            gradients = [_sum([p.expr for p in parts if isinstance(p, Wide)]) for parts in lists]
+            gradients = [
+                _sum([p.traced for p in parts if isinstance(p, Broadcast)]) for parts in lists
+            ]
         if is_pointwise and shape is None and len(node.inputs) > 1:
             shape = self._tape.shape(node.outputs[0])
         elif op_type == "Split" and shape is not None:
             axis = attribute(node, "axis", 0) % len(shape)
             shape = (*shape[:axis], self._tape.shape(operand(node, 0))[axis], *shape[axis + 1 :])
 
-        step = Step(self._tape, node, gradients)
+        backward = Backward(self._tape, node, gradients)
         for index, value in enumerate(node.inputs):
-            if (
-                value is not None
-                and value in self._needed
-                and (result := RULES[op_type](step, index))
-            ):
-                self.add(
-                    value,
-                    Wide(result, shape)
-                    if shape is not None and isinstance(result, Expr)
-                    else result,
-                )
+            if value is None or value not in self._needed:
+                continue
+            result = RULES[op_type](backward, index)
+            if isinstance(result, Traced) and shape is not None:
+                self.add(value, Broadcast(result, shape))
+            elif result is not None:
+                self.add(value, result)
 
     def _common_wide_shape(self, node: ir.Node) -> Shape | None:
-        """The one shape of all that has reached the results, if that is wider than their own."""
+        """Return the shape of all that has reached the results, if it is one and is wider."""
         if not all(value in self._parts for value in node.outputs):
             return None
         parts = [part for value in node.outputs for part in self._parts[value]]
-        shapes = {part.shape if isinstance(part, Wide) else None for part in parts}
+        shapes = {part.shape if isinstance(part, Broadcast) else None for part in parts}
         shape = shapes.pop() if len(shapes) == 1 else None
         if shape is not None and node.op_type == "Split":
             axis = attribute(node, "axis", 0)
@@ -124,42 +132,41 @@ class Sweep:
                 return None
         return shape
 
-    def _without_certain_broadcasts(self, wide: Wide, own: Shape) -> Expr | Wide:
+    def _without_certain_broadcasts(self, wide: Broadcast, own: Shape) -> Traced | Broadcast:
         added = len(wide.shape) - len(own)
-        expr, shape = wide.expr.sum(range(added), keepdims=0), wide.shape[added:]
-        expr = expr.sum([axis for axis, size in enumerate(own) if size == 1 != shape[axis]])
+        traced, shape = wide.traced.sum(range(added), keepdims=0), wide.shape[added:]
+        traced = traced.sum([axis for axis, size in enumerate(own) if size == 1 != shape[axis]])
         shape = tuple(
             size if isinstance(size, int) else other for size, other in zip(own, shape, strict=True)
         )
-        return expr if shape == own else Wide(expr, shape)
+        return traced if shape == own else Broadcast(traced, shape)
 
-    def _narrowed(self, wide: Wide, value: ir.Value) -> Expr:
+    def _narrowed(self, wide: Broadcast, value: ir.Value) -> Traced:
         forward, own = self._tape.forward, self._tape.shape(value)
         sizes = self._tape.sizes(value)
         doubtful = forward.ints([axis for axis, size in enumerate(own) if size != wide.shape[axis]])
         is_one = forward.op("Equal", forward.op("Gather", sizes.value, doubtful), forward.ints([1]))
         axes = self._tape(forward.op("Compress", doubtful, is_one, axis=0))
         # The Reshape moves nothing. It tells shape analysis what the sum leaves.
-        return wide.expr.op("ReduceSum", axes, noop_with_empty_axes=1).reshaped(sizes)
+        return wide.traced.op("ReduceSum", axes, noop_with_empty_axes=1).reshaped(sizes)
 
-    def _stacked(self, rows: Sequence[Row], value: ir.Value) -> list[Expr]:
+    def _stacked(self, rows: Sequence[OneRow], value: ir.Value) -> list[Traced]:
         """Rows that make up the whole value are stacked. Any others each get their zeros."""
         if not rows:
             return []
         axis, ordered = rows[0].axis, sorted(rows, key=lambda row: row.index)
+        places = [(row.axis, row.index) for row in ordered]
         is_whole = self._tape.shape(value)[axis] == len(rows)
-        if is_whole and [(row.axis, row.index) for row in ordered] == [
-            (axis, i) for i in range(len(rows))
-        ]:
-            first, *others = (row.expr.op("Unsqueeze", [axis]) for row in ordered)
+        if is_whole and places == [(axis, index) for index in range(len(rows))]:
+            first, *others = (row.traced.op("Unsqueeze", [axis]) for row in ordered)
             return [first.join(*others, axis=axis)]
         return [
             layout.gathered_back(
-                self._tape, value, self._tape.ints([row.index]), row.axis, row.expr
+                self._tape, value, self._tape.ints([row.index]), row.axis, row.traced
             )
             for row in rows
         ]
 
 
-def _sum(terms: Sequence[Expr]) -> Expr:
+def _sum(terms: Sequence[Traced]) -> Traced:
     return sum(terms[1:], terms[0])

@@ -1,1 +1,1 @@
-"""Loading and saving models."""
+"""This package loads and saves models."""

@@ -1,4 +1,4 @@
-"""numpy's .npy and .npz files. Nothing is ever pickled or unpickled."""
+"""This module reads and writes numpy's .npy and .npz files. It never uses pickle."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def read_arrays(path: Path) -> dict[str, Array] | Array:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Like `numpy.savez`, but for any names, and with the same bytes each time."""
+    """Do what `numpy.savez` does, but for any names, and with the same bytes each time."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             plain = array.astype(str) if array.dtype == object else array

@@ -1,4 +1,4 @@
-"""Values that a graph declares twice: as an input and an output, or as two outputs.
+"""A graph may declare a value twice: as an input and an output, or as two outputs.
 
 onnx-ir keeps one declaration for each value, the last. onnxruntime goes by the first.
 """
@@ -14,7 +14,7 @@ from graphpass.formats.protos import graphs_and_functions
 
 
 class Passthrough(NamedTuple):
-    """An input of the main graph that is also an output, and is declared otherwise there."""
+    """This input of the main graph is also an output, and is declared otherwise there."""
 
     as_input: onnx.ValueInfoProto
     as_output: onnx.ValueInfoProto

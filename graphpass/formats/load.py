@@ -1,4 +1,4 @@
-"""Reading a model file into a sorted, well-formed graph."""
+"""This module reads a model file into a sorted, well-formed graph."""
 
 from __future__ import annotations
 

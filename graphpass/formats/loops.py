@@ -1,4 +1,4 @@
-"""The shapes that a Loop's stacked results have when it runs no iteration.
+"""This module keeps the shapes that a Loop's stacked results have when it runs no iteration.
 
 onnxruntime makes them up from what it infers of the body's results when it loads the model. A
 rewrite or a kernel may hide those shapes from it, so they are written into the body's outputs.

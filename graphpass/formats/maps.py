@@ -1,4 +1,4 @@
-"""Map types, which onnx-ir lacks. In memory each is an opaque type whose name spells it out."""
+"""onnx-ir lacks map types, so in memory each is an opaque type whose name spells it out."""
 
 from __future__ import annotations
 

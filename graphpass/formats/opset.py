@@ -1,4 +1,4 @@
-"""Converting a model to another opset, with ONNX's own converter."""
+"""This module converts a model to another opset, with ONNX's own converter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Traversal of a model's protobuf, for what has to be done before or after onnx-ir sees it."""
+"""These functions traverse a model's protobuf, before or after onnx-ir sees it."""
 
 from __future__ import annotations
 

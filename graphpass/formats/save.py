@@ -1,4 +1,4 @@
-"""Writing a model, with its large weights inline or in one data file. They pass one at a time."""
+"""A model is written with its large weights inline or in one data file, one at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Refusing a model that is too large or too deep, before any time goes into it."""
+"""This module refuses a model that is too large or too deep, before any time goes into it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def check_size(model: onnx.ModelProto) -> None:
     sizes: dict[_Op, tuple[int, int]] = {}
 
     def inlined(ops: Counter[tuple[_Op, int]]) -> tuple[int, int]:
-        """The number of nodes, and how deep they are nested, once every call is inlined."""
+        """Return how many nodes there are, and how deep they are nested, once calls are inlined."""
         nodes = sum(count * sizes.get(op, (1, 0))[0] for (op, _), count in ops.items())
         return nodes, max((depth + sizes.get(op, (1, 0))[1] for op, depth in ops), default=0)
 
@@ -40,7 +40,7 @@ def check_size(model: onnx.ModelProto) -> None:
 
 
 def _ops(nodes: Sequence[onnx.NodeProto]) -> Counter[tuple[_Op, int]]:
-    """How often each op occurs at each depth of nesting."""
+    """Return how often each op occurs at each depth of nesting."""
     found: Counter[tuple[_Op, int]] = Counter()
     pending = [(nodes, 0)]
     while pending:

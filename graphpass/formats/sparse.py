@@ -1,4 +1,4 @@
-"""Sparse tensors, which onnx-ir drops: dense while in memory, sparse again when saved."""
+"""onnx-ir drops sparse tensors, so they are dense in memory and sparse again when saved."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Output files that appear whole or not at all."""
+"""Output files appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 @contextmanager
 def staging_folder(output: Path) -> Iterator[Path]:
-    """A scratch folder beside `output`, from which a rename is atomic."""
+    """Yield a scratch folder beside `output`, from which a rename is atomic."""
     try:
         _remove_abandoned(output.parent)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=_PREFIX) as folder:
@@ -55,7 +55,7 @@ def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ())
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """A place to write one file, which is moved to `path` if the block succeeds."""
+    """Yield a place to write one file, which is moved to `path` if the block succeeds."""
     with staging_folder(path) as folder:
         yield folder / path.name
         publish([folder / path.name], path.parent)
@@ -79,7 +79,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """What a killed run left, unless an earlier output is in it."""
+    """Remove what a killed run left, unless an earlier output is in it."""
     for folder in parent.glob(f"{_PREFIX}{'?' * 8}"):
         with suppress(OSError):
             is_old = time.time() - folder.lstat().st_mtime > _ABANDONED_AFTER_SECONDS

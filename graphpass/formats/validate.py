@@ -1,4 +1,4 @@
-"""The structural checks that passes rely on.
+"""Passes rely on these structural checks.
 
 ONNX's own checker is stricter than onnxruntime, and rejects published models that run.
 """
@@ -34,7 +34,7 @@ def validate(model: ir.Model) -> None:
 
 
 def check_data(model: ir.Model) -> None:
-    """Each tensor in the model's file holds as much as it declares."""
+    """Check that each tensor in the model's file holds as much as it declares."""
     for tensor in stored_tensors(model):
         label = f"malformed model: the tensor {tensor.name or ''!r}"
         if not isinstance(tensor, ir.serde.TensorProtoTensor):

@@ -1,4 +1,4 @@
-"""The tensors that a model stores: in its own file, or in files beside it."""
+"""A model stores its tensors in its own file, or in files beside it."""
 
 from __future__ import annotations
 
@@ -60,12 +60,12 @@ def attach_external_data(model: ir.Model, path: Path | None) -> None:
 
 
 def data_files(model: ir.Model) -> list[Path]:
-    """The files beside a loaded model that its weights were stored in."""
+    """Return the files beside a loaded model that its weights were stored in."""
     return _DATA_FILES.get(model) or []
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Every initializer and tensor attribute."""
+    """Yield every initializer and tensor attribute."""
     for graph in _graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:

@@ -1,4 +1,4 @@
-"""Protobuf's wire format, as far as it takes to keep a model's weights out of the parser.
+"""This is as much of protobuf's wire format as it takes to keep weights out of the parser.
 
 The protobuf library holds a whole message in memory, and copies it on the way in and out.
 """
@@ -30,14 +30,14 @@ class Span(NamedTuple):
 
 class _Field(NamedTuple):
     number: int
-    """0 unless the field is one with a length."""
+    """This is 0 unless the field is one with a length."""
     start: int
     payload: int
     end: int
 
 
 def header(number: int, length: int) -> bytes:
-    """What comes before a string or a nested message."""
+    """Return what comes before a string or a nested message."""
     encoded = bytearray()
     for value in (number << 3 | _SIZED, length):
         while value > 0x7F:
@@ -48,7 +48,7 @@ def header(number: int, length: int) -> bytes:
 
 
 def without_weights(data: Buffer) -> tuple[bytes, dict[str, Span]]:
-    """The model less the data of its main graph's large initializers, and where that lies.
+    """Return the model without the data of its large initializers, and where that data lies.
 
     Raises `ValueError` if the data is not protobuf.
     """
@@ -92,7 +92,7 @@ def _fields(data: Buffer, position: int, end: int) -> Iterator[_Field]:
 
 
 def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
-    """The number, and the position after it."""
+    """Return the number, and the position after it."""
     value = 0
     for index in range(position, min(position + 10, end)):
         value |= (data[index] & 0x7F) << 7 * (index - position)

@@ -1,1 +1,1 @@
-"""What is done to a model between reading it and optimizing it."""
+"""This package holds what is done to a model between reading it and optimizing it."""

@@ -1,4 +1,4 @@
-"""The changes to a model's interface that a user may ask for."""
+"""A user may ask for these changes to a model's interface."""
 
 from __future__ import annotations
 
@@ -26,17 +26,19 @@ _WRT: Key[list[str]] = Key("wrt", ", ".join)
 class Edits:
     pins: Pins = field(default_factory=Pins)
     starts: Sequence[str] = ()
-    """The inner values that become inputs."""
+    """These inner values become inputs."""
     outputs: Sequence[str] = ()
     freezes_initializers: bool = False
     trusts_dim_names: bool = False
     wrt: Sequence[str] = ()
-    """Globs for the inputs and weights that get gradients."""
+    """These globs match the inputs and weights that get gradients."""
 
     def apply(self, model: ir.Model) -> bool:
         """Return whether the model's file can no longer serve as the reference for it."""
         TRUSTS_DIM_NAMES.set(model, self.trusts_dim_names)
-        frozen = [v for v in model.graph.inputs if self.freezes_initializers and v.is_initializer()]
+        frozen = []
+        if self.freezes_initializers:
+            frozen = [value for value in model.graph.inputs if value.is_initializer()]
         for value in frozen:
             model.graph.inputs.remove(value)
         was_resized = pin_sizes(model, self.pins)
@@ -59,16 +61,13 @@ def _mark_for_gradients(model: ir.Model, patterns: Sequence[str]) -> bool:
         name for name, v in values.items() if v.dtype is not None and v.dtype.is_floating_point()
     ]
     chosen: list[str] = []
-    for pattern in (
-        p for entry in patterns for p in ([entry] if entry in values else entry.split(","))
-    ):
+    for pattern in _split_at_commas(patterns, values):
         if pattern in values and pattern not in floats:
             raise InputError(f"{pattern!r} is not of a float type, so it has no gradient")
-        matches = (
-            [pattern]
-            if pattern in values
-            else [n for n in floats if fnmatch.fnmatchcase(n, pattern)]
-        )
+        if pattern in values:
+            matches = [pattern]
+        else:
+            matches = [name for name in floats if fnmatch.fnmatchcase(name, pattern)]
         if not matches:
             hint = suggestion(pattern, floats, or_list=len(floats) < 10)
             raise InputError(f"no float input or initializer matches {pattern!r}. {hint}".strip())
@@ -95,15 +94,23 @@ def _cut_by_name(model: ir.Model, starts: Sequence[str], outputs: Sequence[str])
         return values[name]
 
     def listed(entries: Sequence[str]) -> list[ir.Value]:
-        """An entry may be several names with commas between them, unless it is one itself."""
-        names = (n for entry in entries for n in ([entry] if entry in values else entry.split(",")))
+        names = _split_at_commas(entries, values)
         return [named(name) for name in dict.fromkeys(names)]
 
     sources = listed(starts)
     cut(model, sources, listed(outputs) or list(graph.outputs), kept=())
     inputs = {value.name for value in graph.inputs}
-    for name in (name for name, value in values.items() if value in sources and name not in inputs):
-        raise InputError(f"no output depends on {name!r}")
+    for name, value in values.items():
+        if value in sources and name not in inputs:
+            raise InputError(f"no output depends on {name!r}")
+
+
+def _split_at_commas(entries: Sequence[str], names: Container[str]) -> list[str]:
+    """An entry may be several names with commas between them, unless it is one itself."""
+    found = []
+    for entry in entries:
+        found += [entry] if entry in names else entry.split(",")
+    return found
 
 
 def cut(
@@ -117,7 +124,9 @@ def cut(
     graph.outputs.clear()
     graph.outputs.extend(outputs)
     scope = Scope(graph, model.opset_imports, False, Names(model))
-    for old in (value for value in starts if not value.is_graph_input()):
+    for old in starts:
+        if old.is_graph_input():
+            continue
         new = ir.Value(type=old.type, shape=old.shape)
         take_name(scope, old, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -1,4 +1,4 @@
-"""Fixing the sizes of a model's inputs."""
+"""This module fixes the sizes of a model's inputs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from graphpass.shapes.analysis import Facts
 @dataclass(frozen=True)
 class Pins:
     shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
-    """By input. A string is the name of a dynamic dim."""
+    """This maps an input's name to its shape, in which a string names a dynamic dim."""
     dims: Mapping[str, int] = field(default_factory=dict)
-    """By the name of a dynamic dim."""
+    """This maps a dynamic dim's name to its size."""
 
 
 def _dim_names(model: ir.Model) -> set[str]:

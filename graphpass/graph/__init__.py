@@ -1,1 +1,1 @@
-"""Helpers over onnx-ir: walking, building, editing and partitioning graphs."""
+"""This package walks, builds, edits and partitions onnx-ir's graphs."""

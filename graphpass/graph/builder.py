@@ -1,4 +1,4 @@
-"""Creating nodes in the form that a scope's opset expects."""
+"""This module creates nodes in the form that a scope's opset expects."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _REDUCE_BY_INPUT_SINCE = 18
 
 
 class Builder:
-    """Inserts nodes before an anchor node, or at the end of the graph if there is none."""
+    """A builder inserts nodes before an anchor node, or else at the end of the graph."""
 
     def __init__(self, scope: Scope, before: ir.Node | None = None) -> None:
         self.scope = scope
@@ -43,7 +43,7 @@ class Builder:
         return self.insert(ir.node(op_type, inputs, attributes)).outputs[0]
 
     def like(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
-        """The op and attributes of `node`, which holds no subgraph, on other inputs."""
+        """Apply the op and attributes of `node`, which holds no subgraph, to other inputs."""
         attributes = list(node.attributes.values())
         copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
         return self.insert(copy)
@@ -79,7 +79,7 @@ class Builder:
     def split_by(
         self, value: ir.Value, axis: int, sizes: ir.Value, count: int
     ) -> Sequence[ir.Value]:
-        """Split by sizes that are computed at run time. Needs opset 13."""
+        """Split by sizes that are computed at run time. This needs opset 13."""
         node = ir.node("Split", [value, sizes], {"axis": axis}, num_outputs=count)
         return self.insert(node).outputs
 
@@ -89,7 +89,7 @@ class Builder:
         return self.op("Slice", value, starts=[start], ends=[stop], axes=[axis])
 
     def dim(self, value: ir.Value, axis: int) -> ir.Value:
-        """The size of one axis, as a vector of one element."""
+        """Return the size of one axis, as a vector of one element."""
         return self.op("Gather", self.op("Shape", value), self.ints([axis]))
 
     def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:

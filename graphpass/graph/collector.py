@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector out of long work on a graph."""
+"""This module keeps Python's cycle collector out of long work on a graph."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would walk the whole graph again and again, and find next to nothing."""
+    """Pause the collector, which would walk the whole graph again and again and find little."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

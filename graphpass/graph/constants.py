@@ -1,4 +1,4 @@
-"""Values that are known before the model runs."""
+"""These functions find the values that are known before the model runs."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _CONSTANT_DTYPES = {
 
 
 def tensor_of(attribute: ir.Attr) -> ir.TensorProtocol:
-    """Like `as_tensor`, whose check against a protocol takes longer than most passes do."""
+    """Do what `as_tensor` does, without its slow check against a protocol."""
     tensor: ir.TensorProtocol = attribute.value
     return tensor
 
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor that `value` always holds. Its data is not read."""
+    """Return the tensor that `value` always holds. Its data is not read."""
     if value is None:
         return None
     producer = value.producer()
@@ -52,13 +52,13 @@ def constant_array(value: ir.Value | None) -> Array | None:
 
 
 def constant_scalar(value: ir.Value | None) -> Array | None:
-    """The constant's array, if it has exactly one element. Its rank may be above 0."""
+    """Return the constant's array, if it has exactly one element. Its rank may be above 0."""
     tensor = constant_tensor(value)
     return tensor.numpy() if tensor is not None and tensor.size == 1 else None
 
 
 def constant_derived(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes of a sorted graph that read only constants, directly or through each other."""
+    """Return the nodes of a sorted graph that read only constants, directly or indirectly."""
     found: set[ir.Node] = set()
     for node in graph:
         values = dependencies(node)

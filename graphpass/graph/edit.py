@@ -1,4 +1,4 @@
-"""Edits that keep a graph valid and its interface unchanged."""
+"""These edits keep a graph valid and its interface unchanged."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import all_nodes, is_used, nested_graphs, operands, subgraphs
 
 _MANY_INPUTS = 1024
+_PRIVATE_NAMES = ((ir.Node, "_inputs"), (ir.Value, "_add_usage"), (ir.Value, "_remove_usage"))
 
 
 def can_bypass(old: ir.Value, new: ir.Value) -> bool:
-    """Whether `new` can stand in for `old` without an Identity between them."""
+    """Tell whether `new` can stand in for `old` without an Identity between them."""
     if not old.is_graph_output():
         return True
     producer = new.producer()
@@ -109,8 +110,8 @@ def _detach(node: ir.Node) -> None:
 
 
 def _set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    """onnx-ir copies all inputs in a Python loop, which is slow for a Concat of thousands."""
-    if len(node.inputs) < _MANY_INPUTS or node.device_configurations:
+    """Replace one input. onnx-ir copies all in a Python loop, which is slow for thousands."""
+    if len(node.inputs) < _MANY_INPUTS or node.device_configurations or not _has_private_names():
         node.replace_input_with(index, value)
         return
     inputs = list(node.inputs)
@@ -120,3 +121,8 @@ def _set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
         old._remove_usage(node, index)
     if value is not None:
         value._add_usage(node, index)
+
+
+def _has_private_names() -> bool:
+    """Tell whether this release of onnx-ir still has what the short cut uses."""
+    return all(hasattr(owner, name) for owner, name in _PRIVATE_NAMES)

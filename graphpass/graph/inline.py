@@ -1,4 +1,7 @@
-"""Copying a function body or a branch into the place of a node."""
+"""This module copies a function body or a branch into the place of a node.
+
+onnx-ir's inliner takes functions only, and refuses one that imports another opset.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ def _inline(
 
 
 class _Copier:
-    """Copies nodes under fresh names. `attributes` binds references; None leaves them."""
+    """A copier gives nodes fresh names. `attributes` binds references, and None leaves them."""
 
     def __init__(self, scope: Scope, attributes: Mapping[str, ir.Attr] | None) -> None:
         self.values: dict[ir.Value, ir.Value | None] = {}

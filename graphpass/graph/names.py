@@ -1,4 +1,4 @@
-"""Names for new values and nodes.
+"""This module names new values and nodes.
 
 ONNX links values by name across nested graphs, and onnx-ir keeps names unique only within one.
 """
@@ -13,7 +13,7 @@ from graphpass.graph.walk import defined_values, nested_graphs, root_graphs, sub
 
 
 class Names:
-    """Hands out names that occur nowhere else in a model."""
+    """This hands out names that occur nowhere else in a model."""
 
     def __init__(self, model: ir.Model) -> None:
         self._taken: set[str | None] = set()
@@ -24,7 +24,7 @@ class Names:
                 self._taken.update(node.name for node in graph)
 
     def unique(self, name: str) -> str:
-        """The name itself, if it is free."""
+        """Return the name itself if it is free, and otherwise a fresh one like it."""
         if name in self._taken:
             return self.fresh(name)
         self._taken.add(name)
@@ -49,8 +49,9 @@ def name_everything(model: ir.Model) -> None:
                 if node.name and node.name in seen:
                     node.name = names.fresh(node.name)
                 seen.add(node.name)
-                for value in (output for output in node.outputs if output.name is None):
-                    value.name = names.fresh(node.op_type.lower())
+                for value in node.outputs:
+                    if value.name is None:
+                        value.name = names.fresh(node.op_type.lower())
     rename_duplicates(model)
 
 

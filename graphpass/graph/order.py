@@ -1,4 +1,7 @@
-"""Topological order, without recursion over the depth of the graph."""
+"""This module sorts one graph topologically, without recursion over its depth.
+
+onnx-ir's sort also goes through every nested graph, and passes sort after many small edits.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ class CycleError(ValueError):
 
 
 def producers(node: ir.Node) -> list[ir.Node]:
-    """The nodes of the same graph that must run before `node`."""
+    """Return the nodes of the same graph that must run before `node`."""
     found = (value.producer() for value in dependencies(node))
     return list(dict.fromkeys(p for p in found if p is not None and p.graph is node.graph))
 

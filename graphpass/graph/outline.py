@@ -1,4 +1,4 @@
-"""Moving a region of a graph into a model-local function."""
+"""This module moves a region of a graph into a model-local function."""
 
 from __future__ import annotations
 
@@ -66,9 +66,8 @@ def outline(
 
     for node in region:
         copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
-        if (
-            domain != GROUP_DOMAIN
-        ):  # equal groups have equal bodies, but errors name a region's nodes
+        # Equal groups need equal bodies, but errors name the nodes of a region.
+        if domain != GROUP_DOMAIN:
             copy.name = node.name or node.outputs[0].name
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name and new.name  # an optional result that is not asked for stays so
@@ -87,7 +86,7 @@ def outline(
 
 
 def escaping_values(region: Sequence[ir.Node]) -> list[ir.Value]:
-    """The results of a region that something outside it reads."""
+    """Return the results of a region that something outside it reads."""
     members = set(region)
     return [
         value

@@ -1,4 +1,4 @@
-"""Merging nodes into clusters without creating a cycle between clusters.
+"""This module merges nodes into clusters without creating a cycle between clusters.
 
 Clusters keep a topological rank, repaired locally after each merge (Pearce and Kelly's dynamic
 ordering), so a search for a cycle only visits the clusters between the two being merged.
@@ -19,12 +19,12 @@ class Cluster:
     nodes: list[ir.Node]
     rank: int
     users: dict[Cluster, bool] = field(default_factory=dict)
-    """The clusters that read this one, and whether the edge is a barrier."""
+    """This maps each cluster that reads this one to whether the edge is a barrier."""
     sources: dict[Cluster, None] = field(default_factory=dict)
 
 
 class Partition:
-    """Starts with a cluster for each node of a sorted graph."""
+    """A partition starts with a cluster for each node of a sorted graph."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._position = {node: index for index, node in enumerate(graph)}
@@ -38,7 +38,7 @@ class Partition:
         return self._cluster[node]
 
     def regions(self, smallest: int = 2) -> list[list[ir.Node]]:
-        """The clusters of at least this many nodes, each in the graph's order."""
+        """Return the clusters of at least this many nodes, each in the graph's order."""
         clusters = dict.fromkeys(self._cluster.values())
         return [
             sorted(cluster.nodes, key=self._position.__getitem__)
@@ -92,7 +92,7 @@ def _reach(
     neighbours: Callable[[Cluster], Iterable[Cluster]],
     within: Callable[[Cluster], bool],
 ) -> list[Cluster]:
-    """The clusters reachable through those that are `within` bounds, in rank order."""
+    """Return the clusters reachable through those that are `within` bounds, in rank order."""
     found: set[Cluster] = set()
     pending = list(start)
     while pending:

@@ -1,4 +1,4 @@
-"""A graph together with what governs the nodes in it."""
+"""A scope is a graph together with what governs the nodes in it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from graphpass.graph.names import Names
 from graphpass.graph.walk import nested_graphs
 
 GROUP_DOMAIN = "graphpass"
-"""The domain of the functions that hold fusion groups, and of their kernels."""
+"""The functions that hold fusion groups are in this domain, and so are their kernels."""
 REGION_DOMAIN = "graphpass.region"
-"""That of the halves of differentiable subgraphs. Each is called once."""
+"""The forward and backward functions of regions are in this domain. Each is called once."""
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The main graph, a function body, or a branch or loop body inside either."""
+    """This is the main graph, a function body, or a branch or loop body inside either."""
 
     graph: ir.Graph
     opset_imports: dict[str, int]

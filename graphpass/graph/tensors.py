@@ -1,4 +1,4 @@
-"""Tensors that take no memory until something reads them."""
+"""These tensors take no memory until something reads them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CHUNK_BYTES = 2**22
 
 
 class FileTensor(ir.LazyTensor):
-    """A stretch of a model's file, or of its data file. It is mapped only while it is in use."""
+    """This is a stretch of a model's file or data file, which is mapped only while it is in use."""
 
     def __init__(self, path: Path, offset: int, like: ir.TensorProtocol) -> None:
         super().__init__(
@@ -47,7 +47,7 @@ class FileTensor(ir.LazyTensor):
 def derived_tensor(
     compute: Callable[[], NDArray[Any]], dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.TensorProtocol:
-    """A large one is computed anew for each reader, so that a model never sits in memory whole."""
+    """Wrap a computed array. A large one is computed anew for each reader, to spare memory."""
     lazy = ir.LazyTensor(
         lambda: ir.Tensor(np.asarray(compute(), order="C"), dtype), dtype, ir.Shape(shape)
     )
@@ -59,7 +59,7 @@ def is_derived(tensor: ir.TensorProtocol) -> bool:
 
 
 def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
-    """The bytes of a numeric tensor as ONNX stores them."""
+    """Yield the bytes of a numeric tensor as ONNX stores them."""
     if isinstance(tensor, FileTensor):
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset)

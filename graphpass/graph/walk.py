@@ -1,4 +1,4 @@
-"""Traversal of nested graphs."""
+"""These functions traverse nested graphs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    """The bodies and branches that a node holds directly."""
+    """Return the bodies and branches that a node holds directly."""
     found: list[ir.Graph] = []
     for attribute in node.attributes.values():
         if attribute.is_ref():
@@ -33,7 +33,7 @@ def nested_graphs(root: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def root_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph and the body of each local function."""
+    """Return the main graph and the body of each local function."""
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
@@ -44,13 +44,13 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:
-    """The inputs, initializers and node outputs of one graph."""
+    """Return the inputs, initializers and node outputs of one graph."""
     outputs = (output for node in graph for output in node.outputs)
     return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs]))
 
 
 def dependencies(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and the outer values that its subgraphs read."""
+    """Return a node's inputs, and the outer values that its subgraphs read."""
     values = [value for value in node.inputs if value is not None]
     for body in subgraphs(node):
         graphs = list(nested_graphs(body))
@@ -70,7 +70,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
-    """The node that reads `value`, if it is read once and only in its own graph."""
+    """Return the node that reads `value`, if it is read once and only in its own graph."""
     if use_count(value) != 1 or value.is_graph_output():
         return None
     (user,) = users(value)
@@ -78,12 +78,12 @@ def sole_user(value: ir.Value) -> ir.Node | None:
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, less the omitted optional ones."""
+    """Return a node's inputs, less the omitted optional ones."""
     return [value for value in node.inputs if value is not None]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the op requires."""
+    """Return an input that the op requires."""
     value = node.inputs[index]
     assert value is not None, f"{node.op_type} lacks input {index}"
     return value
@@ -98,7 +98,7 @@ def users(value: ir.Value) -> list[ir.Node]:
 
 
 def is_read_only_by(node: ir.Node, readers: Container[ir.Node]) -> bool:
-    """Whether no result of `node` goes anywhere but to `readers`."""
+    """Tell whether no result of `node` goes anywhere but to `readers`."""
     return all(
         not value.is_graph_output() and all(user in readers for user in users(value))
         for value in node.outputs

@@ -1,1 +1,1 @@
-"""Facts about ONNX operators."""
+"""This package holds facts about ONNX's operators."""

@@ -1,4 +1,4 @@
-"""Classes of ops that several passes treat alike. The pointwise ones have their own module."""
+"""Several passes treat the ops of these classes alike. The pointwise ones have their own module."""
 
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()

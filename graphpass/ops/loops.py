@@ -1,4 +1,4 @@
-"""The parts of a Loop."""
+"""This module tells the parts of a Loop apart."""
 
 from __future__ import annotations
 

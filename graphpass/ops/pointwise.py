@@ -1,4 +1,4 @@
-"""The ops that compute each output element from the input elements at the same position."""
+"""Pointwise ops compute each output element from the input elements at the same position."""
 
 UNARY = frozenset(
     """
@@ -7,7 +7,7 @@ UNARY = frozenset(
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
     """.split()
 )
-"""One input, whose type and shape the result has."""
+"""These have one input, whose type and shape the result has."""
 
 ARITHMETIC = frozenset(
     """

@@ -1,4 +1,4 @@
-"""Which nodes may be merged, precomputed or dropped."""
+"""This module says which nodes may be merged, precomputed or dropped."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ def is_random(node: ir.Node) -> bool:
 
 
 def is_pure(node: ir.Node) -> bool:
-    """Whether the node's results depend on its inputs and attributes alone."""
+    """Tell whether the node's results depend on its inputs and attributes alone."""
     return standard_op(node) is not None and not is_random(node) and not subgraphs(node)
 
 
 def is_removable(node: ir.Node) -> bool:
-    """Whether the node can go when nothing reads it. An unknown op may have side effects."""
+    """Tell whether the node can go when nothing reads it. An unknown op may have side effects."""
     inner = (n for body in subgraphs(node) for graph in nested_graphs(body) for n in graph)
     return all(n.domain in _EFFECT_FREE_DOMAINS for n in (node, *inner))

@@ -1,4 +1,4 @@
-"""The nodes that a runtime may fuse with a QuantizeLinear or a DequantizeLinear.
+"""This module finds the nodes that a runtime may fuse with a quantization marker.
 
 Those fusions are lossy, and which one applies depends on the exact ops beside the marker.
 onnxruntime runs a MatMul of dequantized weights with 8-bit activations, say, but not a Gemm that

@@ -1,4 +1,4 @@
-"""Recognizing ONNX's own operators and reading their parameters across opsets."""
+"""This module recognizes ONNX's own operators, and reads their parameters across opsets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphpass.graph.walk import optional_operand
 
 
 def standard_op(node: ir.Node | None) -> str | None:
-    """The node's op type, if it means what the ONNX specification says.
+    """Return the node's op type, if it means what the ONNX specification says.
 
     None for another domain, and for a node with an attribute that its function's caller supplies.
     """
@@ -46,13 +46,18 @@ def _default(op_type: str, name: str) -> Any:
 
 
 def has_parameter(node: ir.Node, name: str, index: int) -> bool:
-    """Whether a parameter that later opsets turned into input `index` is given in either form."""
+    """Tell whether a parameter is given, as an attribute or as later opsets' input `index`."""
     return name in node.attributes or optional_operand(node, index) is not None
 
 
 def constant_ints(node: ir.Node, name: str, index: int) -> list[int] | None:
-    """Such a parameter's value, or None if it is absent or computed at run time."""
+    """Return such a parameter's value, or None if it is absent or computed at run time."""
     if name in node.attributes:
         return list(node.attributes[name].as_ints())
     array = constant_array(optional_operand(node, index))
     return None if array is None else [int(item) for item in array.flat]
+
+
+def from_first(axis: int, rank: int | None) -> int:
+    """Count an axis from the first one. A negative one stays so if the rank is not known."""
+    return axis + rank if axis < 0 and rank is not None else axis

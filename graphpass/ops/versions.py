@@ -1,4 +1,4 @@
-"""The first version of ONNX's operator set that has an op, or a form of one."""
+"""Each constant here is the first version of ONNX's opset that has an op, or a form of one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The parameters of convolutions and pools."""
+"""This module reads the parameters of convolutions and pools."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Local rewrites, indexed by the op that they start from."""
+"""This is the one driver of local rewrites, which are indexed by the op that they start from."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from graphpass.shapes.analysis import Facts
 
 
 class Rewriter(Builder):
-    """Builds before the node that a rule is tried on."""
+    """A rewriter builds before the node that a rule is tried on."""
 
     def __init__(self, scope: Scope, node: ir.Node, facts: Facts) -> None:
         super().__init__(scope, before=node)
@@ -91,8 +91,13 @@ def _disturbs_quantization(node: ir.Node, new: ir.Value, created: Sequence[ir.No
 
 
 def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node behind a value, if it is one of these ops and goes once its one reader does."""
+    """Return the value's node, if it is one of these ops and goes once its one reader does."""
     node = None if value is None else value.producer()
     if node is None or value is None or standard_op(node) not in op_types or not sole_user(value):
         return None
     return node if all(other is value or not is_used(other) for other in node.outputs) else None
+
+
+def either_way(node: ir.Node | None) -> list[list[ir.Value]]:
+    """Return the operands of a commutative op in both orders, or nothing if there is no node."""
+    return [] if node is None else [operands(node), operands(node)[::-1]]

@@ -1,4 +1,4 @@
-"""Weights as passes meet them: stored in the model, and perhaps read through a Transpose."""
+"""Passes meet a weight as a stored constant, perhaps behind a Transpose."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from graphpass.ops.standard import attribute, produced_by
 
 
 def stored_weight(value: ir.Value) -> ir.Value | None:
-    """The constant that `value` is, or is the transpose of."""
+    """Return the constant that `value` is, or is the transpose of."""
     transpose = produced_by(value, "Transpose")
     source = value if transpose is None else operand(transpose, 0)
     return source if constant_tensor(source) is not None else None
 
 
 def weight_reader(value: ir.Value) -> Callable[[], Array]:
-    """Gives the weight's array, whatever has become of the graph by then."""
+    """Return a function that gives the weight's array, whatever has become of the graph."""
     tensor, transpose = constant_tensor(stored_weight(value)), produced_by(value, "Transpose")
     assert tensor is not None
     if transpose is None:
@@ -29,7 +29,7 @@ def weight_reader(value: ir.Value) -> Callable[[], Array]:
 
 
 def is_weight_of(value: ir.Value, readers: Iterable[ir.Node]) -> bool:
-    """Whether the stored weight is not needed once the readers do without it."""
+    """Tell whether the stored weight is not needed once the readers do without it."""
     stored = stored_weight(value)
     if stored is None or stored.is_graph_output() or value.is_graph_output():
         return False

@@ -1,1 +1,1 @@
-"""Sound symbolic shapes: what is true of a value in every run that succeeds."""
+"""This package derives symbolic shapes that are true of a value in every run that succeeds."""

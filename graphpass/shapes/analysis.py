@@ -1,4 +1,4 @@
-"""Facts about a model's values, derived on demand from its inputs and constants."""
+"""Facts about a model's values are derived on demand from its inputs and constants."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Facts:
     def inside(
         self, function: ir.Function, arguments: Sequence[ir.Value | None]
     ) -> dict[ir.Value, Fact]:
-        """The facts of the values in a function's body, in a call with these arguments."""
+        """Return the facts of the values in a function's body, in a call with these arguments."""
         is_shared = function.domain != REGION_DOMAIN
         if is_shared:
             self._infer_body(function.graph, [UNKNOWN if v is None else self[v] for v in arguments])

@@ -1,4 +1,4 @@
-"""Writing facts into a model's value_info."""
+"""This module writes facts into a model's value_info."""
 
 from __future__ import annotations
 
@@ -95,7 +95,10 @@ def _always_iterates(loop: ir.Node, facts: Facts) -> bool:
 
 
 def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
-    """What is proven of each value, as in `float[batch,256]`. It is shown, and never stored."""
+    """Return what is proven of each value, as in `float[batch,256]`.
+
+    It is shown, and never stored.
+    """
     labels = _Labels(model, facts)
 
     def label(fact: Fact) -> str:
@@ -115,7 +118,7 @@ def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
 
 
 def _input_dim_names(model: ir.Model, facts: Facts) -> dict[Dim, str]:
-    """Of input dims that share a name and may still differ, only the first has it."""
+    """Name the inputs' dims. Of those that share a name and may differ, only the first gets it."""
     dims: dict[str, Dim] = {}
     for value in model.graph.inputs:
         for dim in facts[value].shape or ():
@@ -125,7 +128,7 @@ def _input_dim_names(model: ir.Model, facts: Facts) -> dict[Dim, str]:
 
 
 class _Labels:
-    """One name for each distinct dim."""
+    """This gives each distinct dim one name."""
 
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self._labels = _input_dim_names(model, facts)

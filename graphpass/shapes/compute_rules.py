@@ -1,4 +1,4 @@
-"""Shape rules for products, convolutions, reductions and normalizations."""
+"""These are the shape rules for products, convolutions, reductions and normalizations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.windows import auto_pad
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, Shape, symbol
-from graphpass.shapes.fact import Fact, Rule, Site, known, normalize_axis, require
+from graphpass.shapes.fact import Fact, ShapeRule, Site, known, normalize_axis, require
 
 
 def _product_shape(left: Shape, right: Shape) -> Shape:
@@ -30,7 +30,7 @@ def _gemm(site: Site) -> Fact:
 
 
 def _window_attributes(site: Site, kernel: Shape) -> list[tuple[int, int, int]]:
-    """For each spatial axis: the extent of the dilated window, the stride, the total padding."""
+    """Return the dilated window's extent, the stride and the total padding of each spatial axis."""
     rank = len(kernel)
     strides = site.attribute("strides") or [1] * rank
     dilations = site.attribute("dilations") or [1] * rank
@@ -48,7 +48,7 @@ def _window_attributes(site: Site, kernel: Shape) -> list[tuple[int, int, int]]:
 
 
 def _windows(site: Site, sizes: Shape, kernel: Shape) -> Shape:
-    """How many windows fit on each spatial axis."""
+    """Return how many windows fit on each spatial axis."""
     require(len(sizes) == len(kernel))
     if auto_pad(site.node) != "NOTSET" or site.attribute("ceil_mode", 0):
         return dims.symbols(len(sizes))
@@ -169,7 +169,7 @@ _SHAPE_PRESERVING = """
 """.split()
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(_SHAPE_PRESERVING, _same_as_input),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extremum),

@@ -1,4 +1,4 @@
-"""Shape rules for If, Loop and Scan."""
+"""These are the shape rules for If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from graphpass.shapes.dims import symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, Site, normalize_axis, require
 
 _AxisOfCarried: TypeAlias = tuple[int, int | None]
-"""The position of a carried value and one of its axes, or None for its rank."""
+"""This is the position of a carried value and one of its axes, or None for its rank."""
 
 
 @dataclass(frozen=True)
 class Bodies:
-    """What the rules need in order to look into subgraphs."""
+    """The rules look into subgraphs through this."""
 
     infer: Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
     """This takes the facts of a subgraph's inputs, and returns those of its outputs."""
     varying: dict[ir.Node, set[_AxisOfCarried]] = field(default_factory=dict)
-    """What each loop was seen to change.
+    """This holds what each loop was seen to change.
 
     An inner loop is visited again for each assumption that an outer one tries. If it started from
     scratch each time, the work would double with every level of nesting.
@@ -32,7 +32,7 @@ class Bodies:
 
 
 def _either(a: Fact, b: Fact) -> Fact:
-    """What holds of a value that is one or the other."""
+    """Return what holds of a value that is one or the other."""
     dtype = a.dtype or b.dtype
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Fact(dtype)

@@ -1,4 +1,4 @@
-"""Symbolic integers: polynomials over unknown sizes, each of which may be 0 or 1.
+"""A dim is a polynomial over unknown sizes, each of which may be 0 or 1.
 
 Two dims that compare equal are equal in every run. Two that do not may still be.
 """
@@ -18,7 +18,7 @@ _MAX_BROADCAST_MEMBERS = 128
 
 @dataclass(frozen=True)
 class Atom:
-    """A non-negative unknown: a free symbol, or a function `kind` of other dims."""
+    """An atom is a non-negative unknown: a free symbol, or a function `kind` of other dims."""
 
     kind: str
     key: Hashable
@@ -32,7 +32,7 @@ _ONE: Monomial = frozenset()
 
 @dataclass(frozen=True)
 class Symbolic:
-    """A polynomial that is not a constant: pairs of a monomial and its coefficient."""
+    """This is a polynomial that is not a constant, as pairs of a monomial and its coefficient."""
 
     terms: frozenset[tuple[Monomial, int]]
 
@@ -62,7 +62,7 @@ class Symbolic:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is no more than one."""
+        """Return the atom that this is, if it is no more than one."""
         if len(self.terms) == 1:
             ((monomial, coefficient),) = self.terms
             if coefficient == 1 and len(monomial) == 1:
@@ -76,7 +76,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 def symbol(name: str | None = None) -> Symbolic:
-    """A size that is equal to no other. The name is only a label."""
+    """Return a size that is equal to no other. The name is only a label."""
     return _of(Atom("symbol", object(), 0, name))
 
 
@@ -85,7 +85,7 @@ def symbols(rank: int) -> Shape:
 
 
 def derived(kind: str, *arguments: Dim, unordered: bool = False) -> Symbolic:
-    """A non-negative function of `arguments`, equal to the same function of the same ones."""
+    """Return a non-negative function of `arguments`, which equal calls share."""
     depth = 1 + max((atom.depth for dim in arguments for atom in atoms(dim)), default=0)
     if depth > _MAX_DEPTH:
         return symbol()
@@ -112,7 +112,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def static_size(shape: Shape | None) -> int | None:
-    """The number of elements, if every dim is a number."""
+    """Return the number of elements, if every dim is a number."""
     if shape is None:
         return None
     sizes = [dim for dim in shape if isinstance(dim, int)]
@@ -127,7 +127,7 @@ def constant_target(shape: Shape | None) -> list[int] | None:
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """`q` such that `dividend == q * divisor`, where one is evident."""
+    """Return `q` such that `dividend == q * divisor`, where one is evident."""
     if divisor == 0:
         return None
     if dividend == divisor:
@@ -146,7 +146,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
-    """For a dividend that is not negative and a positive divisor."""
+    """Divide a dim that is not negative by a positive one."""
     if isinstance(dividend, int) and isinstance(divisor, int) and divisor > 0:
         return dividend // divisor
     exact = exact_quotient(dividend, divisor)
@@ -154,14 +154,14 @@ def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    """For dims that are not negative."""
+    """Return the smaller of two dims that are not negative."""
     if is_nonnegative(b - a):
         return a
     return b if is_nonnegative(a - b) else derived("min", a, b, unordered=True)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    """For dims of which at least one is not negative."""
+    """Return the larger of two dims, of which at least one is not negative."""
     if is_nonnegative(a - b):
         return a
     return b if is_nonnegative(b - a) else derived("max", a, b, unordered=True)
@@ -182,7 +182,7 @@ def broadcast_dim(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast_members(dim: Dim) -> set[Dim]:
-    """The dims that were broadcast to give this one."""
+    """Return the dims that were broadcast to give this one."""
     return _arguments(dim, "broadcast") or {dim}
 
 
@@ -200,7 +200,7 @@ def padded(shape: Shape, rank: int) -> Shape:
 
 
 def _is_clamp_of(dim: Dim, others: set[Dim]) -> bool:
-    """Whether `dim` is min(c, x), c > 1: a run in which it broadcasts with x has the two equal."""
+    """Tell whether `dim` is min(c, x) with c > 1, which equals x wherever it broadcasts with x."""
     arguments = _arguments(dim, "min")
     return any(isinstance(c, int) and c > 1 for c in arguments) and bool(arguments & others)
 
@@ -230,5 +230,5 @@ def _polynomial(terms: Mapping[Monomial, int]) -> Dim:
 
 
 def is_unwieldy(dim: Dim) -> bool:
-    """Whether further arithmetic on `dim` could take exponential time."""
+    """Tell whether further arithmetic on `dim` could take exponential time."""
     return not isinstance(dim, int) and len(dim.terms) > _MAX_TERMS

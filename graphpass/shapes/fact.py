@@ -1,4 +1,4 @@
-"""What is known of one value, and the view of a node that shape rules work from."""
+"""A fact is what is known of one value, and a site is the view of a node that shape rules get."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Fact:
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     contents: Contents | None = None
-    """The elements of a short integer or bool tensor of rank 0 or 1."""
+    """These are the elements of a short integer or bool tensor of rank 0 or 1."""
 
     @property
     def rank(self) -> int | None:
@@ -35,7 +35,7 @@ class Fact:
 
     @property
     def ints(self) -> list[int] | None:
-        """The contents, if all of them are numbers."""
+        """Return the contents, if all of them are numbers."""
         if self.contents is None:
             return None
         known = [item for item in self.contents if isinstance(item, int)]
@@ -43,7 +43,7 @@ class Fact:
 
     @property
     def elements(self) -> Contents | None:
-        """The contents, or as many unknowns as a short vector has elements."""
+        """Return the contents, or as many unknowns as a short vector has elements."""
         if self.contents is not None or self.shape is None or len(self.shape) > 1:
             return self.contents
         length = self.shape[0] if self.shape else 1
@@ -66,7 +66,7 @@ class UndecidedError(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    """A node, the facts of its inputs, and its opset. Accessors raise `UndecidedError`."""
+    """A site is a node with its inputs' facts and its opset. Accessors raise `UndecidedError`."""
 
     node: ir.Node
     inputs: Sequence[Fact]
@@ -85,7 +85,7 @@ class Site:
         return has_parameter(self.node, name, index)
 
     def elements(self, name: str, index: int) -> Contents:
-        """A list parameter, which later opsets take as input `index`."""
+        """Return a list parameter, which later opsets take as input `index`."""
         if name in self.node.attributes:
             return tuple(self.attribute(name))
         return known(self.input(index).elements)
@@ -96,11 +96,11 @@ class Site:
         return known(self.input(index).ints)
 
     def result(self, shape: Sequence[Dim] | None, contents: Contents | None = None) -> Fact:
-        """A fact with the type of the first input."""
+        """Return a fact with the type of the first input."""
         return Fact(self.input(0).dtype, None if shape is None else tuple(shape), contents)
 
 
-Rule: TypeAlias = Callable[[Site], Fact | Sequence[Fact]]
+ShapeRule: TypeAlias = Callable[[Site], Fact | Sequence[Fact]]
 
 
 def known(value: _T | None) -> _T:

@@ -1,4 +1,4 @@
-"""ONNX's own per-node inference, trusted only as far as it is sound."""
+"""ONNX's own inference covers the ops without a rule, and is trusted only as far as it is sound."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shape rules for the ops that create, select and rearrange elements."""
+"""These are the shape rules for the ops that create, select and rearrange elements."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphpass.shapes.fact import (
     MAX_CONTENTS,
     Contents,
     Fact,
-    Rule,
+    ShapeRule,
     Site,
     known,
     normalize_axis,
@@ -26,7 +26,7 @@ _INT32_MAX = 2**31 - 1
 
 
 def _sizes(elements: Iterable[Dim | None]) -> Shape:
-    """Elements that an op uses as sizes, and refuses if they are negative."""
+    """Return the shape for elements that an op uses as sizes, and refuses if they are negative."""
     return tuple(symbol() if item is None else item for item in elements)
 
 
@@ -251,7 +251,7 @@ def _gather_nd(site: Site) -> Fact:
     return site.result((*indices[:-1], *shape[site.attribute("batch_dims", 0) + depth :]))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,

@@ -1,4 +1,4 @@
-"""Shape rules for pointwise ops, and their arithmetic on tracked contents."""
+"""These are the shape rules for pointwise ops, and their arithmetic on tracked contents."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphpass.ops import pointwise, versions
 from graphpass.shapes import dims
 from graphpass.shapes.dims import Dim, Shape, is_nonnegative, is_positive
-from graphpass.shapes.fact import TRACKED_DTYPES, Contents, Fact, Rule, Site
+from graphpass.shapes.fact import TRACKED_DTYPES, Contents, Fact, ShapeRule, Site
 
 _INT_BITS = {ir.DataType.INT32: 32, ir.DataType.INT64: 64}
 
@@ -69,7 +69,7 @@ def _broadcast_shape(site: Site) -> Shape | None:
 
 
 def _rows(site: Site, shape: Shape | None) -> list[Contents] | None:
-    """The inputs' elements at each position of a short result."""
+    """Return the inputs' elements at each position of a short result."""
     positions = Fact(shape=shape).elements
     if positions is None or all(fact.contents is None for fact in site.inputs):
         return None
@@ -124,7 +124,7 @@ def _cast(site: Site) -> Fact:
     return Fact(dtype, source.shape, tuple(_representable(i, dtype) for i in source.contents))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES, _pointwise),
     "Identity": lambda site: site.input(0),
     "Where": _where,

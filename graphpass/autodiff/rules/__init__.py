@@ -1,1 +1,1 @@
-"""The gradient of each op."""
+"""These rules give the gradient of each op."""

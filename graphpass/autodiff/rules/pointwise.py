@@ -1,49 +1,49 @@
-"""Gradients of pointwise ops. Each has the shape of `g`, and the sweep undoes the broadcasts."""
+"""Each pointwise gradient has the shape of `g`, and the sweep undoes the broadcasts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
-from graphpass.autodiff.step import Expr, Step
+from graphpass.autodiff.tape import Backward, Traced
 
-PointwiseRule = Callable[[Step, int], Expr | None]
+PointwiseRule = Callable[[Backward, int], Traced | None]
 
 
-def _divide(s: Step, index: int) -> Expr:
+def _divide(s: Backward, index: int) -> Traced:
     share = s.g / s.input(1)
     return -(share * s.y) if index else share
 
 
-def _power(s: Step, index: int) -> Expr:
+def _power(s: Backward, index: int) -> Traced:
     exponent = s.input(1).cast_like(s.x)
     if index:
         return (s.g * s.y * s.x.op("Log")).unless(s.x.op("Equal", 0)).cast_like(s.input(1))
     return (s.g * exponent * s.x.op("Pow", exponent - 1)).unless(exponent.op("Equal", 0))
 
 
-def _extremum(s: Step, index: int) -> Expr:
+def _extremum(s: Backward, index: int) -> Traced:
     """Operands that tie share the gradient equally."""
     hits = [s.input(i).op("Equal", s.y).cast_like(s.g) for i in range(len(s.node.inputs))]
     return s.g * hits[index] / sum(hits[1:], hits[0])
 
 
-def _clip(s: Step, index: int) -> Expr:
+def _clip(s: Backward, index: int) -> Traced:
     is_inside = s.x.op("Equal", s.y)
     if index == 0:
         return s.g.where(is_inside)
-    is_high = None if (high := s.optional(2)) is None else s.y.op("Equal", high)
     clipped = s.g.unless(is_inside)
-    return (
-        clipped if is_high is None else (clipped.where if index == 2 else clipped.unless)(is_high)
-    )
+    if (high := s.optional(2)) is None:
+        return clipped
+    is_high = s.y.op("Equal", high)
+    return clipped.where(is_high) if index == 2 else clipped.unless(is_high)
 
 
-def _bell(x: Expr) -> Expr:
+def _bell(x: Traced) -> Traced:
     return (-(x * x)).op("Exp") * (2 / math.sqrt(math.pi))
 
 
-def _gelu(s: Step, index: int) -> Expr:
+def _gelu(s: Backward, index: int) -> Traced:
     x = s.x
     if s.attribute("approximate", "none") == "tanh":
         root = math.sqrt(2 / math.pi)
@@ -54,37 +54,37 @@ def _gelu(s: Step, index: int) -> Expr:
     return s.g * (curve + 1 + x * slope) * 0.5
 
 
-def _selu(s: Step, index: int) -> Expr:
+def _selu(s: Backward, index: int) -> Traced:
     alpha = s.float_attribute("alpha")
     gamma = s.float_attribute("gamma")
     return s.g * (s.y + alpha * gamma).unless(s.y > 0, gamma)
 
 
-def _hard_swish(s: Step, index: int) -> Expr:
+def _hard_swish(s: Backward, index: int) -> Traced:
     return s.g * (s.x / 3 + 0.5).where(s.x < 3, 1).where(s.x > -3)
 
 
-def _mish(s: Step, index: int) -> Expr:
+def _mish(s: Backward, index: int) -> Traced:
     gate = s.x.op("Softplus").op("Tanh")
     return s.g * (gate + s.x * (1 - gate * gate) * s.x.op("Sigmoid"))
 
 
-def _swish(s: Step, index: int) -> Expr:
-    scaled: Expr = s.x * s.float_attribute("alpha")
-    gate: Expr = scaled.op("Sigmoid")
+def _swish(s: Backward, index: int) -> Traced:
+    scaled: Traced = s.x * s.float_attribute("alpha")
+    gate: Traced = scaled.op("Sigmoid")
     return s.g * gate * (scaled * (1 - gate) + 1)
 
 
-def _prelu(s: Step, index: int) -> Expr:
+def _prelu(s: Backward, index: int) -> Traced:
     return (s.g * s.x).unless(s.x > 0) if index else s.g.where(s.x > 0, s.g * s.input(1))
 
 
-def _softsign(s: Step, index: int) -> Expr:
+def _softsign(s: Backward, index: int) -> Traced:
     rest = 1 - s.y.op("Abs")
     return s.g * rest * rest
 
 
-def _zero(s: Step, index: int) -> None:
+def _zero(s: Backward, index: int) -> None:
     return None
 
 

@@ -1,4 +1,4 @@
-"""Gradients of convolution and pooling."""
+"""These are the gradients of convolution and pooling."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from graphpass.autodiff.rules.layout import scattered
 from graphpass.autodiff.rules.reductions import over_channels
-from graphpass.autodiff.step import Expr, NoRuleError, Rule, Step
+from graphpass.autodiff.tape import Backward, GradientRule, NoRuleError, Traced
 from graphpass.ops.windows import auto_pad
 
 
 class _Windows:
-    """How the windows of a node lie on the larger of its image and its result."""
+    """This says how the windows of a node lie on the larger of its image and its result."""
 
-    def __init__(self, s: Step, window: Expr | list[int]) -> None:
+    def __init__(self, s: Backward, window: Traced | list[int]) -> None:
         count = len(s.shape()) - 2
         self.axes = list(range(2, count + 2))
         self.strides = list(s.attribute("strides") or [1] * count)
@@ -28,7 +28,7 @@ class _Windows:
         self.covered = (self.positions - 1) * self.strides + (self.window - 1) * self.dilations + 1
         self.before = self._padding_before(s)
 
-    def _padding_before(self, s: Step) -> Expr:
+    def _padding_before(self, s: Backward) -> Traced:
         mode = auto_pad(s.node)
         if s.node.op_type == "ConvTranspose" and (mode != "NOTSET" or s.attribute("output_shape")):
             raise NoRuleError("padding that follows from the shape of its result")
@@ -37,23 +37,23 @@ class _Windows:
             return s.tape.ints((pads or [0] * len(self.axes))[: len(self.axes)])
         return ((self.covered - self.image).op("Max", 0) + int(mode == "SAME_LOWER")) / 2
 
-    def padded(self, image: Expr) -> Expr:
-        """Exactly what the windows cover."""
+    def padded(self, image: Traced) -> Traced:
+        """Pad or crop the image to exactly what the windows cover."""
         return image.op(
             "Pad", self.before.join(self.covered - self.image - self.before), None, self.axes
         )
 
-    def convolved(self, image: Expr, weights: Expr) -> Expr:
+    def convolved(self, image: Traced, weights: Traced) -> Traced:
         return self.padded(image).op("Conv", weights, **self._settings())
 
-    def spread(self, g: Expr, weights: Expr) -> Expr:
+    def spread(self, g: Traced, weights: Traced) -> Traced:
         covered = g.op("ConvTranspose", weights, **self._settings())
         # onnxruntime does not crop one end and pad the other in one step.
         longer = covered.op("Pad", (self.image * 0).join(self.strides), None, self.axes)
         return longer.op("Slice", self.before, self.before + self.image, self.axes)
 
-    def of_weights(self, image: Expr, image_sizes: Expr, g: Expr) -> Expr:
-        """The convolution of the image with the gradient, with the batch for its channels."""
+    def of_weights(self, image: Traced, image_sizes: Traced, g: Traced) -> Traced:
+        """Convolve the image with the gradient, with the batch for its channels."""
         batch, channels = image_sizes.pick([0]), image_sizes.pick([1]) / self.groups
         grouped = self.padded(image).reshaped(batch.join([self.groups], channels, self.covered))
         turned = grouped.op("Transpose", perm=[2, 1, 0, *(axis + 1 for axis in self.axes)])
@@ -71,7 +71,7 @@ class _Windows:
         return {"strides": self.strides, "dilations": self.dilations, "group": self.groups}
 
 
-def _convolution(s: Step, index: int) -> Expr:
+def _convolution(s: Backward, index: int) -> Traced:
     if index == 2:
         return over_channels(s, s.g)
     windows = _Windows(s, s.sizes(1).pick(range(2, len(s.shape()))))
@@ -82,13 +82,13 @@ def _convolution(s: Step, index: int) -> Expr:
     return windows.convolved(s.g, s.input(1))
 
 
-def _max_pool(s: Step, index: int) -> Expr:
+def _max_pool(s: Backward, index: int) -> Traced:
     attributes = {**s.attributes(), "storage_order": 0}
     again = s.tape.backward.insert(ir.node("MaxPool", [s.x.value], attributes, num_outputs=2))
     return scattered(s.tape, s.x.value, s.tape(again.outputs[1]), s.g)
 
 
-def _average_pool(s: Step, index: int) -> Expr:
+def _average_pool(s: Backward, index: int) -> Traced:
     kernel = list(s.attribute("kernel_shape"))
     windows = _Windows(s, kernel)
     box = s.tape(s.tape.backward.constant(np.ones([1, 1, *kernel], s.x.dtype.numpy())))
@@ -103,7 +103,7 @@ def _average_pool(s: Step, index: int) -> Expr:
     )
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, GradientRule] = {
     "AveragePool": _average_pool,
     "Conv": _convolution,
     "ConvTranspose": _convolution,

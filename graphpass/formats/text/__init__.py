@@ -1,1 +1,1 @@
-"""ONNX's textual syntax, made lossless."""
+"""This package reads and writes ONNX's textual syntax without loss."""

@@ -1,4 +1,4 @@
-"""Errors that point at a place in a text."""
+"""These errors point at a place in a text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _CONTEXT = 60
 
 
 def error_at(text: str, label: str, offset: int, message: str) -> InputError:
-    """`file:line:column: message`, and the source line with a caret under it."""
+    """Return an error of `file:line:column: message`, and the source line with a caret under it."""
     offset = min(offset, len(text.rstrip()))
     start = text.rfind("\n", 0, offset) + 1
     end = len(text) if (newline := text.find("\n", offset)) < 0 else newline

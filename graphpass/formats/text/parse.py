@@ -1,4 +1,4 @@
-"""Reading ONNX text, with errors that say where."""
+"""This module reads ONNX text, with errors that say where."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What ONNX's textual syntax cannot say, carried in comments.
+"""Comments carry what ONNX's textual syntax cannot say.
 
 A patch is a `ModelProto` in protobuf's text format that holds only what the parser got wrong, and
 the names that lead there. Other tools skip it. One for something that was edited away is unused.
@@ -23,11 +23,11 @@ _KEYS: dict[str, tuple[str, ...]] = {
     "TensorProto": ("name",),
     "ValueInfoProto": ("name",),
 }
-"""The fields that tell an item of a list from the others."""
+"""These fields tell an item of a list from the others."""
 
 _DESCENDED = frozenset({"GraphProto", *_KEYS})
 _CREATED = frozenset({"attribute", "attribute_proto", "value_info"})
-"""The lists from which the printer leaves out what it cannot say."""
+"""The printer leaves out of these lists what it cannot say."""
 _DATA_FIELDS = frozenset(
     "raw_data float_data double_data int32_data int64_data uint64_data string_data".split()
 )
@@ -39,7 +39,7 @@ def patch_lines(wanted: onnx.ModelProto, parsed: onnx.ModelProto) -> Iterator[st
 
 
 def apply_patches(model: onnx.ModelProto, lines: Sequence[str]) -> None:
-    """Raises `text_format.ParseError`, whose line number counts the patches."""
+    """Apply the patches. A `text_format.ParseError` has the bad one's position for its line."""
     merged = onnx.ModelProto()
     text_format.MergeLines([line.removeprefix(PREFIX) for line in lines], merged)
     _apply(model, merged)
@@ -58,13 +58,13 @@ def _key(item: Any) -> Hashable:
 
 
 def _stub(message: Any, is_listed: bool) -> Any:
-    """A message with nothing but the fields that identify it."""
+    """Return a message with nothing but the fields that identify it."""
     names = _KEYS.get(message.DESCRIPTOR.name, ()) if is_listed else ()
     return type(message)(**{name: getattr(message, name) for name in names})
 
 
 def _patches(wanted: Any, parsed: Any, is_listed: bool = False) -> Iterator[Any]:
-    """One for each message that differs, so that each is a short line."""
+    """Yield a patch for each message that differs, so that each is a short line."""
     own, has_own = _stub(wanted, is_listed), False
     same_data = isinstance(wanted, onnx.TensorProto) and _has_same_data(wanted, parsed)
     for field, value in wanted.ListFields():

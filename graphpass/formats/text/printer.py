@@ -1,4 +1,4 @@
-"""Printing a model in ONNX's textual syntax, one declaration or node to a line."""
+"""This module prints a model in ONNX's textual syntax, one declaration or node to a line."""
 
 from __future__ import annotations
 
@@ -131,7 +131,7 @@ class _Printer:
             yield "# " + (prefix + text).encode("unicode_escape").decode()
 
     def _attribute(self, attribute: ir.Attr) -> str:
-        """Empty for what the syntax cannot say."""
+        """Return the attribute's text, which is empty for what the syntax cannot say."""
         name, kind, value = attribute.name, attribute.type, attribute.value
         typed = f"{name}: {kind.name.lower()}"
         if not _IDENTIFIER.fullmatch(name):

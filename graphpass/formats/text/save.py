@@ -1,4 +1,4 @@
-"""Writing a model as text that parses back to the same model."""
+"""This module writes a model as text that parses back to the same model."""
 
 from __future__ import annotations
 

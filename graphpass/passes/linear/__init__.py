@@ -1,1 +1,1 @@
-"""The passes that regroup matrix products, and that take ops apart and back together for it."""
+"""These passes regroup matrix products, and take ops apart and back together for that."""

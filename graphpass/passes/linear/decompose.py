@@ -1,4 +1,4 @@
-"""The decompose pass."""
+"""Decomposing is a bet that batchmm or fuse can use the parts. recompose undoes a lost one."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from graphpass.shapes.analysis import Facts
 
 @dataclass(frozen=True, eq=False)
 class Decomposition:
-    """What `recompose` needs to put an op back."""
+    """This is what `recompose` needs to put an op back."""
 
     original: ir.Node
     parts: tuple[ir.Node, ...]
-    """In order. The last one gives the result."""
+    """These are in order, and the last one gives the result."""
     inputs: tuple[tuple[ir.Node, int] | None, ...]
-    """Where the parts read each input. The values themselves may be replaced in the meantime."""
+    """These say where the parts read each input, as the values may be replaced meanwhile."""
 
 
 ORIGIN: Key[Decomposition] = Key("decomposed_from", lambda found: found.original.op_type)
@@ -38,7 +38,11 @@ ORIGIN: Key[Decomposition] = Key("decomposed_from", lambda found: found.original
 
 @dataclass(frozen=True)
 class Decompose(Pass):
-    """Spell out Gemm and the normalizations, for batchmm and fuse to see their parts."""
+    """Spell out Gemm and the normalizations, for batchmm and fuse to see their parts.
+
+    Before:  y = Gemm<transB=1>(x, w, bias)
+    After:   t = Transpose(w); p = MatMul(x, t); y = Add(p, bias)
+    """
 
     def run(self, context: Context) -> None:
         facts = context.facts

@@ -1,4 +1,4 @@
-"""The hoist pass."""
+"""This pass is loop-invariant code motion, and batches a loop's input projections."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ _FAILS_ON_SHAPES = frozenset({"Add", "Sub", "Mul", "Min", "Max", "Where"}) | poi
 
 @dataclass(frozen=True)
 class Hoist(Pass):
-    """Move out of a Loop or Scan what no iteration changes, and the matmuls of its input rows."""
+    """Move out of a Loop or Scan what no iteration changes, and the matmuls of its input rows.
+
+    Before:  Loop { r = Gather(x, i); p = MatMul(r, w); ... }
+    After:   m = MatMul(x, w); Loop { p = Gather(m, i); ... }
+    """
 
     def run(self, context: Context) -> None:
         # Inner loops go first, so that work can move through several.
@@ -89,7 +93,7 @@ class _Hoister:
                 value.replace_all_uses_with(self._outside.constant(value.const_value))
 
     def _trips(self) -> Dim | None:
-        """How often a Loop runs, if its condition is proven never to end it."""
+        """Return how often a Loop runs, if its condition is proven never to end it."""
         count, condition = (optional_operand(self._loop, index) for index in (0, 1))
         if self._loop.op_type != "Loop" or count is None or len(self._body.inputs) < 2:
             return None

@@ -1,4 +1,4 @@
-"""The recompose pass."""
+"""This pass settles the bets that decompose made."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from graphpass.passes.linear.decompose import ORIGIN, Decomposition
 
 @dataclass(frozen=True)
 class Recompose(Pass):
-    """Undo each decomposition that batchmm did not use and that fuse would gain nothing from."""
+    """Undo each decomposition that batchmm did not use and that fuse would gain nothing from.
+
+    Before:  p = MatMul(x, w); y = Add(p, bias), as decompose left it
+    After:   y = Gemm(x, w, bias)
+    """
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
@@ -31,9 +35,8 @@ class Recompose(Pass):
             group_of = {node: group for group in planned for node in group}
             precomputed = constant_derived(scope.graph)
             for decomposition in decompositions:
-                if _is_intact(decomposition, scope.graph) and not _pays(
-                    decomposition, group_of, precomputed
-                ):
+                is_intact = _is_intact(decomposition, scope.graph)
+                if is_intact and not _pays(decomposition, group_of, precomputed):
                     _restore(scope, decomposition)
                     context.count(f"{decomposition.original.op_type} restored")
         if context.counts:
@@ -51,7 +54,7 @@ def _pays(
     group_of: Mapping[ir.Node, Sequence[ir.Node]],
     precomputed: set[ir.Node],
 ) -> bool:
-    """Whether some parts ride along with other ops, and the rest are at most one step."""
+    """Tell whether some parts ride along with other ops, and the rest are at most one step."""
     if decomposition.original.op_type in ROW_FORMULAS:  # it can join a group whole
         return False
     parts = set(decomposition.parts)

@@ -1,4 +1,4 @@
-"""The affine pass."""
+"""A scale or a shift beside a linear layer is free once it is part of the weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphpass.graph.walk import operand, operands, optional_operand, sole_user
 from graphpass.ops.standard import attribute, attribute_or_default, constant_ints, produced_by
 from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, either_way, single_use_producer
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 # Narrower types would round the new weights by more than they round a result.
@@ -23,7 +23,11 @@ _COPYABLE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Affine(Pass):
-    """Fold BatchNormalization, Mul, Div, Add, Sub and Pad into a Conv, ConvTranspose or Gemm."""
+    """Fold BatchNormalization, Mul, Div, Add, Sub and Pad into a Conv, ConvTranspose or Gemm.
+
+    Before:  c = Conv(x, w); y = Mul(c, scale)
+    After:   y = Conv(x, scaled_w)
+    """
 
     def run(self, context: Context) -> None:
         apply_rules(context, _RULES, "ops folded into layers")
@@ -43,10 +47,12 @@ class _Layer:
         shape = self.weights.shape.numpy()
         if self.node.op_type == "ConvTranspose":
             return shape[1] * int(attribute(self.node, "group", 1))
-        return shape[self.node.op_type == "Gemm" and not attribute(self.node, "transB")]
+        if self.node.op_type == "Gemm" and not attribute(self.node, "transB"):
+            return shape[1]
+        return shape[0]
 
     def per_channel(self, value: ir.Value | None) -> Array | None:
-        """A constant that varies along the channels at most, and adds no axis to the result."""
+        """Return a constant that varies along the channels at most, and adds no axis."""
         tensor = constant_tensor(value)
         if tensor is None or len(tensor.shape) > self.rank:
             return None
@@ -94,7 +100,7 @@ def _bias(layer: _Layer) -> Array | None:
 def _rebuilt(
     rewriter: Rewriter, layer: _Layer, source: ir.Value, scale: Array | None, bias: Array | None
 ) -> ir.Value | None:
-    """The layer with its weights scaled and another bias. None keeps either as it is."""
+    """Return the layer with its weights scaled and another bias. None keeps either as it is."""
     inputs, dtype = [source, *layer.node.inputs[1:]], layer.weights.dtype
     with np.errstate(all="ignore"):
         rounded = (
@@ -119,7 +125,7 @@ def _rebuilt(
 
 
 def _survives(before: Array, after: Array) -> bool:
-    """Whether nothing has overflowed, and what has underflowed was negligible beside the rest."""
+    """Tell whether nothing has overflowed, and whatever has underflowed was negligible."""
     largest, tiny = np.abs(after).max(), np.finfo(after.dtype).tiny
     return bool(np.isfinite(largest) and (largest > tiny * 2**30 or not before.any()))
 
@@ -127,7 +133,7 @@ def _survives(before: Array, after: Array) -> bool:
 def _folded(
     rewriter: Rewriter, layer: _Layer, scale: Array | None, shift: Array | None
 ) -> ir.Value | None:
-    """The layer times `scale`, plus `shift`."""
+    """Return the layer times `scale`, plus `shift`."""
     # A scale of 0 turns an infinite result into NaN, but only if the sum comes first.
     if (bias := _bias(layer)) is None or (scale is not None and not scale.all()):
         return None
@@ -138,7 +144,8 @@ def _folded(
 
 
 def _arithmetic(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    for own in (0, 1) if node.op_type in ("Add", "Mul") else (0,):
+    positions = (0, 1) if node.op_type in ("Add", "Mul") else (0,)
+    for own in positions:
         layer = _layer(single_use_producer(node.inputs[own], *_LAYERS))
         if layer is None or (constant := layer.per_channel(node.inputs[1 - own])) is None:
             continue
@@ -170,35 +177,30 @@ def _batch_norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 def _scaled_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     layer, mul = _layer(node), single_use_producer(node.inputs[0], "Mul")
-    for source, other in (operands(mul), operands(mul)[::-1]) if mul and layer else ():
+    if layer is None or mul is None:
+        return None
+    for source, other in either_way(mul):
         factor = constant_scalar(other)
         # A product of three may be the end of a Gelu, which runtimes look for.
-        if factor is None or not factor.all() or produced_by(source, "Mul") or layer is None:
+        if factor is None or not factor.all() or produced_by(source, "Mul"):
             continue
         if factor.ndim <= (rewriter.facts[source].rank or 0):
             return _rebuilt(rewriter, layer, source, factor.astype(np.float64).ravel(), None)
     return None
 
 
-def _padded_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    pad, rank = produced_by(node.inputs[0], "Pad"), rewriter.facts[operand(node, 1)].rank
-    if (
-        pad is None
-        or rank is None
-        or optional_operand(pad, 3)
-        or attribute(pad, "mode", "constant") != "constant"
-    ):
-        return None
+def _fills_with_zeros(pad: ir.Node) -> bool:
     fill = optional_operand(pad, 2)
     value = attribute(pad, "value", 0) if fill is None else constant_scalar(fill)
+    return attribute(pad, "mode", "constant") == "constant" and value is not None and not value
+
+
+def _padded_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
+    pad, rank = produced_by(node.inputs[0], "Pad"), rewriter.facts[operand(node, 1)].rank
+    if pad is None or rank is None or optional_operand(pad, 3) or not _fills_with_zeros(pad):
+        return None
     pads, own = constant_ints(pad, "pads", 1), attribute(node, "pads") or [0] * 2 * (rank - 2)
-    if (
-        value is None
-        or value != 0
-        or pads is None
-        or len(pads) != 2 * rank
-        or len(own) != 2 * rank - 4
-    ):
+    if pads is None or len(pads) != 2 * rank or len(own) != 2 * rank - 4:
         return None
     if auto_pad(node) not in ("NOTSET", "VALID") or min(pads) < 0:
         return None

@@ -1,4 +1,4 @@
-"""The chains pass."""
+"""A chain of ops that only move or convert elements is often one such op, or none."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.kinds import RESHAPES
-from graphpass.ops.slices import Cut, cuts_of
-from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
+from graphpass.ops.slices import AxisSlice, slices_of
+from graphpass.ops.standard import attribute, constant_ints, from_first, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 from graphpass.passes.simplify.transposes import cancel_transposes, moves_only_unit_axes
@@ -60,15 +60,15 @@ def _reshape_of_reshape(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _axes(node: ir.Node, rank: int | None) -> list[int] | None:
-    """Of a Squeeze or an Unsqueeze. `rank` is that of the side that has them."""
+    """Return the axes of a Squeeze or an Unsqueeze. `rank` is that of the side that has them."""
     axes = constant_ints(node, "axes", 1)
     if not axes or (rank is None and min(axes) < 0):
         return None
-    return sorted({axis + (rank or 0) * (axis < 0) for axis in axes})
+    return sorted({from_first(axis, rank) for axis in axes})
 
 
 def _repeated_squeeze(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    """Two Squeezes in a row, or two Unsqueezes."""
+    """Merge two Squeezes in a row, or two Unsqueezes."""
     inner = produced_by(node.inputs[0], node.op_type)
     if inner is None:
         return None
@@ -113,7 +113,7 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     if inner is None or rewriter.scope.opset < versions.SLICE_BY_INPUTS:
         return None
     rank = rewriter.facts[operand(inner, 0)].rank
-    first, second = cuts_of(inner, rank), cuts_of(node, rank)
+    first, second = slices_of(inner, rank), slices_of(node, rank)
     if first is None or second is None:
         return None
     for axis, cut in second.items():
@@ -121,7 +121,7 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
             first[axis] = cut
         elif earlier.step == cut.step == 1 and min(*earlier, *cut) >= 0:
             start, end = (min(earlier.start + n, earlier.end) for n in (cut.start, cut.end))
-            first[axis] = Cut(start, end, 1)
+            first[axis] = AxisSlice(start, end, 1)
         else:
             return None
     starts, ends, steps = map(rewriter.ints, zip(*first.values(), strict=True))
@@ -150,16 +150,13 @@ def _casts(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         or _holds_exactly(last, first)
         or last in (ir.DataType.FLOAT, ir.DataType.BOOL)
     )
-    return (
-        rewriter.like(node, inner.inputs).outputs[0]
-        if is_direct and _holds_exactly(middle, first)
-        else None
-    )
+    if not is_direct or not _holds_exactly(middle, first):
+        return None
+    return rewriter.like(node, inner.inputs).outputs[0]
 
 
 def _axis(rewriter: Rewriter, node: ir.Node) -> int:
-    axis: int = attribute(node, "axis", 0)
-    return axis + (rewriter.facts[node.outputs[0]].rank or 0) * (axis < 0)
+    return from_first(attribute(node, "axis", 0), rewriter.facts[node.outputs[0]].rank)
 
 
 def _is_nested_concat(rewriter: Rewriter, value: ir.Value) -> bool:

@@ -1,4 +1,4 @@
-"""The compose pass."""
+"""Exporters spell out ops that runtimes have a kernel for. This pass finds them again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, either_way, single_use_producer
 from graphpass.shapes.dims import padded, static_size
 
 _MAX_DEPTH = 6
@@ -26,14 +26,14 @@ _GELU_CURVES = {
 
 @dataclass(frozen=True)
 class Compose(Pass):
-    """Put Gemm, Gelu and the normalizations together from their parts, where the opset has them."""
+    """Put Gemm, Gelu and the normalizations together from their parts, where the opset has them.
+
+    Before:  p = MatMul(x, w); y = Add(p, bias)
+    After:   y = Gemm(x, w, bias)
+    """
 
     def run(self, context: Context) -> None:
         apply_rules(context, _RULES, "ops composed")
-
-
-def _either_way(node: ir.Node) -> list[list[ir.Value]]:
-    return [operands(node), operands(node)[::-1]]
 
 
 def _is_float(rewriter: Rewriter, node: ir.Node) -> bool:
@@ -42,14 +42,16 @@ def _is_float(rewriter: Rewriter, node: ir.Node) -> bool:
 
 
 def _number(value: ir.Value | None, rank: int) -> float | None:
-    """A constant that adds no axis to a tensor of this rank."""
+    """Return a constant that adds no axis to a tensor of this rank."""
     scalar = constant_scalar(value)
     return float(scalar.item()) if scalar is not None and scalar.ndim <= rank else None
 
 
 def _gemm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts = rewriter.facts
-    for product, bias in _either_way(node) if _is_float(rewriter, node) else ():
+    if not _is_float(rewriter, node):
+        return None
+    for product, bias in either_way(node):
         matmul, shape = single_use_producer(product, "MatMul"), facts[bias].shape
         if matmul is None or shape is None or len(shape) > 2:
             continue
@@ -75,7 +77,7 @@ def _transposed_operand(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _factors(node: ir.Node, rank: int, depth: int = _MAX_DEPTH) -> tuple[float, list[ir.Value]]:
-    """A product as its constant and its other factors."""
+    """Split a product into its constant and its other factors."""
     constant, others = 1.0, list[ir.Value]()
     for value in operands(node):
         if (number := _number(value, rank)) is not None:
@@ -109,34 +111,38 @@ def _polynomial(
 
 
 def _gelu(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    """x * (1 + curve(polynomial of x)) / 2, in any order."""
+    """Match x * (1 + curve(polynomial of x)) / 2, in any order."""
     if rewriter.scope.opset < versions.GELU or not _is_float(rewriter, node):
         return None
     rank = rewriter.facts[node.outputs[0]].rank or 0
     constant, factors = _factors(node, rank)
-    for x, gate in (factors, factors[::-1]) if constant == 0.5 and len(factors) == 2 else ():
-        add = single_use_producer(gate, "Add")
-        for result, one in (
-            _either_way(add) if add and (rewriter.facts[x].rank or 0) == rank else ()
-        ):
-            curve = single_use_producer(result, *_GELU_CURVES)
-            if curve is None or _number(one, rank) != 1:
-                continue
-            kind, wanted = _GELU_CURVES[curve.op_type]
-            found = _polynomial(operand(curve, 0), x, rank)
-            if (
-                found is not None
-                and len(found) == len(wanted)
-                and np.allclose(found.coef, wanted.coef, 2e-7, 0)
-            ):
-                return rewriter.op("Gelu", x, approximate=kind)
+    if constant != 0.5 or len(factors) != 2:
+        return None
+    for x, gate in (factors, factors[::-1]):
+        if (rewriter.facts[x].rank or 0) == rank and (kind := _gelu_kind(gate, x, rank)):
+            return rewriter.op("Gelu", x, approximate=kind)
+    return None
+
+
+def _gelu_kind(gate: ir.Value, x: ir.Value, rank: int) -> str | None:
+    """Return the approximation by which `gate` is 1 + curve(polynomial of x)."""
+    for result, one in either_way(single_use_producer(gate, "Add")):
+        curve = single_use_producer(result, *_GELU_CURVES)
+        if curve is None or _number(one, rank) != 1:
+            continue
+        kind, wanted = _GELU_CURVES[curve.op_type]
+        found = _polynomial(operand(curve, 0), x, rank)
+        if found is None or len(found) != len(wanted):
+            continue
+        if np.allclose(found.coef, wanted.coef, rtol=2e-7, atol=0):
+            return kind
     return None
 
 
 def _row_axes(mean: ir.Node | None, rank: int) -> int:
-    """How many of the last axes a ReduceMean runs over, or 0 if it is any other."""
+    """Return how many of the last axes a ReduceMean runs over, or 0 if it is any other."""
     axes = constant_ints(mean, "axes", 1) if mean and attribute(mean, "keepdims", 1) else None
-    ends = sorted(axis - rank * (axis >= 0) for axis in axes or ())
+    ends = sorted(axis - rank if axis >= 0 else axis for axis in axes or ())
     return len(ends) if ends == list(range(-len(ends), 0)) and len(ends) <= rank else 0
 
 
@@ -144,7 +150,7 @@ def _divided(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
     if (division := single_use_producer(value, "Div")) is not None:
         return operand(division, 0), operand(division, 1)
     product = single_use_producer(value, "Mul")
-    for dividend, factor in _either_way(product) if product else ():
+    for dividend, factor in either_way(product):
         if (inverse := single_use_producer(factor, "Reciprocal", "Div")) is None:
             continue
         if inverse.op_type == "Reciprocal" or _number(inverse.inputs[0], 0) == 1:
@@ -153,11 +159,11 @@ def _divided(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
 
 
 def _rms_scaled(value: ir.Value, rank: int) -> tuple[ir.Value, int, float] | None:
-    """For x / sqrt(mean(x * x) + epsilon): x, the number of axes, and epsilon."""
+    """Match x / sqrt(mean(x * x) + epsilon), and return x, the number of axes and epsilon."""
     x, divisor = _divided(value) or (None, None)
     root = single_use_producer(divisor, "Sqrt")
     add = root and single_use_producer(root.inputs[0], "Add")
-    for variance, floor in _either_way(add) if add else ():
+    for variance, floor in either_way(add):
         mean, epsilon = single_use_producer(variance, "ReduceMean"), _number(floor, rank)
         square = mean and single_use_producer(mean.inputs[0], "Pow", "Mul")
         if x is None or epsilon is None or square is None or square.inputs[0] is not x:
@@ -172,36 +178,38 @@ def _rms_scaled(value: ir.Value, rank: int) -> tuple[ir.Value, int, float] | Non
     return None
 
 
+def _uncentred(value: ir.Value, rank: int, axes: int) -> ir.Value | None:
+    """Match x - mean(x) over this many of the last axes, and return x."""
+    difference = produced_by(value, "Sub")
+    if difference is None:
+        return None
+    x, mean = difference.inputs[0], produced_by(difference.inputs[1], "ReduceMean")
+    return x if mean and mean.inputs[0] is x and _row_axes(mean, rank) == axes else None
+
+
 def _norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts, opset = rewriter.facts, rewriter.scope.opset
     shape = facts[node.outputs[0]].shape
     if shape is None or opset < versions.LAYER_NORM or not _is_float(rewriter, node):
         return None
-    for normal, gain in _either_way(node):
+    for normal, gain in either_way(node):
         if (match := _rms_scaled(normal, len(shape))) is None:
             continue
         x, axes, epsilon = match
         row = shape[-axes:]
         if facts[x].shape != shape or facts[gain].shape != row or not static_size(row):
             continue
-        centring = produced_by(x, "Sub")
-        mean = centring and produced_by(centring.inputs[1], "ReduceMean")
-        if (
-            centring
-            and mean
-            and mean.inputs[0] is centring.inputs[0]
-            and _row_axes(mean, len(shape)) == axes
-        ):
-            return rewriter.op(
-                "LayerNormalization", mean.inputs[0], gain, axis=-axes, epsilon=epsilon
-            )
+        if (uncentred := _uncentred(x, len(shape), axes)) is not None:
+            return rewriter.op("LayerNormalization", uncentred, gain, axis=-axes, epsilon=epsilon)
         if opset >= versions.RMS_NORM:
             return rewriter.op("RMSNormalization", x, gain, axis=-axes, epsilon=epsilon)
     return None
 
 
 def _norm_with_bias(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    for normal, bias in _either_way(node) if _is_float(rewriter, node) else ():
+    if not _is_float(rewriter, node):
+        return None
+    for normal, bias in either_way(node):
         norm = single_use_producer(normal, "LayerNormalization")
         if norm is None or len(operands(norm)) > 2 or constant_tensor(bias) is None:
             continue

@@ -1,4 +1,4 @@
-"""The convert-opset pass."""
+"""This pass prepares a model for ONNX's version converter, and runs it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from graphpass.passes.simplify.inline import Inline
 
 @dataclass(frozen=True)
 class ConvertOpset(Pass):
-    """Convert the model to another version of ONNX's operator set."""
+    """Convert the model to another version of ONNX's operator set.
+
+    Before:  y = Squeeze<axes=[0]>(x), in opset 12
+    After:   y = Squeeze(x, axes), in opset 13
+    """
 
     version: int | None = option(None, "the opset to convert to")
     at_least: bool = option(False, "leave a newer one as it is")

@@ -1,4 +1,7 @@
-"""The cse pass."""
+"""This pass eliminates common subexpressions.
+
+onnx-ir's own pass leaves subgraphs out, and would merge quantization markers.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,11 @@ _GLIMPSE_ITEMS = 16
 
 @dataclass(frozen=True)
 class CommonSubexpressions(Pass):
-    """Merge equal constants, and nodes that compute the same thing."""
+    """Merge equal constants, and nodes that compute the same thing.
+
+    Before:  a = Tanh(x); b = Tanh(x); y = Add(a, b)
+    After:   a = Tanh(x); y = Add(a, a)
+    """
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():

@@ -1,4 +1,7 @@
-"""The dce pass."""
+"""This pass eliminates dead code.
+
+onnx-ir's own pass also removes ops of unknown domains, which may have side effects.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,11 @@ from graphpass.passes.base import Context, Pass
 
 @dataclass(frozen=True)
 class DeadCode(Pass):
-    """Remove the nodes and weights that no output depends on."""
+    """Remove the nodes and weights that no output depends on.
+
+    Before:  unused = Exp(x); y = Relu(x)
+    After:   y = Relu(x)
+    """
 
     def run(self, context: Context) -> None:
         # Inner graphs go first, because what dies in them may be all that reads an outer value.

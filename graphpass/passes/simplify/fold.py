@@ -1,4 +1,4 @@
-"""The fold pass."""
+"""This pass folds constants, within limits on the model's growth and on the work."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ _FREE_BYTES = 64
 
 @dataclass(frozen=True)
 class Fold(Pass):
-    """Compute what does not depend on the inputs, and take the branch of a constant If."""
+    """Compute what does not depend on the inputs, and take the branch of a constant If.
+
+    Before:  c = Sqrt(4.0); y = Mul(x, c)
+    After:   y = Mul(x, 2.0)
+    """
 
     max_growth: int = option(DEFAULT_MAX_GROWTH, "bytes by which folding may enlarge the model")
 
@@ -68,24 +72,19 @@ class Fold(Pass):
                 _fold_batch(context, scope, nodes)
 
     def _plan(self, context: Context, scope: Scope) -> list[list[ir.Node]]:
-        """The nodes to compute, in batches. Sizes are settled first, so nothing huge is built."""
+        """Return the nodes to compute, in batches. Sizes come first, so nothing huge is built."""
         batches: list[list[ir.Node]] = [[]]
         planned: set[ir.Node] = set()
         grown, computed = _GROWN.get(context.model) or 0, _COMPUTED.get(context.model) or 0
         batch_bytes = 0
         for node in scope.graph:
             inputs = operands(node)
-            if not _is_foldable(node) or not all(
-                value.producer() in planned or constant_tensor(value) is not None
-                for value in inputs
-            ):
+            is_constant = (
+                v.producer() in planned or constant_tensor(v) is not None for v in inputs
+            )
+            if not _is_foldable(node) or not all(is_constant):
                 continue
-            sizes = {
-                v: n
-                for v in (*inputs, *node.outputs)
-                if (n := _bytes(context.facts, v)) is not None
-            }
-            if not all(value in sizes for value in (*inputs, *node.outputs)):
+            if (sizes := _bytes_of(context.facts, [*inputs, *node.outputs])) is None:
                 continue
             freed = {
                 v for v in inputs if not v.is_graph_output() and use_count(v) == inputs.count(v)
@@ -101,7 +100,9 @@ class Fold(Pass):
             if computed + written > limits.MAX_FOLDED_BYTES or _takes_too_long(node, sizes):
                 context.remark(node, "folding it would take too much work")
                 continue
-            grown, computed = grown + growth * (growth > _FREE_BYTES), computed + written
+            if growth > _FREE_BYTES:
+                grown += growth
+            computed += written
             if batch_bytes > _BATCH_BYTES:
                 batches.append([])
                 batch_bytes = 0
@@ -144,12 +145,15 @@ def _is_foldable(node: ir.Node) -> bool:
     return all(value.name for value in node.outputs) and any(map(is_used, node.outputs))
 
 
-def _bytes(facts: Facts, value: ir.Value) -> int | None:
-    fact = facts[value]
-    size = static_size(fact.shape)
-    if size is None or fact.dtype not in FOLDABLE_DTYPES:
-        return None
-    return size * int(fact.dtype.itemsize)
+def _bytes_of(facts: Facts, values: Sequence[ir.Value]) -> dict[ir.Value, int] | None:
+    """Return the size of each value, if all are known and of types that can be folded."""
+    sizes = {}
+    for value in values:
+        dtype, items = facts[value].dtype, static_size(facts[value].shape)
+        if items is None or dtype not in FOLDABLE_DTYPES:
+            return None
+        sizes[value] = items * int(dtype.itemsize)
+    return sizes
 
 
 def _resolve_branches(context: Context, scope: Scope) -> None:

@@ -1,4 +1,4 @@
-"""The identities pass."""
+"""Each rule here finds a value that a node's result is equal to, bit for bit."""
 
 from __future__ import annotations
 
@@ -102,7 +102,8 @@ def _involution(node: ir.Node, facts: Facts) -> ir.Value | None:
 
 def _neutral(number: float, commutes: bool) -> _EqualValue:
     def rule(node: ir.Node, facts: Facts) -> ir.Value | None:
-        for index in (1, 0) if commutes else (1,):
+        positions = (1, 0) if commutes else (1,)
+        for index in positions:
             if _is_filled_with(node.inputs[index], number):
                 return _if_broadcast_is_idle(node, facts, kept=1 - index)
         return None

@@ -1,4 +1,4 @@
-"""The inline pass."""
+"""Inlining lets every other pass see through the calls of a model's own functions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Computing the results that folding stores."""
+"""This module computes the results that folding stores."""
 
 from __future__ import annotations
 

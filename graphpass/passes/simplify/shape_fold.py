@@ -1,4 +1,4 @@
-"""The shape-fold pass."""
+"""Exporters compute shapes at run time that shape analysis knows, in whole or in part."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from graphpass.shapes.fact import Fact
 
 @dataclass(frozen=True)
 class ShapeFold(Pass):
-    """Do shape arithmetic symbolically: compute each size once, and only where it is needed."""
+    """Do shape arithmetic symbolically: compute each size once, and only where it is needed.
+
+    Before:  s = Shape<end=1>(x); t = Concat(s, [2, 3]); y = Reshape(x, t)
+    After:   y = Reshape(x, [0, 2, 3])
+    """
 
     def run(self, context: Context) -> None:
         apply_rules(context, _RULES, "shape operands simplified")
@@ -54,10 +58,12 @@ def _reshape_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     if attribute(node, "allowzero") and 0 in entries:
         return None
     source = rewriter.facts[operand(node, 0)].shape or ()
-    target = [
-        entry if isinstance(entry, int) else 0 if source[axis : axis + 1] == (entry,) else None
-        for axis, entry in enumerate(entries)
-    ]
+    target: list[int | None] = []
+    for axis, entry in enumerate(entries):
+        if isinstance(entry, int):
+            target.append(entry)
+        else:
+            target.append(0 if source[axis : axis + 1] == (entry,) else None)
     # Beside a size that may be 0, a -1 would be ambiguous.
     if None in target and sum(size is None or size <= 0 for size in target) > 1:
         return None

@@ -1,4 +1,4 @@
-"""The shape-prop pass."""
+"""This pass writes the results of shape analysis into the model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from graphpass.shapes.annotate import annotate
 
 @dataclass(frozen=True)
 class ShapeProp(Pass):
-    """Derive each value's type and shape from the inputs, and record what is certain."""
+    """Derive each value's type and shape from the inputs, and record what is certain.
+
+    Before:  t = Transpose(x), where x is float[n,3]
+    After:   the same, and value_info says that t is float[3,n]
+    """
 
     def run(self, context: Context) -> None:
         context.facts.refresh()

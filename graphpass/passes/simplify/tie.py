@@ -1,4 +1,4 @@
-"""The tie pass."""
+"""Exporters store tied embeddings twice, once as a table and once transposed for a matmul."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ _BLOCK = 512
 
 @dataclass(frozen=True)
 class Tie(Pass):
-    """Store a matrix once where the model also has its transposed copy, as tied embeddings do."""
+    """Store a matrix once where the model also has its transposed copy, as tied embeddings do.
+
+    Before:  e = Gather(table, ids); y = MatMul(h, head)
+    After:   e = Gather(table, ids); t = Transpose(table); y = MatMul(h, t)
+    """
 
     def run(self, context: Context) -> None:
         for scope in context.scopes():
@@ -62,7 +66,7 @@ def _tie(scope: Scope) -> int:
 
 
 def _is_transpose(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
-    """Bit for bit, and in blocks that stay in the cache."""
+    """Compare bit for bit, in blocks that stay in the cache."""
     a, b = (tensor.numpy().view(f"u{tensor.dtype.bitwidth // 8}") for tensor in (first, second))
     return all(
         np.array_equal(a[i : i + _BLOCK, j : j + _BLOCK], b[j : j + _BLOCK, i : i + _BLOCK].T)

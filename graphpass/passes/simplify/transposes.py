@@ -1,4 +1,4 @@
-"""Transposes that move no data, and those that cancel across pointwise ops."""
+"""Some Transposes move no data, and others cancel across pointwise ops."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def moves_only_unit_axes(node: ir.Node, facts: Facts) -> bool:
 
 @dataclass
 class _Region:
-    """Connected pointwise nodes. Their neighbours may change while other regions are rebuilt."""
+    """These are connected pointwise nodes. Their neighbours change as other regions are rebuilt."""
 
     nodes: list[ir.Node] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""The batchmm pass."""
+"""One large matmul can be faster than several small ones. The policy says when."""
 
 from __future__ import annotations
 
@@ -15,10 +15,16 @@ from graphpass.passes.linear.batchmm.tree import reduce_trees
 
 @dataclass(frozen=True)
 class BatchMM(Pass):
-    """Turn matmuls that are summed, or that share an operand, into one."""
+    """Turn matmuls that are summed, or that share an operand, into one.
 
-    min_side: int | None = option(None, "batch any this many that share an operand, pay or not")
-    min_tree: int | None = option(None, "join any sum of this many, pay or not")
+    Before:  p = MatMul(x, u); q = MatMul(x, v)
+    After:   m = MatMul(x, [u v]); p, q = Split(m)
+    """
+
+    min_side: int | None = option(
+        None, "always batch when at least this many matmuls share an operand"
+    )
+    min_tree: int | None = option(None, "always join a sum of at least this many matmuls")
 
     def alternatives(self) -> list[Self | None]:
         return [replace(self, min_side=2, min_tree=2), None]

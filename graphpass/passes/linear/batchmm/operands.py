@@ -1,4 +1,4 @@
-"""The operands of matmuls, and the cheapest way to put several side by side."""
+"""This module finds the cheapest way to put the operands of several matmuls side by side."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from graphpass.graph.walk import operand, operands
 from graphpass.ops.quantization import (
     borders_quantization,
 )
+from graphpass.ops.slices import slices_of
 from graphpass.ops.standard import (
     attribute,
-    constant_ints,
-    has_parameter,
     produced_by,
     standard_op,
 )
@@ -29,7 +28,7 @@ ROWS, COLUMNS = -2, -1
 
 
 def is_matrix_product(node: ir.Node | None, facts: Facts) -> bool:
-    """Whether the node is a MatMul of matrices, or batches of them, in a type that sums well."""
+    """Tell whether the node is a MatMul of (batches of) matrices that may be regrouped."""
     if node is None or standard_op(node) != "MatMul" or borders_quantization(node):
         return False
     is_wide = facts[node.outputs[0]].dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -43,14 +42,14 @@ def shape_of(value: ir.Value, facts: Facts) -> Shape:
 
 
 @dataclass(frozen=True)
-class _Span:
+class _Part:
     source: ir.Value
     start: int
     stop: int
 
 
-def _span(value: ir.Value, axis: int, facts: Facts) -> _Span | None:
-    """The stretch of another tensor along a negative `axis` that `value` is."""
+def _part_of(value: ir.Value, axis: int, facts: Facts) -> _Part | None:
+    """Return the stretch of another tensor along a negative `axis` that `value` is."""
     node = value.producer()
     if node is None or standard_op(node) not in ("Split", "Slice"):
         return None
@@ -64,27 +63,26 @@ def _span(value: ir.Value, axis: int, facts: Facts) -> _Span | None:
         if attribute(node, "axis", 0) not in (axis, axis + len(shape)) or known != lengths:
             return None
         index = node.outputs.index(value)
-        return _Span(source, sum(known[:index]), sum(known[: index + 1]))
-    axes = constant_ints(node, "axes", 3) if has_parameter(node, "axes", 3) else [0]
-    steps = constant_ints(node, "steps", 4) if has_parameter(node, "steps", 4) else [1]
-    starts, ends = constant_ints(node, "starts", 1), constant_ints(node, "ends", 2)
-    if axes not in ([axis], [axis + len(shape)]) or steps != [1] or not starts or not ends:
+        return _Part(source, sum(known[:index]), sum(known[: index + 1]))
+    slices = slices_of(node, len(shape)) or {}
+    own = slices.get(axis + len(shape))
+    if own is None or own.step != 1 or len(slices) > 1:
         return None
-    start, stop, _ = slice(starts[0], ends[0]).indices(size)
-    return _Span(source, start, stop) if len(starts) == 1 and start <= stop else None
+    start, stop, _ = slice(own.start, own.end).indices(size)
+    return _Part(source, start, stop) if start <= stop else None
 
 
 class Joiner:
-    """Joins operands along a negative axis. One serves a graph, and reuses the weights it joins."""
+    """A joiner concatenates operands within one graph, and reuses the weights that it joins."""
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._weights: dict[tuple[tuple[ir.Value, ...], int], ir.Value] = {}
 
     def order(self, values: Sequence[ir.Value], axis: int) -> list[int]:
-        """The order in which the values are the pieces of one tensor, or else the order given."""
-        spans = [_span(value, axis, self.facts) for value in values]
-        starts = [span.start for span in spans if span is not None]
+        """Return the order in which the values make up one tensor, or else the order given."""
+        parts = [_part_of(value, axis, self.facts) for value in values]
+        starts = [part.start for part in parts if part is not None]
         if len(starts) == len(values):
             order = sorted(range(len(values)), key=starts.__getitem__)
             if self._whole([values[index] for index in order], axis) is not None:
@@ -92,22 +90,14 @@ class Joiner:
         return list(range(len(values)))
 
     def is_free(self, values: Sequence[ir.Value], axis: int) -> bool:
-        """Whether joining the values leaves nothing to do at run time."""
+        """Tell whether joining the values leaves nothing to do at run time."""
         return all(map(stored_weight, values)) or self._whole(values, axis) is not None
 
     def join(self, builder: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
         if (whole := self._whole(values, axis)) is not None:
             return whole
-        rank = len(shape_of(values[0], self.facts))
-        if rank == 2 and not all(map(stored_weight, values)):
-            flips = [n for v in values if (n := produced_by(v, "Transpose"))]
-            if len(flips) == len(values) and all(
-                list(attribute(n, "perm", [1, 0])) == [1, 0] for n in flips
-            ):
-                sources = builder.concat([operand(node, 0) for node in flips], -1 - axis)
-                return builder.op("Transpose", sources, perm=[1, 0])
         if not all(map(stored_weight, values)):
-            return builder.concat(values, axis + rank)
+            return self._concat(builder, values, axis)
         key = (tuple(values), axis)
         # In a function the result is a node, which an earlier reader could not use.
         if key not in self._weights or builder.scope.in_function:
@@ -115,11 +105,21 @@ class Joiner:
             self._weights[key] = builder.constant(np.ascontiguousarray(joined))
         return self._weights[key]
 
+    def _concat(self, builder: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        """Transposed matrices are joined first, so that one Transpose is left."""
+        rank = len(shape_of(values[0], self.facts))
+        flips = [node for value in values if (node := produced_by(value, "Transpose"))]
+        are_flipped = all(list(attribute(node, "perm", [1, 0])) == [1, 0] for node in flips)
+        if rank == 2 and len(flips) == len(values) and are_flipped:
+            sources = builder.concat([operand(node, 0) for node in flips], -1 - axis)
+            return builder.op("Transpose", sources, perm=[1, 0])
+        return builder.concat(values, axis + rank)
+
     def _whole(self, values: Sequence[ir.Value], axis: int) -> ir.Value | None:
-        spans = [span for value in values if (span := _span(value, axis, self.facts))]
-        if len(spans) < len(values) or len({span.source for span in spans}) != 1:
+        parts = [part for value in values if (part := _part_of(value, axis, self.facts))]
+        if len(parts) < len(values) or len({part.source for part in parts}) != 1:
             return None
-        source = spans[0].source
-        adjacent = all(a.stop == b.start for a, b in itertools.pairwise(spans))
-        covers = spans[0].start == 0 and spans[-1].stop == shape_of(source, self.facts)[axis]
+        source = parts[0].source
+        adjacent = all(a.stop == b.start for a, b in itertools.pairwise(parts))
+        covers = parts[0].start == 0 and parts[-1].stop == shape_of(source, self.facts)[axis]
         return source if adjacent and covers else None

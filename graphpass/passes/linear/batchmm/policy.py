@@ -1,4 +1,7 @@
-"""When batching pays, with the library and without it. benchmarks/batchmm.py measures that."""
+"""The policy says when batching pays, with the library and without it.
+
+benchmarks/batchmm.py measures that.
+"""
 
 from __future__ import annotations
 
@@ -66,12 +69,13 @@ class Policy:
         if is_free:
             return 2, ""
         extents = [shape_of(part, self.facts)[COLUMNS if joined else ROWS] for part in parts]
-        is_large, is_lone = (
-            (static_size(shared) or 0) >= _LARGE_MATRIX,
-            _at_most(extents, _LONE_ROWS),
-        )
-        may_pay = is_lone or (is_large and _may_be_few(extents))
-        needed = 2 if is_large and is_lone else 8 if may_pay else None
+        is_large = (static_size(shared) or 0) >= _LARGE_MATRIX
+        is_lone = _at_most(extents, _LONE_ROWS)
+        needed = None
+        if is_large and is_lone:
+            needed = 2
+        elif is_lone or (is_large and _may_be_few(extents)):
+            needed = 8
         return needed, "joining their operands costs more than it saves"
 
     def _tree(

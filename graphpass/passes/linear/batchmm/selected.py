@@ -18,7 +18,8 @@ from graphpass.ops.purity import is_pure
 from graphpass.ops.quantization import (
     is_dequantized,
 )
-from graphpass.ops.standard import attribute, constant_ints, has_parameter, standard_op
+from graphpass.ops.slices import sliced_axes
+from graphpass.ops.standard import attribute, constant_ints, standard_op
 from graphpass.passes.linear.batchmm.operands import is_matrix_product, shape_of
 from graphpass.passes.linear.batchmm.policy import Policy
 from graphpass.shapes import dims
@@ -29,7 +30,7 @@ from graphpass.shapes.analysis import Facts
 class _Member:
     matmul: ir.Node
     path: tuple[ir.Value, ...]
-    """The results of the selecting ops, from the source down to the matmul's left operand."""
+    """These are the results of the selecting ops, from the source down to the left operand."""
 
 
 def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
@@ -52,7 +53,7 @@ def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
 
 
 def _trace_selection(value: ir.Value, facts: Facts) -> tuple[ir.Value, tuple[ir.Value, ...]]:
-    """The tensor that `value` is picked from: by one selecting op, and then perhaps a Squeeze."""
+    """Return the tensor that `value` is picked from, by one selecting op and perhaps a Squeeze."""
     path: list[ir.Value] = []
     for op_types in (("Squeeze",), ("Gather", "Slice", "Split")):
         node = value.producer()
@@ -63,20 +64,21 @@ def _trace_selection(value: ir.Value, facts: Facts) -> tuple[ir.Value, tuple[ir.
 
 
 def _keeps_rows(node: ir.Node, facts: Facts) -> bool:
-    """Whether the op provably leaves the last axis alone."""
+    """Tell whether the op provably leaves the last axis alone."""
     rank = facts[operand(node, 0)].rank
-    if node.op_type == "Slice" and not has_parameter(node, "axes", 3):
-        starts = constant_ints(node, "starts", 1)
-        axes = starts and list(range(len(starts)))
-    elif node.op_type in ("Slice", "Squeeze"):
-        axes = constant_ints(node, "axes", 3 if node.op_type == "Slice" else 1)
+    if rank is None:
+        return False
+    if node.op_type == "Slice":
+        axes = sliced_axes(node)
+    elif node.op_type == "Squeeze":
+        axes = constant_ints(node, "axes", 1)
     else:
         axes = [attribute(node, "axis", 0)]
-    return rank is not None and bool(axes) and not {-1, rank - 1} & set(axes or ())
+    return bool(axes) and {-1, rank - 1}.isdisjoint(axes or ())
 
 
 def _mostly_covers(members: list[_Member], source: ir.Value, facts: Facts) -> bool:
-    """Whether the rows that nothing selects, and that would now be computed, are provably few."""
+    """Tell whether the rows that would be computed in vain are provably few."""
     selected = sum((dims.product(shape_of(m.path[-1], facts)) for m in members), start=0)
     return dims.is_nonnegative(selected * 4 - dims.product(shape_of(source, facts)) * 3)
 

@@ -39,7 +39,9 @@ def batch_sides(scope: Scope, joiner: Joiner, policy: Policy) -> int:
                 if is_static or scope.opset >= versions.SPLIT_BY_INPUT:
                     # The inner sizes need no proof: each is that of the shared operand.
                     sharing[shared, shape_of(own, facts)[:-2]].append(node)
-        for candidates in (nodes for nodes in sharing.values() if len(nodes) > 1):
+        for candidates in sharing.values():
+            if len(candidates) < 2:
+                continue
             for members in _independent_sets(scope.graph, candidates, joined):
                 order = joiner.order([operand(node, joined) for node in members], axis)
                 ordered = [members[index] for index in order]
@@ -60,7 +62,8 @@ def _independent_sets(
     depth: dict[ir.Node, int] = {}
     sets: dict[int, list[ir.Node]] = defaultdict(list)
     for node in graph:
-        depth[node] = max((depth[p] + (p in members) for p in producers(node)), default=0)
+        depths = (depth[p] + 1 if p in members else depth[p] for p in producers(node))
+        depth[node] = max(depths, default=0)
         if node in members:
             sets[depth[node]].append(node)
     return [nodes for nodes in sets.values() if len(nodes) > 1]

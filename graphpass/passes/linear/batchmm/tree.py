@@ -73,7 +73,7 @@ def _leaf(term: ir.Value, facts: Facts) -> _Leaf | None:
 
 
 def _family(leaf: _Leaf, facts: Facts) -> Hashable:
-    """Equal for leaves whose operands provably differ in the inner size alone."""
+    """Return a key that is equal for leaves whose operands differ in the inner size alone."""
     left, right = (shape_of(value, facts) for value in operands(leaf.matmul))
     order = leaf.transpose and tuple(attribute(leaf.transpose, "perm", ("reversed",)))
     return left[:-1], right[:-2], right[-1], order
