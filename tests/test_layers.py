@@ -2,6 +2,7 @@
 
 import ast
 import tomllib
+from importlib.util import resolve_name
 
 import pytest
 from helpers import ROOT
@@ -14,12 +15,23 @@ HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}
 SOURCES = [*(ROOT / "graphpass").rglob("*.py"), *(ROOT / "cli").glob("*.py")]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(text, package):
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def package_of(path):
+    folders = path.parent.relative_to(ROOT).parts
+    return ".".join(folders if folders[0] == "graphpass" else ("graphpass", *folders))
+
+
+def test_relative_imports_are_seen():
+    found = imports_of("from . import edit\nfrom ..api.dump import dump", "graphpass.graph")
+    assert list(found) == ["graphpass.graph.edit", "graphpass.api.dump.dump"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -27,7 +39,7 @@ def test_imports_only_from_earlier_layers(layer):
     later = LAYERS[LAYERS.index(layer) + 1 :]
     for path in SOURCES:
         if layer in path.relative_to(ROOT).with_suffix("").parts[:2]:
-            for name in imports_of(path):
+            for name in imports_of(path.read_text(), package_of(path)):
                 package, _, rest = name.partition(".")
                 assert package != "graphpass" or rest.partition(".")[0] not in later, (path, name)
                 assert HOMES.get(package, layer) == layer, (path, name)

@@ -1,37 +1,56 @@
-"""Runs the cases in tests/passes and tests/backends.
+"""Runs the cases of every pass, which lie in .onnxtxt files beside the other tests of its folder.
 
 A case is ONNX text. `# RUN:` gives the pipeline, and FileCheck lines say what `dump` must then
-print. Every case is also run through onnxruntime, before and after.
+print. `# WRT:` names the inputs that get gradients. A case that looks for `remark:` gets the
+remarks after the model. Every case is also run through onnxruntime, before and after.
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
 
 import graphpass
 
 HEADER = '<ir_version: 10, opset_import: ["": 20, "local": 1]>\n'
+TESTS = Path(__file__).parent
 
 
 def cases():
-    folders = [Path(__file__).parent / name for name in ("passes", "backends")]
-    for path in sorted(path for folder in folders for path in folder.rglob("*.onnxtxt")):
-        preamble, *sections = path.read_text().split("\n# ---- ")
-        for section in sections:
-            title, _, text = section.partition("\n")
-            yield pytest.param(preamble, text, id=f"{path.stem}: {title}")
+    for path in sorted(TESTS.rglob("*.onnxtxt")):
+        if not path.is_relative_to(TESTS / "data"):
+            preamble, *sections = path.read_text().split("\n# ---- ")
+            for section in sections:
+                title, _, text = section.partition("\n")
+                yield pytest.param(preamble, text, id=f"{path.stem}: {title}")
+
+
+def setting(name, preamble, text):
+    prefix, lines = f"# {name}:", [*preamble.splitlines(), *text.splitlines()]
+    found = [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]
+    return found[-1] if found else ()
 
 
 @pytest.mark.parametrize(("preamble", "text"), list(cases()))
 def test_case(preamble, text):
-    lines = [*preamble.splitlines(), *text.splitlines()]
-    passes = [line.removeprefix("# RUN:") for line in lines if line.startswith("# RUN:")][-1]
+    passes, wrt = setting("RUN", preamble, text), setting("WRT", preamble, text)
     Path("case.onnxtxt").write_text(text if "<ir_version" in text else HEADER + text)
+    *_, last = stages = list(graphpass.dump("case.onnxtxt", passes=passes, wrt=wrt))
+    printed = last.text()
+    if "remark:" in text:
+        remarks = [remark for stage in stages[1:] for remark in stage.record.remarks]
+        printed += "".join(f"remark: {remark.reason}\n" for remark in remarks)
 
-    printed = [stage.text() for stage in graphpass.dump("case.onnxtxt", passes=passes)][-1]
-    command = [sys.executable, "-m", "filecheck", "case.onnxtxt"]
-    done = subprocess.run(command, input=printed, capture_output=True, text=True)
-    assert done.returncode == 0, f"{done.stderr}{done.stdout}\n{printed}"
-    assert graphpass.optimize("case.onnxtxt", passes=passes, measure=False).check.passed
+    Path("printed.txt").write_text(printed, "utf-8")
+    options = parse_argv_options(["filecheck", "case.onnxtxt", "--input-file", "printed.txt"])
+    assert Matcher.from_opts(options).run() == 0, printed
+
+    if not wrt:
+        assert graphpass.optimize("case.onnxtxt", passes=passes, measure=False).check.passed
+    elif "differentiate" in passes:
+        result = graphpass.grad("case.onnxtxt", wrt, "out", passes=passes, library=False)
+        assert result.checks and all(check.passed for check in result.checks)
+    else:
+        last.save("after.onnxtxt")
+        assert graphpass.check("case.onnxtxt", "after.onnxtxt").passed

@@ -15,6 +15,8 @@ from graphpass.pipeline.registry import PASSES
 
 LONG = int(os.environ.get("GRAPHPASS_FUZZ", 0))
 SHARDS, BATCH = 2, 40
+LEAST_SHARE_RUN = 0.9
+"""A graph that onnxruntime refuses tests nothing, so most have to run."""
 ANY_PASSES = sorted(set(PASSES) - {"convert-opset"})
 pytestmark = pytest.mark.parametrize("shard", range(SHARDS))
 
@@ -68,15 +70,25 @@ def node_count(model):
     return len(model.graph.node)
 
 
-@examples(LONG or 300)
-@given(strategies.randoms(use_true_random=True))
-def test_passes(shard, chance):
-    chance.seed(chance.getrandbits(64) + shard)
-    graph, pipeline = RandomGraph(chance), any_pipeline(chance)
-    note(f"{pipeline}\n{graph.text}")
-    runs, once = list(accepted(graph)), Batch().optimize(graph.model, **pipeline)
-    if not runs:
-        return
+def test_passes(shard):
+    ran = []
+
+    @examples(LONG or 300)
+    @given(strategies.randoms(use_true_random=True))
+    def try_one(chance):
+        chance.seed(chance.getrandbits(64) + shard)
+        graph, pipeline = RandomGraph(chance), any_pipeline(chance)
+        note(f"{pipeline}\n{graph.text}")
+        runs, once = list(accepted(graph)), Batch().optimize(graph.model, **pipeline)
+        ran.append(bool(runs))
+        if runs:
+            assert_optimized_well(graph, pipeline, runs, once, chance)
+
+    try_one()
+    assert sum(ran) >= LEAST_SHARE_RUN * ((LONG or 300) // SHARDS)
+
+
+def assert_optimized_well(graph, pipeline, runs, once, chance):
     assert_agrees(graph, open_session(once), runs)
     extra = chance.randrange(4)
     if extra == 0:
@@ -102,9 +114,12 @@ def test_kernels(shard, first_seed):
         cases.append((seed, graph, batch.optimize(graph.model, options=options)))
     library = batch.library()
     assert library is not None
+    ran = 0
     for seed, graph, optimized in cases:
         if runs := list(accepted(graph)):
+            ran += 1
             try:
                 assert_agrees(graph, open_session(optimized, library), runs)
             except Exception as error:
                 raise AssertionError(f"seed {seed}\n{graph.text}") from error
+    assert ran >= LEAST_SHARE_RUN * BATCH

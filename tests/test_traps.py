@@ -8,13 +8,14 @@ import onnx
 import onnxruntime
 import pytest
 from helpers import assert_same, open_session, optimize_and_compare
+from packaging.version import Version
 from soundness import assert_facts_hold
 
 import graphpass
 
 TRAPS = sorted((Path(__file__).parent / "data" / "traps").glob("*.onnxtxt"))
 # Older versions refuse such a MatMul in the original too.
-REFUSES_EMPTY_BATCHES = onnxruntime.__version__ < "1.32"
+REFUSES_EMPTY_BATCHES = Version(onnxruntime.__version__) < Version("1.32")
 pytestmark = pytest.mark.parametrize("path", TRAPS, ids=lambda path: path.stem)
 
 

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 import graphpass
 from graphpass.formats.text.decode import decode_text
 
-TORCHSCRIPT = Path(__file__).parent / "data" / "torchscript"
+TORCHSCRIPT = Path(__file__).parent.parent / "data" / "torchscript"
 TEXTS = {
     "onnx": (SAMPLES / "lstm_cell.onnxtxt").read_text(),
     "torchscript": (TORCHSCRIPT / "lstm_cell.script.txt").read_text(),

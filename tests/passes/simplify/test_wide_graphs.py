@@ -21,3 +21,11 @@ def test_a_broadcast_of_very_many_unknown_sizes():
     )
     feeds = [{f"x{n}": normal(3 if n == wide else 1) for n in range(140)} for wide in (0, 128, 139)]
     optimize_and_compare(model, feeds, target="portable")
+
+
+def test_a_chain_of_concats_is_flattened_in_one_step():
+    body = " ".join(f"y{n + 1} = Concat <axis = 0> (y{n}, y0)" for n in range(50))
+    model = parse(f"g (float[a] y0) => (y50) {{ {body} }}")
+    result = optimize_and_compare(model, [{"y0": normal(2)}], passes="chains")
+    assert op_counts() == {"Concat": 1}
+    assert result.passes[0].counts == {"chains shortened": 1}

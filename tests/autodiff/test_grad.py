@@ -13,7 +13,7 @@ from helpers import run_in_process as run
 import graphpass
 from graphpass.autodiff.sweep import RULES
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent.parent / "data"
 CELL = SAMPLES / "lstm_cell.onnxtxt"
 SMALL = "g (float[n,m] x, float[k,m] z) => (float[n,m] y) { s = Mul (x, z) y = Tanh (s) }"
 
@@ -54,7 +54,8 @@ def test_an_lstm_cell_is_one_group_each_way():
     forward, backward = op_counts("out/forward.onnx"), op_counts("out/backward.onnx")
     assert forward == {"MatMul": 2, "group": 1} and len(result.subgraphs) == 1
     assert len(result.saved) == 5  # the four gates, and the squashed cell
-    assert backward == {"group": 1, "Gemm": 4, "ReduceSum": 2}
+    # Both biases have the same gradient.
+    assert backward == {"group": 1, "Gemm": 4, "ReduceSum": 1, "Identity": 1}
 
     graphpass.grad(CELL, "*", "out", check=False)  # here any of three batches may be broadcast
     assert op_counts("out/forward.onnx")["group"] == op_counts("out/backward.onnx")["group"] == 1
