@@ -17,6 +17,7 @@ from graphpass.formats.declarations import Passthroughs, unify_declarations
 from graphpass.formats.loops import declare_stacked_shapes
 from graphpass.formats.maps import hide_maps
 from graphpass.formats.size import check_size
+from graphpass.formats.strings import hide_raw_strings
 from graphpass.formats.validate import check_data, validate
 from graphpass.formats.weights import attach_external_data, attach_inline_data
 from graphpass.graph.collector import collector_paused
@@ -107,6 +108,7 @@ def _from_proto(
     check_size(proto)
     passthroughs = unify_declarations(proto)
     hide_maps(proto)
+    hide_raw_strings(proto)
     try:
         sparse_initializers = sparse.densify(proto)
         model = ir.serde.deserialize_model(proto)

@@ -15,6 +15,7 @@ from graphpass.formats import sparse, wire
 from graphpass.formats.declarations import restore_declarations
 from graphpass.formats.load import PASSTHROUGHS, SPARSE_INITIALIZERS
 from graphpass.formats.maps import restore_maps
+from graphpass.formats.strings import restore_raw_strings
 from graphpass.formats.weights import data_files, stored_tensors
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.tensors import chunks
@@ -106,6 +107,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     sparse.restore(proto, SPARSE_INITIALIZERS.get(model) or {})
     restore_maps(proto)
+    restore_raw_strings(proto)
     restore_declarations(proto, PASSTHROUGHS.get(model) or {})
     for tensor in proto.graph.initializer:
         _drop_repeated_metadata(tensor)

@@ -14,6 +14,7 @@ from graphpass.graph.walk import (
     nested_graphs,
     operands,
     optional_operand,
+    subgraphs,
 )
 from graphpass.ops.loops import unsettled_results
 from graphpass.shapes.analysis import Facts
@@ -74,6 +75,8 @@ def _shaping_empty_loops(model: ir.Model, facts: Facts) -> set[ir.Value]:
         if value not in found and (producer := value.producer()) is not None:
             found.add(value)
             pending.extend(operands(producer))
+            if producer.op_type == "If":
+                pending.extend(result for body in subgraphs(producer) for result in body.outputs)
     return found
 
 

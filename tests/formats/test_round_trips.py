@@ -124,6 +124,15 @@ def test_a_nested_type_is_printed_and_kept(kind):
     assert graph.node[0].attribute == model.graph.node[0].attribute
 
 
+@pytest.mark.parametrize("key", [b"\xff\xfe", b"\0graphpass.hex:zz"])
+def test_a_vocabulary_of_bytes_is_kept(key):
+    encoder = 'ai.onnx.ml.CategoryMapper <cats_strings = ["a", "b"], cats_int64s = [1, 2]>'
+    model = parse(ML + f"g (string[n] words) => (y) {{ y = {encoder} (words) }}")
+    model.graph.node[0].attribute[0].strings[0] = key
+    through_text(model)
+    assert onnx.load("out.onnx").graph.node[0].attribute == model.graph.node[0].attribute
+
+
 def sparse_tensor(name):
     values = onnx.numpy_helper.from_array(np.float32([1, 2]), name)
     indices = onnx.numpy_helper.from_array(np.int64([1, 700]))
@@ -209,6 +218,9 @@ LOOP_RESULTS = {
     "unknown sizes": "(bool d, float[] h2, float[a,b] o) { m = Tanh (h) o = Mul (m, h)",
     "inferred from outside": "(bool d, float[] h2, float[] o) { m = Tanh (x) o = Mul (m, x)",
     "inferred from a group": "(bool d, float[] h2, float[] o) { o = Softmax (e)",
+    "through a branch": """(bool d, float[] h2, float[] o) { o = If (c) <
+        then_branch = yes () => (p) { m = Tanh (h) p = Mul (m, h) },
+        else_branch = no () => (q) { r = Neg (h) q = Softmax (r) }>""",
     "known only to graphpass": "(bool d, float[] h2, float[] o) { o = Softmax (carried)",
 }
 
