@@ -11,8 +11,9 @@ import click
 
 import graphpass
 
-from . import options, terminal
-from .terminal import STANDARD_STREAM, duration, plain
+from . import files, options, terminal
+from .files import STANDARD_STREAM
+from .terminal import duration, plain
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -22,27 +23,22 @@ _OP_ROWS = 12
 
 @click.command()
 @click.argument("models", type=options.FILE, nargs=-1, required=True)
-@click.option("--threads", type=click.IntRange(1), help="Default: 1.")
-@click.option("--seconds", type=click.FloatRange(0), help="For each set of inputs. Default: 3.")
-@click.option("--by-op/--no-by-op", default=True, help="Show the time by op type (default).")
-@options.running
-@options.reading
-@options.trust_library
+@options.settings_of("bench")
 @options.json_report
 @options.common
 def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: Any) -> None:
     """Time models side by side under ORT_ENABLE_ALL, with and without their libraries."""
     from graphpass.reports.json import to_json
 
-    from .config import settings
+    from .config import merge_settings
 
-    arguments = settings(flags)
-    terminal.check_report_paths([json_file], [*models, *arguments.get("inputs", ())])
+    arguments, config = merge_settings("bench", flags)
+    arguments["reserved"] = files.reserve({"--json": json_file}, config, models)
     with terminal.progress(quiet) as progress:
-        sources = [terminal.read_model(name) for name in models]
+        sources = [files.read_model(name) for name in models]
         results = graphpass.bench(sources, progress=progress, **arguments)
     if json_file:
-        terminal.write_text(json_file, to_json("bench", {"results": results}))
+        files.write_text(json_file, to_json("bench", {"results": results}))
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     for _, group in itertools.groupby(results, key=lambda result: result.inputs):
         _show(screen, list(group))
@@ -52,12 +48,12 @@ def _show(screen: Console, results: Sequence[graphpass.Benchmark]) -> None:
     from graphpass.reports.text import describe_shapes
 
     first = results[0]
-    threads = f"{first.threads} thread{'s' * (first.threads > 1)}"
+    threads = "1 thread" if first.threads == 1 else f"{first.threads} threads"
     title = f"{first.inputs}: {describe_shapes(first.shapes)} ({threads}, {first.rounds} rounds)"
     screen.print(plain(title, "bold"))
     rows = (
         [
-            f"{number}. {result.model}{' + library' * result.library}",
+            f"{number}. {result.model}{' + library' if result.library else ''}",
             duration(result.median),
             f"{duration(result.low)} to {duration(result.high)}",
             f"{result.speedup:.2f}x",
@@ -77,13 +73,8 @@ def _op_rows(results: Sequence[graphpass.Benchmark]) -> list[list[str]]:
     totals: Counter[str] = Counter()
     for ops in by_model:
         totals.update({name: round(op.seconds * 1e9) for name, op in ops.items()})
-    return [
-        [
-            name,
-            *(
-                f"{duration(o[name].seconds)} ({o[name].nodes})" if name in o else ""
-                for o in by_model
-            ),
-        ]
-        for name, _ in totals.most_common(_OP_ROWS)
-    ]
+    rows = []
+    for name, _ in totals.most_common(_OP_ROWS):
+        times = (ops.get(name) for ops in by_model)
+        rows.append([name, *(f"{duration(op.seconds)} ({op.nodes})" if op else "" for op in times)])
+    return rows

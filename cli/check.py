@@ -7,32 +7,25 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import graphpass
+from graphpass.driver.settings import TABLE, rows_of
 
-from . import options, terminal
+from . import files, options, terminal
 from .exits import Exit
-from .terminal import STANDARD_STREAM, plain
+from .files import STANDARD_STREAM
+from .terminal import plain
 
 if TYPE_CHECKING:
     from rich.console import Console
-
-_NOT_FOR_SAVING = ("rtol", "atol", "provider", "tf32", "trust_library")
 
 
 @click.command()
 @click.argument("reference", type=options.FILE)
 @click.argument("candidate", type=options.FILE, required=False)
 @click.option(
-    "--expected",
-    type=options.FILE,
-    multiple=True,
-    help="Compare with the outputs that another framework gave for --inputs, in the same forms.",
+    "--save-golden", type=options.FILE, help="Store inputs and outputs here, for a later --golden."
 )
-@click.option("--golden", type=options.FILE, help="Compare with stored outputs.")
-@click.option("--save-golden", type=options.FILE, help="Store inputs and outputs for --golden.")
-@options.running
-@options.reading
-@options.judging
-@options.trust_library
+@options.settings_of("check")
+@options.setting("strict", TABLE["strict"])
 @options.json_report
 @click.option("--junit", type=options.FILE, help="Write the results as JUnit XML.")
 @click.option("--markdown", type=options.FILE, help="Write the results as Markdown.")
@@ -40,8 +33,6 @@ _NOT_FOR_SAVING = ("rtol", "atol", "provider", "tf32", "trust_library")
 def check(
     reference: str,
     candidate: str | None,
-    expected: tuple[str, ...],
-    golden: str | None,
     save_golden: str | None,
     json_file: str | None,
     junit: str | None,
@@ -58,41 +49,41 @@ def check(
     from graphpass.reports.junit import to_junit
     from graphpass.reports.markdown import to_markdown
 
-    from .config import settings
+    from .config import merge_settings
 
-    arguments = settings(dict(flags))
+    arguments, config = merge_settings("check", flags)
     strict = arguments.pop("strict", False)
-    reports = [json_file, junit, markdown]
+    golden, reports = (
+        flags["golden"],
+        {"--json": json_file, "--junit": junit, "--markdown": markdown},
+    )
     if save_golden:
-        if candidate or golden or expected or any(reports) or flags["provider"] == "cuda":
+        compares = candidate or golden or flags["expected"] or any(reports.values())
+        if compares or flags["provider"] == "cuda":
             raise click.UsageError(
                 "--save-golden stores one model's outputs on the CPU, and no more"
             )
-        kept = {key: value for key, value in arguments.items() if key not in _NOT_FOR_SAVING}
-        count = graphpass.save_golden(terminal.read_model(reference), save_golden, **kept)
+        kept = {key: value for key, value in arguments.items() if key in rows_of("save_golden")}
+        count = graphpass.save_golden(files.read_model(reference), save_golden, **kept)
         terminal.console().print(
             plain(f"saved {count} input sets and their outputs in {save_golden}")
         )
         return Exit.DONE
     if golden and not flags["inputs"]:
         arguments.pop("inputs", None)  # a config file's are for the other commands
-    terminal.check_report_paths(
-        reports, [reference, candidate, golden, *expected, *flags["inputs"]]
-    )
+    arguments["reserved"] = files.reserve(reports, config, [reference, candidate])
 
-    models = [terminal.read_model(name) for name in (reference, candidate) if name is not None]
+    models = [files.read_model(name) for name in (reference, candidate) if name is not None]
     with terminal.progress(quiet) as progress:
-        report = graphpass.check(
-            *models, golden=golden, expected=expected, progress=progress, **arguments
-        )
+        report = graphpass.check(*models, progress=progress, **arguments)
     if json_file:
         fields = {"summary": report.summary(), **fields_of(report)}
-        terminal.write_text(json_file, to_json("check", fields))
+        files.write_text(json_file, to_json("check", fields))
     if junit:
-        terminal.write_text(junit, to_junit(report))
+        files.write_text(junit, to_junit(report))
     if markdown:
-        terminal.write_text(markdown, to_markdown(report))
-    _show(terminal.console(stderr=STANDARD_STREAM in reports), report)
+        files.write_text(markdown, to_markdown(report))
+    _show(terminal.console(stderr=STANDARD_STREAM in reports.values()), report)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT
     if strict and report.left_out:

@@ -1,4 +1,4 @@
-"""Settings from graphpass.toml or pyproject.toml, under those from flags."""
+"""Reading settings from graphpass.toml or pyproject.toml, and merging them with the flags."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from graphpass.driver.settings import TABLE, Kind, rows_of
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.text.decode import decode_text
 from graphpass.formats.text.errors import error_at
@@ -16,40 +17,45 @@ from .options import parse_shape
 
 _VERSION = 1
 _OWN_FILE, _PROJECT_FILE = "graphpass.toml", "pyproject.toml"
-_SWITCHES = (
-    "check strict tf32 library tune external_data freeze_initializers trust_dim_names".split()
-)
-_CODE_KEYS = ("plugins", "custom_ops")
 
 _Reader = Callable[[Any], Any]
-"""Gives the library's form of a value. Raises `ValueError` with what it expected."""
+"""It gives a value the form of its keyword, or raises `ValueError` with what it expected."""
 
 
-def settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """The library's arguments: those of `flags` that were given, and the file's for the rest."""
-    named, is_disabled = flags.pop("config"), flags.pop("no_config")
-    stored = {} if is_disabled and not named else _load(Path(named)) if named else _find()
-    merged = {key: value for key, value in stored.items() if key in flags}
+def merge_settings(command: str, flags: Mapping[str, Any]) -> tuple[dict[str, Any], Path | None]:
+    """Return the keywords for a command's function, and the config file that was read.
+
+    A flag that was given wins over the file.
+    """
+    path = None
+    if flags["config"]:
+        path = Path(flags["config"])
+    elif not flags["no_config"]:
+        path = _find()
+    stored = {} if path is None else _load(path, was_found=not flags["config"])
+    merged = {
+        key: value for key, value in stored.items() if key in flags or key in rows_of(command)
+    }
     for key, value in flags.items():
         # A bound for all outputs, given as a flag, overrides the file's bounds for single ones.
         if isinstance(value, dict) and "*" not in value:
             value = merged.get(key, {}) | value
-        if value not in (None, (), {}):
+        if key in TABLE and value not in (None, (), {}):
             merged[key] = value
-    return merged
+    return merged, path
 
 
-def _find() -> dict[str, Any]:
-    """The nearest file, from the working folder up to the root of its repository."""
+def _find() -> Path | None:
+    """Find the nearest file, from the working folder up to the root of its repository."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         own, project = (_shown(folder / name) for name in (_OWN_FILE, _PROJECT_FILE))
         if own.is_file():
-            return _load(own, was_found=True)
+            return own
         if project.is_file() and re.search(r"tool\W+graphpass", _text(project)):
-            return _load(project, was_found=True)
+            return project
         if (folder / ".git").exists():
             break
-    return {}
+    return None
 
 
 def _shown(path: Path) -> Path:
@@ -66,7 +72,7 @@ def _text(path: Path) -> str:
     return text
 
 
-def _load(path: Path, was_found: bool = False) -> dict[str, Any]:
+def _load(path: Path, was_found: bool) -> dict[str, Any]:
     table = _parse(path)
     if "tool" in table or path.name == _PROJECT_FILE:
         tools = table.get("tool")
@@ -76,17 +82,18 @@ def _load(path: Path, was_found: bool = False) -> dict[str, Any]:
     if (version := table.pop("version", _VERSION)) != _VERSION:
         raise InputError(f"{path}: this graphpass reads version {_VERSION}, not {version!r}")
     readers, stored = _readers(path.parent), {}
+    rows = {name: row for name, row in TABLE.items() if row.in_config}
     for written, value in table.items():
         key = written.replace("-", "_")
-        if key not in readers:
-            hint = suggestion(written, [name.replace("_", "-") for name in readers])
+        if key not in rows:
+            hint = suggestion(written, [name.replace("_", "-") for name in rows])
             raise InputError(f"{path}: there is no setting {written!r}. {hint}")
-        if key in _CODE_KEYS and was_found:
+        if rows[key].runs_code and was_found:
             raise InputError(
                 f"{path}: {written} would run code, so the file has to be named: --config {path}"
             )
         try:
-            stored[key] = readers[key](value)
+            stored[key] = readers[rows[key].kind](value)
         except ValueError as error:
             raise InputError(f"{path}: {written} takes {error}, not {value!r}") from error
     return stored
@@ -101,13 +108,12 @@ def _parse(path: Path) -> dict[str, Any]:
         numbers = [int(number) for number in re.findall(r"\d+", place)]
         offset = len(text)
         if numbers:
-            offset = (
-                sum(len(line) + 1 for line in text.split("\n")[: numbers[0] - 1]) + numbers[1] - 1
-            )
+            line, column = numbers
+            offset = sum(len(earlier) + 1 for earlier in text.split("\n")[: line - 1]) + column - 1
         raise error_at(text, str(path), offset, message) from error
 
 
-def _readers(folder: Path) -> Mapping[str, _Reader]:
+def _readers(folder: Path) -> Mapping[Kind, _Reader]:
     def path(value: Any) -> str:
         return str(folder / _text_value(value))
 
@@ -117,26 +123,25 @@ def _readers(folder: Path) -> Mapping[str, _Reader]:
 
     number = _typed("a number", int, float)
     whole = _typed("a whole number", int)
+    switch = _typed("true or false", bool)
+    names = _list_of(_text_value)
     return {
-        "passes": lambda value: ",".join(_list_of(_text_value)(value)),
-        "skip": _list_of(_text_value),
-        "options": _table_of(_table_of(_typed("plain values", int, float, bool, str))),
-        "plugins": _list_of(path),
-        "target": _text_value,
-        "arch": _list_of(_text_value),
-        "shapes": _table_of(_shape),
-        "dims": _table_of(whole),
-        "weights": path,
-        "dtypes": _table_of(_text_value),
-        "outputs": _list_of(_text_value),
-        "start_at": _list_of(_text_value),
-        "opset": whole,
-        "inputs": _list_of(inputs),
-        "seed": whole,
-        "provider": _text_value,
-        "custom_ops": _list_of(path),
-        **dict.fromkeys(_SWITCHES, _typed("true or false", bool)),
-        **dict.fromkeys(["rtol", "atol"], lambda v: _table_of(number)(_for_all_outputs(v))),
+        Kind.SWITCH: switch,
+        Kind.FLAG: switch,
+        Kind.TEXT: _text_value,
+        Kind.WHOLE: whole,
+        Kind.NUMBER: number,
+        Kind.NAMES: names,
+        Kind.LIST: names,
+        Kind.PIPELINE: lambda value: ",".join(names(value)),
+        Kind.PASS_OPTIONS: _table_of(_table_of(_typed("plain values", int, float, bool, str))),
+        Kind.SHAPES: _table_of(_shape),
+        Kind.DIMS: _table_of(whole),
+        Kind.DTYPES: _table_of(_text_value),
+        Kind.BOUNDS: lambda value: _table_of(number)(_for_all_outputs(value)),
+        Kind.FILE: path,
+        Kind.FILES: _list_of(path),
+        Kind.ARRAYS: _list_of(inputs),
     }
 
 

@@ -6,19 +6,16 @@ import difflib
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import graphpass
 
-from . import options, terminal
-from .terminal import STANDARD_STREAM, plain
-
-if TYPE_CHECKING:
-    from graphpass.pipeline.spec import Catalog
+from . import files, options, terminal
+from .files import STANDARD_STREAM
+from .terminal import plain
 
 _DEFAULT = "default"
 
@@ -38,14 +35,12 @@ _COLOURS = re.compile(
 )
 @click.option("--diff", is_flag=True, help="Print only what each pass changed.")
 @click.option("--summary", is_flag=True, help="Print each pass's nodes, time and changes.")
-@click.option("--folder", type=options.FILE, help="Write each stage there, as a numbered file.")
-@click.option("--c", "c_file", type=options.FILE, help="Write the generated C; - for stdout.")
-@click.option("--dot", type=options.FILE, help="Write a picture of the last stage.")
-@click.option("--svg", type=options.FILE, help="The same as SVG. Needs Graphviz.")
-@options.pipeline
-@options.reading
-@options.editing
-@click.option("--wrt", metavar="NAME", multiple=True, help="Run the pipeline of `grad`, for these.")
+@click.option("--folder", type=options.FILE, help="Write each stage to a numbered file here.")
+@click.option("--c", "c_file", type=options.FILE, help="Write the generated C. - is stdout.")
+@click.option("--dot", type=options.FILE, help="Draw the last stage in DOT format.")
+@click.option("--svg", type=options.FILE, help="Draw the last stage as SVG, with Graphviz.")
+@options.remarks
+@options.settings_of("dump", without={"passes"})
 @options.common
 def dump(
     model: str | None,
@@ -61,26 +56,31 @@ def dump(
     **flags: Any,
 ) -> None:
     """Print a model's IR, before and after each pass; or list the passes."""
-    from .config import settings
+    from .config import merge_settings
+    from .pass_list import list_passes
     from .summary import pass_table, remark_lines
 
     if model is None and passes is not None and _names_a_file(passes):
         model, passes = passes, _DEFAULT
-    arguments = settings({**flags, "passes": None if passes == _DEFAULT else passes, "options": {}})
+    flags["passes"] = None if passes == _DEFAULT else passes
+    arguments, config = merge_settings("dump", flags)
     if model is None:
         if diff or summary or folder or c_file or dot or svg or remarks:
             raise click.UsageError("this needs a MODEL")
-        _list_passes(arguments, only_pipeline=passes not in (None, _DEFAULT))
+        list_passes(arguments, only_pipeline=passes not in (None, _DEFAULT))
         return
     if passes is None and not (diff or summary or folder or c_file or remarks):
         arguments["passes"] = ""
     if svg and not shutil.which("dot"):
         raise graphpass.InputError("--svg needs Graphviz's `dot`. Install it, or use --dot")
-    terminal.check_report_paths([c_file, dot, svg], [model])
+    reports = {"--c": c_file, "--dot": dot, "--svg": svg}
+    arguments["reserved"] = files.reserve(reports, config, [model])
+    if folder and Path(folder).resolve() in map(Path.resolve, arguments["reserved"]):
+        raise click.UsageError(f"{folder} cannot be both a file and the folder for the stages")
 
     shows_more = summary or folder or c_file or dot or svg or (remarks and passes is None)
     prints_ir = diff or not shows_more
-    stages = graphpass.dump(terminal.read_model(model), **arguments)
+    stages = graphpass.dump(files.read_model(model), **arguments)
     previous, records = "", []
     for number, stage in enumerate(stages):
         for note in stage.notes:
@@ -97,17 +97,17 @@ def dump(
             records.append(stage.record)
         previous = text
     if summary:
-        terminal.console(stderr=STANDARD_STREAM in (c_file, dot, svg)).print(pass_table(records))
+        terminal.console(stderr=STANDARD_STREAM in reports.values()).print(pass_table(records))
     if c_file:
-        terminal.write_text(c_file, stage.c_source() or "/* This model has no kernels. */\n")
+        files.write_text(c_file, stage.c_source() or "/* This model has no kernels. */\n")
     if dot:
-        terminal.write_text(dot, stage.dot())
+        files.write_text(dot, stage.dot())
     if svg:
-        terminal.write_text(svg, _render(stage.dot()))
+        files.write_text(svg, _render(stage.dot()))
 
 
 def _names_a_file(text: str) -> bool:
-    """Whether `--passes X` with no model means the model X."""
+    """Say whether `--passes X` with no model means the model X."""
     looks_like_path = "{" not in text and bool(re.search(r"[/\\]|\.(onnx\w*|txt|ir)$", text))
     return text == STANDARD_STREAM or looks_like_path or (len(text) < 255 and Path(text).is_file())
 
@@ -140,16 +140,14 @@ def _print(lines: list[str], is_diff: bool = False) -> None:
     lines = [line if line.isprintable() else printable(line) for line in lines]
     if screen.is_terminal and not screen.no_color:
         lines = [_diff_colour(line) if is_diff else _COLOURS.sub(_colour, line) for line in lines]
-    terminal.write_text(STANDARD_STREAM, "".join(f"{line}\n" for line in lines))
+    files.write_text(STANDARD_STREAM, "".join(f"{line}\n" for line in lines))
 
 
 def _colour(match: re.Match[str]) -> str:
+    if match["comment"] and "----" in match[0]:
+        return click.style(match[0], bold=True)
     if match["comment"]:
-        return (
-            click.style(match[0], bold=True)
-            if "----" in match[0]
-            else click.style(match[0], "green")
-        )
+        return click.style(match[0], "green")
     return click.style(match[0], "cyan", bold=True) if match["op"] else match[0]
 
 
@@ -163,31 +161,3 @@ def _render(dot: str) -> str:
     if done.returncode:
         raise graphpass.InputError(f"Graphviz failed: {done.stderr.strip()[:300]}")
     return done.stdout
-
-
-def _list_passes(arguments: dict[str, Any], only_pipeline: bool) -> None:
-    from graphpass.driver.arguments import names_of, target_for
-    from graphpass.pipeline.spec import Catalog
-
-    catalog, target = Catalog(arguments.get("plugins", ())), target_for(arguments.get("target"))
-    target = target.for_gradients() if arguments.get("wrt") else target
-    text, skip = arguments.get("passes", target.pipeline), names_of(arguments.get("skip", ()))
-    names = [step.name for step in catalog.pipeline(text, skip, arguments.get("options"))]
-    sections = {f"Pipeline for the target {target.name}, in order:": names}
-    if not only_pipeline:
-        sections["\nOther passes:"] = [name for name in catalog.kinds if name not in names]
-    screen = terminal.console()
-    for title, members in sections.items():
-        screen.print(plain(title, "bold"))
-        for name, description in _pass_rows(catalog, members):
-            screen.print(plain(f"  {name:15}", "cyan"), plain(description))
-
-
-def _pass_rows(catalog: Catalog, names: list[str]) -> Iterator[tuple[str, str]]:
-    from graphpass.pipeline.options import options_of
-
-    for name in names:
-        yield name, catalog.description(name)
-        for option in options_of(catalog.kinds[name]).values():
-            default = f"<{option.type.__name__}>" if option.default is None else option.default
-            yield "", f"  {option.name}={default}  {option.help}".rstrip()

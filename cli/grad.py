@@ -8,8 +8,9 @@ import click
 
 import graphpass
 
-from . import options, terminal
-from .terminal import STANDARD_STREAM, plain
+from . import files, options, terminal
+from .files import STANDARD_STREAM
+from .terminal import plain
 
 _NAMES_SHOWN = 4
 
@@ -22,16 +23,11 @@ _NAMES_SHOWN = 4
     metavar="NAME...",
     multiple=True,
     required=True,
-    help="Inputs or initializers; globs too.",
+    help="The inputs or initializers that get gradients. Globs work too.",
 )
 @click.option("-o", "--output", type=options.FILE, required=True, help="The folder to write to.")
-@options.pipeline
-@options.building
-@options.reading
-@options.editing
-@click.option("--check/--no-check", default=None, help="Compare with finite differences (default).")
-@options.running
-@options.strict
+@options.settings_of("grad", without={"wrt"})
+@options.remarks
 @options.json_report
 @options.common
 def grad(
@@ -47,17 +43,17 @@ def grad(
     """Write optimized forward and backward graphs, which run on plain onnxruntime."""
     from graphpass.reports.json import fields_of, to_json
 
-    from .config import settings
+    from .config import merge_settings
     from .summary import remark_lines
 
-    # A config file's pipeline is one for inference.
-    arguments = settings({**flags, "options": {}}) | {"passes": flags["passes"]}
-    terminal.check_report_paths([json_file], [model, *arguments.get("inputs", ())])
+    arguments, config = merge_settings("grad", flags)
+    arguments["passes"] = flags["passes"]  # a config file's pipeline is one for inference
+    arguments["reserved"] = files.reserve({"--json": json_file}, config, [model])
     with terminal.progress(quiet) as progress:
-        source = terminal.read_model(model)
+        source = files.read_model(model)
         result = graphpass.grad(source, [*wrt, *more_wrt], output, progress=progress, **arguments)
     if json_file:
-        terminal.write_text(json_file, to_json("grad", fields_of(result)))
+        files.write_text(json_file, to_json("grad", fields_of(result)))
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     for line in remark_lines(result.passes) if remarks else ():
         screen.print(plain(line))
@@ -70,8 +66,8 @@ def grad(
 def _findings(result: graphpass.GradResult) -> list[tuple[str, str]]:
     lines = []
     for title, half in (("forward", result.forward), ("backward", result.backward)):
-        files = ", ".join(str(path) for path in (half.output, half.library) if path)
-        lines += [(title, f"{files} ({sum(half.ops.values())} nodes)")]
+        paths = ", ".join(str(path) for path in (half.output, half.library) if path)
+        lines += [(title, f"{paths} ({sum(half.ops.values())} nodes)")]
         lines += [("  takes", _some(half.inputs)), ("  gives", _some(half.outputs))]
     error = max((check.error for check in result.checks), default=0)
     sets = len({check.inputs for check in result.checks})

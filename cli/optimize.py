@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -12,38 +13,22 @@ import click
 
 import graphpass
 
-from . import options, terminal
-from .terminal import STANDARD_STREAM
+from . import files, options, terminal
+from .files import STANDARD_STREAM
 
 
 @click.command()
 @click.argument("model", type=options.FILE)
 @click.option(
-    "-o", "--output", type=options.FILE, help="Default: MODEL.opt.onnx. The library is OUTPUT.so."
+    "-o",
+    "--output",
+    type=options.FILE,
+    help="The file to write. Default: MODEL.opt.onnx. Its library gets the suffix .so.",
 )
-@click.option(
-    "--format", type=click.Choice(["onnx", "text"]), help="Default: text for .onnxtxt and stdout."
-)
-@options.pipeline
-@options.building
-@click.option(
-    "--tune/--no-tune",
-    default=None,
-    help="Time the alternatives on the inputs, and keep the fastest.",
-)
-@options.reading
-@options.editing
-@click.option(
-    "--external-data/--no-external-data",
-    default=None,
-    help="Write the weights to OUTPUT.data. Default: as in MODEL, and always above 2 GiB.",
-)
-@click.option("--check/--no-check", default=None, help="Compare with the original (default).")
-@options.running
-@options.judging
-@click.option("--reproducer", type=options.FILE, help="The folder for what shows a mismatch.")
+@options.settings_of("optimize")
+@options.remarks
 @options.json_report
-@click.option("-v", "--verbose", is_flag=True, help="Show each pass's time and counts.")
+@click.option("-v", "--verbose", is_flag=True, help="Show each pass's nodes, time and changes.")
 @options.common
 def optimize(
     model: str,
@@ -60,33 +45,33 @@ def optimize(
     """
     from graphpass.reports.json import fields_of, to_json
 
-    from .config import settings
+    from .config import merge_settings
     from .summary import show_optimization
 
-    arguments = settings({**flags, "options": {}})
+    arguments, config = merge_settings("optimize", flags)
     to_stdout = (output or model) == STANDARD_STREAM
     if to_stdout and json_file == STANDARD_STREAM:
         raise click.UsageError("the model and the JSON report cannot both go to stdout")
-    terminal.check_report_paths([json_file], [model, output, *arguments.get("inputs", ())])
-    if to_stdout:
-        arguments = {"format": "text", **arguments, "library": False}
-    with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
-        output = f"{folder}/stdout" if to_stdout else output
+    arguments["reserved"] = files.reserve({"--json": json_file}, config, [model])
+    with contextlib.ExitStack() as stack:
+        if to_stdout:
+            arguments = {"format": "text", **arguments, "library": False}
+            output = f"{stack.enter_context(tempfile.TemporaryDirectory())}/stdout"
         try:
             with terminal.progress(quiet) as progress:
-                source = terminal.read_model(model)
+                source = files.read_model(model)
                 result = graphpass.optimize(source, output, progress=progress, **arguments)
         except graphpass.MismatchError as error:
             if json_file:
                 fields = {"check": error.report, "culprit": error.culprit}
-                terminal.write_text(
+                files.write_text(
                     json_file, to_json("optimize", {**fields, "reproducer": error.reproducer})
                 )
             raise
         if to_stdout:
             _stream(result.output)
     if json_file:
-        terminal.write_text(json_file, to_json("optimize", fields_of(result)))
+        files.write_text(json_file, to_json("optimize", fields_of(result)))
     screen = terminal.console(stderr=to_stdout or json_file == STANDARD_STREAM)
     show_optimization(screen, model, result, was_kept=not to_stdout, verbose=verbose, why=remarks)
 

@@ -82,7 +82,7 @@ def describe_counts(*records: PassRecord) -> str:
 
 
 def remark_lines(records: Iterable[PassRecord]) -> Iterator[str]:
-    """A line for each reason, with a few of the nodes that it applies to."""
+    """Yield a line for each reason, with a few of the nodes that it applies to."""
     nodes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for record in records:
         for remark in record.remarks:
@@ -106,9 +106,12 @@ def _op_table(result: OptimizeResult) -> Table:
 
 
 def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Text]]:
-    kernels = f", sharing {result.kernels} {result.arch} kernels" if result.arch else ""
-    if result.kernels == 1:
-        kernels = kernels.replace("sharing", "with").removesuffix("s")
+    if not result.arch:
+        kernels = ""
+    elif result.kernels == 1:
+        kernels = f", with 1 {result.arch} kernel"
+    else:
+        kernels = f", sharing {result.kernels} {result.arch} kernels"
     yield "groups", plain(f"{result.groups}{kernels}")
     yield "size", plain(f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}")
     if result.check is None:

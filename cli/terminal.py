@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,13 +12,11 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-STANDARD_STREAM = "-"
-
 _UNBOUNDED_WIDTH = 10_000
 
 
 def console(stderr: bool = False) -> Console:
-    """Colour on a terminal only, and never markup: text may come from a model."""
+    """Use colour on a terminal only, and never read markup, as text may come from a model."""
     from rich.console import Console
 
     class PipeAware(Console):
@@ -64,12 +61,11 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal. In a log, a line for each activity that starts after a pause."""
-    import time
-
+    """Show a spinner on a terminal. In a log, print each activity that starts after a pause."""
     messages = console(stderr=True)
     if messages.is_terminal and not quiet:
-        with messages.status("starting") as status:
+        spinner = "line" if messages.options.ascii_only else "dots"
+        with messages.status("starting", spinner=spinner) as status:
             yield lambda activity: status.update(plain(activity))
         return
     last = time.monotonic()
@@ -81,36 +77,6 @@ def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
             last = time.monotonic()
 
     yield log
-
-
-def read_model(name: str) -> str | bytes:
-    return sys.stdin.buffer.read() if name == STANDARD_STREAM else name
-
-
-def write_text(name: str, content: str) -> None:
-    from graphpass.formats.staging import staged_file
-
-    path = Path(name)
-    if name == STANDARD_STREAM:
-        sys.stdout.buffer.write(content.encode())
-    elif path.exists() and not path.is_file() and not path.is_dir():  # a pipe or a device
-        path.write_text(content, "utf-8")
-    else:
-        with staged_file(path) as staged:
-            staged.write_text(content, "utf-8")
-
-
-def check_report_paths(reports: Iterable[str | None], inputs: Iterable[object]) -> None:
-    """Fail before the work is done, rather than after."""
-    from graphpass.driver.destination import refuse_to_replace
-    from graphpass.errors import InputError
-
-    paths = [Path(name) for name in reports if name not in (None, STANDARD_STREAM) and name]
-    refuse_to_replace(paths, [Path(name) for name in inputs if isinstance(name, str)])
-    for path in paths:
-        if not path.parent.is_dir() or path.is_dir():
-            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise InputError(f"cannot write {path}: {cause}")
 
 
 def duration(seconds: float) -> str:

@@ -9,14 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphpass.api.bench import Benchmark, bench
-    from graphpass.api.check import check, save_golden
-    from graphpass.api.dump import Stage, dump
+    from graphpass.api.commands import bench, check, dump, grad, optimize, save_golden
     from graphpass.api.executor import Call, Executor
-    from graphpass.api.grad import GradResult, grad
-    from graphpass.api.optimize import OptimizeResult, optimize
     from graphpass.api.plugins import Pass, PassContext
     from graphpass.api.session import session
+    from graphpass.driver.bench import Benchmark
+    from graphpass.driver.dump import Stage
+    from graphpass.driver.grad import GradResult
+    from graphpass.driver.optimize import OptimizeResult
     from graphpass.errors import GraphpassError, InputError, InternalError
     from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
@@ -48,15 +48,15 @@ __all__ = [
 
 # Importing onnx and onnxruntime takes a second, which `graphpass --help` must not.
 _HOMES = {
-    "api.bench": ("Benchmark", "bench"),
-    "api.check": ("check", "save_golden"),
-    "api.dump": ("Stage", "dump"),
+    "api.commands": ("bench", "check", "dump", "grad", "optimize", "save_golden"),
     "api.executor": ("Call", "Executor"),
-    "api.grad": ("GradResult", "grad"),
-    "api.optimize": ("OptimizeResult", "optimize"),
-    "api.session": ("session",),
-    "errors": ("GraphpassError", "InputError", "InternalError"),
     "api.plugins": ("Pass", "PassContext"),
+    "api.session": ("session",),
+    "driver.bench": ("Benchmark",),
+    "driver.dump": ("Stage",),
+    "driver.grad": ("GradResult",),
+    "driver.optimize": ("OptimizeResult",),
+    "errors": ("GraphpassError", "InputError", "InternalError"),
     "verify.report": ("CheckReport", "MismatchError", "Verdict"),
 }
 

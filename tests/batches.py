@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from graphpass.driver.arguments import steps_of, target_for
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
+from graphpass.pipeline.spec import Catalog
+from graphpass.pipeline.targets import target_for
 
 EAGER = {
     "batchmm": {"min_side": 2, "min_tree": 2},
@@ -25,7 +26,8 @@ class Batch:
     def optimize(self, proto, target="cpu", passes=None, options=None):
         loaded = model_from_proto(type(proto).FromString(proto.SerializeToString()), None, "model")
         context = Context(loaded, TARGETS[target])
-        run_pipeline(context, steps_of(context.target, passes, (), options, ()))
+        text = context.target.pipeline if passes is None else passes
+        run_pipeline(context, Catalog().pipeline(text, options=options))
         self.kernels |= context.kernels
         return to_proto(context.model)
 

@@ -8,8 +8,8 @@ import pytest
 from helpers import ROOT
 
 LAYERS = """
-    errors limits graph ops formats runtime shapes frontends torchscript kernels passes autodiff
-    backends verify pipeline reports driver api cli
+    errors limits progress graph ops formats runtime shapes frontends torchscript kernels passes
+    autodiff backends verify pipeline reports driver api cli
 """.split()
 HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}
 SOURCES = [*(ROOT / "graphpass").rglob("*.py"), *(ROOT / "cli").glob("*.py")]

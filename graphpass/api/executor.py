@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import threading
 import warnings
 import weakref
@@ -17,15 +16,18 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from graphpass.autodiff.split import Half, split_forward_backward
-from graphpass.driver import arguments
+from graphpass.driver import resolve
 from graphpass.driver.libraries import build_or_note
-from graphpass.driver.source import LoadOptions, ModelLike, PathLike, open_source, scratch_folder
+from graphpass.driver.scratch import scratch_folder, temporary_directory
+from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
+from graphpass.pipeline.targets import target_for
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Setup
 from graphpass.verify.feeds import Case, conform
@@ -53,14 +55,9 @@ class Plan:
         """The executor of the backward graph, once that has run."""
         self._backward_half: Half | None = None
         self._threads, self._engine, self._lock = threads, Engine(), threading.Lock()
-        self._folder = tempfile.TemporaryDirectory(prefix="graphpass-")  # holds data files
-        model, library = (Path(self._folder.name, name) for name in ("plan.onnx", "plan.so"))
-        notes: list[str] = []
-        backend = arguments.target_for(None, spec.provider).backend
-        is_built = build_or_note(forward.kernels, library, backend, notes)
-        libraries = (backend.loadable(library),) if is_built else ()
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+        self._folder = temporary_directory()  # it holds the data file while the plan lives
+        model = Path(self._folder.name, "plan.onnx")
+        libraries = _build_kernels(forward, model.with_suffix(".so"), spec.provider)
         save_model(forward.model, model)
         self._inputs = {value.name or "" for value in forward.model.graph.inputs}
         self._engine.open(0, Setup(model, libraries, True, threads, spec.provider))
@@ -95,7 +92,7 @@ class Call(Mapping[str, Array]):
         return len(self._outputs)
 
     def backward(self, gradients: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """From the gradients of some outputs, those of what requires one. Both go by name."""
+        """Take the gradients of some outputs, and return those that were required, by name."""
         if (half := self.plan._backward_half) is None:
             raise InputError("nothing in this call requires a gradient")
         floats = {
@@ -142,7 +139,9 @@ class Executor:
             raise InputError("max_plans has to be positive, and threads not negative")
         self._model = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         if not isinstance(self._model, bytes):
-            self._model = arguments.existing_files([self._model])[0].absolute()
+            if not Path(self._model).is_file():
+                raise InputError(f"{self._model}: there is no such file")
+            self._model = Path(self._model).absolute()
         self._weights = None if weights is None else Path(weights).absolute()
         self._trusts_dim_names, self._threads, self._max_plans = trust_dim_names, threads, max_plans
         self._plans: OrderedDict[ArgumentSpec, Plan] = OrderedDict()
@@ -150,7 +149,7 @@ class Executor:
 
     @property
     def plans(self) -> tuple[Plan, ...]:
-        """Those in the cache, the least recently used first."""
+        """The cache holds these plans. The least recently used comes first."""
         with self._cache_lock:
             return tuple(self._plans.values())
 
@@ -161,15 +160,15 @@ class Executor:
         requires_grad: str | Iterable[str] = (),
         provider: str = "cpu",
     ) -> Call:
-        """`inputs` may name weights too, and None is an absent one. `requires_grad` takes globs."""
+        """Run the model.
+
+        `inputs` may name weights too, and None stands for an absent one. `requires_grad` takes
+        globs.
+        """
         feed = {name: np.asarray(data) for name, data in inputs.items() if data is not None}
-        spec = ArgumentSpec(
-            tuple(sorted((name, array.dtype.name, array.ndim) for name, array in feed.items())),
-            tuple(
-                sorted({requires_grad} if isinstance(requires_grad, str) else set(requires_grad))
-            ),
-            provider,
-        )
+        kinds = sorted((name, array.dtype.name, array.ndim) for name, array in feed.items())
+        patterns = {requires_grad} if isinstance(requires_grad, str) else set(requires_grad)
+        spec = ArgumentSpec(tuple(kinds), tuple(sorted(patterns)), provider)
         try:
             plan = self._cached(spec) or self._add(spec, feed)
             return Call(plan, feed, plan._run(feed))
@@ -194,27 +193,24 @@ class Executor:
 
     def _load(self, spec: ArgumentSpec, feed: dict[str, Array]) -> ir.Model:
         with scratch_folder() as scratch:
-            return open_source(
-                self._model, LoadOptions(weights=self._weights, inputs=[feed]), scratch
-            )[1]
+            settings = Settings(weights=self._weights, inputs=[feed])
+            _, model = open_source(self._model, settings, scratch)
+        return model
 
     def _build(self, spec: ArgumentSpec, feed: dict[str, Array]) -> Plan:
         model = self._load(spec, feed)
         _specialize(model, feed)
         Edits(wrt=spec.requires_grad, trusts_dim_names=self._trusts_dim_names).apply(model)
         conform(Case("the arguments", feed), model)
-        target = arguments.target_for(None, spec.provider)
-        context = Context(model, target.for_gradients() if spec.requires_grad else target)
-        run_pipeline(context, arguments.steps_of(context.target, None, (), None, ()))
+        settings = Settings(provider=spec.provider, wrt=spec.requires_grad)
+        context = Context(model, resolve.target_of(settings))
+        run_pipeline(context, resolve.pipeline_of(settings, context.target))
         if not spec.requires_grad:
             return Plan(spec, Half(context.model, context.kernels), self._threads)
         halves = split_forward_backward(context)
         plan = Plan(spec, halves.forward, self._threads)
-        plan.subgraphs, plan.saved, plan._backward_half = (
-            halves.subgraphs,
-            halves.saved,
-            halves.backward,
-        )
+        plan.subgraphs, plan.saved = halves.subgraphs, halves.saved
+        plan._backward_half = halves.backward
         return plan
 
 
@@ -229,11 +225,24 @@ class _BackwardExecutor(Executor):
         return self._half.model.clone()
 
     def _build(self, spec: ArgumentSpec, feed: dict[str, Array]) -> Plan:
-        return (
-            super()._build(spec, feed)
-            if spec.requires_grad
-            else Plan(spec, self._half, self._threads)
-        )
+        if spec.requires_grad:
+            return super()._build(spec, feed)
+        return Plan(spec, self._half, self._threads)
+
+
+def _build_kernels(half: Half, path: Path, provider: str) -> tuple[Path, ...]:
+    """Return the libraries to load. Where kernels cannot run, this warns and the plan has none."""
+    backend = target_for(None, provider).backend
+    notes: list[str] = []
+    libraries: tuple[Path, ...] = ()
+    if build_or_note(half.kernels, path, backend, notes):
+        try:
+            libraries = (backend.loadable(path),)
+        except InputError as error:
+            notes.append(f"the model runs without generated kernels, because {error}")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return libraries
 
 
 def _specialize(model: ir.Model, feed: Mapping[str, Array]) -> None:

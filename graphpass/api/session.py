@@ -17,7 +17,7 @@ def session(
     library: str | os.PathLike[str] | None = None,
     options: SessionOptions | None = None,
 ) -> InferenceSession:
-    """An onnxruntime session on the CPU, with the model's kernel library registered.
+    """Open an onnxruntime session on the CPU, with the model's kernel library registered.
 
     A library is native code. The one beside the model loads unasked only if this user's graphpass
     built it. Name it as `library` to load it wherever it came from.

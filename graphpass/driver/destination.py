@@ -1,59 +1,65 @@
-"""The files that `optimize` writes, and the ones that it must not touch."""
+"""Where a model goes, with its data file and its kernel library."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.backends.cpu.build import is_kernel_library
 from graphpass.backends.cpu.cache import library_path
-from graphpass.driver.source import PathLike, Source
+from graphpass.driver.guard import FileGuard, refuse_if_needed, require_folder
+from graphpass.driver.settings import TABLE, PathLike
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
 
-_FORMATS = ("onnx", "text")
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
 
 
 @dataclass(frozen=True)
 class Destination:
     model: Path
-    is_text: bool
+    is_text: bool = False
 
     @property
     def library(self) -> Path:
         return library_path(self.model)
 
+    @property
+    def data(self) -> Path:
+        return data_path(self.model)
 
-def destination_for(source: Source, output: PathLike | None, format: str | None) -> Destination:
-    if format is not None and format not in _FORMATS:
-        raise InputError(f"there is no format {format!r}. {suggestion(format, _FORMATS)}")
+    def claim(self, guard: FileGuard, role: str) -> None:
+        """Claim all three paths, although it is not yet known which will be written."""
+        for path in (self.model, self.data):
+            if path.exists() and not path.is_file():
+                raise InputError(f"cannot write {path}: it is not a regular file")
+        if self.model == self.library:
+            problem = "the suffix .so is that of the kernel library"
+            raise InputError(f"cannot write {self.model}: {problem}")
+        guard.add_output(self.model, role)
+        guard.add_output(self.data, f"the data file of {role}")
+        guard.add_output(self.library, f"the kernel library of {role}")
+        refuse_if_needed(self.model)
+        if self.library.exists() and not is_kernel_library(self.library):
+            raise InputError(
+                f"{self.library} is not a library of graphpass, and would be replaced. "
+                "Choose another output name"
+            )
+
+
+def destination_for(
+    origin: Path | None, output: PathLike | None, format: str | None
+) -> Destination:
+    """Without an output, or with a folder, the name comes from the input's."""
+    formats = TABLE["format"].choices
+    if format is not None and format not in formats:
+        raise InputError(f"there is no format {format!r}. {suggestion(format, formats)}")
     path = None if output is None else Path(output)
     if path is None or path.is_dir():
-        if source.origin is None:
+        if origin is None:
             raise InputError("a model that is not read from a file needs the name of an output")
-        name = f"{source.origin.stem}.opt.{'onnxtxt' if format == 'text' else 'onnx'}"
-        path = (path or source.origin.parent) / name
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file")
+        name = f"{origin.stem}.opt.{'onnxtxt' if format == 'text' else 'onnx'}"
+        path = (path or origin.parent) / name
+    require_folder(path)
     is_text = path.suffix.lower() in _TEXT_SUFFIXES if format is None else format == "text"
-    destination = Destination(path, is_text)
-    if path == destination.library:
-        raise InputError(f"cannot write {path}: the suffix .so is that of the kernel library")
-    refuse_to_replace([path, data_path(path), destination.library], source.files)
-    if destination.library.exists() and not is_kernel_library(destination.library):
-        raise InputError(
-            f"{destination.library} is not a library of graphpass, and would be replaced. "
-            "Choose another output name"
-        )
-    return destination
-
-
-def refuse_to_replace(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    existing = [path for path in inputs if path.exists()]
-    for output in outputs:
-        if output.exists() and any(output.samefile(path) for path in existing):
-            raise InputError(f"{output} is an input, and would be replaced. Choose another name")
+    return Destination(path, is_text)

@@ -1,22 +1,20 @@
-"""What stands between a forward and a backward model and their publication."""
+"""Checking a forward and a backward model before they are written."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import numpy as np
 
-from graphpass.driver.arguments import Progress
-from graphpass.driver.source import Source
+from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import Array
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed
 from graphpass.verify.compare import compare
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
@@ -25,50 +23,36 @@ from graphpass.verify.perturb import MAX_PROBES
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
 from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import Tolerance, tolerance_for
-
-Built: TypeAlias = tuple[Setup, Path | None]
-"""A model, and its library."""
 
 _GENERATED_CASES = 2
 
 
-class GradientGate:
-    def __init__(
-        self, source: Source, forward: Built, backward: Built, scratch: Path, progress: Progress
-    ) -> None:
-        self._source, self._built = source, (forward, backward)
-        self._scratch, self._progress = scratch, progress
+class GradientChecker:
+    def __init__(self, job: Compilation, forward: StagedModel, backward: StagedModel) -> None:
+        self._job, self._staged = job, (forward, backward)
 
-    def check(
-        self, cases: Sequence[Case], seed: int, strict: bool, notes: list[str]
-    ) -> tuple[GradientCheck, ...]:
-        """Raises `MismatchError`. Notes it if the original runs on no generated input."""
-        source, model, (setup, _) = self._source, self._source.load(), self._built[0]
-        tolerance = tolerance_for(model, Tolerance(), setup.tf32)
-        with contextlib.ExitStack() as stack:
-            original = Subject(
-                source.label, Setup(source.path, setup.libraries), model, self._scratch
-            )
-            stack.enter_context(original)
-            reference = LiveReference(original, cases, tolerance, seed)
-            halves = [stack.enter_context(self._subject(setup)) for setup, _ in self._built]
-            paired = random_names(model) & random_names(halves[0].model)
+    def run(self) -> tuple[GradientCheck, ...]:
+        """Raise `MismatchError` on a difference. Add a note if the original runs on no input."""
+        job = self._job
+        with job.reference() as reference, contextlib.ExitStack() as stack:
+            original = reference.subject
+            halves = [stack.enter_context(self._subject(staged)) for staged in self._staged]
+            paired = random_names(original.model) & random_names(halves[0].model)
             for subject in (original, halves[0]):
                 subject.fix_draws(paired)
             try:
-                chosen = list(cases or list(reference.expected)[:_GENERATED_CASES])
+                chosen = list(job.cases or list(reference.expected)[:_GENERATED_CASES])
             except RunError as error:
-                problem = f"{source.label} does not run on any generated input: {error}"
-                if strict:
+                problem = f"{job.source.label} does not run on any generated input: {error}"
+                if job.settings.strict:
                     raise InputError(f"{problem}. Nothing was written") from error
-                notes.append(f"the gradients are UNCHECKED, as {problem}. Give it --inputs")
+                job.notes.append(f"the gradients are UNCHECKED, as {problem}. Give it --inputs")
                 return ()
             return tuple(c for case in chosen for c in self._check_case(reference, case, halves))
 
-    def _subject(self, setup: Setup) -> Subject:
-        assert isinstance(setup.model, Path)
-        return Subject(setup.model.name, setup, load_model(setup.model), self._scratch)
+    def _subject(self, staged: StagedModel) -> Subject:
+        label, model = staged.destination.model.name, load_model(staged.runnable)
+        return Subject(label, self._job.setup_of(staged), model, self._job.scratch)
 
     def _check_case(
         self, reference: LiveReference, case: Case, halves: Sequence[Subject]
@@ -79,19 +63,18 @@ class GradientGate:
             for name, data in reference.expected[case].items()
             if isinstance(data, np.ndarray) and data.dtype.kind == "f"
         }
-        has_libraries = any(library for _, library in self._built)
-        ways = [
-            self._gradients(reference, case, halves, seeds, n > 0) for n in range(1 + has_libraries)
-        ]
+        ways = [self._gradients(reference, case, halves, seeds, as_deployed=False)]
+        if any(staged.loadable for staged in self._staged):
+            ways.append(self._gradients(reference, case, halves, seeds, as_deployed=True))
         checks = []
         for value in wrt_inputs(original.model):
             name = value.name or ""
-            self._progress(f"checking the gradient of {name} on {case.label}")
-            point = (
-                case.feed[name]
-                if name in case.feed
-                else value.const_value and value.const_value.numpy()
-            )
+            self._job.settings.progress(f"checking the gradient of {name} on {case.label}")
+            if name in case.feed:
+                point = case.feed[name]
+            else:
+                assert value.const_value is not None
+                point = value.const_value.numpy()
 
             def outputs_at(moved: Array, name: str = name) -> Feed:
                 return original.run(case.feed | {name: moved})
@@ -113,12 +96,11 @@ class GradientGate:
         as_deployed: bool,
     ) -> Feed:
         known = case.feed | {f"{name}.grad": seed for name, seed in seeds.items()}
-        for subject, (_, library) in zip(halves, self._built, strict=True):
+        for subject, staged in zip(halves, self._staged, strict=True):
             setup = subject.setup
             if as_deployed:
-                setup = replace(
-                    setup, libraries=(*setup.libraries, *filter(None, [library])), optimized=True
-                )
+                libraries = (*setup.libraries, *filter(None, [staged.loadable]))
+                setup = replace(setup, libraries=libraries, optimized=True)
             names = [value.name or "" for value in subject.model.graph.inputs]
             try:
                 results = subject.run({name: known[name] for name in names if name in known}, setup)
@@ -143,5 +125,5 @@ class GradientGate:
     def _fail(self, finding: str) -> NoReturn:
         report = CheckReport(verdict=Verdict.MISMATCH, notes=(finding,))
         raise MismatchError(
-            f"{self._source.label}: {finding}.\nNo model was written.", report, None, None
+            f"{self._job.source.label}: {finding}.\nNo model was written.", report, None, None
         )

@@ -1,26 +1,27 @@
-"""What `optimize`, `grad` and the executor all do with the kernels of a model."""
+"""Building a model's kernel library, and finding one that may be loaded."""
 
 from __future__ import annotations
 
-from collections import Counter
+import contextlib
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.cache import find_library
+from graphpass.driver.scratch import is_path_for_runtime, new_folder
+from graphpass.driver.source import Source
 from graphpass.errors import InputError
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
-
-GROUP = "(fusion group)"
 
 
 def build_or_note(
     kernels: Mapping[str, Kernel], path: Path, backend: Backend, notes: list[str]
 ) -> list[str]:
-    """Return what the library was built for: nothing, if there is none."""
+    """Return the instruction sets that the library was built for, or none if there is none."""
     try:
         return backend.build(kernels, path) if kernels else []
     except NoCompilerError as error:
@@ -33,7 +34,23 @@ def build_or_note(
         ) from error
 
 
-def op_counts(model: ir.Model) -> dict[str, int]:
-    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
-    counts = Counter(GROUP if node.domain == GROUP_DOMAIN else node.op_type for node in nodes)
-    return dict(counts.most_common())
+def loadable_copy(library: Path, backend: Backend, scratch: Path) -> Path:
+    """Return a library that was just built, or a copy of it if it cannot be loaded where it is."""
+    with contextlib.suppress(InputError):
+        if is_path_for_runtime(found := backend.loadable(library)):
+            return found
+    return backend.loadable(shutil.copyfile(library, new_folder(scratch) / "kernels.so"))
+
+
+def library_for(
+    source: Source, model: ir.Model, trust_any: bool
+) -> tuple[Path | None, Path | None]:
+    """Return the kernel library to load for a model, or else the one that was left out."""
+    if source.origin is None or GROUP_DOMAIN not in model.opset_imports:
+        return None, None
+    return find_library(source.origin, trust_any)
+
+
+def left_out_note(library: Path) -> str:
+    reason = "because this user's graphpass did not build it"
+    return f"{library} was left out, {reason}. --trust-library loads it"

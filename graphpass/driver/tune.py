@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import shutil
 import statistics
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphpass.driver.arguments import Progress
-from graphpass.driver.source import Source
+from graphpass.driver.bench import typical_case
+from graphpass.driver.compilation import Compilation
+from graphpass.driver.resolve import reference_setup
+from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.target import Target
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE
 from graphpass.runtime.sessions import time_setups
@@ -52,26 +52,29 @@ class _Variation:
 
 
 class Tuner:
-    def __init__(
-        self, source: Source, target: Target, setup: Setup, scratch: Path, progress: Progress
-    ) -> None:
-        self._source, self._target, self._setup = source, target, setup
-        self._scratch, self._progress = scratch, progress
+    def __init__(self, job: Compilation) -> None:
+        settings, target = job.settings, job.target
+        has_library = settings.library and target.has_kernels
+        if not has_library or settings.provider != target.backend.provider:
+            raise InputError("only a model with a kernel library, on the CPU, can be tuned")
+        self._job = job
+        self._setup = replace(reference_setup(settings, job.source.path), optimized=True, threads=1)
         self._tried: set[str] = set()
 
-    def fastest(
-        self, pipeline: Sequence[NamedPass], feeds: Sequence[Feed]
-    ) -> tuple[list[NamedPass], list[str]]:
+    def fastest(self) -> tuple[list[NamedPass], list[str]]:
         """Try one change at a time, and keep it if it is faster. Also return which were kept."""
-        best, changes = list(pipeline), list[str]()
+        job = self._job
+        cases = job.cases or [typical_case(job.original, self._setup, job.settings.seed)]
+        feeds = [case.feed for case in cases]
+        best, changes = list(job.pipeline), list[str]()
         champion = self._build(best)
         assert champion is not None
-        for variation in [*_variations(pipeline), None]:
+        for variation in [*_variations(job.pipeline), None]:
             if variation is None:  # the last attempt undoes all the others
                 varied, labels = _left_to_runtime(best), ["leaving it to onnxruntime"]
             else:
                 varied, labels = variation.apply(best), [*changes, str(variation)]
-            self._progress(f"tuning: {labels[-1]}")
+            job.settings.progress(f"tuning: {labels[-1]}")
             if varied == best or (challenger := self._build(varied)) is None:
                 continue
             if self._speedup(champion, challenger, feeds) > _CLEARLY_FASTER:
@@ -83,17 +86,18 @@ class Tuner:
 
     def _build(self, pipeline: Sequence[NamedPass]) -> Setup | None:
         """Return None if the pipeline gives a model that has been timed already."""
-        context = Context(self._source.load(), self._target)
+        context = Context(self._job.source.load(), self._job.target)
         run_pipeline(context, pipeline)
         if (outline := repr([node.op_type for node in all_nodes(context.model)])) in self._tried:
             return None
         self._tried.add(outline)
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        folder = new_folder(self._job.scratch)
         save_model(context.model, folder / "model.onnx")
         libraries = self._setup.libraries
         if context.kernels:
-            self._target.backend.build(context.kernels, folder / "model.so")
-            libraries = (*libraries, self._target.backend.loadable(folder / "model.so"))
+            backend = self._job.target.backend
+            backend.build(context.kernels, folder / "model.so")
+            libraries = (*libraries, backend.loadable(folder / "model.so"))
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
     def _speedup(self, champion: Setup, challenger: Setup, feeds: Sequence[Feed]) -> float:
@@ -103,7 +107,7 @@ class Tuner:
             try:
                 old, new = time_setups([champion, challenger], feed, _SECONDS, _MIN_ROUNDS)
             except RunError as error:
-                raise InputError(f"{self._source.label} cannot be tuned: {error}") from error
+                raise InputError(f"{self._job.source.label} cannot be tuned: {error}") from error
             ratios.append(new.speedup_over(old))
         return statistics.geometric_mean(ratios)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -14,15 +13,9 @@ from graphpass.errors import GraphpassError, InternalError
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.walk import nested_graphs
 from graphpass.passes.base import Context, FixedPoint, Pass, Remark
-
-Progress: TypeAlias = Callable[[str], None]
-"""Is told each activity as it starts."""
+from graphpass.progress import Progress, no_progress
 
 _MAX_ROUNDS = 16
-
-
-def no_progress(activity: str) -> None:
-    pass
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.errors import InputError, suggestion
 from graphpass.passes.target import Target
 
 _SIMPLIFY = "inline,simplify,shape-prop,custom"
@@ -33,3 +37,14 @@ def target_with_kernels(provider: str) -> Target | None:
     """Return the target whose kernels run on this provider, if there is one."""
     fitting = (t for t in TARGETS.values() if t.has_kernels and t.backend.provider == provider)
     return next(fitting, None)
+
+
+def target_for(name: str | None, provider: str = "cpu", arches: Sequence[str] = ()) -> Target:
+    """Look a target up by its name. Without one, the provider decides."""
+    if name is None:
+        target = target_with_kernels(provider) or PORTABLE
+    elif name in TARGETS:
+        target = TARGETS[name]
+    else:
+        raise InputError(f"there is no target {name!r}. {suggestion(name, TARGETS)}")
+    return replace(target, backend=target.backend.for_arches(arches))

@@ -8,12 +8,13 @@ from helpers import open_session, parse
 
 from graphpass.autodiff.split import split_forward_backward
 from graphpass.autodiff.sweep import RULES
-from graphpass.driver.arguments import steps_of, target_for
 from graphpass.formats.load import model_from_proto
 from graphpass.formats.save import to_proto
 from graphpass.frontends.edits import Edits
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
+from graphpass.pipeline.spec import Catalog
+from graphpass.pipeline.targets import target_for
 
 UNARY = """
     Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu
@@ -114,9 +115,7 @@ def differentiated(model, wrt):
     loaded = model_from_proto(type(model).FromString(model.SerializeToString()), None, "model")
     Edits(wrt=wrt).apply(loaded)
     context = Context(loaded, target_for("portable").for_gradients())
-    run_pipeline(
-        context, steps_of(context.target, "cut-regions,differentiate,simplify", (), None, ())
-    )
+    run_pipeline(context, Catalog().pipeline("cut-regions,differentiate,simplify"))
     halves = split_forward_backward(context)
     return to_proto(halves.forward.model), to_proto(halves.backward.model)
 

@@ -1,18 +1,21 @@
-"""`graphpass.bench`."""
+"""`graphpass.bench`: timing models side by side."""
 
 from __future__ import annotations
 
 import statistics
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphpass.driver import arguments
-from graphpass.driver.arguments import Inputs, Progress, Shapes
-from graphpass.driver.source import ModelLike, PathLike, library_for, open_source, scratch_folder
+from graphpass.driver import resolve
+from graphpass.driver.guard import FileGuard
+from graphpass.driver.libraries import left_out_note, library_for
+from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.settings import Settings
+from graphpass.driver.source import ModelLike, Source, open_source
 from graphpass.errors import InputError, RunError
 from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
@@ -29,7 +32,7 @@ class OpTime:
     op_type: str
     nodes: int
     seconds: float
-    """Per run, with the profiler's overhead of a microsecond or two for each node."""
+    """The time is per run, with the profiler's overhead of a microsecond or two for each node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,56 +50,49 @@ class Benchmark:
     high: float
     """`low` and `high` are the first and the third quartile."""
     speedup: float
-    """Over the first model: the median of the ratios within each round."""
+    """The speed-up over the first model is the median of the ratios within each round."""
     ops: tuple[OpTime, ...]
 
 
-def bench(
-    models: Iterable[ModelLike],
-    *,
-    inputs: Inputs = (),
-    seed: int = 0,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    threads: int = 1,
-    seconds: float = 3.0,
-    by_op: bool = True,
-    provider: str = "cpu",
-    tf32: bool = False,
-    trust_library: bool = False,
-    custom_ops: Iterable[PathLike] = (),
-    progress: Progress = arguments.no_progress,
-) -> list[Benchmark]:
-    """Time models in turn under ORT_ENABLE_ALL, for about `seconds` on each set of inputs."""
-    reading = arguments.reading_of(inputs, shapes, dims, weights, dtypes)
-    provider, libraries = arguments.known_provider(provider), arguments.existing_files(custom_ops)
-    if threads < 1:
+class _Entry(NamedTuple):
+    label: str
+    has_library: bool
+    setup: Setup
+
+
+def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
+    if settings.threads < 1:
         raise InputError("there has to be at least one thread")
-    template = Setup(Path(), libraries, True, threads, provider, tf32)
-    entries: list[tuple[str, bool, Setup]] = []
+    guard = FileGuard(settings)
+    entries: list[_Entry] = []
     cases: list[Case] = []
     with scratch_folder() as scratch:
         for given in models:
-            source, model = open_source(given, replace(reading, is_optional=bool(cases)), scratch)
-            progress(f"loading {source.label}")
+            source, model = open_source(given, settings, scratch, is_second=bool(entries))
+            guard.add_inputs(source.files)
+            settings.progress(f"loading {source.label}")
             require_support(model, source.label)
-            setup = replace(template, model=source.path)
-            cases = cases or read_cases(reading.inputs, model) or [typical_case(model, setup, seed)]
-            entries.append((source.label, False, setup))
-            notes: list[str] = []
-            if target_with_kernels(provider) and (
-                library := library_for(source, model, trust_library, notes)
-            ):
-                entries.append(
-                    (source.label, True, replace(setup, libraries=(*libraries, library)))
-                )
-            for note in notes:
-                warnings.warn(note, stacklevel=2)
+            entries += _entries(source, model, settings)
+            if not cases:
+                cases = read_cases(settings.inputs, model)
+                cases = cases or [typical_case(model, entries[0].setup, settings.seed)]
         if not entries:
             raise InputError("there is no model to time")
-        return [r for case in cases for r in _time(entries, case, seconds, by_op, progress)]
+        return [result for case in cases for result in _time(entries, case, settings)]
+
+
+def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Entry]:
+    """Yield the model alone, and then with its library if it has one."""
+    setup = resolve.candidate_setup(settings, source.path)
+    setup = replace(setup, optimized=True, threads=settings.threads)
+    yield _Entry(source.label, False, setup)
+    if target_with_kernels(settings.provider) is None:
+        return
+    library, left_out = library_for(source, model, settings.trust_library)
+    if library is not None:
+        yield _Entry(source.label, True, replace(setup, libraries=(*setup.libraries, library)))
+    if left_out is not None:
+        warnings.warn(left_out_note(left_out), stacklevel=4)
 
 
 def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
@@ -109,16 +105,11 @@ def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
             raise InputError(f"{problem}. Give it inputs with --inputs") from error
 
 
-def _time(
-    entries: list[tuple[str, bool, Setup]],
-    case: Case,
-    seconds: float,
-    by_op: bool,
-    progress: Progress,
-) -> Iterable[Benchmark]:
-    progress(f"timing on {case.label}")
+def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator[Benchmark]:
+    settings.progress(f"timing on {case.label}")
+    setups = [entry.setup for entry in entries]
     try:
-        timings = time_setups([setup for _, _, setup in entries], case.feed, seconds, _MIN_ROUNDS)
+        timings = time_setups(setups, case.feed, settings.seconds, _MIN_ROUNDS)
     except RunError as failure:
         for label, _, setup in entries:  # find out which one it was
             try:
@@ -127,8 +118,8 @@ def _time(
                 raise InputError(f"{label} does not run on {case.label}: {error}") from error
         raise InputError(str(failure)) from failure
     for (label, library, setup), timing in zip(entries, timings, strict=True):
-        progress(f"profiling {label}")
-        by_type = profile(setup, case.feed) if by_op else {}
+        settings.progress(f"profiling {label}")
+        by_type = profile(setup, case.feed) if settings.by_op else {}
         ops = (OpTime(op_type=name, nodes=n, seconds=s) for name, (n, s) in by_type.items())
         low, median, high = statistics.quantiles(timing.samples, n=4, method="inclusive")
         yield Benchmark(

@@ -1,0 +1,255 @@
+"""Each command as a function. The keywords are rows of the table in `driver/settings.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from graphpass.driver.bench import Benchmark, run_bench
+from graphpass.driver.check import run_check, run_save_golden
+from graphpass.driver.dump import Stage, run_dump
+from graphpass.driver.grad import GradResult, run_grad
+from graphpass.driver.optimize import OptimizeResult, run_optimize
+from graphpass.driver.settings import Bound, PathLike, Shapes, settings_from
+from graphpass.driver.source import ModelLike
+from graphpass.pipeline.options import OptionValue
+from graphpass.pipeline.plugins import Plugin
+from graphpass.progress import Progress, no_progress
+from graphpass.verify.feeds import InputSource
+from graphpass.verify.report import CheckReport
+
+Inputs: TypeAlias = InputSource | Iterable[InputSource]
+
+
+def optimize(
+    model: ModelLike,
+    output: PathLike | None = None,
+    *,
+    passes: str | None = None,
+    skip: str | Iterable[str] = (),
+    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
+    plugins: Iterable[Plugin] = (),
+    target: str | None = None,
+    format: str | None = None,
+    library: bool = True,
+    arch: str | Iterable[str] = (),
+    tune: bool = False,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    start_at: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    freeze_initializers: bool = False,
+    trust_dim_names: bool = False,
+    opset: int | None = None,
+    external_data: bool | None = None,
+    check: bool = True,
+    strict: bool = False,
+    inputs: Inputs = (),
+    seed: int = 0,
+    rtol: Bound | None = None,
+    atol: Bound | None = None,
+    provider: str = "cpu",
+    tf32: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    reproducer: PathLike | None = None,
+    measure: bool = True,
+    reserved: Iterable[PathLike] = (),
+    progress: Progress = no_progress,
+) -> OptimizeResult:
+    """Write an optimized model, by default to `NAME.opt.onnx`, and its kernel library beside it.
+
+    The keywords mean the same in every function that has them.
+
+    Args:
+        model: A file, its contents, or an `onnx.ModelProto`. It may be binary ONNX, ONNX text or
+            TorchScript IR.
+        output: The file to write, or a folder for a file of the default name.
+        passes: The pipeline, such as `"simplify,batchmm{min_side=8},fuse"`. The default is the
+            target's.
+        skip: The passes to leave out, which may be passes within `simplify`.
+        options: The options of passes by name, such as `{"batchmm": {"min_side": 2}}`.
+        plugins: Python files with custom passes, or tables of such passes by name.
+        target: `"cpu"` generates kernels, and `"portable"` gives one flat model for any runtime.
+            The default is `"cpu"`, unless the provider is CUDA.
+        format: `"onnx"` or `"text"`. By default, the output's suffix decides.
+        library: Whether to build the kernel library. The model also runs without it.
+        arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The
+            default is this machine's.
+        tune: Whether to time each pass's alternatives on this machine, and keep the fastest.
+        shapes: Shapes to fix, by the name of an input. A name in a shape is a dynamic dim.
+        dims: Sizes to fix, by the name of a dynamic dim.
+        weights: An .npz or .safetensors file with the weights of TorchScript IR.
+        dtypes: The types of the inputs of TorchScript IR, where `"*"` stands for the others.
+        start_at: Inner values that become inputs.
+        outputs: The only outputs to keep, which may be inner values.
+        freeze_initializers: Whether inputs that have default values become constants.
+        trust_dim_names: Whether input dims with the same name are taken to have the same size.
+        opset: The opset to convert to first.
+        external_data: Whether the weights go to `OUTPUT.data`. By default they do if the input
+            has a data file, or if the model is too large for one file.
+        check: Whether to compare the results with the original's before anything is written.
+        strict: Whether a check that is inconclusive, or that cannot run, is an `InputError`.
+        inputs: Sets of inputs for the check. Each is a mapping of arrays, an .npz file,
+            `"NAME=FILE.npy"` or a folder of test data. By default they are generated.
+        seed: The seed of generated inputs.
+        rtol: A relative tolerance to use in place of the measured one. It is a number, or a
+            number for each output by name, where `"*"` stands for the others.
+        atol: An absolute tolerance, in the same form.
+        provider: Where the check runs the optimized model, `"cpu"` or `"cuda"`.
+        tf32: Whether CUDA may multiply in TF32.
+        custom_ops: Custom-op libraries that the model needs.
+        reproducer: The folder for a small reproducer of a mismatch. The default is a temporary one.
+        measure: Whether to time the result against the original after the check.
+        reserved: Paths that the caller needs for itself, such as for a report. The call fails
+            early if one of them is among the files that it reads or writes.
+        progress: A function that is told each activity as it starts.
+
+    Raises:
+        MismatchError: The result does not match the original. Nothing is written.
+        InputError: The model, a file or an option cannot be used. Nothing is written.
+    """
+    return run_optimize(model, output, settings_from(locals()))
+
+
+def grad(
+    model: ModelLike,
+    wrt: str | Iterable[str],
+    output: PathLike,
+    *,
+    passes: str | None = None,
+    skip: str | Iterable[str] = (),
+    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
+    plugins: Iterable[Plugin] = (),
+    target: str | None = None,
+    library: bool = True,
+    arch: str | Iterable[str] = (),
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    start_at: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    freeze_initializers: bool = False,
+    trust_dim_names: bool = False,
+    opset: int | None = None,
+    check: bool = True,
+    strict: bool = False,
+    inputs: Inputs = (),
+    seed: int = 0,
+    provider: str = "cpu",
+    tf32: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    reserved: Iterable[PathLike] = (),
+    progress: Progress = no_progress,
+) -> GradResult:
+    """Write `forward.onnx` and `backward.onnx`, with their libraries, into the folder `output`.
+
+    `wrt` names inputs or initializers, and may hold globs. `optimize` explains the keywords.
+    This raises `MismatchError` if a gradient disagrees with finite differences, and then writes
+    nothing.
+    """
+    return run_grad(model, output, settings_from(locals()))
+
+
+def dump(
+    model: ModelLike,
+    *,
+    passes: str | None = None,
+    skip: str | Iterable[str] = (),
+    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
+    plugins: Iterable[Plugin] = (),
+    target: str | None = None,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    start_at: str | Iterable[str] = (),
+    outputs: str | Iterable[str] = (),
+    freeze_initializers: bool = False,
+    trust_dim_names: bool = False,
+    opset: int | None = None,
+    wrt: str | Iterable[str] = (),
+    reserved: Iterable[PathLike] = (),
+) -> Iterator[Stage]:
+    """Yield the model as it is loaded, and then after each pass.
+
+    `passes=""` runs none, and `wrt` selects the pipeline of `grad`. `optimize` explains the other
+    keywords.
+    """
+    yield from run_dump(model, settings_from(locals()))
+
+
+def check(
+    reference: ModelLike,
+    candidate: ModelLike | None = None,
+    *,
+    golden: PathLike | None = None,
+    expected: Inputs = (),
+    inputs: Inputs = (),
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    rtol: Bound | None = None,
+    atol: Bound | None = None,
+    provider: str = "cpu",
+    tf32: bool = False,
+    trust_library: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    reserved: Iterable[PathLike] = (),
+    progress: Progress = no_progress,
+) -> CheckReport:
+    """Compare two models, or one with stored outputs, with itself on CUDA or with its library.
+
+    The reference always runs on the CPU. A difference is reported, not raised.
+
+    `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
+    for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
+    someone else built it. `optimize` explains the other keywords.
+    """
+    return run_check(reference, candidate, settings_from(locals()))
+
+
+def save_golden(
+    model: ModelLike,
+    path: PathLike,
+    *,
+    inputs: Inputs = (),
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    custom_ops: Iterable[PathLike] = (),
+) -> int:
+    """Store inputs with the model's outputs and noise on the CPU, and return how many sets."""
+    return run_save_golden(model, path, settings_from(locals()))
+
+
+def bench(
+    models: Iterable[ModelLike],
+    *,
+    inputs: Inputs = (),
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    weights: PathLike | None = None,
+    dtypes: Mapping[str, str] | None = None,
+    threads: int = 1,
+    seconds: float = 3.0,
+    by_op: bool = True,
+    provider: str = "cpu",
+    tf32: bool = False,
+    trust_library: bool = False,
+    custom_ops: Iterable[PathLike] = (),
+    reserved: Iterable[PathLike] = (),
+    progress: Progress = no_progress,
+) -> list[Benchmark]:
+    """Time models in turn under ORT_ENABLE_ALL, for about `seconds` on each set of inputs.
+
+    `by_op` adds the time by op type. `optimize` and `check` explain the other keywords.
+    """
+    return run_bench(models, settings_from(locals()))

@@ -1,0 +1,151 @@
+"""`graphpass.check` and `graphpass.save_golden`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphpass.driver import resolve
+from graphpass.driver.guard import FileGuard
+from graphpass.driver.libraries import left_out_note, library_for
+from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.source import ModelLike, open_source
+from graphpass.errors import InputError, RunError
+from graphpass.pipeline.targets import target_with_kernels
+from graphpass.runtime.versions import require_support
+from graphpass.verify import golden as golden_files
+from graphpass.verify.checker import Checker
+from graphpass.verify.feeds import InputSource, read_cases, read_expected
+from graphpass.verify.reference import FrameworkReference, GoldenReference, LiveReference, Reference
+from graphpass.verify.report import CheckReport, Verdict, worst
+from graphpass.verify.subject import Subject
+from graphpass.verify.tolerance import Tolerance, tolerance_for
+
+_GIVE_INPUTS = "Give it inputs with --inputs"
+
+
+def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Settings) -> CheckReport:
+    has_golden = settings.golden is not None
+    if settings.expected and (candidate is not None or has_golden):
+        raise InputError("the expected outputs are the reference, so give one model and no more")
+    if has_golden and (candidate is not None or settings.inputs):
+        raise InputError("a golden file holds the inputs and the reference, so give only one model")
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        settings.progress("loading")
+        opener = _Opener(settings, scratch, stack)
+        first = opener.open(reference)
+        truth = _reference_for(first.subject, settings, opener.notes)
+
+        compared = []
+        if candidate is not None:
+            compared.append(opener.open(candidate, on_provider=True, is_second=True))
+        has_other_truth = has_golden or bool(settings.expected) or settings.provider != "cpu"
+        is_subject = candidate is None and has_other_truth
+        if is_subject or first.library is not None:
+            compared.append(opener.open(reference, on_provider=is_subject))
+        if not compared:
+            way_out = "Give a second model, --expected, --golden, --save-golden or --provider cuda"
+            reasons = "".join(f"; {note}" for note in opener.notes)
+            raise InputError(f"there is nothing to compare with{reasons}. {way_out}")
+        reports = [
+            Checker(truth, c.subject, c.library, settings.progress).check() for c in compared
+        ]
+    if reports[0].verdict == Verdict.UNCHECKED:
+        raise InputError(f"{first.subject.label}: {reports[0].notes[0]}. {_GIVE_INPUTS}")
+    verdict = worst(report.verdict for report in reports)
+    notes = [*opener.notes, *(note for report in reports for note in report.notes)]
+    no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
+    return CheckReport(
+        verdict=verdict,
+        runs=tuple(run for report in reports for run in report.runs),
+        interface=reports[0].interface,
+        notes=tuple(dict.fromkeys(notes)),
+        no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
+        left_out=tuple(dict.fromkeys(opener.left_out)),
+    )
+
+
+def _reference_for(subject: Subject, settings: Settings, notes: list[str]) -> Reference:
+    bounds = resolve.bounds_of(settings, subject.model)
+    if settings.golden is not None:
+        return GoldenReference(golden_files.load_golden(Path(settings.golden), bounds))
+    tolerance = tolerance_for(subject.model, bounds, settings.tf32)
+    if settings.expected:
+        return _from_framework(subject, settings.inputs, settings.expected, tolerance, notes)
+    cases = read_cases(settings.inputs, subject.model)
+    return LiveReference(subject, cases, tolerance, settings.seed)
+
+
+def _from_framework(
+    subject: Subject,
+    inputs: Sequence[InputSource],
+    stored: Sequence[InputSource],
+    tolerance: Tolerance,
+    notes: list[str],
+) -> FrameworkReference:
+    model = subject.model
+    are_folders = all(isinstance(s, str | os.PathLike) and Path(s).is_dir() for s in stored)
+    if not inputs and not are_folders:
+        raise InputError("--expected needs the inputs that gave those outputs: add --inputs")
+    cases = read_cases(inputs or stored, model)  # A folder of test data holds both.
+    outputs = read_expected(stored, model, len(cases))
+    for name in (value.name or "" for value in model.graph.outputs):
+        if any(name not in given for given in outputs):
+            notes.append(f"the output {name!r} was not compared, as --expected lacks it")
+    return FrameworkReference(subject, dict(zip(cases, outputs, strict=True)), tolerance)
+
+
+def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> int:
+    path = Path(output)
+    if path.exists() and not golden_files.is_golden(path):
+        raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        opener = _Opener(settings, scratch, stack)
+        subject = opener.open(given).subject
+        opener.guard.add_file(path, "the golden file")
+        cases = read_cases(settings.inputs, subject.model)
+        tolerance = tolerance_for(subject.model, Tolerance())
+        reference = LiveReference(subject, cases, tolerance, settings.seed)
+        try:
+            golden = reference.golden()
+        except RunError as error:
+            problem = f"{subject.label} does not run on any generated input: {error}"
+            raise InputError(f"{problem}. {_GIVE_INPUTS}") from error
+    golden_files.save_golden(golden, path)
+    return len(golden.cases)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    subject: Subject
+    library: Path | None
+
+
+class _Opener:
+    """Opens the models of one check, and collects their files and notes."""
+
+    def __init__(self, settings: Settings, scratch: Path, stack: contextlib.ExitStack) -> None:
+        self._settings, self._scratch, self._stack = settings, scratch, stack
+        self.guard = FileGuard(settings)
+        self.notes: list[str] = []
+        self.left_out: list[Path] = []
+
+    def open(self, given: ModelLike, on_provider: bool = False, is_second: bool = False) -> _Opened:
+        source, model = open_source(given, self._settings, self._scratch, is_second)
+        self.guard.add_inputs(source.files)
+        self.notes.extend(source.notes)
+        require_support(model, source.label)
+        setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
+        setup = setup_for(self._settings, source.path)
+        library = None
+        if target_with_kernels(setup.provider):
+            library, left_out = library_for(source, model, self._settings.trust_library)
+            if left_out is not None:
+                self.left_out.append(left_out)
+                self.notes.append(left_out_note(left_out))
+        subject = Subject(source.label, setup, model, self._scratch)
+        return _Opened(self._stack.enter_context(subject), library)

@@ -1,0 +1,65 @@
+"""`graphpass.dump`: a model as it is loaded, and after each pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphpass.driver import resolve
+from graphpass.driver.guard import FileGuard
+from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.source import ModelLike, open_source
+from graphpass.formats.staging import staged_file
+from graphpass.formats.text.printer import print_model
+from graphpass.formats.text.save import save_text
+from graphpass.passes.base import Context
+from graphpass.pipeline.manager import PassRecord, trace_pipeline
+from graphpass.reports.dot import to_dot
+from graphpass.shapes.annotate import type_labels
+
+
+class Stage:
+    """The model at one point of a pipeline. It is valid until the next stage is asked for."""
+
+    def __init__(
+        self, context: Context, guard: FileGuard, record: PassRecord | None, notes: tuple[str, ...]
+    ) -> None:
+        self._context, self._guard = context, guard
+        self.record = record
+        """The record of the pass that has just run. It is None before the first."""
+        self.notes = notes
+
+    def text(self) -> str:
+        """Return ONNX text with types and the passes' state in comments, and no large weights."""
+        model = self._context.model
+        return print_model(model, type_labels(model, self._context.facts))
+
+    def dot(self) -> str:
+        """Return a Graphviz picture, with each group drawn as a box."""
+        model = self._context.model
+        return to_dot(model, type_labels(model, self._context.facts))
+
+    def c_source(self) -> str:
+        """Return the C of the kernels that have been lowered so far."""
+        kernels = self._context.kernels
+        return self._context.target.backend.source(kernels) if kernels else ""
+
+    def save(self, path: PathLike) -> None:
+        """Write ONNX text that parses back to this model."""
+        self._guard.check_file(Path(path), "a stage of the dump")
+        with staged_file(Path(path)) as staged:
+            save_text(self._context.model, staged)
+
+
+def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
+    target = resolve.target_of(settings)
+    pipeline = resolve.pipeline_of(settings, target)
+    with scratch_folder() as scratch:
+        source, model = open_source(given, settings, scratch)
+    guard = FileGuard(settings)
+    guard.add_inputs(source.files)
+    context = Context(model, target)
+    yield Stage(context, guard, None, source.notes)
+    for _, record in trace_pipeline(context, pipeline):
+        yield Stage(context, guard, record, ())

@@ -1,0 +1,107 @@
+"""`graphpass.grad`: forward and backward graphs, checked before they are written."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphpass.autodiff.split import Half, split_forward_backward
+from graphpass.driver.compilation import Compilation, StagedModel
+from graphpass.driver.destination import Destination
+from graphpass.driver.gradient_check import GradientChecker
+from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.source import ModelLike
+from graphpass.errors import InputError
+from graphpass.formats.staging import staging_folder
+from graphpass.frontends.edits import wrt_inputs
+from graphpass.pipeline.manager import PassRecord
+from graphpass.shapes.analysis import GRADIENT_OF
+from graphpass.verify.gradients import GradientCheck
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradModel:
+    output: Path
+    library: Path | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    ops: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradResult:
+    forward: GradModel
+    backward: GradModel
+    wrt: tuple[str, ...]
+    saved: tuple[str, ...]
+    """What the forward returns after the model's own outputs."""
+    subgraphs: tuple[str, ...]
+    passes: tuple[PassRecord, ...]
+    checks: tuple[GradientCheck, ...]
+    notes: tuple[str, ...]
+
+
+def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResult:
+    if not settings.wrt:
+        raise InputError("name at least one input or initializer to differentiate with respect to")
+    folder = Path(output)
+    places = Destination(folder / "forward.onnx"), Destination(folder / "backward.onnx")
+    with scratch_folder() as scratch:
+        job = Compilation(model, settings, scratch)
+        job.guard.add_output(folder, "the output folder")
+        for place in places:
+            place.claim(job.guard, f"the {place.model.stem} model")
+        names = tuple(value.name or "" for value in wrt_inputs(job.original))
+
+        with _created(folder), staging_folder(places[0].model) as staging:
+            context, records = job.run_passes()
+            if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
+                raise InputError(
+                    f"{job.source.label} has no float output, or the pipeline lacks differentiate"
+                )
+            halves = split_forward_backward(context)
+            forward, backward = (
+                job.stage(half.model, half.kernels, place, staging)
+                for half, place in zip((halves.forward, halves.backward), places, strict=True)
+            )
+            checks = GradientChecker(job, forward, backward).run() if settings.check else ()
+            job.publish([forward, backward])
+
+    return GradResult(
+        forward=_describe(halves.forward, forward),
+        backward=_describe(halves.backward, backward),
+        wrt=names,
+        saved=halves.saved,
+        subgraphs=halves.subgraphs,
+        passes=records,
+        checks=checks,
+        notes=tuple(dict.fromkeys(job.notes)),
+    )
+
+
+def _describe(half: Half, staged: StagedModel) -> GradModel:
+    return GradModel(
+        output=staged.destination.model,
+        library=staged.published_library,
+        inputs=tuple(value.name or "" for value in half.model.graph.inputs),
+        outputs=tuple(value.name or "" for value in half.model.graph.outputs),
+        ops=staged.ops,
+    )
+
+
+@contextlib.contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """Create the folder if need be, and remove a new one again if it stays empty."""
+    is_new = not folder.is_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create the folder {folder}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()

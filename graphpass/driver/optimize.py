@@ -1,0 +1,83 @@
+"""`graphpass.optimize`: run the pipeline, build the kernels, check, and only then write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphpass.driver.compilation import GROUP, Compilation, op_counts
+from graphpass.driver.destination import destination_for
+from graphpass.driver.latency import Latency, measure_latency
+from graphpass.driver.output_check import OutputCheck, claim_reproducer
+from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.source import ModelLike
+from graphpass.driver.tune import Tuner
+from graphpass.errors import InputError
+from graphpass.formats.staging import staging_folder
+from graphpass.pipeline.manager import PassRecord
+from graphpass.verify.report import CheckReport
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeResult:
+    output: Path
+    data: Path | None
+    """The file with the output's external data."""
+    library: Path | None
+    arch: str | None
+    """The instruction sets that the library is built for, with commas between them."""
+    ops_before: dict[str, int]
+    ops_after: dict[str, int]
+    """Nodes by op type, with those in branches and loop bodies. A group counts as one."""
+    groups: int
+    kernels: int
+    """Equal groups share a kernel."""
+    bytes_before: int
+    bytes_after: int
+    passes: tuple[PassRecord, ...]
+    check: CheckReport | None
+    latency: Latency | None
+    notes: tuple[str, ...]
+
+
+def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
+    if settings.strict and not settings.check:
+        raise InputError("a check cannot be both strict and skipped")
+    with scratch_folder() as scratch:
+        job = Compilation(model, settings, scratch)
+        destination = destination_for(job.source.origin, output, settings.format)
+        destination.claim(job.guard, "the optimized model")
+        if settings.check and settings.reproducer:
+            claim_reproducer(Path(settings.reproducer), job.guard)
+        ops_before = op_counts(job.original)
+        if settings.tune:
+            job.pipeline, changes = Tuner(job).fastest()
+            job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
+
+        with staging_folder(destination.model) as staging:
+            context, records = job.run_passes()
+            staged = job.stage(context.model, context.kernels, destination, staging)
+            del context  # the check loads copies of its own
+            report, case = OutputCheck(job, staged).run() if settings.check else (None, None)
+            latency = measure_latency(job, staged, case) if case and settings.measure else None
+            bytes_before = sum(f.stat().st_size for f in job.source.files or [job.source.path])
+            bytes_after = sum(f.stat().st_size for f in staged.files)
+            job.publish([staged])
+
+    return OptimizeResult(
+        output=destination.model,
+        data=destination.data if len(staged.files) > 1 else None,
+        library=staged.published_library,
+        arch=",".join(staged.arches) or None,
+        ops_before=ops_before,
+        ops_after=staged.ops,
+        groups=staged.ops.get(GROUP, 0),
+        kernels=staged.kernels,
+        bytes_before=bytes_before,
+        bytes_after=bytes_after,
+        passes=records,
+        check=report,
+        latency=latency,
+        notes=tuple(job.notes),
+    )

@@ -1,0 +1,101 @@
+"""Checking an optimized model before it is written, and finding what is at fault if it differs."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from graphpass.driver.compilation import Compilation, StagedModel
+from graphpass.driver.destination import Destination
+from graphpass.driver.guard import FileGuard, refuse_if_needed
+from graphpass.driver.resolve import candidate_setup
+from graphpass.errors import InputError
+from graphpass.formats.load import load_model
+from graphpass.passes.base import Context
+from graphpass.pipeline.blame import first_wrong_pass
+from graphpass.verify.checker import Checker
+from graphpass.verify.feeds import Case
+from graphpass.verify.reference import LiveReference
+from graphpass.verify.report import CheckReport, MismatchError, Verdict
+from graphpass.verify.reproducer import Reproducer
+from graphpass.verify.subject import Subject
+
+
+def claim_reproducer(folder: Path, guard: FileGuard) -> None:
+    """Claim the files that `Reproducer.save` writes."""
+    if not folder.is_dir():
+        guard.add_output(folder, "the reproducer's folder")
+    for name in ("reference.onnx", "inputs.npz"):
+        guard.add_output(folder / name, "a part of the reproducer")
+        refuse_if_needed(folder / name)
+    Destination(folder / "candidate.onnx").claim(guard, "the reproducer's candidate")
+
+
+class OutputCheck:
+    def __init__(self, job: Compilation, staged: StagedModel) -> None:
+        self._job, self._staged = job, staged
+
+    def run(self) -> tuple[CheckReport, Case | None]:
+        """Return the report, and a set of inputs on which the original runs.
+
+        This raises `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
+        """
+        with self._job.reference() as reference:
+            report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
+            if report.verdict == Verdict.MISMATCH:
+                raise self._mismatch(report, self._blame(reference, report), reproducer)
+            if self._job.settings.strict and not report.passed:
+                label = self._job.source.label
+                raise InputError(f"{label}: {report.summary()}. Nothing was written")
+            if report.verdict == Verdict.UNCHECKED:
+                return report, None
+            return report, next(iter(reference.expected))
+
+    def _run(
+        self, reference: LiveReference, path: Path, library: Path | None
+    ) -> tuple[CheckReport, Reproducer | None]:
+        setup = candidate_setup(self._job.settings, path)
+        candidate = Subject("the optimized model", setup, load_model(path), self._job.scratch)
+        with candidate:
+            checker = Checker(reference, candidate, library, self._job.settings.progress)
+            return checker.check(), checker.reproducer
+
+    def _blame(self, reference: LiveReference, report: CheckReport) -> tuple[str, str] | None:
+        """Return what is at fault, "pass" or "kernel", and its name."""
+        failed = [run for run in report.runs if run.verdict == Verdict.MISMATCH]
+        if failed and all(run.library for run in failed):
+            start = next((run.divergence for run in failed if run.divergence), None)
+            return None if start is None else ("kernel", start.op_type)
+
+        def is_wrong(path: Path) -> bool:
+            return self._run(reference, path, None)[0].verdict == Verdict.MISMATCH
+
+        if is_wrong(self._job.source.path):  # the provider differs, with no pass at all
+            return None
+        context = Context(self._job.source.load(), self._job.target)
+        name = first_wrong_pass(context, self._job.pipeline, self._job.scratch, is_wrong)
+        return None if name is None else ("pass", name)
+
+    def _mismatch(
+        self,
+        report: CheckReport,
+        culprit: tuple[str, str] | None,
+        reproducer: Reproducer | None,
+    ) -> MismatchError:
+        lines = [f"{self._job.source.label}: {report.summary()}."]
+        if culprit is not None:
+            kind, name = culprit
+            way_out = f"--skip {name}" if kind == "pass" else "--no-library"
+            lines.append(f"The {kind} {name} is at fault; `{way_out}` leaves it out.")
+        saved = None
+        if reproducer is not None:
+            folder = self._job.settings.reproducer
+            saved = Path(folder or tempfile.mkdtemp(prefix="graphpass-reproducer-"))
+            try:
+                reproducer.save(saved, self._staged.library)
+                lines.append(f"A reproducer is in {saved}.")
+            except OSError as error:
+                lines.append(f"A reproducer could not be saved in {saved}: {error.strerror}.")
+                saved = None
+        lines.append("No model was written.")
+        return MismatchError("\n".join(lines), report, culprit and culprit[1], saved)

@@ -1,0 +1,80 @@
+"""Turning settings into the objects that the lower layers take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphpass.driver.settings import Bound, Settings
+from graphpass.errors import InputError, suggestion
+from graphpass.passes.target import Target
+from graphpass.pipeline.manager import NamedPass
+from graphpass.pipeline.spec import Catalog
+from graphpass.pipeline.targets import target_for
+from graphpass.runtime.setup import PROVIDERS, Setup
+from graphpass.verify.tolerance import Tolerance
+
+
+def target_of(settings: Settings) -> Target:
+    target = target_for(settings.target, _provider(settings), _split(settings.arch))
+    return target.for_gradients() if settings.wrt else target
+
+
+def pipeline_of(
+    settings: Settings, target: Target, catalog: Catalog | None = None
+) -> list[NamedPass]:
+    text = target.pipeline if settings.passes is None else settings.passes
+    if settings.opset is not None:
+        text = f"convert-opset{{version={settings.opset}}},{text}"
+    catalog = catalog or Catalog(settings.plugins)
+    return catalog.pipeline(text, _split(settings.skip), settings.options)
+
+
+def reference_setup(settings: Settings, model: Path) -> Setup:
+    """Say how to run a reference, which is always on the CPU."""
+    return Setup(model, custom_ops_of(settings))
+
+
+def candidate_setup(settings: Settings, model: Path) -> Setup:
+    """Say how to run a model on the provider that the user chose."""
+    return Setup(model, custom_ops_of(settings), provider=_provider(settings), tf32=settings.tf32)
+
+
+def custom_ops_of(settings: Settings) -> tuple[Path, ...]:
+    files = tuple(map(Path, settings.custom_ops))
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such file")
+    return files
+
+
+def bounds_of(settings: Settings, model: ir.Model) -> Tolerance:
+    """Return a tolerance that holds only the user's own bounds."""
+    outputs = [value.name or "" for value in model.graph.outputs]
+    rtol, atol = _by_output(settings.rtol, outputs), _by_output(settings.atol, outputs)
+    return Tolerance(rtol=rtol, atol=atol)
+
+
+def _by_output(bound: Bound | None, outputs: list[str]) -> dict[str | None, float]:
+    if bound is None:
+        return {}
+    bounds = bound if isinstance(bound, Mapping) else {"*": bound}
+    for name, number in bounds.items():
+        if name != "*" and name not in outputs:
+            raise InputError(f"there is no output {name!r}. {suggestion(name, outputs)}")
+        if not 0 <= number < math.inf:
+            raise InputError(f"a tolerance must be finite and not negative, unlike {number}")
+    return {None if name == "*" else name: number for name, number in bounds.items()}
+
+
+def _provider(settings: Settings) -> str:
+    if (name := settings.provider) not in PROVIDERS:
+        raise InputError(f"there is no provider {name!r}. {suggestion(name, PROVIDERS)}")
+    return name
+
+
+def _split(entries: Iterable[str]) -> list[str]:
+    return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
