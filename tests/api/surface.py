@@ -224,7 +224,8 @@ def keywords():
         for kind, extra in (("flags", f"{READING} {more}"), ("config", "--config config.toml")):
             with mock.patch.object(graphpass, name, side_effect=KeyboardInterrupt) as function:
                 command(f"{line} {extra}")
-            for keyword, value in function.call_args.kwargs.items():
+            given = function.call_args.kwargs if function.called else {}
+            for keyword, value in given.items():
                 if keyword != "progress" and value != parameters[keyword].default:
                     yield f"{kind} of {name} set {keyword} = {json.dumps(value, default=str)}"
 
