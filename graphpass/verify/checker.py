@@ -87,11 +87,17 @@ class Checker:
         return modes
 
     def _run_all(self, cases: list[Case], optimized: bool) -> _Runs:
+        """Extra cases that follow a clear mismatch are left out, as they would add nothing."""
         runs: _Runs = {case: [] for case in cases}
         for mode in self._modes(optimized):
             self._on_progress("comparing with the library" if mode.library else "comparing")
-            for case in cases:
+            has_failed = False
+            for case in list(runs):
+                if has_failed and case.origin == Origin.EXTRA and not _has_failed(runs[case]):
+                    del runs[case]
+                    continue
                 runs[case].append(self._run(mode, case))
+                has_failed |= not optimized and _has_failed(runs[case])
         return runs
 
     def _run(self, mode: _Mode, case: Case, probes: int = 1) -> Run:
@@ -131,15 +137,11 @@ class Checker:
                 probes = min(2 * probes, MAX_PROBES)
 
     def _settle_all(self, runs: _Runs) -> _Runs:
-        """The cases that count. An extra one does if it is clear, and not yet one more mismatch."""
+        """The cases that count. An extra one that is too noisy does not."""
         settled: _Runs = {}
-        has_failed = False
         for case, of_case in runs.items():
-            if case.origin == Origin.EXTRA and has_failed:
-                continue
             of_case = self._settle(case, of_case)
             verdict = worst(run.verdict for run in of_case)
-            has_failed |= verdict == Verdict.MISMATCH
             if case.origin != Origin.EXTRA or verdict != Verdict.INCONCLUSIVE:
                 settled[case] = of_case
         return settled
@@ -209,6 +211,10 @@ def _is_too_noisy(run: Run) -> bool:
         or (noise_hides_errors(output.noise) and not output.misplaced)
         for output in unmatched
     )
+
+
+def _has_failed(runs: list[Run]) -> bool:
+    return any(run.verdict == Verdict.MISMATCH and not _is_too_noisy(run) for run in runs)
 
 
 def _undecided(run: Run) -> Run:

@@ -13,7 +13,7 @@ from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.inline import inline_call
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import defined_values, nested_graphs, users
+from graphpass.graph.walk import defined_values, nested_graphs, operands, users
 from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
@@ -35,6 +35,9 @@ _ROUNDING_OPS = frozenset(
 )
 """To other ops a constant may be a size or an exponent, where one ulp is no small change."""
 
+_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
+
 _ABSOLUTE_ERROR = SATURATING | {"LogSoftmax", "Mish", "Softplus", "Swish"}
 _RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
 """A mean of equal numbers may be exact or not, and no nudge of whole numbers shows that."""
@@ -48,12 +51,14 @@ class Perturbation:
         self._random = np.random.default_rng(0)
         self._error = names.fresh("approximation_error")
         _inline_functions(model, names)
+        self._terms = _terms_of_layers(model.graph)
         _add_errors(model, names, ir.val(self._error, ir.DataType.FLOAT, ()))
         self._weights = _weights_to_inputs(model.graph)
 
     def feed(self, inputs: Feed, probe: int) -> Feed:
         feed = {
-            name: _nudged(data, self._random) for name, data in (self._weights | inputs).items()
+            name: _nudged(data, self._random, may_count=name not in self._terms)
+            for name, data in (self._weights | inputs).items()
         }
         ulps = NOISE_FACTOR if is_wide(probe) else 1
         return feed | {self._error: np.array((-1) ** probe * ulps * _ULP, np.float32)}
@@ -64,16 +69,31 @@ def is_wide(probe: int) -> bool:
     return probe >= MAX_PROBES - 2
 
 
-def _nudged(data: Any, random: np.random.Generator) -> Any:
-    """Each fraction moved one ulp up or down. Whole numbers may be counts or masks, and stay."""
+def _nudged(data: Any, random: np.random.Generator, may_count: bool) -> Any:
+    """Each number moved one ulp up or down. Whole ones stay where they may be counts or masks."""
     if not isinstance(data, np.ndarray) or data.dtype.kind != "f":
         return data
     directions = np.where(random.integers(0, 2, data.shape, bool), np.inf, -np.inf)
     with np.errstate(over="ignore", invalid="ignore"):
         moved = np.nextafter(data, directions.astype(data.dtype))
-    # A large float is whole for lack of digits.
-    is_count = (data == np.rint(data)) & (np.abs(data) < 2.0 ** (np.finfo(data.dtype).nmant - 3))
-    return np.where(is_count | ~np.isfinite(data) | ~np.isfinite(moved), data, moved)
+    stays = (data == 0) | ~np.isfinite(data) | ~np.isfinite(moved)
+    if may_count:  # A large float is whole only for lack of digits.
+        stays |= (data == np.rint(data)) & (np.abs(data) < 2.0 ** (np.finfo(data.dtype).nmant - 3))
+    return np.where(stays, data, moved)
+
+
+def _terms_of_layers(graph: ir.Graph) -> set[str | None]:
+    """The weights of linear layers, and of the affine ops after them, which may be merged.
+
+    Two biases that cancel leave a rounding error that only a nudge of theirs shows.
+    """
+    linear: set[ir.Node | None] = set()
+    for node in graph:
+        follows = any(value.producer() in linear for value in operands(node))
+        if node.op_type in _LAYERS or (node.op_type in _AFFINE and follows):
+            linear.add(node)
+    constants = (value for value in defined_values(graph) if constant_tensor(value) is not None)
+    return {value.name for value in constants if linear.issuperset(users(value))}
 
 
 def _inline_functions(model: ir.Model, names: Names) -> None:

@@ -3,13 +3,15 @@
 The search shares nothing with graphpass's check: it has its own inputs and its own comparison.
 """
 
-import contextlib
 import copy
 
 import numpy as np
-from helpers import open_session
 from onnx import helper, numpy_helper
 from random_graphs import RandomGraph
+
+from graphpass.errors import LoadError, RunError
+from graphpass.runtime.sessions import Session
+from graphpass.runtime.setup import Setup
 
 SEARCH_RUNS = 60
 KIN = [
@@ -136,12 +138,16 @@ def change_constant(graph, random):
 
 def differing_input(graph, mutant, seed):
     """Inputs on which both models run and clearly differ, or None."""
-    with contextlib.suppress(Exception):  # onnxruntime refuses many mutants.
-        sessions = open_session(graph.model), open_session(mutant)
+    # Some mutants crash onnxruntime, so it runs in a worker.
+    ours, theirs = (Session(Setup(m.SerializeToString(), threads=1)) for m in (graph.model, mutant))
+    with ours, theirs:
         for feed in feeds(graph, np.random.default_rng(seed)):
-            with contextlib.suppress(Exception):
-                if any(map(differs, *(session.run(None, feed) for session in sessions))):
+            try:
+                if any(map(differs, ours.run(feed).values(), theirs.run(feed).values())):
                     return feed
+            except RunError as error:
+                if isinstance(error, LoadError) or "crashed" in str(error):
+                    break
     return None
 
 

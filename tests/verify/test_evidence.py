@@ -199,3 +199,32 @@ def test_strict_refuses_a_library_that_was_left_out(monkeypatch, tmp_path):
     done = run(*command, "--strict", "--json", "-")
     assert done.returncode == 2 and json.loads(done.out)["left_out"] == ["m.opt.so"]
     assert run(*command).returncode == run(*command, "--strict", "--trust-library").returncode == 0
+
+
+def test_biases_that_cancel_in_the_reference():
+    text = "g (float[1,4,n] x) => (y) { c = Conv (x, w, two) y = Sub (c, twos) }"
+    weights = {"w": np.ones((3, 4, 1), f32), "two": f32([2] * 3), "twos": f32([[2]] * 3)}
+    feed = {"x": normal(1, 4, 50) / 1000}
+    result = graphpass.optimize(parse(text, **weights), "out.onnx", inputs=feed, measure=False)
+    assert "Sub" not in result.ops_after and result.check.passed
+
+
+def test_maps_and_sparse_outputs():
+    def classifier(factor):
+        text = """<ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 1]>
+        g (map(string, float) x) => (seq(map(int64, float)) y) {
+            v = ai.onnx.ml.DictVectorizer <string_vocabulary = ["age", "size"]> (x)
+            m = MatMul (v, w) y = ai.onnx.ml.ZipMap <classlabels_int64s = [0, 1, 2]> (m) }"""
+        return parse(text, w=normal(2, 3) * f32(factor))
+
+    def sparse(number):
+        model = parse(chain("y = Neg (x)"))
+        parts = map(onnx.numpy_helper.from_array, (f32([1, number]), np.array([1, 4])), "sp")
+        tensor = onnx.helper.make_sparse_tensor(*parts, [2, 3])
+        model.graph.node.append(onnx.helper.make_node("Constant", [], ["s"], sparse_value=tensor))
+        model.graph.output.append(onnx.helper.make_sparse_tensor_value_info("s", 1, [2, 3]))
+        return model
+
+    for make in (classifier, sparse):
+        assert graphpass.optimize(make(1), "out.onnx", measure=False).check.passed
+        assert graphpass.check(make(1), make(1.01)).verdict == "mismatch"

@@ -46,6 +46,8 @@ def test_unchanged_graphs_do_not_mismatch():
             )
         except graphpass.MismatchError as error:
             pytest.fail(f"seed {seed}: {error}\n{graph.text}")
-        verdicts[result.check.verdict.value] += 1
+        verdicts["no evidence" if result.check.no_evidence else result.check.verdict.value] += 1
     print(dict(verdicts))
-    assert verdicts["match"] >= 0.9 * COUNT
+    # Random thresholds leave about one graph in seven with an output that is constant or NaN.
+    assert verdicts["match"] >= 0.75 * COUNT
+    assert verdicts["match"] + verdicts["no evidence"] >= 0.97 * COUNT

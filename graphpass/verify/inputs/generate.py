@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -163,14 +164,15 @@ class Generator:
                 raise RunError(f"its value {value.name!r} would take {size:,} bytes")
 
     def _effort(self, sizes: Sizes) -> int:
+        inputs = sum(4 * math.prod(shape) for shape in sizes.shapes.values())
+        return self._fixed_effort + inputs + sum(self._sizer.bytes_of_values(sizes).values())
+
+    @cached_property
+    def _fixed_effort(self) -> int:
         graphs = list(nested_graphs(self._model.graph))
         weights = (constant_tensor(value) for graph in graphs for value in defined_values(graph))
-        return (
-            sum(tensor.nbytes for tensor in weights if tensor is not None)
-            + sum(self._sizer.bytes_of_values(sizes).values())
-            + sum(4 * math.prod(shape) for shape in sizes.shapes.values())
-            + _BYTES_PER_NODE * (1 + sum(map(len, graphs)))
-        )
+        stored = sum(tensor.nbytes for tensor in weights if tensor is not None)
+        return stored + _BYTES_PER_NODE * (1 + sum(map(len, graphs)))
 
 
 class _Choices:

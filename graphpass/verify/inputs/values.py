@@ -12,8 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import RunError
+from graphpass.formats.maps import map_parts
 from graphpass.graph.constants import Array
-from graphpass.graph.walk import operand
+from graphpass.graph.walk import operand, users
+from graphpass.ops.standard import attribute
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.dataflow import size_sources
@@ -101,6 +103,9 @@ class Values:
             name, kind = entry.value.name or "", entry.value.type
             while isinstance(kind, ir.OptionalType):
                 kind = kind.elem_type
+            if (parts := map_parts(kind)) is not None:
+                feed[name] = self._map(entry, *parts, style)
+                continue
             if kind is None or kind.dtype is None:
                 raise RunError(f"the type of its input {name!r} is not declared")
             if isinstance(kind, ir.SequenceType):
@@ -113,6 +118,20 @@ class Values:
                     default = value.const_value.numpy()
                     feed[value.name or ""] = np.asarray(default * 1.25, default.dtype)
         return feed
+
+    def _map(
+        self, entry: _Input, key_type: ir.DataType, item: ir.Value, style: Style
+    ) -> dict[Any, Any]:
+        """The keys are those of the DictVectorizer that reads the map."""
+        keys: list[Any] = list(_WORDS if key_type == ir.DataType.STRING else range(4))
+        for node in users(entry.value):
+            keys = attribute(node, "string_vocabulary") or attribute(node, "int64_vocabulary", keys)
+        dtype = item.dtype or ir.DataType.FLOAT
+        if dtype == ir.DataType.STRING:
+            items = self._random.choice(_WORDS, len(keys))
+        else:
+            items = self._numbers(entry, dtype, (len(keys),), style).astype(dtype.numpy())
+        return dict(zip(keys, items.tolist(), strict=True))
 
     def _array(self, entry: _Input, dtype: ir.DataType, sizes: Sizes, style: Style) -> Array:
         shape = sizes.shapes[entry.value.name or ""]
