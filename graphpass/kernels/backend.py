@@ -1,4 +1,4 @@
-"""What the passes and the driver ask of a back end."""
+"""The passes and the driver know a back end only through this interface."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each pointwise ONNX op in terms of primitives, with onnxruntime's NaN, Inf and signed zero."""
+"""A formula gives a pointwise op in primitives, with onnxruntime's NaN, Inf and signed zero."""
 
 from __future__ import annotations
 

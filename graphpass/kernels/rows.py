@@ -1,4 +1,4 @@
-"""The ONNX ops that reduce over their last axes, in terms of primitives."""
+"""These formulas give the ops that reduce over their last axes in terms of primitives."""
 
 from __future__ import annotations
 

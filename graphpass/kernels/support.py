@@ -1,4 +1,4 @@
-"""What the fuser needs to know about a node before it puts it in a group."""
+"""The fuser asks these questions about a node before it puts it in a group."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ _FLAGS = (
 
 
 def build_library(ops: Mapping[str, Kernel], path: Path, arches: Iterable[Arch] = ()) -> list[Arch]:
-    """Write the library, by default for this machine. Raises `CompilerError`."""
+    """Write the library, by default for this machine, or raise `CompilerError`."""
     compiler = find_compiler()
     macros = compiler.host_macros()
     wanted = set(arches) or {best_arch(macros)}

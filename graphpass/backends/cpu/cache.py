@@ -1,4 +1,4 @@
-"""The libraries and object files that this user's graphpass has built.
+"""The cache holds the libraries and object files that this user's graphpass has built.
 
 A library is native code. The cache is also the record of which ones are safe to load unasked.
 Each is stored under the hash of its bytes; a recipe file points from a build's key to that hash.
@@ -76,7 +76,7 @@ def store(key: str, built: Path) -> None:
 
 
 def _folder() -> Path:
-    """Raises `OSError` unless only this user can write there."""
+    """Raise `OSError` unless only this user can write there."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "graphpass")
     folder = Path(os.environ.get("GRAPHPASS_CACHE_DIR") or default, "kernels-1")
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

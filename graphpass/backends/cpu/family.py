@@ -1,4 +1,4 @@
-"""What a kernel family of the CPU back end consists of."""
+"""A kernel family is an anchor with its pass, a C unit, and a row in `families/table.py`."""
 
 from __future__ import annotations
 

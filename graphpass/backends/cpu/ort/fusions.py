@@ -19,6 +19,7 @@ _BLOCKED_OPS = frozenset(
 
 
 def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
+    """Return the nodes that a group would take from one of onnxruntime's own fusions."""
     precomputed = constant_derived(graph)
     claimed: set[ir.Node] = set()
     for node in graph:
