@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived, constant_scalar, constant_tensor
 from graphpass.graph.walk import operands, sole_user, users
+from graphpass.ops.quantization import is_dequantized
 from graphpass.ops.standard import produced_by, standard_op
 from graphpass.shapes.analysis import Facts
 
@@ -24,6 +25,9 @@ def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
     claimed: set[ir.Node] = set()
     for node in graph:
         op_type = standard_op(node)
+        if op_type in ("Gemm", "MatMul") and any(map(is_dequantized, operands(node))):
+            # Which lossy fusion the product gets depends on how many ops read it, and which.
+            claimed.update(users(node.outputs[0]))
         if op_type == "Conv":
             claimed.update(_conv_epilogue(node, facts, precomputed))
         elif op_type == "MatMul":
