@@ -30,6 +30,14 @@ def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
     if scalar is None or standard_op(node) not in FORMULAS:
         return None
     ranks = [facts[v].rank or 0 for v in operands(node) if constant_scalar(v) is None]
+    # onnxruntime finds a norm's scale and bias by their rank. Beside a vector it would take the
+    # vector for a scalar's, and then fail to load the model.
+    if (
+        ranks == [scalar.ndim] == [1]
+        and node.op_type in ("Add", "Mul")
+        and scalar.dtype.kind == "f"
+    ):
+        return None
     return scalar.reshape(()) if ranks and scalar.ndim <= max(ranks) else None
 
 
