@@ -47,7 +47,12 @@ def show_optimization(
         )
     for note in result.notes:
         warn(note)
-    if result.check is not None and result.check.verdict == Verdict.UNCHECKED:
+    if result.check is None:
+        return
+    if result.check.verdict != Verdict.UNCHECKED:
+        for note in result.check.notes:
+            warn(note)
+    else:
         warn(
             f"the output is UNCHECKED, because {result.check.notes[0]}\n"
             f"Give inputs for {model} with --inputs. --strict makes this an error"

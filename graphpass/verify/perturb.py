@@ -13,7 +13,7 @@ from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.inline import inline_call
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import defined_values, nested_graphs, operands, users
+from graphpass.graph.walk import defined_values, nested_graphs, operand, operands, users
 from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
@@ -117,20 +117,28 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
     model.graph.inputs.append(error)
     if model.opset_imports.get("", 0) < versions.BROADCASTING:
         return
-    approximating = [
-        (graph, node)
+    sites = [
+        (Scope(graph, model.opset_imports, False, names), node)
         for graph in nested_graphs(model.graph)
         for node in graph
-        if node.op_type in _ABSOLUTE_ERROR or node.op_type in _RELATIVE_ERROR
         if len(node.outputs) == 1 and node.outputs[0] in varying
         if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
     ]
-    for graph, node in approximating:
-        scope = Scope(graph, model.opset_imports, False, names)
+    for scope, node in sites:
         builder = Builder(scope, before=node)
-        exact = builder.like(node, node.inputs).outputs[0]
-        change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
-        replace_node(scope, node, [builder.op("Add", exact, change)])
+        if node.op_type in _ABSOLUTE_ERROR or node.op_type in _RELATIVE_ERROR:
+            exact = builder.like(node, node.inputs).outputs[0]
+            change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
+            replace_node(scope, node, [builder.op("Add", exact, change)])
+        elif node.op_type in _LAYERS and _has_computed_weights(node, varying):
+            # No nudge reaches these weights, and whole inputs would then round as before.
+            data = operand(node, 0)
+            node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
+
+
+def _has_computed_weights(layer: ir.Node, varying: set[ir.Value]) -> bool:
+    weights = operand(layer, 1)
+    return weights not in varying and constant_tensor(weights) is None
 
 
 def _weights_to_inputs(graph: ir.Graph) -> Feed:

@@ -228,3 +228,12 @@ def test_maps_and_sparse_outputs():
     for make in (classifier, sparse):
         assert graphpass.optimize(make(1), "out.onnx", measure=False).check.passed
         assert graphpass.check(make(1), make(1.01)).verdict == "mismatch"
+
+
+def test_sums_that_cancel_under_weights_that_are_computed():
+    text = """g (float[1,16,9] x) => (y) { w = ConstantOfShape <value = float[1] {0.01}> (sizes)
+        y = Conv <pads = [1, 2]> (x, w) }"""
+    model = parse(text, sizes=[16, 16, 3])
+    assert graphpass.optimize(
+        model, "out.onnx", passes="fold,pack-conv", measure=False
+    ).check.passed
