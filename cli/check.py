@@ -107,10 +107,9 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
             screen.print(plain(text.printable(title), "bold"))
             screen.print(terminal.table(text.COLUMNS, rows, left=2))
             screen.print()
-    for output in report.failure.outputs if report.failure else ():
-        if output.histogram:
-            heading = f"absolute errors of {text.printable(output.name)}"
-            screen.print(plain("\n  ".join([heading, *text.histogram_lines(output)]) + "\n"))
+    for output in text.failed_outputs(report):
+        heading = f"absolute errors of {text.printable(output.name)}"
+        screen.print(plain("\n  ".join([heading, *text.histogram_lines(output)]) + "\n"))
     screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))
     for note in report.notes:
         terminal.warn(note)

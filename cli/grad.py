@@ -55,8 +55,9 @@ def grad(
     if json_file:
         files.write_text(json_file, to_json("grad", fields_of(result)))
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
-    for line in remark_lines(result.passes) if remarks else ():
-        screen.print(plain(line))
+    if remarks:
+        for line in remark_lines(result.passes):
+            screen.print(plain(line))
     for title, content in _findings(result):
         screen.print(plain(f"{title:9}", "dim"), plain(content))
     for note in result.notes:

@@ -43,7 +43,8 @@ class _Drawing:
 
     def box(self, lines: list[str], style: str = "") -> str:
         name = f"n{next(self._numbers)}"
-        self.boxes.append(f"{name} [label={_quoted(lines)}{', ' * bool(style)}{style}];")
+        attributes = filter(None, [f"label={_quoted(lines)}", style])
+        self.boxes.append(f"{name} [{', '.join(attributes)}];")
         return name
 
     def edge(self, source: str | None, target: str, label: str = "") -> None:

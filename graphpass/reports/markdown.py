@@ -18,10 +18,9 @@ def to_markdown(report: CheckReport) -> str:
             name, *figures = text.cells(output)
             lines.append(_row([_code(name).replace("|", "\\|"), *figures]))
         lines.append("")
-    for output in report.failure.outputs if report.failure else ():
-        if output.histogram:
-            histogram = text.histogram_lines(output)
-            lines += [f"Absolute errors of {_code(output.name)}:", "", "```", *histogram, "```", ""]
+    for output in text.failed_outputs(report):
+        histogram = text.histogram_lines(output)
+        lines += [f"Absolute errors of {_code(output.name)}:", "", "```", *histogram, "```", ""]
     return "\n".join(lines)
 
 

@@ -70,6 +70,13 @@ def by_inputs(report: CheckReport) -> dict[str, list[Run]]:
     return groups
 
 
+def failed_outputs(report: CheckReport) -> list[Difference]:
+    """The outputs of the telling failure that have errors to show in a histogram."""
+    if report.failure is None:
+        return []
+    return [output for output in report.failure.outputs if output.histogram]
+
+
 def histogram_lines(output: Difference, width: int = 30) -> list[str]:
     peak = max((count for _, count in output.histogram), default=0)
     return [
