@@ -12,7 +12,7 @@ from measuring import print_header, print_row, zoo_parser
 
 import graphpass
 from graphpass.runtime.engine import Engine
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import time_interleaved
 
 UNOPTIMIZED = "cut-regions,differentiate"
@@ -22,7 +22,7 @@ HIDDEN = 256
 def on_onnxruntime(result: graphpass.GradResult) -> Callable[[Feed], object]:
     engine = Engine()
     for number, half in enumerate((result.forward, result.backward)):
-        engine.open(number, Setup(half.output, tuple(filter(None, [half.library])), True, 1))
+        engine.open(number, SessionSetup(half.output, tuple(filter(None, [half.library])), True, 1))
     needed = result.backward.inputs
 
     def step(feed: Feed) -> object:

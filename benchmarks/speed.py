@@ -21,7 +21,7 @@ from peers import PEERS
 import graphpass
 from graphpass.errors import RunError
 from graphpass.runtime.engine import Engine
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
 WITHOUT, WITH, VINO = "graphpass, no library", "graphpass", "OpenVINO"
@@ -40,7 +40,7 @@ Runner = Callable[[Feed], object]
 
 def on_onnxruntime(model: Path, libraries: tuple[Path, ...], threads: int) -> Runner:
     engine = Engine()
-    engine.open(0, Setup(model, libraries, optimized=True, threads=threads))
+    engine.open(0, SessionSetup(model, libraries, optimized=True, threads=threads))
     return partial(engine.run, 0)
 
 

@@ -15,7 +15,7 @@ from graphpass.driver.source import ModelLike
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.progress import Progress, no_progress
-from graphpass.verify.feeds import InputSource
+from graphpass.verify.datasets import InputSource
 from graphpass.verify.report import CheckReport
 
 Inputs: TypeAlias = InputSource | Iterable[InputSource]

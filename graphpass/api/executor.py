@@ -29,7 +29,7 @@ from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
 from graphpass.pipeline.targets import target_for
 from graphpass.runtime.engine import Engine
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.feeds import Case, conform
 
 
@@ -60,7 +60,7 @@ class Plan:
         libraries = _build_kernels(forward, model.with_suffix(".so"), spec.provider)
         save_model(forward.model, model)
         self._inputs = {value.name or "" for value in forward.model.graph.inputs}
-        self._engine.open(0, Setup(model, libraries, True, threads, spec.provider))
+        self._engine.open(0, SessionSetup(model, libraries, True, threads, spec.provider))
         weakref.finalize(self, self._folder.cleanup)
 
     def _run(self, feed: Mapping[str, Array]) -> dict[str, Array]:

@@ -19,7 +19,7 @@ from graphpass.driver.source import ModelLike, Source, open_source
 from graphpass.errors import InputError, RunError
 from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import Case, read_cases
 from graphpass.verify.inputs.generate import Generator
@@ -54,17 +54,17 @@ class Benchmark:
     ops: tuple[OpTime, ...]
 
 
-class _Entry(NamedTuple):
+class _Contender(NamedTuple):
     label: str
     has_library: bool
-    setup: Setup
+    setup: SessionSetup
 
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
     if settings.threads < 1:
         raise InputError("there has to be at least one thread")
     guard = FileGuard(settings)
-    entries: list[_Entry] = []
+    entries: list[_Contender] = []
     cases: list[Case] = []
     with scratch_folder() as scratch:
         for given in models:
@@ -81,21 +81,21 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
         return [result for case in cases for result in _time(entries, case, settings)]
 
 
-def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Entry]:
+def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Contender]:
     """Yield the model alone, and then with its library if it has one."""
     setup = resolve.candidate_setup(settings, source.path)
     setup = replace(setup, optimized=True, threads=settings.threads)
-    yield _Entry(source.label, False, setup)
+    yield _Contender(source.label, False, setup)
     if target_with_kernels(settings.provider) is None:
         return
     library, left_out = library_for(source, model, settings.trust_library)
     if library is not None:
-        yield _Entry(source.label, True, replace(setup, libraries=(*setup.libraries, library)))
+        yield _Contender(source.label, True, replace(setup, libraries=(*setup.libraries, library)))
     if left_out is not None:
         warnings.warn(left_out_note(left_out), stacklevel=4)
 
 
-def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
+def typical_case(model: ir.Model, setup: SessionSetup, seed: int) -> Case:
     with Session(setup) as session:
         try:
             feed, _ = next(Generator([model], session.run, seed).basic())
@@ -105,7 +105,7 @@ def typical_case(model: ir.Model, setup: Setup, seed: int) -> Case:
             raise InputError(f"{problem}. Give it inputs with --inputs") from error
 
 
-def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator[Benchmark]:
+def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iterator[Benchmark]:
     settings.progress(f"timing on {case.label}")
     setups = [entry.setup for entry in entries]
     try:

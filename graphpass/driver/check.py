@@ -19,11 +19,12 @@ from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
-from graphpass.verify.feeds import InputSource, read_cases, read_expected
+from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
+from graphpass.verify.datasets import InputSource
+from graphpass.verify.feeds import read_cases, read_expected
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import FrameworkReference, GoldenReference, LiveReference, Reference
 from graphpass.verify.report import CheckReport, Verdict, worst
-from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import Tolerance, tolerance_for
 
 _GIVE_INPUTS = "Give it inputs with --inputs"
 
@@ -69,7 +70,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
     )
 
 
-def _reference_for(subject: Subject, settings: Settings, notes: list[str]) -> Reference:
+def _reference_for(subject: ModelUnderTest, settings: Settings, notes: list[str]) -> Reference:
     bounds = resolve.bounds_of(settings, subject.model)
     if settings.golden is not None:
         return GoldenReference(golden_files.load_golden(Path(settings.golden), bounds))
@@ -81,7 +82,7 @@ def _reference_for(subject: Subject, settings: Settings, notes: list[str]) -> Re
 
 
 def _from_framework(
-    subject: Subject,
+    subject: ModelUnderTest,
     inputs: Sequence[InputSource],
     stored: Sequence[InputSource],
     tolerance: Tolerance,
@@ -121,7 +122,7 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
 
 @dataclass(frozen=True)
 class _Opened:
-    subject: Subject
+    subject: ModelUnderTest
     library: Path | None
 
 
@@ -147,5 +148,5 @@ class _Opener:
             if left_out is not None:
                 self.left_out.append(left_out)
                 self.notes.append(left_out_note(left_out))
-        subject = Subject(source.label, setup, model, self._scratch)
+        subject = ModelUnderTest(source.label, setup, model, self._scratch)
         return _Opened(self._stack.enter_context(subject), library)

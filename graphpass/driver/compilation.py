@@ -27,12 +27,12 @@ from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pipeline
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
+from graphpass.verify.compare.tolerance import tolerance_for
 from graphpass.verify.feeds import read_cases
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
-from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import tolerance_for
 
 GROUP = "(fusion group)"
 
@@ -111,7 +111,7 @@ class Compilation:
             loadable=self._loadable(path, destination) if arches and self.settings.check else None,
         )
 
-    def setup_of(self, staged: StagedModel) -> Setup:
+    def setup_of(self, staged: StagedModel) -> SessionSetup:
         return resolve.candidate_setup(self.settings, staged.runnable)
 
     @contextlib.contextmanager
@@ -120,7 +120,7 @@ class Compilation:
         settings, model = self.settings, self.source.load()
         tolerance = tolerance_for(model, self.bounds, settings.tf32)
         setup = resolve.reference_setup(settings, self.source.path)
-        with Subject(self.source.label, setup, model, self.scratch) as original:
+        with ModelUnderTest(self.source.label, setup, model, self.scratch) as original:
             yield LiveReference(original, self.cases, tolerance, settings.seed)
 
     def publish(self, models: Sequence[StagedModel]) -> None:

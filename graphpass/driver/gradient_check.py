@@ -15,14 +15,14 @@ from graphpass.formats.load import load_model
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
-from graphpass.verify.compare import compare
+from graphpass.verify.compare.difference import compare
+from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
 from graphpass.verify.gradients import GradientCheck, Probe, check_gradient
-from graphpass.verify.perturb import MAX_PROBES
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
-from graphpass.verify.subject import Subject
 
 _GENERATED_CASES = 2
 
@@ -50,12 +50,12 @@ class GradientChecker:
                 return ()
             return tuple(c for case in chosen for c in self._check_case(reference, case, halves))
 
-    def _subject(self, staged: StagedModel) -> Subject:
+    def _subject(self, staged: StagedModel) -> ModelUnderTest:
         label, model = staged.destination.model.name, load_model(staged.runnable)
-        return Subject(label, self._job.setup_of(staged), model, self._job.scratch)
+        return ModelUnderTest(label, self._job.setup_of(staged), model, self._job.scratch)
 
     def _check_case(
-        self, reference: LiveReference, case: Case, halves: Sequence[Subject]
+        self, reference: LiveReference, case: Case, halves: Sequence[ModelUnderTest]
     ) -> list[GradientCheck]:
         original, random = reference.subject, np.random.default_rng(0)
         seeds = {
@@ -91,7 +91,7 @@ class GradientChecker:
         self,
         reference: LiveReference,
         case: Case,
-        halves: Sequence[Subject],
+        halves: Sequence[ModelUnderTest],
         seeds: Feed,
         as_deployed: bool,
     ) -> Feed:

@@ -17,14 +17,14 @@ from graphpass.formats.load import load_model, model_from_proto, parse_binary
 from graphpass.formats.text.decode import decode_text, may_be_text
 from graphpass.formats.text.parse import is_onnx_text, parse_text
 from graphpass.frontends.pins import Pins
+from graphpass.frontends.torchscript.importer import import_torchscript
+from graphpass.frontends.torchscript.parameters import Supplements
+from graphpass.frontends.torchscript.syntax import is_torchscript
 from graphpass.graph.constants import Array
-from graphpass.torchscript.importer import import_torchscript
-from graphpass.torchscript.parameters import Supplements
-from graphpass.torchscript.syntax import is_torchscript
 
 
 @dataclass(frozen=True)
-class Contents:
+class FileContents:
     label: str
     origin: Path | None
     data: bytes | None
@@ -44,29 +44,29 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Format:
-    recognizes: Callable[[Contents], bool]
-    parse: Callable[[Contents, Settings], Parsed]
+    recognizes: Callable[[FileContents], bool]
+    parse: Callable[[FileContents, Settings], Parsed]
     takes_supplements: bool = False
     """Whether the parser itself uses the weights, dtypes, shapes and dims that the user gives."""
 
 
-def read_contents(given: Path | bytes) -> Contents:
+def read_contents(given: Path | bytes) -> FileContents:
     if isinstance(given, bytes):
-        return Contents("<input>", None, given, decode_text(given))
+        return FileContents("<input>", None, given, decode_text(given))
     try:
         if given.is_file() and not may_be_text(given):
-            return Contents(str(given), given, None, None)
+            return FileContents(str(given), given, None, None)
         data = given.read_bytes()
     except OSError as error:
         raise InputError(f"{given}: {error.strerror or error}") from error
-    return Contents(str(given), given, data, decode_text(data))
+    return FileContents(str(given), given, data, decode_text(data))
 
 
-def format_of(contents: Contents) -> Format:
+def format_of(contents: FileContents) -> Format:
     return next(each for each in FORMATS.values() if each.recognizes(contents))
 
 
-def _parse_torchscript(contents: Contents, settings: Settings) -> Parsed:
+def _parse_torchscript(contents: FileContents, settings: Settings) -> Parsed:
     weights = None if settings.weights is None else Path(settings.weights)
     pins = Pins(settings.shapes, settings.dims)
     supplements = Supplements(pins, weights, settings.dtypes, _example_inputs(settings))
@@ -83,11 +83,11 @@ def _example_inputs(settings: Settings) -> Mapping[str, Array]:
     return {}
 
 
-def _parse_text(contents: Contents, settings: Settings) -> Parsed:
+def _parse_text(contents: FileContents, settings: Settings) -> Parsed:
     return Parsed(contents.loader(parse_text(contents.text or "", contents.label)))
 
 
-def _parse_binary(contents: Contents, settings: Settings) -> Parsed:
+def _parse_binary(contents: FileContents, settings: Settings) -> Parsed:
     if contents.data is None:
         path = Path(contents.label)
         return Parsed(lambda: load_model(path))

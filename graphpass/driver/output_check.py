@@ -15,10 +15,10 @@ from graphpass.passes.base import Context
 from graphpass.pipeline.blame import first_wrong_pass
 from graphpass.verify.checker import Checker
 from graphpass.verify.feeds import Case
+from graphpass.verify.locate.reproducer import Reproducer
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
-from graphpass.verify.reproducer import Reproducer
-from graphpass.verify.subject import Subject
 
 
 def claim_reproducer(folder: Path, guard: FileGuard) -> None:
@@ -55,7 +55,9 @@ class OutputCheck:
         self, reference: LiveReference, path: Path, library: Path | None
     ) -> tuple[CheckReport, Reproducer | None]:
         setup = candidate_setup(self._job.settings, path)
-        candidate = Subject("the optimized model", setup, load_model(path), self._job.scratch)
+        candidate = ModelUnderTest(
+            "the optimized model", setup, load_model(path), self._job.scratch
+        )
         with candidate:
             checker = Checker(reference, candidate, library, self._job.settings.progress)
             return checker.check(), checker.reproducer

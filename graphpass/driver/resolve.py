@@ -14,8 +14,8 @@ from graphpass.passes.target import Target
 from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.spec import Catalog
 from graphpass.pipeline.targets import target_for
-from graphpass.runtime.setup import PROVIDERS, Setup
-from graphpass.verify.tolerance import Tolerance
+from graphpass.runtime.setup import PROVIDERS, SessionSetup
+from graphpass.verify.compare.tolerance import Tolerance
 
 
 def target_of(settings: Settings) -> Target:
@@ -33,14 +33,16 @@ def pipeline_of(
     return catalog.pipeline(text, _split(settings.skip), settings.options)
 
 
-def reference_setup(settings: Settings, model: Path) -> Setup:
+def reference_setup(settings: Settings, model: Path) -> SessionSetup:
     """Say how to run a reference, which is always on the CPU."""
-    return Setup(model, custom_ops_of(settings))
+    return SessionSetup(model, custom_ops_of(settings))
 
 
-def candidate_setup(settings: Settings, model: Path) -> Setup:
+def candidate_setup(settings: Settings, model: Path) -> SessionSetup:
     """Say how to run a model on the provider that the user chose."""
-    return Setup(model, custom_ops_of(settings), provider=_provider(settings), tf32=settings.tf32)
+    return SessionSetup(
+        model, custom_ops_of(settings), provider=_provider(settings), tf32=settings.tf32
+    )
 
 
 def custom_ops_of(settings: Settings) -> tuple[Path, ...]:

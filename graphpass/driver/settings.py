@@ -20,7 +20,7 @@ from graphpass.progress import Progress, no_progress
 if TYPE_CHECKING:
     from graphpass.pipeline.options import OptionValue
     from graphpass.pipeline.plugins import Plugin
-    from graphpass.verify.feeds import InputSource
+    from graphpass.verify.datasets import InputSource
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]

@@ -20,7 +20,7 @@ from graphpass.passes.base import Context, Pass
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE
 from graphpass.runtime.sessions import time_setups
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 
 _SECONDS, _MIN_ROUNDS = 2.0, 7
 _CLEARLY_FASTER = 1.02
@@ -84,7 +84,7 @@ class Tuner:
             shutil.rmtree(challenger.model.parent)
         return best, changes
 
-    def _build(self, pipeline: Sequence[NamedPass]) -> Setup | None:
+    def _build(self, pipeline: Sequence[NamedPass]) -> SessionSetup | None:
         """Return None if the pipeline gives a model that has been timed already."""
         context = Context(self._job.source.load(), self._job.target)
         run_pipeline(context, pipeline)
@@ -100,7 +100,9 @@ class Tuner:
             libraries = (*libraries, backend.loadable(folder / "model.so"))
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
-    def _speedup(self, champion: Setup, challenger: Setup, feeds: Sequence[Feed]) -> float:
+    def _speedup(
+        self, champion: SessionSetup, challenger: SessionSetup, feeds: Sequence[Feed]
+    ) -> float:
         """Return the geometric mean over the inputs."""
         ratios = []
         for feed in feeds:

@@ -16,7 +16,7 @@ import onnxruntime as ort
 
 from graphpass.errors import InputError, LoadError, RunError
 from graphpass.runtime.bounds import Bounds, bounded
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
 InferenceSession: TypeAlias = ort.InferenceSession
@@ -43,7 +43,7 @@ class Engine:
     def __init__(self) -> None:
         self._sessions: dict[int, InferenceSession] = {}
 
-    def open(self, number: int, setup: Setup) -> None:
+    def open(self, number: int, setup: SessionSetup) -> None:
         self._sessions[number] = _start(setup, _options(setup))
 
     def close(self, numbers: Sequence[int]) -> None:
@@ -65,7 +65,7 @@ class Engine:
         calls = [lambda session=session: _run(session, feed) for session in sessions]
         return time_interleaved(calls, seconds, min_rounds)
 
-    def profile(self, setup: Setup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
+    def profile(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
         """For each op type: how many nodes ran, and their seconds in a typical run."""
         with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
             options = _options(setup)
@@ -90,7 +90,7 @@ def _by_op_type(events: Sequence[Mapping[str, Any]], runs: int) -> dict[str, tup
     return {op_type: (count, seconds[op_type]) for op_type, count in nodes.items()}
 
 
-def _options(setup: Setup) -> SessionOptions:
+def _options(setup: SessionSetup) -> SessionOptions:
     options = ort.SessionOptions()
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = (
@@ -103,7 +103,7 @@ def _options(setup: Setup) -> SessionOptions:
     return options
 
 
-def _start(setup: Setup, options: SessionOptions) -> InferenceSession:
+def _start(setup: SessionSetup, options: SessionOptions) -> InferenceSession:
     model = setup.model if isinstance(setup.model, bytes) else str(setup.model)
     if setup.provider == "cpu":
         return _open(model, setup.libraries, options, [_CPU])

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import Array
 from graphpass.runtime.sessions import run_once
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 
 EXCHANGEABLE_DTYPES = frozenset(
     ir.DataType[name]
@@ -58,7 +58,7 @@ def evaluate(
     model = onnx.helper.make_model(
         graph, ir_version=_IR_VERSION, opset_imports=[onnx.helper.make_opsetid("", opset)]
     )
-    results = run_once(Setup(model.SerializeToString(), threads=1), feed).values()
+    results = run_once(SessionSetup(model.SerializeToString(), threads=1), feed).values()
     return {
         value: array.astype(_BFLOAT16.numpy()) if wanted[value] == _BFLOAT16 else array
         for value, array in zip(wanted, results, strict=True)

@@ -19,7 +19,7 @@ from typing import Any, Self
 from graphpass import limits
 from graphpass.errors import GraphpassError, RunError
 from graphpass.runtime.bounds import Bounds
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing
 
 _BOOTSTRAP = (
@@ -81,7 +81,7 @@ def _worker() -> _Worker:
     return worker
 
 
-def _anchored(setup: Setup) -> Setup:
+def _anchored(setup: SessionSetup) -> SessionSetup:
     """The worker does not follow this process from one folder to another."""
     model = setup.model.absolute() if isinstance(setup.model, Path) else setup.model
     return replace(setup, model=model, libraries=tuple(p.absolute() for p in setup.libraries))
@@ -90,7 +90,7 @@ def _anchored(setup: Setup) -> Setup:
 class Session:
     """Opens on first use, and again after it was closed or its worker was lost."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: SessionSetup) -> None:
         self.setup = _anchored(setup)
         self._place: tuple[_Worker, int] | None = None
 
@@ -121,13 +121,13 @@ class Session:
         return results
 
 
-def run_once(setup: Setup, feed: Feed) -> Feed:
+def run_once(setup: SessionSetup, feed: Feed) -> Feed:
     with Session(setup) as session:
         return session.run(feed)
 
 
 def time_setups(
-    setups: Sequence[Setup], feed: Feed, seconds: float, min_rounds: int = 3
+    setups: Sequence[SessionSetup], feed: Feed, seconds: float, min_rounds: int = 3
 ) -> list[Timing]:
     """Time the setups in turn, for about `seconds` in all."""
     with contextlib.ExitStack() as stack:
@@ -136,7 +136,7 @@ def time_setups(
     return timings
 
 
-def profile(setup: Setup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
+def profile(setup: SessionSetup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
     """For each op type: how many nodes ran, and their seconds in a typical run."""
     result: dict[str, tuple[int, float]] = _worker().call("profile", _anchored(setup), feed, runs)
     return result

@@ -13,7 +13,7 @@ PROVIDERS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
-class Setup:
+class SessionSetup:
     model: Path | bytes
     libraries: tuple[Path, ...] = ()
     optimized: bool = False

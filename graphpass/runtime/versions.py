@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.sessions import run_once
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 
 _SURE_OPSET, _SURE_IR_VERSION = 23, 11
 """Every onnxruntime that graphpass works with takes these."""
@@ -33,7 +33,7 @@ def _runs(opset: int, ir_version: int) -> bool:
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
     probe = onnx.parser.parse_model(f"{header} g () => (y) {{ y = Constant <value_int = 0> () }}")
     try:
-        run_once(Setup(probe.SerializeToString(), threads=1), {})
+        run_once(SessionSetup(probe.SerializeToString(), threads=1), {})
     except RunError:
         return False
     return True

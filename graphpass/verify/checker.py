@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import TypeAlias
 
 from graphpass.errors import RunError
-from graphpass.runtime.setup import Feed, Setup
-from graphpass.verify.compare import Noise, compare
-from graphpass.verify.evidence import Evidence
+from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.compare.difference import Noise, compare
+from graphpass.verify.compare.evidence import Evidence
+from graphpass.verify.compare.perturb import MAX_PROBES
+from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 from graphpass.verify.feeds import Case, Origin
-from graphpass.verify.perturb import MAX_PROBES
+from graphpass.verify.locate.reproducer import Reproducer
+from graphpass.verify.locate.segments import Segments
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import Reference
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict, worst
-from graphpass.verify.reproducer import Reproducer
-from graphpass.verify.segments import Segments
-from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 
 
 @dataclass(frozen=True)
 class _Mode:
     """One way of running the candidate."""
 
-    setup: Setup
+    setup: SessionSetup
     library: bool
 
 
@@ -37,7 +37,7 @@ class Checker:
     def __init__(
         self,
         reference: Reference,
-        candidate: Subject,
+        candidate: ModelUnderTest,
         library: Path | None = None,
         on_progress: Callable[[str], None] = lambda activity: None,
     ) -> None:

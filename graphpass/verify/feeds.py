@@ -14,17 +14,6 @@ from graphpass.errors import InputError, suggestion
 from graphpass.runtime.setup import Feed
 from graphpass.verify.datasets import InputSource, Side, read_sets
 
-__all__ = [
-    "Case",
-    "InputSource",
-    "Origin",
-    "conform",
-    "describe",
-    "read_cases",
-    "read_expected",
-    "required_inputs",
-]
-
 
 class Origin(enum.StrEnum):
     GIVEN = "given"

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import defined_values, dependencies, subgraphs
 from graphpass.runtime.sessions import run_once
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 
 _COMPUTED = ".computed"
 
@@ -66,7 +66,7 @@ class Fragment:
     def feed(self, known: Feed) -> Feed:
         return {name: known[name] for value in self.reads if (name := value.name or "") in known}
 
-    def run(self, setup: Setup, known: Feed) -> Feed:
+    def run(self, setup: SessionSetup, known: Feed) -> Feed:
         setup = replace(setup, model=self.proto(known).SerializeToString())
         results = run_once(setup, self.feed(known))
         return {name: results[name + _COMPUTED] for name in self.results}

@@ -17,11 +17,11 @@ from graphpass.formats.arrays import read_arrays, write_arrays
 from graphpass.formats.staging import staged_file
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
-from graphpass.verify.compare import Noise
+from graphpass.verify.compare.difference import Noise
+from graphpass.verify.compare.results import numbers
+from graphpass.verify.compare.scale import local_sizes, typical_size
+from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.feeds import Case, Origin
-from graphpass.verify.results import numbers
-from graphpass.verify.scale import local_sizes, typical_size
-from graphpass.verify.tolerance import Tolerance
 
 _FORMAT, _VERSION = "graphpass.golden", 2
 

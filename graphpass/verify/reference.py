@@ -14,22 +14,22 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import InputError, RunError
-from graphpass.runtime.setup import Feed, Setup
-from graphpass.verify.compare import Noise, distance
+from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.compare.difference import Noise, distance
+from graphpass.verify.compare.evidence import Evidence
+from graphpass.verify.compare.noise import NoiseMeter
+from graphpass.verify.compare.perturb import MAX_PROBES
+from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.draws import random_names
-from graphpass.verify.evidence import Evidence
 from graphpass.verify.feeds import Case, Origin, conform
 from graphpass.verify.golden import Golden, GoldenCase
-from graphpass.verify.inner import InnerValues
 from graphpass.verify.inputs.branches import Branches
 from graphpass.verify.inputs.generate import Generator
 from graphpass.verify.interface import interface_differences
-from graphpass.verify.noise import NoiseMeter
-from graphpass.verify.perturb import MAX_PROBES
-from graphpass.verify.segments import Segments
-from graphpass.verify.subject import Subject
-from graphpass.verify.tolerance import Tolerance
+from graphpass.verify.locate.inner import InnerValues
+from graphpass.verify.locate.segments import Segments
+from graphpass.verify.model_under_test import ModelUnderTest
 
 _MAX_HALF_SCALE = 8
 """Larger inputs overflow float16 wherever onnxruntime happens not to carry it in float32."""
@@ -39,7 +39,7 @@ class Reference(abc.ABC):
     tolerance: Tolerance
 
     @abc.abstractmethod
-    def meet(self, candidate: Subject) -> list[str]:
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
         """Agree on random draws, and return how the interfaces differ."""
 
     @property
@@ -54,15 +54,17 @@ class Reference(abc.ABC):
     def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         """How far onnxruntime's optimizer moves each output. None if the run then fails."""
 
-    def varying_outputs(self, candidate: Subject) -> list[str]:
+    def varying_outputs(self, candidate: ModelUnderTest) -> list[str]:
         """The outputs that need evidence. One that reads only shapes is as good as constant."""
         compared = {name for outputs in self.expected.values() for name in outputs}
         return [name for name in varying_outputs(candidate.model) if name in compared]
 
-    def segments(self, candidate: Subject) -> Segments | None:
+    def segments(self, candidate: ModelUnderTest) -> Segments | None:
         return None
 
-    def inner_values(self, candidate: Subject, setups: Sequence[Setup]) -> InnerValues | None:
+    def inner_values(
+        self, candidate: ModelUnderTest, setups: Sequence[SessionSetup]
+    ) -> InnerValues | None:
         return None
 
 
@@ -70,7 +72,7 @@ class LiveReference(Reference):
     """It runs without onnxruntime's optimizer, which gets some models wrong."""
 
     def __init__(
-        self, subject: Subject, cases: Sequence[Case], tolerance: Tolerance, seed: int
+        self, subject: ModelUnderTest, cases: Sequence[Case], tolerance: Tolerance, seed: int
     ) -> None:
         """Inputs are generated from the seed if no cases are given, or those tell nothing."""
         self.subject, self.tolerance = subject, tolerance
@@ -79,7 +81,7 @@ class LiveReference(Reference):
         self._meter = NoiseMeter(subject, tolerance)
         self._candidates: list[ir.Model] = []
 
-    def meet(self, candidate: Subject) -> list[str]:
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
         if not self.subject.has_fixed_draws:
             self._random_names &= random_names(candidate.model)
             self.subject.fix_draws(self._random_names)
@@ -157,14 +159,16 @@ class LiveReference(Reference):
             }
         return noise
 
-    def varying_outputs(self, candidate: Subject) -> list[str]:
+    def varying_outputs(self, candidate: ModelUnderTest) -> list[str]:
         ours = varying_outputs(self.subject.model)
         return list(dict.fromkeys([*ours, *varying_outputs(candidate.model)]))
 
-    def segments(self, candidate: Subject) -> Segments:
+    def segments(self, candidate: ModelUnderTest) -> Segments:
         return Segments(self.subject.model, candidate.model, self.subject.setup, self.tolerance)
 
-    def inner_values(self, candidate: Subject, setups: Sequence[Setup]) -> InnerValues:
+    def inner_values(
+        self, candidate: ModelUnderTest, setups: Sequence[SessionSetup]
+    ) -> InnerValues:
         return InnerValues(self.subject, candidate, setups, list(self.expected), self.tolerance)
 
     def golden(self) -> Golden:
@@ -182,7 +186,7 @@ class GoldenReference(Reference):
         self._golden = golden
         self._stored = {stored.case: stored for stored in golden.cases}
 
-    def meet(self, candidate: Subject) -> list[str]:
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
         candidate.fix_draws(self._golden.random_names)
         try:
             for case in self._stored:
@@ -210,12 +214,14 @@ class GoldenReference(Reference):
 class FrameworkReference(Reference):
     """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
 
-    def __init__(self, subject: Subject, outputs: dict[Case, Feed], tolerance: Tolerance) -> None:
+    def __init__(
+        self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
+    ) -> None:
         self.tolerance = tolerance
         self._subject, self._outputs = subject, outputs
         self._meter = NoiseMeter(subject, tolerance)
 
-    def meet(self, candidate: Subject) -> list[str]:
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
         for subject in (self._subject, candidate):
             subject.fix_draws(random_names(subject.model))
         return []
@@ -239,7 +245,7 @@ class FrameworkReference(Reference):
         return dict.fromkeys(self._own[case], Noise())
 
 
-def run_given(subject: Subject, case: Case) -> Feed:
+def run_given(subject: ModelUnderTest, case: Case) -> Feed:
     try:
         return subject.run(case.feed)
     except RunError as error:

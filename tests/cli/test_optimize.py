@@ -11,7 +11,7 @@ from helpers import run_in_process as run
 
 import graphpass
 from graphpass.runtime.sessions import profile
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_an_lstm_cell_is_two_matmuls_and_one_group():
 def test_an_unrolled_lstm_has_one_input_matmul_and_its_kernels_run():
     result = graphpass.optimize(SAMPLES / "lstm.onnx", "out.onnx", check=False)
     feed = {"x": normal(32, 1, 128), "h0": normal(1, 128), "c0": normal(1, 128)}
-    ran = profile(Setup(result.output, (result.library,), optimized=True), feed, runs=1)
+    ran = profile(SessionSetup(result.output, (result.library,), optimized=True), feed, runs=1)
     kinds = [name.partition("_")[0] for name, (nodes, _) in ran.items() for _ in range(nodes)]
     assert (kinds.count("matmul"), kinds.count("fused")) == (32 + 1, 32)
     assert not {"Sigmoid", "Gemm", "MatMul"} & set(kinds)

@@ -16,7 +16,7 @@ import graphpass
 from graphpass.backends.cpu.toolchain import find_compiler
 from graphpass.runtime import sessions
 from graphpass.runtime.engine import Engine
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 
 MLP = SAMPLES / "mlp.onnx"
 PRODUCTS = {
@@ -252,7 +252,7 @@ def test_bench():
 
 def has_cuda():
     try:
-        Engine().open(0, Setup(MLP, provider="cuda"))
+        Engine().open(0, SessionSetup(MLP, provider="cuda"))
     except graphpass.InputError:
         return False
     return True

@@ -15,7 +15,7 @@ import graphpass
 from graphpass import limits
 from graphpass.errors import RunError
 from graphpass.runtime.sessions import Session
-from graphpass.runtime.setup import Setup
+from graphpass.runtime.setup import SessionSetup
 
 f32 = np.float32
 HEADER = '<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]>'
@@ -115,7 +115,7 @@ def test_small_sizes_come_before_large_ones():
 def test_a_run_on_generated_inputs_has_bounded_memory(monkeypatch):
     monkeypatch.setattr(limits, "MAX_GENERATED_RUN_BYTES", 2**26)
     model = parse("g (int64[1] n) => (y) { c = ConstantOfShape (n) y = ReduceSum (c) }")
-    with Session(Setup(model.SerializeToString(), threads=1)) as session:
+    with Session(SessionSetup(model.SerializeToString(), threads=1)) as session:
         if sys.platform == "linux":
             with pytest.raises(RunError, match="alloc"):
                 session.run({"n": np.array([2**26])}, is_bounded=True)
@@ -173,7 +173,7 @@ def test_the_worker_ends_with_its_parent():
     script = """
 import numpy as np, pathlib
 from graphpass.runtime import sessions, setup
-session = sessions.Session(setup.Setup(pathlib.Path("m.onnx")))
+session = sessions.Session(setup.SessionSetup(pathlib.Path("m.onnx")))
 session.open()
 print(sessions._worker()._process.pid, flush=True)
 session.run({"n": np.array(2**62), "h": np.ones((), "f")})

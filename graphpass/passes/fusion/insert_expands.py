@@ -52,11 +52,11 @@ def make_explicit(context: Context, compact: ir.Function, calls: Sequence[ir.Nod
     # What is proven of one call's arguments says nothing about another's.
     arguments = calls[0].inputs if len(calls) == 1 else [None] * len(compact.inputs)
     shapes = {v: fact.shape for v, fact in context.facts.inside(compact, arguments).items()}
-    _Rewriter(Builder(function_scope(explicit, context.names)), shapes).copy(compact.graph)
+    _ExpandInserter(Builder(function_scope(explicit, context.names)), shapes).copy(compact.graph)
     return explicit
 
 
-class _Rewriter:
+class _ExpandInserter:
     def __init__(self, builder: Builder, shapes: dict[ir.Value, Shape | None]) -> None:
         self._builder = builder
         self._shapes = shapes

@@ -9,14 +9,14 @@ import onnx_ir as ir
 from graphpass.errors import RunError
 from graphpass.graph.walk import operand
 from graphpass.ops.standard import standard_op
-from graphpass.runtime.setup import Feed, Setup
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.fragments import Cutter
 
 
 class Branches:
     """These are the branches of the main graph."""
 
-    def __init__(self, model: ir.Model, setup: Setup) -> None:
+    def __init__(self, model: ir.Model, setup: SessionSetup) -> None:
         conditions = (operand(node, 0) for node in model.graph if standard_op(node) == "If")
         names = dict.fromkeys(value.name or "" for value in conditions if value.producer())
         self._fragment, self._setup = Cutter(model).fragment(names, ()), replace(setup, threads=1)

@@ -17,11 +17,11 @@ from graphpass.errors import LoadError, RunError, TooMuchWorkError
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import all_nodes, defined_values, nested_graphs
 from graphpass.runtime.setup import Feed
-from graphpass.verify.evidence import Evidence
+from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.feeds import required_inputs
 from graphpass.verify.inputs import plans
 from graphpass.verify.inputs.branches import Branches
-from graphpass.verify.inputs.plans import Plan
+from graphpass.verify.inputs.plans import CasePlan
 from graphpass.verify.inputs.sizes import Sizer, Sizes, Sizing
 from graphpass.verify.inputs.thresholds import threshold_scales
 from graphpass.verify.inputs.values import Spread, Style, Values
@@ -111,7 +111,7 @@ class Generator:
         except (LoadError, TooMuchWorkError) as error:
             self._errors.append(error)
 
-    def _basic_case(self, plan: Plan) -> Outcome | None:
+    def _basic_case(self, plan: CasePlan) -> Outcome | None:
         """Small sizes come before large ones, and plain values before the last resorts."""
         styles = [self._resort or plan.style]
         if not self._working:
@@ -127,7 +127,7 @@ class Generator:
                     return outcome
         return None
 
-    def _further_case(self, plan: Plan) -> Outcome | None:
+    def _further_case(self, plan: CasePlan) -> Outcome | None:
         fallback, style = self._fallback_sizes(), plan.style
         own = next(self._sizer.choices(plan.sizing))
         is_cheap = self._effort(own) <= max(self._effort(fallback), _EXPLORING_BYTES // 32)

@@ -10,7 +10,7 @@ from graphpass.verify.inputs.values import Spread, Style
 
 
 @dataclass(frozen=True)
-class Plan:
+class CasePlan:
     """What one case should look like."""
 
     sizing: Sizing
@@ -40,14 +40,14 @@ class Plan:
 _LARGER = [(64, 256), (512, 224), (256, 512), (576, 640), (288, 384), (16000, 1024)]
 
 _PLAIN = [
-    Plan(Sizing(1, 32, 192, distinct=False), Style(0)),
-    Plan(Sizing(2, 13, 64), Style(1)),
-    Plan(Sizing(1, 1, 1, distinct=False), Style(2)),
+    CasePlan(Sizing(1, 32, 192, distinct=False), Style(0)),
+    CasePlan(Sizing(2, 13, 64), Style(1)),
+    CasePlan(Sizing(1, 1, 1, distinct=False), Style(2)),
 ]
 _DECODING = [
-    Plan(Sizing(1, 1, 64, past=32), Style(0)),
-    Plan(Sizing(2, 13, 64, past=0), Style(1)),
-    Plan(Sizing(2, 5, 32, past=7), Style(2)),
+    CasePlan(Sizing(1, 1, 64, past=32), Style(0)),
+    CasePlan(Sizing(2, 13, 64, past=0), Style(1)),
+    CasePlan(Sizing(2, 5, 32, past=7), Style(2)),
 ]
 _SIZINGS = [Sizing(3, 17, 10), Sizing(5, 4, 7), Sizing(17, 3, 5), Sizing(2, 131, 18)]
 
@@ -55,7 +55,7 @@ LAST_RESORTS = [Style(0, Spread.ZEROS), Style(0, Spread.ONES)]
 """Tried where a model runs at no size. Before them come the first styles of `searching`."""
 
 
-def basic(has_cache: bool, has_branches: bool) -> list[Plan]:
+def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
     """A typical case, an awkward one and the smallest.
 
     A decoder gets one token on a filled cache, a prompt on an empty one, and several on a filled.
@@ -65,12 +65,12 @@ def basic(has_cache: bool, has_branches: bool) -> list[Plan]:
         return plans
     return [
         *plans,
-        Plan(plans[0].sizing, Style(1, sign=1)),
-        Plan(plans[1].sizing, Style(0, sign=-1)),
+        CasePlan(plans[0].sizing, Style(1, sign=1)),
+        CasePlan(plans[1].sizing, Style(0, sign=-1)),
     ]
 
 
-def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> list[Plan]:
+def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> list[CasePlan]:
     """Cases that cover other values. A costly model gets only the first few."""
     styles = [
         *(Style(spread=Spread.WIDE, scale=scale) for scale in (8, *scales[:2], 1 / 16)),
@@ -87,7 +87,7 @@ def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> li
     return _planned([style for style in styles if style.scale <= max_scale])
 
 
-def searching() -> list[Plan]:
+def searching() -> list[CasePlan]:
     """Cases that are kept only if they take a new branch, or give an output its first evidence."""
     styles = [
         *(Style(spread=Spread.BEYOND, sign=sign) for sign in (1, -1)),
@@ -103,8 +103,8 @@ def searching() -> list[Plan]:
     return _planned([replace(style, is_bold=True) for style in styles])
 
 
-def _planned(styles: list[Style]) -> list[Plan]:
+def _planned(styles: list[Style]) -> list[CasePlan]:
     return [
-        Plan(_SIZINGS[number % len(_SIZINGS)], replace(style, turn=3 + number))
+        CasePlan(_SIZINGS[number % len(_SIZINGS)], replace(style, turn=3 + number))
         for number, style in enumerate(styles)
     ]

@@ -1,0 +1,1 @@
+"""Comparing results: the tolerance, the noise, and what counts as evidence."""

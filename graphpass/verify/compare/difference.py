@@ -1,0 +1,139 @@
+"""Comparing one result with the reference's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphpass.graph.constants import Array
+from graphpass.verify.compare.results import form_problem, numbers
+from graphpass.verify.compare.scale import local_sizes
+from graphpass.verify.compare.tolerance import (
+    MEANINGFUL,
+    NOISE_FACTOR,
+    Tolerance,
+    noise_hides_errors,
+)
+from graphpass.verify.report import Difference, Verdict
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far the reference is from itself, when only its rounding changes."""
+
+    size: float = 0.0
+    """The largest relative error, which is infinite between results of different forms."""
+    unstable: frozenset[int] = frozenset()
+    """The flat indices at which rounding decides whether the result is finite."""
+
+    def __or__(self, other: Noise) -> Noise:
+        return Noise(max(self.size, other.size), self.unstable | other.unstable)
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """The arrays are flat, and hold zeros where either result is not finite."""
+
+    expected: Array
+    actual: Array
+    absolute: Array
+    relative: Array
+    misplaced: Array
+    """The indices at which one result is NaN or infinite, and the other is not the same."""
+
+
+def compare(
+    name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: Noise | None = None
+) -> Difference:
+    given = tolerance.given(name)
+    level = None if given or noise is None else noise.size
+    if (problem := form_problem(expected, actual)) is not None:
+        verdict = Verdict.INCONCLUSIVE if level == math.inf else Verdict.MISMATCH
+        return Difference(name=name, verdict=verdict, problem=problem, noise=level, share_off=1.0)
+
+    want, got = numbers(expected), numbers(actual)
+    base = tolerance.base(name, want.dtype)
+    limit = None if given else base + NOISE_FACTOR * (level or 0.0)
+    if want.tobytes() == got.tobytes():
+        return Difference(name=name, verdict=Verdict.MATCH, tolerance=limit, noise=level)
+    errors = _errors(want, got, tolerance.floor(name, want.dtype))
+    if given is None:
+        is_off = errors.relative > limit
+    else:
+        is_off = errors.absolute > given[1] + given[0] * np.abs(errors.expected)
+    unstable = [] if noise is None else list(noise.unstable)
+    misplaced = np.setdiff1d(errors.misplaced, unstable, assume_unique=True).size
+    off = int(is_off.sum()) + misplaced
+    max_rel = float(errors.relative.max(initial=0))
+    verdict = Verdict.MATCH
+    if off:
+        verdict = Verdict.MISMATCH
+    elif errors.misplaced.size or (noise_hides_errors(level) and max_rel > max(base, MEANINGFUL)):
+        verdict = Verdict.INCONCLUSIVE  # Noise explains the difference, but so would a fault.
+    if errors.misplaced.size:
+        problem = f"NaN or Inf differs at {errors.misplaced.size} places"
+    return Difference(
+        name=name,
+        verdict=verdict,
+        problem=problem,
+        misplaced=misplaced,
+        max_abs=float(errors.absolute.max(initial=0)),
+        max_rel=max_rel,
+        share_off=off / want.size,
+        cosine=_cosine(errors.expected, errors.actual),
+        tolerance=limit,
+        noise=level,
+        histogram=_histogram(errors.absolute) if off else (),
+    )
+
+
+def distance(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Noise:
+    if form_problem(expected, actual) is not None:
+        return Noise(math.inf)
+    want, got = numbers(expected), numbers(actual)
+    if want.tobytes() == got.tobytes():
+        return Noise()
+    errors = _errors(want, got, tolerance.floor(name, want.dtype))
+    return Noise(float(errors.relative.max(initial=0)), frozenset(errors.misplaced.tolist()))
+
+
+def _errors(expected: Array, actual: Array, floor: float) -> _Errors:
+    shape, expected, actual = expected.shape, expected.ravel(), actual.ravel()
+    misplaced = np.zeros(0, np.int64)
+    is_float = expected.dtype.kind == "f"
+    if is_float and not (finite := np.isfinite(expected) & np.isfinite(actual)).all():
+        is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+        misplaced = np.flatnonzero(~finite & ~is_same)
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+    wide: Any = np.float32 if expected.dtype in (np.float16, np.float32) else np.float64
+    want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
+    with np.errstate(over="ignore", invalid="ignore"):
+        absolute = np.abs(got - want)
+        if not is_float:  # Large integers may differ by less than a float resolves.
+            absolute = np.maximum(absolute, expected != actual)
+        sizes = np.abs(want).reshape(shape)
+        # Halving keeps the sum of two huge sizes finite.
+        scale = sizes / 2 + local_sizes(sizes, floor) / 2
+        relative = absolute / 2 / scale.ravel()
+    return _Errors(want, got, absolute, np.nan_to_num(relative, nan=np.inf), misplaced)
+
+
+def _cosine(a: Array, b: Array) -> float:
+    peak = max(float(np.abs(a).max(initial=0)), float(np.abs(b).max(initial=0))) or 1.0
+    a, b = np.divide(a, peak, dtype=np.float64), np.divide(b, peak, dtype=np.float64)
+    norms = math.sqrt(float(a @ a) * float(b @ b))
+    return min(float(a @ b) / norms, 1.0) if norms else float(not (a.any() or b.any()))
+
+
+def _histogram(errors: Array) -> tuple[tuple[float, int], ...]:
+    """Counts by power of ten, with the smallest errors in the first bin."""
+    positive = errors[errors > 0]
+    if not positive.size:
+        return ()
+    top = math.ceil(math.log10(min(float(positive.max()), 1e300)))
+    bounds = [10.0**power for power in range(top - 6, top + 1)]
+    counts = np.bincount(np.searchsorted(bounds[:-1], errors), minlength=len(bounds))
+    return tuple(zip(bounds, map(int, counts), strict=True))

@@ -1,0 +1,172 @@
+"""Making a model round differently, as another correct implementation of it might."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.edit import remove_nodes, replace_node
+from graphpass.graph.inline import inline_call
+from graphpass.graph.names import Names
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import defined_values, nested_graphs, operand, operands, users
+from graphpass.ops import versions
+from graphpass.runtime.setup import Feed
+from graphpass.shapes.analysis import Facts
+from graphpass.verify.compare.tolerance import NOISE_FACTOR, SATURATING
+from graphpass.verify.dataflow import varying_values
+
+MAX_PROBES = 10
+
+_ULP = 2.0**-23
+_MAX_NUDGED_BYTES = 2**24
+
+_ROUNDING_OPS = frozenset(
+    """
+    Add BatchNormalization Conv ConvTranspose DequantizeLinear Div GRU Gather Gemm
+    InstanceNormalization LSTM LayerNormalization MatMul Mul RMSNormalization Sub Transpose
+    Attention BiasGelu EmbedLayerNormalization FusedMatMul MatMulNBits SimplifiedLayerNormalization
+    SkipLayerNormalization SkipSimplifiedLayerNormalization
+    """.split()
+)
+"""To other ops a constant may be a size or an exponent, where one ulp is no small change."""
+
+_LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
+
+_ABSOLUTE_ERROR = SATURATING | {"LogSoftmax", "Mish", "Softplus", "Swish"}
+_RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
+"""A mean of equal numbers may be exact or not, and no nudge of whole numbers shows that."""
+
+
+class Perturbation:
+    """It edits a model so that each probe can move its weights and the results of some ops."""
+
+    def __init__(self, model: ir.Model) -> None:
+        names = Names(model)
+        self._random = np.random.default_rng(0)
+        self._error = names.fresh("approximation_error")
+        _inline_functions(model, names)
+        self._terms = _terms_of_layers(model.graph)
+        _add_errors(model, names, ir.val(self._error, ir.DataType.FLOAT, ()))
+        self._weights = _weights_to_inputs(model.graph)
+
+    def feed(self, inputs: Feed, probe: int) -> Feed:
+        feed = {
+            name: _nudged(data, self._random, may_count=name not in self._terms)
+            for name, data in (self._weights | inputs).items()
+        }
+        ulps = NOISE_FACTOR if is_wide(probe) else 1
+        return feed | {self._error: np.array((-1) ** probe * ulps * _ULP, np.float32)}
+
+
+def is_wide(probe: int) -> bool:
+    """The last two probes err as much as is tolerated, to show where that gives a NaN."""
+    return probe >= MAX_PROBES - 2
+
+
+def _nudged(data: Any, random: np.random.Generator, may_count: bool) -> Any:
+    """Each number moved one ulp up or down. Whole ones stay where they may be counts or masks."""
+    if not isinstance(data, np.ndarray) or data.dtype.kind != "f":
+        return data
+    directions = np.where(random.integers(0, 2, data.shape, bool), np.inf, -np.inf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = np.nextafter(data, directions.astype(data.dtype))
+    stays = (data == 0) | ~np.isfinite(data) | ~np.isfinite(moved)
+    if may_count:  # A large float is whole only for lack of digits.
+        stays |= (data == np.rint(data)) & (np.abs(data) < 2.0 ** (np.finfo(data.dtype).nmant - 3))
+    return np.where(stays, data, moved)
+
+
+def _terms_of_layers(graph: ir.Graph) -> set[str | None]:
+    """The weights of linear layers, and of the affine ops after them, which may be merged.
+
+    Two biases that cancel leave a rounding error that only a nudge of theirs shows.
+    """
+    linear: set[ir.Node | None] = set()
+    for node in graph:
+        follows = any(value.producer() in linear for value in operands(node))
+        if node.op_type in _LAYERS or (node.op_type in _AFFINE and follows):
+            linear.add(node)
+    constants = (value for value in defined_values(graph) if constant_tensor(value) is not None)
+    return {value.name for value in constants if linear.issuperset(users(value))}
+
+
+def _inline_functions(model: ir.Model, names: Names) -> None:
+    """Inside a function, the types are not known and the graph's inputs are out of reach."""
+    opset = model.opset_imports.get("")
+    functions = {
+        name: function
+        for name, function in model.functions.items()
+        if function.opset_imports.get("", opset) == opset
+    }
+    for graph in nested_graphs(model.graph):
+        scope = Scope(graph, model.opset_imports, False, names)
+        while calls := [node for node in graph if node.op_identifier() in functions]:
+            for call in calls:
+                inline_call(scope, call, functions[call.op_identifier()])
+
+
+def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
+    """An approximation errs the same way for nearby inputs, so nudging those does not show it."""
+    facts, varying = Facts(model), varying_values(model.graph)
+    model.graph.inputs.append(error)
+    if model.opset_imports.get("", 0) < versions.BROADCASTING:
+        return
+    sites = [
+        (Scope(graph, model.opset_imports, False, names), node)
+        for graph in nested_graphs(model.graph)
+        for node in graph
+        if len(node.outputs) == 1 and node.outputs[0] in varying
+        if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
+    ]
+    for scope, node in sites:
+        builder = Builder(scope, before=node)
+        if node.op_type in _ABSOLUTE_ERROR or node.op_type in _RELATIVE_ERROR:
+            exact = builder.like(node, node.inputs).outputs[0]
+            change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
+            replace_node(scope, node, [builder.op("Add", exact, change)])
+        elif node.op_type in _LAYERS and _has_computed_weights(node, varying):
+            # No nudge reaches these weights, and whole inputs would then round as before.
+            data = operand(node, 0)
+            node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
+
+
+def _has_computed_weights(layer: ir.Node, varying: set[ir.Value]) -> bool:
+    weights = operand(layer, 1)
+    return weights not in varying and constant_tensor(weights) is None
+
+
+def _weights_to_inputs(graph: ir.Graph) -> Feed:
+    weights = {}
+    for value, tensor in _nudgeable(graph).items():
+        name = value.name or ""
+        weights[name] = np.array(tensor.numpy())
+        stand_in = ir.val(name, tensor.dtype, tensor.shape.numpy())
+        value.replace_all_uses_with(stand_in)
+        if (constant := value.producer()) is not None:
+            remove_nodes(graph, [constant])
+        graph.initializers.pop(name, None)
+        graph.inputs.append(stand_in)
+    return weights
+
+
+def _nudgeable(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
+    floats = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    candidates = [
+        (value, tensor)
+        for value in defined_values(graph)
+        if (tensor := constant_tensor(value)) is not None
+        and tensor.dtype in floats
+        and not value.is_graph_output()
+        and {user.op_type for user in users(value)} <= _ROUNDING_OPS
+    ]
+    chosen, room = {}, _MAX_NUDGED_BYTES
+    for value, tensor in sorted(candidates, key=lambda pair: pair[1].nbytes):
+        if (room := room - tensor.nbytes) >= 0:
+            chosen[value] = tensor
+    return chosen

@@ -1,0 +1,139 @@
+"""Deciding on an output that tells nothing, by the values from which it is computed.
+
+If two models apply the same nodes to values that agree, their outputs agree on every input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from graphpass.errors import RunError
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.walk import dependencies, nested_graphs, subgraphs
+from graphpass.runtime.setup import SessionSetup
+from graphpass.verify.compare.evidence import Evidence
+from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.dataflow import varying_values
+from graphpass.verify.feeds import Case
+from graphpass.verify.fragments import Cutter
+from graphpass.verify.locate.examine import examine
+from graphpass.verify.locate.reproducer import Reproducer
+from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.report import Verdict
+
+_MAX_CASES = 6
+_Pair = tuple[ir.Value, ir.Value]
+
+
+class InnerValues:
+    def __init__(
+        self,
+        reference: ModelUnderTest,
+        candidate: ModelUnderTest,
+        setups: Sequence[SessionSetup],
+        cases: Sequence[Case],
+        tolerance: Tolerance,
+    ) -> None:
+        """`setups` are the ways of running the candidate."""
+        self._models = reference.model, candidate.model
+        self._cutters = Cutter(reference.model), Cutter(candidate.model)
+        self._varying = varying_values(reference.model.graph) | varying_values(
+            candidate.model.graph
+        )
+        self._setup, self._setups, self._cases = reference.setup, setups, cases[:_MAX_CASES]
+        # Without the floor, a small value counts wherever its measured noise allows.
+        self._tolerance = replace(tolerance, saturates=False, rtol={}, atol={})
+        self._runs_alike = (
+            reference.setup.provider == candidate.setup.provider
+            and reference.model.opset_imports.get("") == candidate.model.opset_imports.get("")
+        )
+        self._agreeing: dict[_Pair, bool] = {}
+
+    def vouch_for(self, output: str) -> bool:
+        for pair in self._frontier(output):
+            if pair not in self._agreeing:
+                self._agreeing[pair] = self._agree(pair)
+            if not self._agreeing[pair]:
+                return False
+        return True
+
+    def _frontier(self, output: str) -> list[_Pair]:
+        """The last values behind an output that the two models do not compute alike."""
+        pending = [(self._cutters[0].values[output], self._cutters[1].values[output])]
+        seen, frontier = set(pending), []
+        while pending:
+            pair = pending.pop()
+            if _is_same_source(*pair):
+                continue
+            if (operands := self._operands_if_alike(*pair)) is None:
+                frontier.append(pair)
+            else:
+                pending += [other for other in dict.fromkeys(operands) if other not in seen]
+                seen.update(operands)
+        return frontier
+
+    def _operands_if_alike(self, ours: ir.Value, theirs: ir.Value) -> list[_Pair] | None:
+        a, b = ours.producer(), theirs.producer()
+        if not self._runs_alike or a is None or b is None or ours.index() != theirs.index():
+            return None
+        inner = [n for body in subgraphs(a) for graph in nested_graphs(body) for n in graph]
+        if any(n.op_identifier() in model.functions for n in (a, *inner) for model in self._models):
+            return None  # The body may differ, or a kernel may run in its place.
+        if _signature(a) != _signature(b):
+            return None
+        return list(zip(dependencies(a), dependencies(b), strict=True))
+
+    def _agree(self, pair: _Pair) -> bool:
+        if any(value.producer() is None for value in pair):
+            return False
+        name = pair[0].name or ""
+        ours, theirs = (
+            cutter.fragment([value.name or ""], ())
+            for cutter, value in zip(self._cutters, pair, strict=True)
+        )
+        evidence = Evidence([] if self._varying.isdisjoint(pair) else [name], self._tolerance)
+        for case in self._cases:
+            try:
+                expected = ours.run(self._setup, case.feed)
+                fragments = Reproducer(ours, theirs, case.feed)
+                verdicts = {
+                    examine(
+                        fragments, expected[name], (self._setup, setup), self._tolerance
+                    ).verdict
+                    for setup in self._setups
+                }
+            except RunError:
+                return False
+            if Verdict.MISMATCH in verdicts:
+                return False
+            if verdicts == {Verdict.MATCH}:
+                evidence.add(expected)
+        return not evidence.lacking()
+
+
+def _is_same_source(ours: ir.Value, theirs: ir.Value) -> bool:
+    """Whether two values are the same input, or equal constants."""
+    if ours.is_graph_input() or theirs.is_graph_input():
+        is_one_input = (
+            ours.is_graph_input() and theirs.is_graph_input() and ours.name == theirs.name
+        )
+        return is_one_input and _contents(ours.const_value) == _contents(theirs.const_value)
+    contents = _contents(constant_tensor(ours))
+    return contents is not None and contents == _contents(constant_tensor(theirs))
+
+
+def _contents(tensor: ir.TensorProtocol | None) -> object:
+    if tensor is None:
+        return None
+    data = tensor.numpy().tolist() if tensor.dtype == ir.DataType.STRING else tensor.tobytes()
+    return tensor.dtype, tensor.shape, data
+
+
+def _signature(node: ir.Node) -> object:
+    attributes = {
+        name: ir.serde.serialize_attribute(attribute) for name, attribute in node.attributes.items()
+    }
+    return node.op_identifier(), [value is None for value in node.inputs], attributes

@@ -1,0 +1,54 @@
+"""A model as the check sees it: a graph to read, and a file to run."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Container
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import onnx_ir as ir
+
+from graphpass.formats.save import save_model
+from graphpass.runtime.sessions import Session
+from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.draws import fix_draws, random_names
+
+
+class ModelUnderTest:
+    """`setup` names the binary file of `model`, which the subject takes over and may alter."""
+
+    def __init__(self, label: str, setup: SessionSetup, model: ir.Model, scratch: Path) -> None:
+        assert isinstance(setup.model, Path)
+        self.label, self.path, self.setup, self.model = label, setup.model, setup, model
+        self.scratch = Path(tempfile.mkdtemp(dir=scratch))
+        self.has_fixed_draws = False
+        self._is_seeded = False
+        self._session: Session | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def fix_draws(self, paired: Container[str | None]) -> None:
+        was_fixed, self.has_fixed_draws = self.has_fixed_draws, True
+        if not was_fixed and random_names(self.model):
+            self._is_seeded = fix_draws(self.model, paired)
+            self.path = self.scratch / "fixed-draws.onnx"
+            save_model(self.model, self.path)
+            self.setup = replace(self.setup, model=self.path)
+
+    def run(self, feed: Feed, setup: SessionSetup | None = None, is_bounded: bool = False) -> Feed:
+        """Only the latest session is kept, because each holds a copy of the weights."""
+        session = Session(setup or self.setup)
+        if self._session is None or self._session.setup != session.setup or self._is_seeded:
+            self.close()
+            self._session = session
+        return self._session.run(feed, is_bounded)
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
