@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import platform
+import re
 import subprocess
 import sys
 import time
@@ -31,6 +33,12 @@ def run_python(*arguments: object) -> Cost:
     start = time.perf_counter()
     status, kilobytes = map(int, subprocess.check_output(command).split())
     return Cost(time.perf_counter() - start, kilobytes * 1024 / 1e6, status == 0)
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def zoo_parser(description: str | None) -> argparse.ArgumentParser:
