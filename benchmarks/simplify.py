@@ -64,16 +64,17 @@ def main() -> None:
     seconds: Counter[str] = Counter()
     for folder in model_folders(zoo_parser(__doc__).parse_args()):
         results = {tool: simplify(tool, folder) for tool in tools}
+        before, after = (folder / f"{name}.onnx" for name in ("model", "graphpass"))
+        unchanged = node_count(before)  # It is what a tool that fails leaves its user with.
         cells = []
         for tool, (count, cost) in results.items():
-            nodes[tool] += count or 0
+            nodes[tool] += count or unchanged
             seconds[tool] += round(cost.seconds * 1000)
             cells.append(
                 f"{count}, {cost.seconds:.1f}, {cost.peak_megabytes:.0f}" if count else "failed"
             )
-        nodes["best"] += min(count for peer in PEERS if (count := results[peer][0]))
-        before, after = (folder / f"{name}.onnx" for name in ("model", "graphpass"))
-        source = f"{node_count(before)}, {before.stat().st_size / 1e6:.1f}"
+        nodes["best"] += min(results[peer][0] or unchanged for peer in PEERS)
+        source = f"{unchanged}, {before.stat().st_size / 1e6:.1f}"
         print_row(folder.name, source, *cells, f"{after.stat().st_size / 1e6:.1f}")
     print_row("Total", "", *(f"{nodes[tool]}, {seconds[tool] / 1000:.0f}" for tool in tools), "")
     print(f"\nThe best peer on each model leaves {nodes['best']} nodes in all.")

@@ -1,25 +1,30 @@
-"""Speed-ups over the original under ORT_ENABLE_ALL. simplify.py makes the peers' outputs."""
+"""Speed-ups over the original under ORT_ENABLE_ALL. simplify.py makes the peers' outputs.
+
+Each optimized model is first compared with its original on both input sets. The exit status is 1
+unless all of them match.
+"""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
-from measuring import model_folders, print_header, print_row, run_python, zoo_parser
+from deployed import DEPLOYED
+from measuring import cpu_name, model_folders, print_header, print_row, run_python, zoo_parser
 from peak import multiply_adds, peak_loop
 from peers import PEERS
+from zoo import ZOO
 
 import graphpass
-from graphpass.errors import RunError
 from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
@@ -35,7 +40,13 @@ session = ort.InferenceSession(sys.argv[1], options)
 for _ in range(2):
     session.run(None, dict(numpy.load(sys.argv[2])))
 """
+ONE_OPENVINO_RUN = """
+import sys, numpy, openvino
+openvino.Core().compile_model(sys.argv[1], "CPU")(dict(numpy.load(sys.argv[2])))
+"""
 Runner = Callable[[Feed], object]
+Table = dict[str, dict[str, float]]
+"""It holds each model's figures by their names."""
 
 
 def on_onnxruntime(model: Path, libraries: tuple[Path, ...], threads: int) -> Runner:
@@ -65,16 +76,37 @@ class Contest:
         self.folder, self.arguments, self.source = folder, arguments, folder / "model.onnx"
         self.feeds = [dict(np.load(folder / f"inputs_{n}.npz")) for n in (0, 1)]
         self.output, library = folder / "model.opt.onnx", folder / "model.opt.so"
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["GRAPHPASS_CACHE_DIR"] = cache
-            flag = "--strict" if arguments.check else "--no-check"
-            self.cold = run_python("-m", "graphpass", "optimize", "--no-config", flag, self.source)
-            assert self.cold.succeeded
-            if arguments.check:
-                report = graphpass.check(self.source, self.output, inputs=self.feeds)
-                assert report.verdict == graphpass.Verdict.MATCH, report.summary()
-        self.multiply_adds = multiply_adds(self.source, self.feeds[0])
+        library.unlink(missing_ok=True)
+        self.optimize_seconds = self._optimize()
         self.libraries = (library.absolute(),) if library.exists() else ()
+        report = graphpass.check(self.source, self.output, inputs=self.feeds, trust_library=True)
+        self.verdict = report.verdict
+        if self.verdict != graphpass.Verdict.MATCH:
+            print(f"{folder.name}: {report.summary()}", file=sys.stderr)
+        self.multiply_adds = multiply_adds(self.source, self.feeds[0]) if arguments.peak else 0
+        self.rivals = self._working_rivals() if arguments.rivals else {}
+
+    def _optimize(self) -> float:
+        flag = "--strict" if self.arguments.check else "--no-check"
+        with tempfile.TemporaryDirectory() as empty:
+            cache = {"GRAPHPASS_CACHE_DIR": empty} if self.arguments.cold else {}
+            with mock.patch.dict(os.environ, cache):
+                cost = run_python("-m", "graphpass", "optimize", "--no-config", flag, self.source)
+        if not cost.succeeded:
+            sys.exit(f"`graphpass optimize {flag} {self.source}` failed")
+        return cost.seconds
+
+    def _working_rivals(self) -> dict[str, Callable[[], Runner]]:
+        """Each is tried in a process of its own, since it may crash on the model."""
+        inputs = self.folder / "inputs_0.npz"
+        found: dict[str, Callable[[], Runner]] = {}
+        for peer in PEERS:
+            model = self.folder / f"{peer}.onnx"
+            if run_python("-c", ONE_SESSION, model, inputs).succeeded:
+                found[peer] = partial(on_onnxruntime, model, (), 1)
+        if run_python("-c", ONE_OPENVINO_RUN, self.source, inputs).succeeded:
+            found[VINO] = partial(on_openvino, self.source)
+        return found
 
     def runners(self, threads: int) -> dict[str, Runner]:
         return {
@@ -82,16 +114,6 @@ class Contest:
             WITHOUT: on_onnxruntime(self.output, (), threads),
             WITH: on_onnxruntime(self.output, self.libraries, threads),
         }
-
-    def rivals(self) -> dict[str, Runner]:
-        """Those that load the model and run it."""
-        makers = {p: partial(on_onnxruntime, self.folder / f"{p}.onnx", (), 1) for p in PEERS}
-        found = {}
-        for name, make in (makers | {VINO: partial(on_openvino, self.source)}).items():
-            with contextlib.suppress(RunError, RuntimeError):
-                (runner := make())(self.feeds[0])
-                found[name] = runner
-        return found
 
     def time(self, runners: dict[str, Runner], feed: Feed) -> dict[str, Timing]:
         calls = [partial(runner, feed) for runner in runners.values()]
@@ -115,25 +137,42 @@ def speedups(timings: dict[str, Timing]) -> dict[str, float]:
     return {name: timing.speedup_over(timings["original"]) for name, timing in timings.items()}
 
 
-def plot(table: dict[str, dict[str, float]], path: Path) -> None:
+def zoo_means(table: Table) -> Table:
+    """Return the geometric means of each zoo, and of both. A rival that failed counts as 1."""
+
+    def means(models: Iterable[str]) -> dict[str, float]:
+        rows = [table[model] for model in models]
+        keys = {key for row in rows for key in row}
+        return {key: statistics.geometric_mean(row.get(key, 1) for row in rows) for key in keys}
+
+    zoos = {"the first zoo": table.keys() & ZOO, "the second zoo": table.keys() & DEPLOYED}
+    groups = {title: models for title, models in zoos.items() if models}
+    if set(table) not in groups.values():
+        groups["all"] = set(table)
+    return {f"Mean of {title} ({len(models)})": means(models) for title, models in groups.items()}
+
+
+def plot(table: Table, path: Path) -> None:
     import matplotlib.pyplot as pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "graphpass"}
-    names = sorted(table, key=lambda name: table[name][WITH])
-    rows = [table[name] for name in names]
-    figure, axes = pyplot.subplots(figsize=(7.5, 4.5), layout="constrained")
+    means = zoo_means(table)
+    models = sorted(table, key=lambda name: (name not in ZOO, -table[name][WITH]))
+    names = [*models, *means]
+    rows = [(table | means)[name] for name in names]
+    figure, axes = pyplot.subplots(figsize=(7.5, 1.2 + 0.27 * len(names)), layout="constrained")
     axes.barh(names, [row[WITH] - 1 for row in rows], left=1, height=0.5, label=WITH)
     axes.plot([row[WITHOUT] for row in rows], names, "o", color="navy", label=WITHOUT)
-    axes.plot(
-        [max(row.get(p, 0) for p in PEERS) for row in rows],
-        names,
-        "x",
-        color="grey",
-        label="best peer",
-    )
-    axes.plot([row.get(VINO, np.nan) for row in rows], names, "d", color="orange", label=VINO)
+    best_peers = [max((row[p] for p in PEERS if p in row), default=np.nan) for row in rows]
+    if not np.isnan(best_peers).all():
+        axes.plot(best_peers, names, "x", color="grey", label="best peer")
+    if any(VINO in row for row in rows):
+        axes.plot([row.get(VINO, np.nan) for row in rows], names, "d", color="orange", label=VINO)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("speed-up over onnxruntime's own optimizer, one thread")
+    for boundary in {len(table.keys() & ZOO), len(table)} - {0}:
+        axes.axhline(boundary - 0.5, color="lightgrey", linewidth=0.8)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.set_xlabel(f"speed-up over onnxruntime's own optimizer, one thread\n{cpu_name()}")
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})
 
@@ -141,83 +180,109 @@ def plot(table: dict[str, dict[str, float]], path: Path) -> None:
 def measure(contest: Contest) -> dict[str, float]:
     """One run of one model."""
     ours = contest.runners(threads=1)
-    rivals = contest.rivals() if contest.arguments.rivals else {}
+    rivals = {name: make() for name, make in contest.rivals.items()}
     timings = contest.time(ours | rivals, contest.feeds[0])
     figures = speedups(timings) | {"seconds": timings["original"].median}
-    second = speedups(contest.time(ours, contest.feeds[1]))
-    del ours, rivals
-    threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
-    for name in (WITH, WITHOUT):
-        figures[f"{name}, second"], figures[f"{name}, threaded"] = second[name], threaded[name]
+    if contest.arguments.further:
+        second = speedups(contest.time(ours, contest.feeds[1]))
+        del ours, rivals
+        threaded = speedups(contest.time(contest.runners(threads=2), contest.feeds[0]))
+        for name in (WITH, WITHOUT):
+            figures[f"{name}, second"], figures[f"{name}, threaded"] = second[name], threaded[name]
     print(contest.folder.name, {k: round(v, 4) for k, v in figures.items()}, file=sys.stderr)
     return figures
 
 
-def print_speed(
-    table: dict[str, dict[str, float]], runs: dict[str, list[dict[str, float]]], columns: list[str]
-) -> None:
+def print_speed(table: Table, runs: dict[str, list[dict[str, float]]], columns: list[str]) -> None:
     print_header("Model", "Original, ms", *columns, "Range", "Share of peak", "Limit")
     for model, row in table.items():
         cells = (f"{row[name]:.2f}" if name in row else "failed" for name in columns)
         lowest, highest = (pick(run[WITH] for run in runs[model]) for pick in (min, max))
+        bounds = ("", "")
         # Integer products, and those in branches, are not counted.
-        is_counted = row["limit"] < 10
-        bounds = (
-            (f"{row[WITH] / row['limit']:.0%}", f"{row['limit']:.2f}") if is_counted else ("", "")
-        )
+        if row.get("limit", np.inf) < 10:
+            bounds = f"{row[WITH] / row['limit']:.0%}", f"{row['limit']:.2f}"
         spread = f"{lowest:.2f} to {highest:.2f}"
         print_row(model, f"{row['seconds'] * 1e3:.4g}", *cells, spread, *bounds)
-    means = (
-        statistics.geometric_mean([row[n] for row in table.values() if n in row] or [1])
-        for n in columns
-    )
-    print_row("Geometric mean", "", *(f"{mean:.2f}" for mean in means), "", "", "")
+    for title, row in zoo_means(table).items():
+        cells = (f"{row[name]:.2f}" if name in row else "failed" for name in columns)
+        print_row(title, "", *cells, "", "", "")
 
 
-def print_further(table: dict[str, dict[str, float]], contests: list[Contest]) -> None:
-    titles = "Second input set", "Two threads", "Peak memory", "Cold optimize, s"
-    print_header("With the library, and without", *titles)
-    for contest in contests:
-        row = table[contest.folder.name]
-        pairs = (
+def print_further(table: Table, contests: list[Contest], arguments: argparse.Namespace) -> None:
+    def pairs(row: dict[str, float]) -> list[str]:
+        if not arguments.further:
+            return ["", ""]
+        return [
             f"{row[f'{WITH}, {kind}']:.2f}, {row[f'{WITHOUT}, {kind}']:.2f}"
             for kind in ("second", "threaded")
-        )
-        print_row(
-            contest.folder.name, *pairs, contest.memory_ratios(), f"{contest.cold.seconds:.0f}"
-        )
+        ]
+
+    optimizing = "Cold optimize, s" if arguments.cold else "Optimize, s"
+    titles = "Second input set", "Two threads", "Peak memory", optimizing, "Numerics"
+    print_header("With the library, and without", *titles)
+    for contest in contests:
+        name, seconds = contest.folder.name, f"{contest.optimize_seconds:.0f}"
+        memory = contest.memory_ratios() if arguments.memory else ""
+        print_row(name, *pairs(table[name]), memory, seconds, contest.verdict.value)
+    if arguments.further:
+        for title, row in zoo_means(table).items():
+            print_row(title, *pairs(row), "", "", "")
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = zoo_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=1, help="for each form of a model")
     parser.add_argument("--rounds", type=int, default=5, help="at least")
     parser.add_argument("--runs", type=int, default=3, help="over all models; medians are shown")
-    parser.add_argument("--check", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--plot", type=Path, help="an SVG file")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        loop, loop_work = peak_loop(Path(scratch))
-    contests = [Contest(folder, arguments) for folder in model_folders(arguments)]
+    switches = {
+        "check": "optimize with its check and its guard",
+        "rivals": "time the peers' outputs and OpenVINO",
+        "further": "time the second input set, and two threads",
+        "peak": "compare with the core's peak",
+        "memory": "measure each session's peak memory",
+        "cold": "optimize with an empty cache of builds",
+    }
+    for name, meaning in switches.items():
+        action = argparse.BooleanOptionalAction
+        parser.add_argument(f"--{name}", action=action, default=True, help=meaning)
+    parser.add_argument("--quick", action="store_true", help="one run, with every switch off")
+    if parser.parse_args().quick:
+        parser.set_defaults(runs=1, **dict.fromkeys(switches, False))
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    folders = sorted(model_folders(arguments), key=lambda folder: folder.name not in ZOO)
+    contests = [Contest(folder, arguments) for folder in folders]
+    if arguments.peak:
+        with tempfile.TemporaryDirectory() as scratch:
+            loop, loop_work = peak_loop(Path(scratch))
     # A busy neighbour can last for minutes, so a model's runs lie as far apart as they can.
     runs: dict[str, list[dict[str, float]]] = {contest.folder.name: [] for contest in contests}
     peak = 0.0
     for contest in contests * arguments.runs:
         runs[contest.folder.name].append(measure(contest))
-        peak = max(peak, loop_work / time_interleaved([loop], 0.5)[0].median)
+        if arguments.peak:
+            peak = max(peak, loop_work / time_interleaved([loop], 0.5)[0].median)
     table = {
         model: {key: statistics.median(run[key] for run in own) for key in own[0]}
         for model, own in runs.items()
     }
     for row, contest in zip(table.values(), contests, strict=True):
-        row["limit"] = row["seconds"] * peak / max(contest.multiply_adds, 1)
+        if contest.multiply_adds:
+            row["limit"] = row["seconds"] * peak / contest.multiply_adds
     print_speed(table, runs, [*(*PEERS, VINO) * arguments.rivals, WITHOUT, WITH])
-    print_further(table, contests)
-    print(f"\nPeak: {2 * peak / 1e9:.0f} GFLOPS. onnxruntime {ort.__version__}.")
+    print_further(table, contests, arguments)
+    print(f"\n{cpu_name()}. onnxruntime {ort.__version__}.")
+    if arguments.peak:
+        print(f"Peak: {2 * peak / 1e9:.0f} GFLOPS.")
     if arguments.plot:
         plot(table, arguments.plot)
+    return 0 if all(contest.verdict == graphpass.Verdict.MATCH for contest in contests) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

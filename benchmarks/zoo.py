@@ -1,4 +1,4 @@
-"""Build a zoo of real ONNX models with realistic inputs.
+"""Build the first zoo: real ONNX models with realistic inputs. deployed.py builds the second.
 
 Usage: python benchmarks/zoo.py OUT_DIR [NAME...]
 
@@ -316,30 +316,33 @@ ZOO: dict[str, Builder] = {
 }
 
 
-def build(name: str, out_dir: Path) -> None:
+def build(name: str, builder: Builder, out_dir: Path) -> None:
     """Build one entry; its folder appears only once it is complete."""
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out_dir, prefix=".building-") as scratch:
         staged = Path(scratch) / name
         staged.mkdir()
-        for index, feed in enumerate(ZOO[name](staged / "model.onnx")):
+        for index, feed in enumerate(builder(staged / "model.onnx")):
             np.savez(staged / f"inputs_{index}.npz", allow_pickle=False, **feed)
         shutil.rmtree(out_dir / name, ignore_errors=True)
         staged.rename(out_dir / name)
 
 
-def main() -> int:
+def main(zoo: Mapping[str, Builder]) -> int:
     parser = argparse.ArgumentParser(description="Build a zoo of real ONNX models.")
     parser.add_argument("out_dir", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default all: {', '.join(ZOO)}")
+    parser.add_argument("--keep", action="store_true", help="skip the models that are there")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default all: {', '.join(zoo)}")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in ZOO]:
+    if unknown := [name for name in args.names if name not in zoo]:
         parser.error(f"unknown model: {', '.join(unknown)}")
     failures = 0
-    for name in args.names or ZOO:
+    for name in args.names or zoo:
+        if args.keep and (args.out_dir / name).exists():
+            continue
         start = time.perf_counter()
         try:
-            build(name, args.out_dir)
+            build(name, zoo[name], args.out_dir)
         except Exception:
             failures += 1
             traceback.print_exc()
@@ -350,4 +353,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(ZOO))
