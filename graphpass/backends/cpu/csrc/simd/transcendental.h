@@ -46,7 +46,7 @@ GP_INLINE gp_f32 gp_exp_in_range(gp_f32 x) {
 #define GP_POWER_ROUNDER (GP_ROUNDER + 127)
 
 /* For a softmax, where the error of a weight counts only against the largest, which is 1. */
-GP_INLINE gp_f32 gp_exp_of_nonpositive(gp_f32 x) {
+GP_INLINE gp_f32 gp_exp_of_nonpositive_f32(gp_f32 x) {
   x = gp_at_least(x, -88.0f);
   gp_f32 shifted = gp_fma(x, gp_splat(0x1.715476p0f), gp_splat(GP_POWER_ROUNDER));
   gp_f32 r = gp_fma(shifted - GP_POWER_ROUNDER, gp_splat(-0x1.62e43p-1f), x);

@@ -1,0 +1,95 @@
+/* The softmax of an attention is taken a chunk of keys at a time. Weights are relative to the
+ * largest score so far, and what was summed before a larger one came is scaled down. */
+#pragma once
+
+#include <float.h>
+
+#include "attention/plan.h"
+#include "simd/transcendental.h"
+
+typedef struct {
+  float max; /* of a query's scores */
+  float sum; /* of its weights */
+} gp_softmax;
+
+/* The maximum is finite, so that a chunk of -Inf gets weights of 0 and not of NaN. */
+static const gp_softmax gp_empty_softmax = {.max = -FLT_MAX, .sum = 0};
+
+/* Returns the factor that makes weights relative to `max`, which is no less than their own. */
+static float gp_rescaling(const gp_attention_plan *a, gp_softmax softmax, float max) {
+  float factor = gp_exp_of_nonpositive_f32(gp_splat(softmax.max - max))[0];
+  return a->attention->zeroes_nan && isnan(factor) ? 0 : factor;
+}
+
+/* Applies f to the products in the block's weights. Returns where the scores are. */
+static float *gp_score(const gp_attention_plan *a, const gp_block *block) {
+  if (!a->attention->has_score_ops) return block->weights;
+  const gp_kernel *kernel = a->call->kernel;
+  int loads = kernel->loads.count, anchor = gp_anchor_load(kernel);
+  gp_operand operands[loads + 1];
+  for (int k = 0; k <= loads; k++) {
+    if (k == loads || k == anchor) {
+      operands[k].data = (char *)(k == loads ? block->scores : block->weights);
+      operands[k].item_bytes = sizeof(float);
+      operands[k].strides[0] = sizeof(float);
+      operands[k].strides[1] = a->scores_pitch * sizeof(float);
+    } else {
+      operands[k] = a->loads[k];
+      operands[k].data = gp_address(&a->loads[k], block->index, a->scores.rank);
+    }
+  }
+  gp_sweep sweep = {
+      .kernel = kernel,
+      .shape = {.rank = 2, .dims = {block->keys, block->rows}},
+      .operands = operands,
+      .count = loads + 1,
+  };
+  gp_sweep_range(&sweep, 0, block->keys * block->rows);
+  return block->scores;
+}
+
+/* Returns the largest of `max` and the scores. Fills their last vector with -Inf. */
+static float gp_largest_score(float *scores, int64_t count, float max) {
+  const int64_t whole = count / GP_LANES * GP_LANES;
+  gp_f32 even = gp_splat(max), odd = even;
+  int64_t i = 0;
+  for (; i + GP_LANES < whole; i += 2 * GP_LANES) {
+    even = gp_larger_of(gp_read(scores + i), even);
+    odd = gp_larger_of(gp_read(scores + i + GP_LANES), odd);
+  }
+  if (i < whole) even = gp_larger_of(gp_read(scores + i), even);
+  if (whole < count) {
+    gp_bool is_score = gp_lanes_between(0, count - whole);
+    gp_f32 last = gp_select_f32(is_score, gp_read(scores + whole), gp_splat(-INFINITY));
+    gp_write(scores + whole, last);
+    odd = gp_larger_of(last, odd);
+  }
+  return gp_max_of_lanes(gp_larger_of(even, odd))[0];
+}
+
+/* Leaves exp(score - max) in `weights`, and returns their sum. */
+static float gp_exponentiate(float *weights, const float *scores, int64_t count, float max) {
+  gp_f32 sums = gp_splat(0);
+  for (int64_t i = 0; i < count; i += GP_LANES) {
+    gp_f32 weight = gp_exp_of_nonpositive_f32(gp_read(scores + i) - max);
+    gp_write(weights + i, weight);
+    sums += weight;
+  }
+  return gp_sum_of_lanes(sums)[0];
+}
+
+/* Turns the block's products into weights. Each softmax comes with the maximum so far, and leaves
+ * with the new one and the sum of these weights alone. */
+static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softmax *softmaxes) {
+  const int64_t pitch = a->scores_pitch;
+  float *scores = gp_score(a, block);
+  /* In loops of their own, the rows do not wait for each other. */
+  for (int64_t r = 0; r < block->rows; r++)
+    softmaxes[r].max = gp_largest_score(scores + r * pitch, block->keys, softmaxes[r].max);
+  for (int64_t r = 0; r < block->rows; r++) {
+    float *weights = block->weights + r * pitch;
+    softmaxes[r].sum = gp_exponentiate(weights, scores + r * pitch, block->keys, softmaxes[r].max);
+    if (a->attention->zeroes_nan && isnan(softmaxes[r].sum))
+      memset(weights, 0, block->keys * sizeof(float));
+  }
+}
