@@ -18,16 +18,16 @@ def reserve(
 
     Only the library knows all of its own files, so it makes the other half of the check.
     """
-    from graphpass.driver.guard import FileGuard
+    from graphpass.driver.claims import FileClaims
 
     inputs = [config] if config else []
-    guard = FileGuard()
-    guard.add_inputs([*inputs, _STDIN] if STANDARD_STREAM in models else inputs)
+    claims = FileClaims()
+    claims.add_inputs([*inputs, _STDIN] if STANDARD_STREAM in models else inputs)
     paths = []
     for flag, name in reports.items():
         if name and name != STANDARD_STREAM:
             paths.append(Path(name))
-            guard.add_file(paths[-1], f"the output of {flag}")
+            claims.add_file(paths[-1], f"the output of {flag}")
     # stdin may be redirected from a file. With several models, that may be one of the others.
     if list(models) == [STANDARD_STREAM]:
         inputs.append(_STDIN)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphpass.driver import resolve
-from graphpass.driver.guard import FileGuard
+from graphpass.driver.claims import FileClaims
 from graphpass.driver.libraries import left_out_note, library_for
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
@@ -63,13 +63,13 @@ class _Contender(NamedTuple):
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
     if settings.threads < 1:
         raise InputError("there has to be at least one thread")
-    guard = FileGuard(settings)
+    claims = FileClaims(settings)
     entries: list[_Contender] = []
     cases: list[Case] = []
     with scratch_folder() as scratch:
         for given in models:
             source, model = open_source(given, settings, scratch, is_second=bool(entries))
-            guard.add_inputs(source.files)
+            claims.add_inputs(source.files)
             settings.progress(f"loading {source.label}")
             require_support(model, source.label)
             entries += _entries(source, model, settings)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.driver import resolve
-from graphpass.driver.guard import FileGuard
+from graphpass.driver.claims import FileClaims
 from graphpass.driver.libraries import left_out_note, library_for
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
@@ -107,7 +107,7 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         opener = _Opener(settings, scratch, stack)
         subject = opener.open(given).subject
-        opener.guard.add_file(path, "the golden file")
+        opener.claims.add_file(path, "the golden file")
         cases = read_cases(settings.inputs, subject.model)
         tolerance = tolerance_for(subject.model, Tolerance())
         reference = LiveReference(subject, cases, tolerance, settings.seed)
@@ -131,13 +131,13 @@ class _Opener:
 
     def __init__(self, settings: Settings, scratch: Path, stack: contextlib.ExitStack) -> None:
         self._settings, self._scratch, self._stack = settings, scratch, stack
-        self.guard = FileGuard(settings)
+        self.claims = FileClaims(settings)
         self.notes: list[str] = []
         self.left_out: list[Path] = []
 
     def open(self, given: ModelLike, on_provider: bool = False, is_second: bool = False) -> _Opened:
         source, model = open_source(given, self._settings, self._scratch, is_second)
-        self.guard.add_inputs(source.files)
+        self.claims.add_inputs(source.files)
         self.notes.extend(source.notes)
         require_support(model, source.label)
         setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup

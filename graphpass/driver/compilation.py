@@ -11,8 +11,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphpass.driver import resolve
+from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.destination import Destination
-from graphpass.driver.guard import FileGuard, refuse_if_needed
 from graphpass.driver.libraries import build_or_note, loadable_copy
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
@@ -71,8 +71,8 @@ class Compilation:
         self.source, self.original = open_source(given, settings, scratch)
         if settings.check or (self.pipeline and settings.opset is None):
             require_support(self.original, self.source.label)
-        self.guard = FileGuard(settings)
-        self.guard.add_inputs(self.source.files)
+        self.claims = FileClaims(settings)
+        self.claims.add_inputs(self.source.files)
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
         self.notes = list(self.source.notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graphpass.backends.cpu.build import is_kernel_library
 from graphpass.backends.cpu.cache import library_path
-from graphpass.driver.guard import FileGuard, refuse_if_needed, require_folder
+from graphpass.driver.claims import FileClaims, refuse_if_needed, require_folder
 from graphpass.driver.settings import TABLE, PathLike
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
@@ -28,7 +28,7 @@ class Destination:
     def data(self) -> Path:
         return data_path(self.model)
 
-    def claim(self, guard: FileGuard, role: str) -> None:
+    def claim(self, claims: FileClaims, role: str) -> None:
         """Claim all three paths, although it is not yet known which will be written."""
         for path in (self.model, self.data):
             if path.exists() and not path.is_file():
@@ -36,9 +36,9 @@ class Destination:
         if self.model == self.library:
             problem = "the suffix .so is that of the kernel library"
             raise InputError(f"cannot write {self.model}: {problem}")
-        guard.add_output(self.model, role)
-        guard.add_output(self.data, f"the data file of {role}")
-        guard.add_output(self.library, f"the kernel library of {role}")
+        claims.add_output(self.model, role)
+        claims.add_output(self.data, f"the data file of {role}")
+        claims.add_output(self.library, f"the kernel library of {role}")
         refuse_if_needed(self.model)
         if self.library.exists() and not is_kernel_library(self.library):
             raise InputError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphpass.driver import resolve
-from graphpass.driver.guard import FileGuard
+from graphpass.driver.claims import FileClaims
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, open_source
@@ -23,9 +23,13 @@ class Stage:
     """The model at one point of a pipeline. It is valid until the next stage is asked for."""
 
     def __init__(
-        self, context: Context, guard: FileGuard, record: PassRecord | None, notes: tuple[str, ...]
+        self,
+        context: Context,
+        claims: FileClaims,
+        record: PassRecord | None,
+        notes: tuple[str, ...],
     ) -> None:
-        self._context, self._guard = context, guard
+        self._context, self._claims = context, claims
         self.record = record
         """The record of the pass that has just run. It is None before the first."""
         self.notes = notes
@@ -47,7 +51,7 @@ class Stage:
 
     def save(self, path: PathLike) -> None:
         """Write ONNX text that parses back to this model."""
-        self._guard.check_file(Path(path), "a stage of the dump")
+        self._claims.check_file(Path(path), "a stage of the dump")
         with staged_file(Path(path)) as staged:
             save_text(self._context.model, staged)
 
@@ -57,9 +61,9 @@ def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
     pipeline = resolve.pipeline_of(settings, target)
     with scratch_folder() as scratch:
         source, model = open_source(given, settings, scratch)
-    guard = FileGuard(settings)
-    guard.add_inputs(source.files)
+    claims = FileClaims(settings)
+    claims.add_inputs(source.files)
     context = Context(model, target)
-    yield Stage(context, guard, None, source.notes)
+    yield Stage(context, claims, None, source.notes)
     for _, record in trace_pipeline(context, pipeline):
-        yield Stage(context, guard, record, ())
+        yield Stage(context, claims, record, ())

@@ -51,9 +51,9 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
     places = Destination(folder / "forward.onnx"), Destination(folder / "backward.onnx")
     with scratch_folder() as scratch:
         job = Compilation(model, settings, scratch)
-        job.guard.add_output(folder, "the output folder")
+        job.claims.add_output(folder, "the output folder")
         for place in places:
-            place.claim(job.guard, f"the {place.model.stem} model")
+            place.claim(job.claims, f"the {place.model.stem} model")
         names = tuple(value.name or "" for value in wrt_inputs(job.original))
 
         with _created(folder), staging_folder(places[0].model) as staging:

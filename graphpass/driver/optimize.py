@@ -47,9 +47,9 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
     with scratch_folder() as scratch:
         job = Compilation(model, settings, scratch)
         destination = destination_for(job.source.origin, output, settings.format)
-        destination.claim(job.guard, "the optimized model")
+        destination.claim(job.claims, "the optimized model")
         if settings.check and settings.reproducer:
-            claim_reproducer(Path(settings.reproducer), job.guard)
+            claim_reproducer(Path(settings.reproducer), job.claims)
         ops_before = op_counts(job.original)
         if settings.tune:
             job.pipeline, changes = Tuner(job).fastest()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.destination import Destination
-from graphpass.driver.guard import FileGuard, refuse_if_needed
 from graphpass.driver.resolve import candidate_setup
 from graphpass.errors import InputError
 from graphpass.formats.load import load_model
@@ -21,14 +21,14 @@ from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
 
-def claim_reproducer(folder: Path, guard: FileGuard) -> None:
+def claim_reproducer(folder: Path, claims: FileClaims) -> None:
     """Claim the files that `Reproducer.save` writes."""
     if not folder.is_dir():
-        guard.add_output(folder, "the reproducer's folder")
+        claims.add_output(folder, "the reproducer's folder")
     for name in ("reference.onnx", "inputs.npz"):
-        guard.add_output(folder / name, "a part of the reproducer")
+        claims.add_output(folder / name, "a part of the reproducer")
         refuse_if_needed(folder / name)
-    Destination(folder / "candidate.onnx").claim(guard, "the reproducer's candidate")
+    Destination(folder / "candidate.onnx").claim(claims, "the reproducer's candidate")
 
 
 class OutputCheck:

@@ -19,7 +19,7 @@ _WAY_OUT = "Choose another name"
 _ARRAY_FILES = ("*.npy", "input_*.pb", "output_*.pb")
 
 
-class FileGuard:
+class FileClaims:
     """Knows the files of one call. Every input is declared before the first output."""
 
     def __init__(self, settings: Settings | None = None) -> None:
