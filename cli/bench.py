@@ -45,10 +45,10 @@ def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: 
 
 
 def _show(screen: Console, results: Sequence[graphpass.Benchmark]) -> None:
-    from graphpass.reports.text import describe_shapes
+    from graphpass.reports.text import describe_shapes, describe_threads
 
     first = results[0]
-    threads = "1 thread" if first.threads == 1 else f"{first.threads} threads"
+    threads = describe_threads(first.threads)
     title = f"{first.inputs}: {describe_shapes(first.shapes)} ({threads}, {first.rounds} rounds)"
     screen.print(plain(title, "bold"))
     rows = (

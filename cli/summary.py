@@ -11,7 +11,7 @@ from rich.text import Text
 
 from graphpass import OptimizeResult, Verdict
 from graphpass.pipeline.manager import PassRecord
-from graphpass.reports.text import describe_shapes
+from graphpass.reports.text import describe_shapes, describe_threads
 
 from .terminal import duration, file_size, plain, table, warn
 
@@ -24,6 +24,7 @@ VERDICT_STYLES = {
 
 _OP_ROWS = 8
 _NAMED_NODES = 3
+_NAMED_KERNELS = 5
 
 
 def show_optimization(
@@ -110,6 +111,24 @@ def _op_table(result: OptimizeResult) -> Table:
     return table(["op", "before", "after"], [*rows, [plain(cell, "bold") for cell in totals]])
 
 
+def _guard_lines(result: OptimizeResult) -> Iterator[str]:
+    slow = result.slow_kernels
+    if not slow:
+        return
+    if result.library is None:
+        yield "wrote no library, as the function bodies are faster"
+    else:
+        yield f"left out {len(slow)} of {result.kernels} kernels, whose function bodies are faster"
+    for kernel in slow[:_NAMED_KERNELS]:
+        if kernel.slowdown is None:
+            why = f"the model took {kernel.model_slowdown:.2f}x as long with the library"
+        else:
+            why = f"took {kernel.slowdown:.2f}x as long as its body"
+        yield f"{kernel.name} ({kernel.variant}): {why}"
+    if len(slow) > _NAMED_KERNELS:
+        yield f"and {len(slow) - _NAMED_KERNELS} more, which --json lists"
+
+
 def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Text]]:
     if not result.arch:
         kernels = ""
@@ -118,6 +137,8 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
     else:
         kernels = f", sharing {result.kernels} {result.arch} kernels"
     yield "groups", plain(f"{result.groups}{kernels}")
+    for index, text in enumerate(_guard_lines(result)):
+        yield ("", plain(text, "dim")) if index else ("guard", plain(text, "yellow"))
     yield "size", plain(f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}")
     if result.check is None:
         yield "check", plain("skipped", "yellow")
@@ -128,14 +149,12 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
     if (latency := result.latency) is not None:
         best = latency.with_library or latency.without_library
         line = plain(f"{duration(latency.original)} -> {duration(best)}, ")
-        line.append(f"{latency.original / best:.2f}x", "bold")
+        line.append(f"{latency.original / best:.2f}x", "bold red" if latency.slower_on else "bold")
         if latency.with_library:
             line.append(f" ({latency.original / latency.without_library:.2f}x without the library)")
         yield "latency", line
-        yield (
-            "",
-            plain(f"one thread, ORT_ENABLE_ALL, {describe_shapes(latency.shapes)}"[:90], "dim"),
-        )
+        setting = f"{describe_threads(latency.threads)}, ORT_ENABLE_ALL"
+        yield "", plain(f"{setting}, {describe_shapes(latency.shapes)}"[:90], "dim")
     if was_kept:
         files = result.output, result.data, result.library
         yield "wrote", plain(", ".join(str(file) for file in files if file))

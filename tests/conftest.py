@@ -1,5 +1,6 @@
 import os
 
+import even_clock
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -11,6 +12,12 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["GRAPHPASS_CACHE_DIR"] = str(shared / "cache")
+
+
+@pytest.fixture(autouse=True)
+def no_timing_decides(monkeypatch):
+    """The guard finds no kernel slow, whatever else the machine is doing."""
+    monkeypatch.setattr("graphpass.driver.race.time_in_turn", even_clock.time_in_turn)
 
 
 @pytest.fixture(autouse=True)

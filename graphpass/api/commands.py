@@ -55,6 +55,7 @@ def optimize(
     custom_ops: Iterable[PathLike] = (),
     reproducer: PathLike | None = None,
     measure: bool = True,
+    threads: int = 1,
     reserved: Iterable[PathLike] = (),
     progress: Progress = no_progress,
 ) -> OptimizeResult:
@@ -91,8 +92,8 @@ def optimize(
             has a data file, or if the model is too large for one file.
         check: Whether to compare the results with the original's before anything is written.
         strict: Whether a check that is inconclusive, or that cannot run, is an `InputError`.
-        inputs: Sets of inputs for the check. Each is a mapping of arrays, an .npz file,
-            `"NAME=FILE.npy"` or a folder of test data. By default they are generated.
+        inputs: Sets of inputs for the check and the timing. Each is a mapping of arrays, an .npz
+            file, `"NAME=FILE.npy"` or a folder of test data. By default they are generated.
         seed: The seed of generated inputs.
         rtol: A relative tolerance to use in place of the measured one. It is a number, or a
             number for each output by name, where `"*"` stands for the others.
@@ -101,7 +102,9 @@ def optimize(
         tf32: Whether CUDA may multiply in TF32.
         custom_ops: Custom-op libraries that the model needs.
         reproducer: The folder for a small reproducer of a mismatch. The default is a temporary one.
-        measure: Whether to time the result against the original after the check.
+        measure: Whether to time the result, and leave the kernels that clearly lose to their
+            function bodies out of the library. Without `check`, nothing is timed either.
+        threads: The number of threads on which models are timed, also by `tune`.
         reserved: Paths that the caller needs for itself, such as for a report. The call fails
             early if one of them is among the files that it reads or writes.
         progress: A function that is told each activity as it starts.

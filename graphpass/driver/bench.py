@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -61,8 +61,6 @@ class _Contender(NamedTuple):
 
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
-    if settings.threads < 1:
-        raise InputError("there has to be at least one thread")
     claims = FileClaims(settings)
     entries: list[_Contender] = []
     cases: list[Case] = []
@@ -83,14 +81,12 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
 
 def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Contender]:
     """Yield the model alone, and then with its library if it has one."""
-    setup = resolve.candidate_setup(settings, source.path)
-    setup = replace(setup, optimized=True, threads=settings.threads)
-    yield _Contender(source.label, False, setup)
+    yield _Contender(source.label, False, resolve.timing_setup(settings, source.path))
     if target_with_kernels(settings.provider) is None:
         return
     library, left_out = library_for(source, model, settings.trust_library)
     if library is not None:
-        yield _Contender(source.label, True, replace(setup, libraries=(*setup.libraries, library)))
+        yield _Contender(source.label, True, resolve.timing_setup(settings, source.path, library))
     if left_out is not None:
         warnings.warn(left_out_note(left_out), stacklevel=4)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -66,6 +67,7 @@ class Compilation:
         self.target = resolve.target_of(settings)
         self.pipeline = resolve.pipeline_of(settings, self.target)
         resolve.custom_ops_of(settings)  # a missing file fails before the work, and not after
+        resolve.threads_of(settings)
 
         settings.progress("loading")
         self.source, self.original = open_source(given, settings, scratch)
@@ -110,6 +112,16 @@ class Compilation:
             runnable=runnable,
             loadable=self._loadable(path, destination) if arches and self.settings.check else None,
         )
+
+    def replace_library(self, staged: StagedModel, library: Path | None) -> StagedModel:
+        """Give a model another library, which can be loaded where it is, or none."""
+        assert staged.library is not None
+        staged.library.unlink()  # It may still be mapped, so it is not overwritten.
+        if library is None:
+            return replace(staged, library=None, arches=(), loadable=None)
+        shutil.copyfile(library, staged.library)
+        refuse_if_needed(staged.destination.library, library, [staged.destination.model])
+        return replace(staged, loadable=library)
 
     def setup_of(self, staged: StagedModel) -> SessionSetup:
         return resolve.candidate_setup(self.settings, staged.runnable)

@@ -2,40 +2,92 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from graphpass.driver import race
+from graphpass.driver.bench import typical_case
 from graphpass.driver.compilation import Compilation, StagedModel
-from graphpass.errors import RunError
-from graphpass.runtime.sessions import time_setups
+from graphpass.driver.resolve import reference_setup, timing_setup
+from graphpass.errors import InputError, RunError
+from graphpass.runtime.sessions import Session
 from graphpass.verify.feeds import Case
 
 _SECONDS = 2.0
+_MAX_CASES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Latency:
-    """Median seconds on one thread under ORT_ENABLE_ALL, with the models timed in turn."""
+    """Median seconds under ORT_ENABLE_ALL on the first inputs, with the models timed in turn."""
 
     shapes: dict[str, tuple[int, ...]]
+    threads: int
     original: float
     without_library: float
     with_library: float | None
+    slower_on: dict[str, float]
+    """For each set of inputs on which the result clearly loses, its time over the original's."""
 
 
-def measure_latency(job: Compilation, staged: StagedModel, case: Case) -> Latency | None:
-    job.settings.progress("measuring")
-    plain = replace(job.setup_of(staged), optimized=True, threads=1)
-    setups = [replace(plain, model=job.source.path), plain]
-    if staged.loadable is not None:
-        setups.append(replace(plain, libraries=(*plain.libraries, staged.loadable)))
+def cases_to_time(job: Compilation) -> list[Case]:
+    """Return the user's inputs, or typical ones, or none if the model runs on none."""
+    if job.cases:
+        return _of_all_sizes(job.cases)
+    setup = reference_setup(job.settings, job.source.path)
     try:
-        baseline, *others = time_setups(setups, case.feed, _SECONDS, min_rounds=1)
+        return [typical_case(job.source.load(), setup, job.settings.seed)]
+    except InputError:
+        return []
+
+
+def _of_all_sizes(cases: Sequence[Case]) -> list[Case]:
+    """Of many sets, keep the first, and others from the smallest to the largest."""
+    if len(cases) <= _MAX_CASES:
+        return list(cases)
+    first, *others = cases
+    others.sort(key=lambda case: sum(map(math.prod, case.shapes.values())))
+    steps = _MAX_CASES - 2
+    return [first, *(others[step * (len(others) - 1) // steps] for step in range(steps + 1))]
+
+
+def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]) -> Latency | None:
+    settings = job.settings
+    settings.progress("measuring")
+    setups = [timing_setup(settings, job.source.path), timing_setup(settings, staged.runnable)]
+    if staged.loadable is not None:
+        setups.append(timing_setup(settings, staged.runnable, staged.loadable))
+    try:
+        with contextlib.ExitStack() as stack:
+            sessions = [stack.enter_context(Session(setup)) for setup in setups]
+            baseline, *others = race.time_in_turn(sessions, cases[0].feed, _SECONDS, 1)
+            seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]
+            in_doubt = cases if seconds[-1] > baseline.median else cases[1:]
+            losses = {
+                case.label: race.clear_slowdown(sessions[-1], sessions[0], [case.feed])
+                for case in in_doubt
+            }
     except RunError:  # onnxruntime's optimizer fails on the original
         return None
-    seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]
     return Latency(
-        shapes=case.shapes,
+        shapes=cases[0].shapes,
+        threads=settings.threads,
         original=baseline.median,
         without_library=seconds[0],
         with_library=seconds[1] if staged.loadable else None,
+        slower_on={label: loss for label, loss in losses.items() if loss is not None},
     )
+
+
+def slower_note(job: Compilation, latency: Latency) -> str:
+    losses = ", ".join(f"{loss:.2f}x as long on {on}" for on, loss in latency.slower_on.items())
+    ways_out = ["Keep the original"]
+    if job.target.has_kernels:
+        if job.settings.library and not job.settings.tune:
+            ways_out.append("try --tune")
+        ways_out.append("leave all fusion to onnxruntime with --target portable")
+    if not job.cases:
+        ways_out.append("time your own inputs with --inputs")
+    return f"the result is SLOWER than the original: it takes {losses}. {', or '.join(ways_out)}"

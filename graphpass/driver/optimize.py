@@ -1,4 +1,4 @@
-"""`graphpass.optimize`: run the pipeline, build the kernels, check, and only then write."""
+"""`graphpass.optimize`: run the pipeline, build and time the kernels, check, and then write."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from graphpass.driver.compilation import GROUP, Compilation, op_counts
 from graphpass.driver.destination import destination_for
-from graphpass.driver.latency import Latency, measure_latency
+from graphpass.driver.guard import Guard, SlowKernel
+from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
@@ -33,6 +34,8 @@ class OptimizeResult:
     groups: int
     kernels: int
     """Equal groups share a kernel."""
+    slow_kernels: tuple[SlowKernel, ...]
+    """Those of them that the guard left out of the library."""
     bytes_before: int
     bytes_after: int
     passes: tuple[PassRecord, ...]
@@ -57,10 +60,18 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
 
         with staging_folder(destination.model) as staging:
             context, records = job.run_passes()
-            staged = job.stage(context.model, context.kernels, destination, staging)
-            del context  # the check loads copies of its own
-            report, case = OutputCheck(job, staged).run() if settings.check else (None, None)
-            latency = measure_latency(job, staged, case) if case and settings.measure else None
+            kernels = context.kernels
+            staged = job.stage(context.model, kernels, destination, staging)
+            del context  # the guard and the check load copies of their own
+            cases = cases_to_time(job) if settings.check and settings.measure else []
+            slow_kernels: tuple[SlowKernel, ...] = ()
+            if cases and staged.library and settings.provider == job.target.backend.provider:
+                # The guard comes first, so that the check sees the library that is written.
+                staged, slow_kernels = Guard(job, staged, kernels, cases).run()
+            report = OutputCheck(job, staged).run() if settings.check else None
+            latency = measure_latency(job, staged, cases) if cases else None
+            if latency is not None and latency.slower_on:
+                job.notes.append(slower_note(job, latency))
             bytes_before = sum(f.stat().st_size for f in job.source.files or [job.source.path])
             bytes_after = sum(f.stat().st_size for f in staged.files)
             job.publish([staged])
@@ -74,6 +85,7 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
         ops_after=staged.ops,
         groups=staged.ops.get(GROUP, 0),
         kernels=staged.kernels,
+        slow_kernels=slow_kernels,
         bytes_before=bytes_before,
         bytes_after=bytes_after,
         passes=records,

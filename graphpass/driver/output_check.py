@@ -14,7 +14,6 @@ from graphpass.formats.load import load_model
 from graphpass.passes.base import Context
 from graphpass.pipeline.blame import first_wrong_pass
 from graphpass.verify.checker import Checker
-from graphpass.verify.feeds import Case
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
@@ -35,11 +34,8 @@ class OutputCheck:
     def __init__(self, job: Compilation, staged: StagedModel) -> None:
         self._job, self._staged = job, staged
 
-    def run(self) -> tuple[CheckReport, Case | None]:
-        """Return the report, and a set of inputs on which the original runs.
-
-        This raises `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
-        """
+    def run(self) -> CheckReport:
+        """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match."""
         with self._job.reference() as reference:
             report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
             if report.verdict == Verdict.MISMATCH:
@@ -47,9 +43,7 @@ class OutputCheck:
             if self._job.settings.strict and not report.passed:
                 label = self._job.source.label
                 raise InputError(f"{label}: {report.summary()}. Nothing was written")
-            if report.verdict == Verdict.UNCHECKED:
-                return report, None
-            return report, next(iter(reference.expected))
+            return report
 
     def _run(
         self, reference: LiveReference, path: Path, library: Path | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -43,6 +44,19 @@ def candidate_setup(settings: Settings, model: Path) -> SessionSetup:
     return SessionSetup(
         model, custom_ops_of(settings), provider=_provider(settings), tf32=settings.tf32
     )
+
+
+def timing_setup(settings: Settings, model: Path, library: Path | None = None) -> SessionSetup:
+    """Say how to run a model that is timed, which is as a user would."""
+    setup = candidate_setup(settings, model)
+    libraries = setup.libraries if library is None else (*setup.libraries, library)
+    return replace(setup, libraries=libraries, optimized=True, threads=threads_of(settings))
+
+
+def threads_of(settings: Settings) -> int:
+    if settings.threads < 1:
+        raise InputError("there has to be at least one thread")
+    return settings.threads
 
 
 def custom_ops_of(settings: Settings) -> tuple[Path, ...]:

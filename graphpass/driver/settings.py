@@ -167,7 +167,8 @@ class Settings:
     # The check
     check: bool = _row(
         True, Kind.SWITCH, _BUILD, "--check",
-        "Check the results against the original before writing (default).")
+        "Check the results against the original before writing (default). "
+        "In optimize, --no-check also turns off the timing and the guard.")
     strict: bool = _row(
         False, Kind.SWITCH, _BUILD, "--strict",
         "Exit with 2 if the verdict is inconclusive or unchecked.")
@@ -191,7 +192,8 @@ class Settings:
     # Timing
     measure: bool = _row(True, Kind.PYTHON, "optimize", in_config=False)
     threads: int = _row(
-        1, Kind.WHOLE, "bench", "--threads", "The number of threads. Default: 1.", minimum=1)
+        1, Kind.WHOLE, "optimize bench", "--threads",
+        "Time models on this many threads. Default: 1.", minimum=1)
     seconds: float = _row(
         3.0, Kind.NUMBER, "bench", "--seconds",
         "How long to time each set of inputs. Default: 3.", minimum=0)

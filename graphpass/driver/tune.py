@@ -11,7 +11,7 @@ from typing import Any
 
 from graphpass.driver.bench import typical_case
 from graphpass.driver.compilation import Compilation
-from graphpass.driver.resolve import reference_setup
+from graphpass.driver.resolve import timing_setup
 from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
@@ -58,7 +58,7 @@ class Tuner:
         if not has_library or settings.provider != target.backend.provider:
             raise InputError("only a model with a kernel library, on the CPU, can be tuned")
         self._job = job
-        self._setup = replace(reference_setup(settings, job.source.path), optimized=True, threads=1)
+        self._setup = timing_setup(settings, job.source.path)
         self._tried: set[str] = set()
 
     def fastest(self) -> tuple[list[NamedPass], list[str]]:

@@ -24,6 +24,10 @@ def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return " ".join(sizes)
 
 
+def describe_threads(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
+
+
 def describe_mode(run: Run) -> str:
     modes = {"with library": run.library, "ORT optimizer on": run.runtime_optimizer}
     return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-import statistics
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +14,7 @@ import onnxruntime as ort
 
 from graphpass.errors import InputError, LoadError, RunError
 from graphpass.runtime.bounds import Bounds, bounded
+from graphpass.runtime.profiles import Event, Workload, by_op_type, by_workload
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
@@ -66,28 +65,21 @@ class Engine:
         return time_interleaved(calls, seconds, min_rounds)
 
     def profile(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
-        """For each op type: how many nodes ran, and their seconds in a typical run."""
-        with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
-            options = _options(setup)
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            session = _start(setup, options)
-            for _ in range(runs):
-                _run(session, feed)
-            events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
-        return _by_op_type(events, runs)
+        return by_op_type(_profiled(setup, feed, runs), runs)
+
+    def workloads(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[Workload, float]:
+        return by_workload(_profiled(setup, feed, runs), runs)
 
 
-def _by_op_type(events: Sequence[Mapping[str, Any]], runs: int) -> dict[str, tuple[int, float]]:
-    durations = defaultdict(list)
-    for event in events:
-        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-            node = event["args"]["op_name"], event["name"], event["args"].get("node_index")
-            durations[node].append(event["dur"] * 1e-6)
-    nodes = Counter(op_type for op_type, _, _ in durations)
-    seconds: dict[str, float] = defaultdict(float)
-    for (op_type, _, _), samples in durations.items():
-        seconds[op_type] += statistics.median(samples) * len(samples) / runs
-    return {op_type: (count, seconds[op_type]) for op_type, count in nodes.items()}
+def _profiled(setup: SessionSetup, feed: Feed, runs: int) -> list[Event]:
+    with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
+        options = _options(setup)
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = _start(setup, options)
+        for _ in range(runs):
+            _run(session, feed)
+        events: list[Event] = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+    return events
 
 
 def _options(setup: SessionSetup) -> SessionOptions:

@@ -19,6 +19,7 @@ from typing import Any, Self
 from graphpass import limits
 from graphpass.errors import GraphpassError, RunError
 from graphpass.runtime.bounds import Bounds
+from graphpass.runtime.profiles import Workload
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing
 
@@ -131,9 +132,23 @@ def time_setups(
 ) -> list[Timing]:
     """Time the setups in turn, for about `seconds` in all."""
     with contextlib.ExitStack() as stack:
-        numbers = [stack.enter_context(Session(setup)).open() for setup in setups]
-        timings: list[Timing] = _worker().call("time", numbers, feed, seconds, min_rounds)
+        sessions = [stack.enter_context(Session(setup)) for setup in setups]
+        return time_sessions(sessions, feed, seconds, min_rounds)
+
+
+def time_sessions(
+    sessions: Sequence[Session], feed: Feed, seconds: float, min_rounds: int
+) -> list[Timing]:
+    """Like `time_setups`, for sessions that stay open."""
+    numbers = [session.open() for session in sessions]
+    timings: list[Timing] = _worker().call("time", numbers, feed, seconds, min_rounds)
     return timings
+
+
+def workloads(setup: SessionSetup, feed: Feed, runs: int = 2) -> dict[Workload, float]:
+    """For each op and the shapes of its arguments: their seconds in one run."""
+    result: dict[Workload, float] = _worker().call("workloads", _anchored(setup), feed, runs)
+    return result
 
 
 def profile(setup: SessionSetup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:

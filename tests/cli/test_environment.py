@@ -1,12 +1,14 @@
 """A broken environment never reads as a mismatch, and never ends in a traceback."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import even_clock
 import onnx
 import pytest
 from helpers import SAMPLES, parse
@@ -14,7 +16,7 @@ from helpers import SAMPLES, parse
 import graphpass
 
 CHAIN = parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }")
-GRAPHPASS = f"{sys.executable} -m graphpass"
+GRAPHPASS = shlex.join([sys.executable, even_clock.__file__])
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import even_clock
 import onnx
 import pytest
-from helpers import SAMPLES, run_cli
+from helpers import SAMPLES
 from helpers import run_in_process as run
 
 import graphpass
@@ -115,7 +116,8 @@ def test_two_runs_share_one_cache(tmp_path):
     env = os.environ | {"GRAPHPASS_CACHE_DIR": str(tmp_path / "cache")}
 
     def optimize(name):
-        return run_cli("optimize", SAMPLES / "mlp.onnx", "-o", name, "--strict", env=env).returncode
+        arguments = ["optimize", SAMPLES / "mlp.onnx", "-o", name, "--strict"]
+        return subprocess.run([sys.executable, even_clock.__file__, *arguments], env=env).returncode
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(optimize, ["a.onnx", "b.onnx"])) == [0, 0]

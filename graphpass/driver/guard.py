@@ -1,0 +1,118 @@
+"""The guard leaves the kernels that clearly lose to their bodies out of the library.
+
+A kernel that loses in isolation is only a suspect, since a body gains or loses by its neighbours.
+The whole model decides. Nothing but the library changes, so no timing reaches the model's bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphpass.driver import race
+from graphpass.driver.compilation import Compilation, StagedModel
+from graphpass.driver.isolation import Isolator, Suspect
+from graphpass.driver.libraries import build_or_note, loadable_copy
+from graphpass.driver.resolve import timing_setup
+from graphpass.driver.scratch import new_folder
+from graphpass.errors import RunError
+from graphpass.kernels.loop import Kernel
+from graphpass.runtime.sessions import Session
+from graphpass.verify.feeds import Case
+
+_MIN_WASTE = 0.02
+"""A smaller gain would not show in the time of the whole model."""
+_TRIAL_SECONDS = 30
+"""No further suspects are tried once their trials have taken this long."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowKernel:
+    """A kernel that was left out of the library."""
+
+    name: str
+    variant: str
+    slowdown: float | None
+    """Its time over its body's, in isolation. It is None if it lost only along with all others."""
+    model_slowdown: float
+    """The model's time with it and those that were left out together with it, over that without."""
+
+
+class Guard:
+    def __init__(
+        self,
+        job: Compilation,
+        staged: StagedModel,
+        kernels: Mapping[str, Kernel],
+        cases: Sequence[Case],
+    ) -> None:
+        self._job, self._staged, self._kept = job, staged, dict(kernels)
+        self._feeds = [case.feed for case in cases]
+        self._library = staged.loadable
+        self._session = self._session_with(staged.loadable)
+        self._slow: list[SlowKernel] = []
+
+    def run(self) -> tuple[StagedModel, tuple[SlowKernel, ...]]:
+        """Return the model with the library that is to be checked, and what that library lacks."""
+        # A model that does not run is for the check to report.
+        with contextlib.suppress(RunError):
+            self._job.settings.progress("timing the kernels")
+            self._try_suspects(Isolator(self._session.setup).suspects(self._feeds))
+            if self._kept:
+                # Bodies that each lose can win together, by keeping to a blocked layout.
+                self._leave_out_if_slower(dict.fromkeys(self._kept))
+        self._session.close()
+        if not self._slow:
+            return self._staged, ()
+        return self._job.replace_library(self._staged, self._library), tuple(self._slow)
+
+    def _try_suspects(self, suspects: Iterable[Suspect]) -> None:
+        """Try those of each family together, and where that gains nothing, their worse half."""
+        families: dict[str, list[Suspect]] = defaultdict(list)
+        for suspect in sorted(suspects, key=lambda suspect: -suspect.waste):
+            families[self._kept[suspect.name].family].append(suspect)
+        pending = deque(sorted(families.values(), key=_waste, reverse=True))
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        while pending and time.monotonic() < deadline:
+            batch = pending.popleft()
+            if _waste(batch) < _MIN_WASTE:
+                continue
+            if not self._leave_out_if_slower({each.name: each.slowdown for each in batch}):
+                pending.append(batch[: len(batch) // 2])
+
+    def _leave_out_if_slower(self, slowdowns: Mapping[str, float | None]) -> bool:
+        """It takes the kernels to try, each with its slowdown in isolation."""
+        self._job.settings.progress(f"timing without {len(slowdowns)} of the kernels")
+        rest = {name: kernel for name, kernel in self._kept.items() if name not in slowdowns}
+        library = self._build(rest)
+        with contextlib.ExitStack() as loser:
+            rival = loser.enter_context(self._session_with(library))
+            loss = race.clear_slowdown(self._session, rival, self._feeds)
+            if loss is None:
+                return False
+            loser.pop_all()
+            loser.enter_context(self._session)
+        for name, slowdown in slowdowns.items():
+            variant = self._kept[name].variant
+            self._slow.append(
+                SlowKernel(name=name, variant=variant, slowdown=slowdown, model_slowdown=loss)
+            )
+        self._kept, self._library, self._session = rest, library, rival
+        return True
+
+    def _build(self, kernels: Mapping[str, Kernel]) -> Path | None:
+        job, path = self._job, new_folder(self._job.scratch) / "kernels.so"
+        if not build_or_note(kernels, path, job.target.backend, job.notes):
+            return None
+        return loadable_copy(path, job.target.backend, job.scratch)
+
+    def _session_with(self, library: Path | None) -> Session:
+        return Session(timing_setup(self._job.settings, self._staged.runnable, library))
+
+
+def _waste(suspects: Collection[Suspect]) -> float:
+    return sum(suspect.waste for suspect in suspects)

@@ -1,0 +1,59 @@
+"""Reading the events that onnxruntime's profiler writes."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Event: TypeAlias = Mapping[str, Any]
+
+
+class Argument(NamedTuple):
+    element: str
+    """The type goes by its name in ONNX, such as "float"."""
+    shape: tuple[int, ...]
+
+
+class Workload(NamedTuple):
+    """An op, on tensors of certain shapes."""
+
+    op_type: str
+    arguments: tuple[Argument, ...]
+
+
+def by_op_type(events: Sequence[Event], runs: int) -> dict[str, tuple[int, float]]:
+    """For each op type: how many nodes ran, and their seconds in a typical run."""
+    durations = defaultdict(list)
+    for event in _of_nodes(events):
+        node = event["args"]["op_name"], event["name"], event["args"].get("node_index")
+        durations[node].append(event["dur"] * 1e-6)
+    nodes = Counter(op_type for op_type, _, _ in durations)
+    seconds: dict[str, float] = defaultdict(float)
+    for (op_type, _, _), samples in durations.items():
+        seconds[op_type] += statistics.median(samples) * len(samples) / runs
+    return {op_type: (count, seconds[op_type]) for op_type, count in nodes.items()}
+
+
+def by_workload(events: Sequence[Event], runs: int) -> dict[Workload, float]:
+    """The seconds that each workload takes in an undisturbed run."""
+    durations = defaultdict(list)
+    for event in _of_nodes(events):
+        op_type = event["args"]["op_name"]
+        if op_type in ("If", "Loop", "Scan", "SequenceMap"):  # Their nodes have events too.
+            continue
+        arguments = tuple(
+            Argument(element, tuple(shape))
+            for tensor in event["args"].get("input_type_shape", ())
+            for element, shape in tensor.items()
+        )
+        durations[Workload(op_type, arguments)].append(event["dur"] * 1e-6)
+    return {
+        workload: statistics.median_low(samples) * len(samples) / runs
+        for workload, samples in durations.items()
+    }
+
+
+def _of_nodes(events: Sequence[Event]) -> Iterator[Event]:
+    return (e for e in events if e.get("cat") == "Node" and e["name"].endswith("_kernel_time"))
