@@ -21,8 +21,7 @@ import onnx_ir as ir
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
-from graphpass.backends.cpu.packing import PackedAnchor, pack, same_op
-from graphpass.graph.builder import Builder
+from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
@@ -107,13 +106,7 @@ class PackConv(AnchorPass):
                 anchors[node] = _anchor(node, facts, min_saved)
             except UnsupportedError as error:
                 context.remark(node, f"kernels do not support {error}")
-
-        def fallback(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
-            if _is_faster_as_image(anchors[node]):
-                return _as_image(builder, anchors[node], inputs)
-            return same_op(builder, node, inputs)
-
-        pack(context.model, scope, anchors, fallback)
+        pack(context.model, scope, anchors)
         context.count("convolutions packed", len(anchors))
 
 
@@ -213,17 +206,3 @@ def _gains_by_winograd(conv: Conv, min_saved: float) -> bool:
     saved = (taps // 2 + 1) * math.prod(conv.window) // taps * math.prod(channels)
     is_deep = min(channels) >= _MIN_WINOGRAD_CHANNELS and saved >= min_saved * sum(channels)
     return is_plain and is_deep and taps > 1 and taps % 2 == 1
-
-
-def _is_faster_as_image(conv: Conv) -> bool:
-    """Whether onnxruntime has a faster kernel for a 1-D Conv as a 2-D one of height 1."""
-    is_plain = conv.spatial_axes == 1 and not conv.is_transposed and conv.groups == 1
-    fills_blocks = conv.in_channels % PANEL == 0 and conv.out_channels % PANEL == 0
-    return is_plain and fills_blocks and conv.window[1] > 1
-
-
-def _as_image(builder: Builder, conv: Conv, inputs: list[ir.Value]) -> ir.Value:
-    image, weights = (builder.unsqueeze(value, [2]) for value in inputs[:2])
-    pads = (*conv.pads_before, *conv.pads_after)
-    settings = {"strides": conv.strides, "dilations": conv.dilations, "pads": pads}
-    return builder.squeeze(builder.op("Conv", image, weights, *inputs[2:], **settings), [2])
