@@ -18,7 +18,7 @@ _FUSE = "pack-matmul,pack-conv,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},decompose,hoist,batchmm,attention,{_FUSE},insert-expands,lower",
+    f"{_SIMPLIFY},decompose,hoist,batchmm,recurrence,attention,{_FUSE},insert-expands,lower",
     f"{_DIFFERENTIATE},decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,

@@ -9,6 +9,7 @@ from helpers import normal, op_counts, optimize_and_compare, parse
 
 import graphpass
 from graphpass.backends.cpu.families.matmul import matmul_layout
+from graphpass.backends.cpu.families.recurrence import recurrence_layout
 
 
 def numbered(*shape):
@@ -32,6 +33,14 @@ def test_matmul_panels():
     flat = dataclasses.replace(layout, is_flat=True)
     np.testing.assert_array_equal(flat.pack(weights), packed.ravel(), strict=True)
     assert len({layout, matmul_layout(3, 20), flat, matmul_layout(3, 21)}) == 3
+
+
+def test_each_gate_of_a_recurrence_starts_a_panel():
+    weights = numbered(20, 3 * 20)
+    packed = recurrence_layout(20, 3).pack(weights)
+    assert packed.shape == (3, 2, 20, 16)
+    for k, gate, column in np.ndindex(20, 3, 20):
+        assert packed[gate, column // 16, k, column % 16] == weights[k, gate * 20 + column]
 
 
 def test_convolution_panels():

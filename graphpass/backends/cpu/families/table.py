@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphpass.backends.cpu.families.attention import FuseAttention
 from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.family import Family
 
 _EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
@@ -14,6 +15,7 @@ FAMILIES = {
     "pointwise": Family("pointwise"),
     "rows": Family("pointwise"),
     "attention": Family("attention", {"attention": FuseAttention}, (_GEMM,)),
+    "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, (_GEMM,)),
     "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, _GEMM)),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, _GEMM)),
 }
