@@ -21,4 +21,11 @@ CASES = [
         "s = Add (x, mask) y = Softmax (s)",
         {"x": (12, 128, 128), "mask": (1, 1, 128)},
     ),
+    Case(
+        "instance norm of small maps",
+        {"rows", "rows/across"},
+        "n = InstanceNormalization (x, gain, gain) y = Relu (n)",
+        {"x": (4, 512, 7, 7)},
+        {"gain": weights(512)},
+    ),
 ]

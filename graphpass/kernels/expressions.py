@@ -25,7 +25,8 @@ CHEAP_PRIMITIVES = {
 """The primitives of an instruction or two, and the types that their last operand may have."""
 
 PRIMITIVES = CHEAP_PRIMITIVES | dict.fromkeys(
-    "div sqrt exp expm1 log log1p pow tanh sigmoid erf erf_plus_one sin cos".split(),
+    "div sqrt exp exp_of_nonpositive expm1 log log1p pow".split()
+    + "tanh sigmoid erf erf_plus_one sin cos".split(),
     _FLOAT,
 )
 

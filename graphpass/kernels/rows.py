@@ -51,13 +51,13 @@ def _normalized(node: ir.Node, x: Expr, *affine: Expr) -> Expr:
 
 
 def _softmax(node: ir.Node, x: Expr) -> Expr:
-    weight = (x - x.reduce("max")).apply("exp")
+    weight = (x - x.reduce("max")).apply("exp_of_nonpositive")
     return weight * (x.like(1) / weight.reduce("sum"))
 
 
 def _log_softmax(node: ir.Node, x: Expr) -> Expr:
     shifted = x - x.reduce("max")
-    return shifted - shifted.apply("exp").reduce("sum").apply("log")
+    return shifted - shifted.apply("exp_of_nonpositive").reduce("sum").apply("log")
 
 
 ROW_FORMULAS: dict[str, Callable[..., Expr]] = {

@@ -22,7 +22,15 @@ from graphpass.kernels.loop import (
     RowLength,
     Store,
 )
-from graphpass.kernels.schedule import RowLoop, schedule
+from graphpass.kernels.schedule import (
+    MAX_HOISTED,
+    RowLoop,
+    hoistable,
+    is_costly,
+    needed_for,
+    schedule,
+    spare_store,
+)
 from graphpass.kernels.types import ElementType
 
 _COSTLY_PRIMITIVE_COST = 4
@@ -75,7 +83,7 @@ def _definition(kernel: Kernel) -> Iterator[str]:
     stores = (_list("int", (position[r] for r in store.loads)) for _, store in _stores(kernel))
     fields = {
         "run": f"GP_EXTERN(gp_run_{unit})",
-        "row": f"{kernel.name}_row",
+        **_RowFunction(kernel).fields(),
         "row_axes": kernel.row_axes,
         "cost": _cost(kernel),
         "inputs": _list("gp_type", map(_type, kernel.inputs)),
@@ -95,19 +103,72 @@ def _definition(kernel: Kernel) -> Iterator[str]:
 
 
 class _RowFunction:
-    """Streams are numbered as the hand-written half expects: the loads, then the stores."""
+    """Streams are numbered as the hand-written half expects: loads, stores, then hoisted values."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+        self._kernel, self._name = kernel, kernel.name
         self._streams = {register: index for index, register in enumerate(_loads(kernel))}
+        self._hoistable = hoistable(kernel)
+        self._has_modes = bool(kernel.row_axes or self._hoistable)
+
+    def fields(self) -> dict[str, str]:
+        """Return the members of `gp_kernel` that point to the functions."""
+        fields = {"row": f"{self._name}_row"}
+        if self._has_modes:
+            fields["row_in_mode"] = f"{self._name}_row_in_mode"
+        if self._hoistable:
+            values = (
+                _struct(row=f"{self._name}_r{r}", loads=_list("int", map(self._streams.get, loads)))
+                for r, loads in self._hoistable.items()
+            )
+            fields["hoistable"] = _list("gp_hoistable", values)
+        return fields
 
     def lines(self) -> Iterator[str]:
-        count = len(self._streams) + len(_stores(self._kernel))
-        yield f"static void {self._kernel.name}_row(const gp_stream *streams, int64_t count) {{"
-        yield from (f"  const gp_stream s{n} = streams[{n}];" for n in range(count))
-        for loop in schedule(self._kernel):
-            yield from (f"  {line}" for line in (*self._before(loop), *self._loop(loop)))
+        parameters = "const gp_stream *streams, int64_t count"
+        if not self._has_modes:
+            yield from self._function(f"static void {self._name}_row({parameters})", self._body())
+            return
+        general = f"{self._name}_row_in_mode"
+        head = f"GP_OUT_OF_LINE void {general}({parameters}, gp_row_mode mode)"
+        yield from self._function(head, self._body())
+        plain = [f"{general}(streams, count, (gp_row_mode){{0}});"]
+        yield from self._function(f"static void {self._name}_row({parameters})", plain)
+        if self._hoistable:
+            yield f'_Static_assert(GP_MAX_HOISTED == {MAX_HOISTED}, "the generator differs");'
+        for register in self._hoistable:
+            head = f"static void {self._name}_r{register}({parameters})"
+            yield from self._function(head, self._hoisted_body(register))
+
+    @staticmethod
+    def _function(head: str, body: Iterable[str]) -> Iterator[str]:
+        yield f"{head} {{"
+        yield from (f"  {line}" for line in body)
         yield "}\n"
+
+    def _body(self) -> Iterator[str]:
+        count = len(self._streams) + len(_stores(self._kernel))
+        yield from (f"const gp_stream s{n} = streams[{n}];" for n in range(count))
+        for n, register in enumerate(self._hoistable):
+            yield f"const gp_stream h{register} = gp_hoisted_stream(streams + {count}, mode, {n});"
+        for loop in schedule(self._kernel):
+            yield from self._before(loop)
+            if self._hoistable and not self._kernel.row_axes:
+                yield from self._loop_with_all_hoisted(loop)
+            yield from self._row_loop(loop) if self._kernel.row_axes else self._flat_loop(loop)
+
+    def _hoisted_body(self, result: int) -> Iterator[str]:
+        """It has one store. The hoistable values that it reads are no larger, and so are ready."""
+        store = len(self._streams)
+        ready = {r: store + 1 + n for n, r in enumerate(self._hoistable) if r != result}
+        loads = (self._streams[r] for r in self._hoistable[result])
+        yield from (f"const gp_stream s{n} = streams[{n}];" for n in (*loads, store))
+        yield "GP_FOR_EACH_VECTOR(i, done, count) {"
+        for r in needed_for(self._kernel, [result], ready):
+            value = f"gp_load_f32(streams[{ready[r]}], i)" if r in ready else self._value(r)
+            yield f"  {self._declaration(r, value)}"
+        yield f"  gp_store_f32(s{store}, i, r{result});"
+        yield "}"
 
     def _before(self, loop: RowLoop) -> Iterator[str]:
         for register in loop.before:
@@ -116,40 +177,83 @@ class _RowFunction:
                 yield "{"
                 yield "  const int64_t i = 0;"
                 yield from (f"  {self._assignment(source)}" for source in loop.firsts[register])
-                yield f"  r{register} = gp_first_{item.dtype}(r{item.operand});"
+                yield f"  r{register} = gp_first_{item.dtype}(r{item.operand}, mode);"
                 yield "}"
             else:
                 yield self._assignment(register)
 
-    def _loop(self, loop: RowLoop) -> Iterator[str]:
-        reductions = loop.reductions.items()
-        yield from (f"gp_f32 r{r} = gp_start_{reduce.kind}();" for r, reduce in reductions)
+    def _flat_loop(self, loop: RowLoop) -> Iterator[str]:
         yield "GP_FOR_EACH_VECTOR(i, done, count) {"
-        yield from (f"  {self._assignment(register)}" for register in loop.inside)
-        for r, reduce in reductions:
-            arguments = f"r{r}, r{reduce.operand}, gp_new_lanes(i, done, count)"
-            yield f"  r{r} = gp_step_{reduce.kind}({arguments});"
-        if not reductions:
-            for stream, (storage, store) in enumerate(_stores(self._kernel), len(self._streams)):
-                yield f"  gp_store_{storage.name}(s{stream}, i, r{store.register});"
+        yield from (f"  {line}" for line in (*map(self._assignment, loop.inside), *self._stores()))
         yield "}"
-        yield from (f"r{r} = gp_finish_{reduce.kind}(r{r});" for r, reduce in reductions)
+
+    def _loop_with_all_hoisted(self, loop: RowLoop) -> Iterator[str]:
+        """What is left is often so little that the tests for each value would show."""
+        stored = (store.register for _, store in _stores(self._kernel))
+        needed = needed_for(self._kernel, stored, self._hoistable)
+        yield f"if (mode.hoisted == {2 ** len(self._hoistable) - 1}) {{"
+        yield "  GP_FOR_EACH_VECTOR(i, done, count) {"
+        for r in (r for r in loop.inside if r in needed):
+            value = f"gp_load_f32(h{r}, i)" if r in self._hoistable else self._value(r)
+            yield f"    {self._declaration(r, value)}"
+        yield from (f"    {line}" for line in self._stores())
+        yield "  }"
+        yield "  return;"
+        yield "}"
+
+    def _row_loop(self, loop: RowLoop) -> Iterator[str]:
+        reductions = loop.reductions.items()
+        spare = f"s{len(self._streams) + (spare_store(self._kernel) or 0)}"
+        computed = (self._kernel.instructions[r] for r in loop.inside if r != loop.reused)
+        # A costly body hides the latency of a reduction by itself.
+        chains = "1" if any(map(is_costly, computed)) else "GP_CHAINS"
+        yield from (f"gp_chains c{r} = gp_start_{reduce.kind}();" for r, reduce in reductions)
+        yield "{"
+        if loop.reused is not None:
+            yield f"  const gp_f32 last = gp_load_f32({spare}, gp_last_vector(count));"
+        yield f"  GP_ALONG_ROW({chains}, {{"
+        for register in loop.inside:
+            if register == loop.reused:
+                yield f"    const gp_f32 r{register} = is_last ? last : gp_load_f32({spare}, i);"
+            else:
+                yield f"    {self._assignment(register)}"
+        for r, reduce in reductions:
+            yield f"    gp_step_{reduce.kind}(&c{r}.of[chain], r{reduce.operand}, lanes);"
+        if loop.kept is not None:
+            yield f"    gp_store_f32({spare}, i, r{loop.kept});"
+        if not reductions:
+            yield from (f"    {line}" for line in self._stores())
+        yield "  });"
+        yield "}"
+        for r, reduce in reductions:
+            yield self._declaration(r, f"gp_finish_{reduce.kind}(c{r}, {chains}, mode)")
+
+    def _stores(self) -> Iterator[str]:
+        for stream, (storage, store) in enumerate(_stores(self._kernel), len(self._streams)):
+            yield f"gp_store_{storage.name}(s{stream}, i, r{store.register});"
 
     def _assignment(self, register: int) -> str:
+        value = self._value(register)
+        if register in self._hoistable:
+            value = f"h{register}.data ? gp_load_f32(h{register}, i) : {value}"
+        return self._declaration(register, value)
+
+    def _declaration(self, register: int, value: str) -> str:
+        return f"const gp_{self._kernel.instructions[register].dtype} r{register} = {value};"
+
+    def _value(self, register: int) -> str:
         instructions = self._kernel.instructions
         instruction = instructions[register]
         if isinstance(instruction, Load):
-            value = f"gp_load_{instruction.storage.name}(s{self._streams[register]}, i)"
-        elif isinstance(instruction, Immediate):
-            value = f"gp_bits_{instruction.dtype}({instruction.bits:#x}u)"
-        elif isinstance(instruction, Apply):
+            return f"gp_load_{instruction.storage.name}(s{self._streams[register]}, i)"
+        if isinstance(instruction, Immediate):
+            return f"gp_bits_{instruction.dtype}({instruction.bits:#x}u)"
+        if isinstance(instruction, Apply):
             arguments = ", ".join(f"r{operand}" for operand in instruction.operands)
             operand_type = instructions[instruction.operands[-1]].dtype
-            value = f"gp_{instruction.primitive}_{operand_type}({arguments})"
-        else:
-            assert isinstance(instruction, RowLength)
-            value = "gp_splat(count)"
-        return f"const gp_{instruction.dtype} r{register} = {value};"
+            return f"gp_{instruction.primitive}_{operand_type}({arguments})"
+        assert isinstance(instruction, RowLength)
+        return "gp_row_length(count, mode)"
 
 
 def _cost(kernel: Kernel) -> int:

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 from helpers import normal, parse
 from kernel_cases import AWKWARD
 
@@ -58,3 +59,51 @@ def test_a_group_that_gives_the_result_of_a_scan(build):
             }> (h, x)
         }""")
     build(model).agree({"x": normal(3, 2, 4), "h": normal(2, 4)})
+
+
+def test_a_short_last_axis_is_staged(build):
+    kernels = build(parse(CHAIN))
+    staged = {"pointwise", "pointwise/staged"}
+    for length in (2, 3, 17, 63):
+        x, z = normal(3, 4111, length), normal(length)
+        for y in [(1, 1, length), (3, 1, length), (3, 1, 1)]:
+            kernels.agree({"x": x, "y": normal(*y, seed=1), "z": z}, runs=staged)
+    kernels.agree({"x": normal(3, 999, 3), "y": normal(1, 999, 1), "z": normal(3)}, runs=staged)
+
+
+GATE = """
+    size = Abs (gate)
+    power = Pow (size, exponent)
+    squashed = Sigmoid (power)
+    curve = Tanh (other)
+    gated = Mul (x, squashed)
+    y = Add (gated, curve)
+"""
+
+
+def test_costly_values_of_broadcast_operands_are_hoisted(build):
+    text = f"g (float[a,b,c] x, float[d,e,f] gate, float[g,h,i] other) => (y, squashed) {{{GATE}}}"
+    kernels = build(parse(text, exponent=np.float32(1.7)))
+    assert kernels.ops == {"fused": 1}
+    full = (5, 19, 67)
+    shapes = list(itertools.product(*((1, size) for size in full)))
+    for gate, other in itertools.product(shapes, shapes):
+        kernels.variants_run()
+        kernels.agree({"x": normal(*full), "gate": normal(*gate), "other": normal(*other, seed=1)})
+        assert ("hoisted" in kernels.variants_run()) == (gate != full or other != full)
+    kernels.agree({"x": normal(0, 19, 67), "gate": normal(1, 19, 67), "other": normal(1, 1, 1)})
+    large = {"x": normal(9, 301, 67), "gate": normal(1, 301, 67), "other": normal(9, 1, 1)}
+    kernels.agree(large, callers=3, runs={"pointwise", "hoisted"})
+
+
+def test_an_epilogue_hoists_too(build):
+    text = f"""g (float[a,b,40] rows, float[d,e,f] gate, float[g,h,i] other) => (y) {{
+        x = MatMul (rows, w) {GATE} }}"""
+    kernels = build(parse(text, w=normal(40, 411) / 6, exponent=np.float32(1.7)))
+    assert kernels.ops == {"matmul": 1}
+    for rows, gate, other in itertools.product(
+        [(3, 50, 40), (1, 50, 40)], [(3, 1, 411), (1, 50, 1)], [(1, 1, 1), (3, 50, 411)]
+    ):
+        kernels.variants_run()
+        kernels.agree({"rows": normal(*rows), "gate": normal(*gate), "other": normal(*other)})
+        assert "hoisted" in kernels.variants_run()

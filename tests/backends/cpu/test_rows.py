@@ -53,7 +53,7 @@ def test_norms(build):
         feed = {"x": normal(2, size, 37), "skip": normal(2, 1, 37), "image": normal(2, 3, 5, size)}
         kernels.agree(feed)
     large = {"x": normal(9, 401, 37), "skip": normal(1, 1, 37), "image": normal(2, 3, 101, 211)}
-    kernels.agree(large, callers=3, runs={"rows"})
+    kernels.agree(large, callers=3, runs={"rows", "rows/across"})
 
 
 def test_a_reduction_that_nothing_spreads_again_keeps_its_shape(build):
@@ -73,7 +73,7 @@ def test_a_reduction_that_nothing_spreads_again_keeps_its_shape(build):
 @pytest.mark.parametrize("length", [23, 768, 100_003])
 def test_a_constant_row_gives_zeros_and_a_large_mean_costs_no_accuracy(build, length):
     text = """
-        g (float[2,3,n] x) => (layer, instance, spelled_out)
+        g (float[a,3,n] x) => (layer, instance, spelled_out)
         <float[3] ones = {1, 1, 1}, float[3] zeros = {0, 0, 0}, float tiny = {1e-12},
          int64[1] last = {-1}>
         {
@@ -91,6 +91,7 @@ def test_a_constant_row_gives_zeros_and_a_large_mean_costs_no_accuracy(build, le
     assert set(kernels.ops) == {"fused"}
 
     def assert_near_exact(x, bound):
+        x = np.tile(x, (3 if length == 23 else 1, 1, 1))  # Enough short rows go across the lanes.
         centred = x - x.mean(-1, np.float64, keepdims=True)
         exact = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + 1e-12)
         for result in kernels.session.run(None, {"x": x}):
@@ -114,3 +115,44 @@ def test_centring_keeps_infinities(build):
     x = normal(4, 21)
     x[0, 0], x[1, 5], x[2, 0] = np.inf, -np.inf, np.nan
     kernels.agree({"x": x})
+
+
+def test_short_rows_go_across_the_lanes(build):
+    model = parse("""
+        g (float[a,b,n] x, bool[c,d,m] hidden, int64[e,f,l] count) => (weights, large)
+        <float low = {-1e4}, float half = {0.5}>
+        {
+            offset = Cast <to = 1> (count)
+            sum = Add (x, offset)
+            masked = Where (hidden, low, sum)
+            weights = Softmax (masked)
+            large = Greater (weights, half)
+        }""")
+    kernels = build(model)
+    assert kernels.ops == {"fused": 1}
+    for length, rows in itertools.product((*AWKWARD[1:-2], 64), (9, 37)):
+        for other in [(1, 1, length), (3, 1, length), (3, rows, 1)]:
+            hidden, count = normal(*other) > 1, (normal(*other, seed=1) * 2).astype(np.int64)
+            feed = {"x": normal(3, rows, length), "hidden": hidden, "count": count}
+            kernels.agree(feed, runs={"rows", "rows/across"})
+    x = normal(2, 40_001, 2)
+    x[0, 0, 0], x[0, 1, 1], x[0, 2, 0], x[0, 3] = np.nan, np.inf, -np.inf, -np.inf
+    feed = {"x": x, "hidden": np.zeros((1, 1, 1), bool), "count": np.ones((2, 1, 2), np.int64)}
+    kernels.agree(feed, callers=2, runs={"rows", "rows/across"})
+
+
+def test_costly_values_are_kept_between_loops_or_hoisted(build):
+    model = parse("""
+        g (float[a,n] x, float[b,m] gate) => (y) {
+            squashed = Tanh (x)
+            factor = Sigmoid (gate)
+            gated = Mul (squashed, factor)
+            y = Softmax (gated)
+        }""")
+    kernels = build(model)
+    assert kernels.ops == {"fused": 1}
+    for length in (*AWKWARD[1:], 160, 171):
+        kernels.agree({"x": normal(3, length), "gate": normal(3, length, seed=1)})
+    for length, runs in [(131, {"rows"}), (21, {"rows", "rows/across"})]:
+        for gate in [(1, length), (50, 1)]:
+            kernels.agree({"x": normal(50, length), "gate": normal(*gate)}, runs=runs | {"hoisted"})

@@ -21,7 +21,7 @@ void gp_trace(const char *variant);
 #define gp_trace(variant) ((void)0)
 #endif
 
-enum { GP_MAX_RANK = 12, GP_MAX_ITEM_BYTES = 8 };
+enum { GP_MAX_RANK = 12, GP_MAX_ITEM_BYTES = 8, GP_MAX_HOISTED = 8 };
 
 #define GP_LIST(type)  \
   struct {             \
@@ -63,6 +63,18 @@ typedef struct {
   int64_t mask;
 } gp_stream;
 
+/* A costly value that only some of the loads go into, and that may so be smaller than a store. */
+typedef struct {
+  /* It takes the kernel's loads, one store for the value, and the hoistable values before it. */
+  void (*row)(const gp_stream *streams, int64_t count);
+  gp_indices loads; /* those that it reads */
+} gp_hoistable;
+
+typedef struct {
+  unsigned hoisted; /* a bit for each hoistable value that is read from a stream after the stores */
+  bool is_across;   /* whether each lane has a row of its own, with an element in each vector */
+} gp_row_mode;
+
 typedef struct gp_call gp_call;
 
 typedef struct {
@@ -71,6 +83,9 @@ typedef struct {
   /* This is the generated half. It takes the loads and then the stores, and computes `count`
    * elements. Fewer than a vector still read and write a whole one. */
   void (*row)(const gp_stream *streams, int64_t count);
+  /* This is the general form of `row`, for a kernel that has row axes or hoistable values. */
+  void (*row_in_mode)(const gp_stream *streams, int64_t count, gp_row_mode);
+  GP_LIST(gp_hoistable) hoistable;
   int row_axes; /* how many of the last axes `row` reduces over, and so has to get at once */
   int cost;     /* of one element, in loads */
   GP_LIST(gp_type) inputs;

@@ -1,7 +1,5 @@
 #include "loops/epilogue.h"
 
-#include "loops/sweep.h"
-
 static void gp_copy_row(const gp_stream *streams, int64_t count) {
   memcpy(streams[1].data, streams[0].data, count * sizeof(float));
 }
@@ -14,18 +12,28 @@ void gp_finish_block(const gp_epilogue *epilogue, const gp_view *block, const in
   const gp_kernel *kernel = is_whole ? &copy : call->kernel;
   int loads = kernel->loads.count, count = loads + kernel->stores.count, rank = block->shape.rank;
   int anchor = is_whole ? 0 : gp_anchor_load(kernel);
+  const gp_hoisted *hoisted = epilogue->hoisted;
+  const int all = count + (hoisted ? hoisted->count : 0);
 
-  gp_operand operands[count];
-  for (int k = 0; k < count; k++) {
+  gp_operand operands[all];
+  for (int k = 0; k < all; k++) {
     if (k == anchor) {
       gp_take_part(&operands[k], block, rank);
       continue;
     }
-    const gp_view *view = k < loads ? &call->loads[k] : &call->stores[k - loads];
+    const gp_view *view = k < loads   ? &call->loads[k]
+                          : k < count ? &call->stores[k - loads]
+                                      : &hoisted->views[k - count];
     gp_take_part(&operands[k], is_whole ? epilogue->result : view, rank);
     operands[k].data = gp_address(&operands[k], start, rank);
   }
-  gp_sweep sweep = {.kernel = kernel, .shape = block->shape, .operands = operands, .count = count};
+  gp_sweep sweep = {
+      .kernel = kernel,
+      .shape = block->shape,
+      .operands = operands,
+      .count = all,
+      .hoisted = hoisted ? hoisted->bits : 0,
+  };
   gp_collapse(&sweep);
   gp_sweep_range(&sweep, position, end);
 }
@@ -67,7 +75,11 @@ OrtStatus *gp_run_with_epilogue(gp_epilogue *epilogue, gp_job job) {
     for (int k = 0; k < call->kernel->loads.count; k++) gp_note_if_dense(epilogue, &call->loads[k]);
   }
 
-  OrtStatus *status = gp_in_parallel(call, job);
+  gp_hoisted hoisted;
+  epilogue->hoisted = in_blocks ? &hoisted : NULL;
+  OrtStatus *status = in_blocks ? gp_hoist(call, &hoisted, &result->shape, NULL) : NULL;
+  if (!status) status = gp_in_parallel(call, job);
+  if (in_blocks) gp_free_hoisted(&hoisted);
   if (!status && epilogue->is_out_of_memory) status = gp_out_of_memory(call);
   if (!status && !in_blocks) status = gp_run_sweeps(call);
   free(result->data);

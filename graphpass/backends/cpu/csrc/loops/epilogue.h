@@ -5,7 +5,7 @@
 
 #include <stdatomic.h>
 
-#include "ort/call.h"
+#include "loops/sweep.h"
 #include "simd/prefetch.h"
 
 enum { GP_CACHED_FLOATS = 1 << 14 }; /* a tensor up to this size is likely in the cache already */
@@ -16,6 +16,7 @@ typedef struct {
   atomic_bool is_out_of_memory;           /* set by a task that gets no workspace */
   const float *dense[GP_MAX_REGIONS - 1]; /* large operands that are laid out as the result is */
   int dense_count;
+  const gp_hoisted *hoisted; /* NULL where the result is written whole */
 } gp_epilogue;
 
 #define gp_start_epilogue GP_EXTERN(gp_start_epilogue)

@@ -12,10 +12,22 @@ typedef struct {
 typedef struct {
   const gp_kernel *kernel;
   gp_shape shape;
-  gp_operand *operands; /* the loads, then the stores */
+  gp_operand *operands; /* the loads, the stores, and then any hoisted values */
   int count;
+  unsigned hoisted; /* as in gp_row_mode */
   int64_t size, unit;
 } gp_sweep;
+
+/* These are a kernel's hoistable values, up to the last that was computed ahead. */
+typedef struct {
+  gp_view views[GP_MAX_HOISTED]; /* without data for one that was not */
+  int count;
+  unsigned bits; /* as in gp_row_mode */
+} gp_hoisted;
+
+static void gp_free_hoisted(gp_hoisted *hoisted) {
+  for (int n = 0; n < hoisted->count; n++) free(hoisted->views[n].data);
+}
 
 static void gp_take_part(gp_operand *operand, const gp_view *view, int rank) {
   operand->data = view->data;
@@ -44,6 +56,7 @@ static inline void gp_copy(char *to, int64_t to_stride, const char *from, int64_
 #define gp_resolve GP_EXTERN(gp_resolve)
 #define gp_place_stores GP_EXTERN(gp_place_stores)
 #define gp_run_sweeps GP_EXTERN(gp_run_sweeps)
+#define gp_hoist GP_EXTERN(gp_hoist)
 #define gp_collapse GP_EXTERN(gp_collapse)
 #define gp_sweep_range GP_EXTERN(gp_sweep_range)
 
@@ -55,6 +68,11 @@ OrtStatus *gp_place_stores(const gp_call *call);
 
 /* Computes every store, on onnxruntime's threads. */
 OrtStatus *gp_run_sweeps(const gp_call *call);
+
+/* Computes the hoistable values that a sweep over `shape` would compute many times over. That sweep
+ * has these `loads`, or all if they are NULL. The values have to be freed, even after an error. */
+OrtStatus *gp_hoist(const gp_call *call, gp_hoisted *hoisted, const gp_shape *shape,
+                    const gp_operand *loads);
 
 /* Drops axes of size 1 and joins those that every operand walks as one, to make rows long.
  * A reducing kernel's rows are exactly its row axes: returns false if they cannot be. */

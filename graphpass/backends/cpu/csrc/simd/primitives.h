@@ -13,9 +13,39 @@
   for (int64_t done = 0, last = (count) - GP_LANES, i = 0; done < (count); \
        done += GP_LANES, i = done < last ? done : last)
 
-/* Returns the lanes of that vector which are in the row, and which no earlier vector had. */
-GP_INLINE gp_bool gp_new_lanes(int64_t i, int64_t done, int64_t count) {
-  return gp_lanes_between(done - i, count - i);
+/* A reduction keeps several partial results, so that one step need not wait for the last. */
+enum { GP_CHAINS = 4 };
+
+typedef struct {
+  gp_f32 of[GP_CHAINS];
+} gp_chains;
+
+GP_INLINE int64_t gp_last_vector(int64_t count) { return count > GP_LANES ? count - GP_LANES : 0; }
+
+/* Runs a block for each vector `i` of a row of `count` elements, with `chains` chains in turn. The
+ * block sees its `chain`, whether the vector `is_last` and may overlap the one before it, and the
+ * `lanes` that are in the row and that no earlier vector had. */
+#define GP_ALONG_ROW(chains, ...)                                            \
+  do {                                                                       \
+    int64_t done = 0;                                                        \
+    for (; done + (chains) * GP_LANES <= count; done += (chains) * GP_LANES) \
+      GP_UNROLLED(chain, chains) {                                           \
+        const int64_t i = done + chain * GP_LANES;                           \
+        const bool is_last = false;                                          \
+        const gp_bool lanes = ~(gp_bool){0};                                 \
+        __VA_ARGS__                                                          \
+      }                                                                      \
+    for (; done < count; done += GP_LANES) {                                 \
+      const bool is_last = (chains) == 1 || done + GP_LANES > count;         \
+      const int64_t i = is_last ? gp_last_vector(count) : done, chain = 0;   \
+      const gp_bool lanes = gp_lanes_between(done - i, count - i);           \
+      __VA_ARGS__                                                            \
+    }                                                                        \
+  } while (0)
+
+/* Returns the stream of a hoistable value, which has no data unless the value was hoisted. */
+GP_INLINE gp_stream gp_hoisted_stream(const gp_stream *streams, gp_row_mode mode, int index) {
+  return mode.hoisted >> index & 1 ? streams[index] : (gp_stream){0};
 }
 
 #define GP_CONVERT(x, type) __builtin_convertvector(x, gp_##type)
@@ -119,18 +149,37 @@ GP_UNARY(to_f32, bool, f32, GP_CONVERT(x & 1, f32))
 GP_UNARY(to_i32, bool, i32, x & 1)
 GP_UNARY(to_i64, bool, i64, GP_CONVERT(x & 1, i64))
 
-GP_INLINE gp_f32 gp_first_f32(gp_f32 x) { return gp_splat(x[0]); }
-
-GP_INLINE gp_f32 gp_start_sum(void) { return gp_splat(0); }
-GP_INLINE gp_f32 gp_start_max(void) { return gp_splat(-INFINITY); }
-
-GP_INLINE gp_f32 gp_step_sum(gp_f32 sum, gp_f32 x, gp_bool lanes) {
-  return sum + gp_select_f32(lanes, x, gp_start_sum());
+GP_INLINE gp_f32 gp_first_f32(gp_f32 x, gp_row_mode mode) {
+  return mode.is_across ? x : gp_splat(x[0]);
 }
 
-GP_INLINE gp_f32 gp_step_max(gp_f32 max, gp_f32 x, gp_bool lanes) {
-  return gp_select_f32(lanes & (x > max), x, max);
+GP_INLINE gp_f32 gp_row_length(int64_t count, gp_row_mode mode) {
+  return gp_splat(mode.is_across ? count / GP_LANES : count);
 }
 
-GP_INLINE gp_f32 gp_finish_sum(gp_f32 sums) { return gp_sum_of_lanes(sums); }
-GP_INLINE gp_f32 gp_finish_max(gp_f32 maxima) { return gp_max_of_lanes(maxima); }
+GP_INLINE gp_chains gp_start_chains(float start) {
+  gp_chains chains;
+  GP_UNROLLED(chain, GP_CHAINS) chains.of[chain] = gp_splat(start);
+  return chains;
+}
+
+GP_INLINE gp_chains gp_start_sum(void) { return gp_start_chains(0); }
+GP_INLINE gp_chains gp_start_max(void) { return gp_start_chains(-INFINITY); }
+
+GP_INLINE void gp_step_sum(gp_f32 *sum, gp_f32 x, gp_bool lanes) {
+  *sum += gp_select_f32(lanes, x, gp_splat(0));
+}
+
+GP_INLINE void gp_step_max(gp_f32 *max, gp_f32 x, gp_bool lanes) {
+  *max = gp_larger_of(gp_select_f32(lanes, x, gp_splat(-INFINITY)), *max);
+}
+
+GP_INLINE gp_f32 gp_finish_sum(gp_chains sums, int chains, gp_row_mode mode) {
+  GP_UNROLLED(n, chains - 1) sums.of[0] += sums.of[n + 1];
+  return mode.is_across ? sums.of[0] : gp_sum_of_lanes(sums.of[0]);
+}
+
+GP_INLINE gp_f32 gp_finish_max(gp_chains maxima, int chains, gp_row_mode mode) {
+  GP_UNROLLED(n, chains - 1) maxima.of[0] = gp_larger_of(maxima.of[n + 1], maxima.of[0]);
+  return mode.is_across ? maxima.of[0] : gp_max_of_lanes(maxima.of[0]);
+}

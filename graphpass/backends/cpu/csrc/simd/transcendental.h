@@ -18,6 +18,12 @@
     sum;                                                                                        \
   })
 
+/* The same for six coefficients, in three steps that wait for each other rather than five. */
+GP_INLINE gp_f32 gp_quintic(gp_f32 x, float c5, float c4, float c3, float c2, float c1, float c0) {
+  gp_f32 square = x * x, high = gp_fma(GP_POLYNOMIAL(x, c5, c4), square, GP_POLYNOMIAL(x, c3, c2));
+  return gp_fma(high, square, GP_POLYNOMIAL(x, c1, c0));
+}
+
 GP_INLINE gp_f32 gp_power_of_two(gp_i32 n) { return (gp_f32)((n + 127) << 23); }
 
 /* exp(x) is 2^n * (1 + fraction). */
@@ -30,8 +36,8 @@ GP_INLINE gp_exp_parts gp_split_exp(gp_f32 x) {
   gp_f32 shifted = gp_fma(x, gp_splat(0x1.715476p0f), gp_splat(GP_ROUNDER));
   gp_f32 n = shifted - GP_ROUNDER;
   gp_f32 r = gp_fma(n, gp_splat(-GP_LN2_LOW), gp_fma(n, gp_splat(-GP_LN2_HIGH), x));
-  gp_f32 p = GP_POLYNOMIAL(r, 0.00019766907f, 0.0013933225f, 0.008333541f, 0.041666485f,
-                           0.16666666f, 0.5f);
+  gp_f32 p =
+      gp_quintic(r, 0.00019766907f, 0.0013933225f, 0.008333541f, 0.041666485f, 0.16666666f, 0.5f);
   return (gp_exp_parts){(gp_i32)shifted - (gp_i32)gp_splat(GP_ROUNDER), gp_fma(r * r, p, r)};
 }
 
@@ -50,7 +56,7 @@ GP_INLINE gp_f32 gp_exp_of_nonpositive_f32(gp_f32 x) {
   x = gp_at_least(x, -88.0f);
   gp_f32 shifted = gp_fma(x, gp_splat(0x1.715476p0f), gp_splat(GP_POWER_ROUNDER));
   gp_f32 r = gp_fma(shifted - GP_POWER_ROUNDER, gp_splat(-0x1.62e43p-1f), x);
-  gp_f32 p = GP_POLYNOMIAL(r, 0.008290742f, 0.0419023f, 0.16667649f, 0.49999118f, 0.9999997f, 1.0f);
+  gp_f32 p = gp_quintic(r, 0.008290742f, 0.0419023f, 0.16667649f, 0.49999118f, 0.9999997f, 1.0f);
   return p * (gp_f32)((gp_i32)shifted << 23);
 }
 
@@ -81,8 +87,10 @@ GP_INLINE gp_f32 gp_tanh_f32(gp_f32 x) {
 }
 
 GP_INLINE gp_f32 gp_sigmoid_f32(gp_f32 x) {
-  gp_f32 e = gp_exp_in_range(gp_at_least(gp_at_most(-x, 87.0f), -30.0f));
-  return gp_select_f32(x < -87.0f, gp_splat(0), 1.0f / (e + 1.0f));
+  gp_exp_parts parts = gp_split_exp(gp_at_least(gp_at_most(-x, 87.0f), -30.0f));
+  gp_f32 scale = gp_power_of_two(parts.n),
+         one = gp_select_f32(x < -87.0f, gp_splat(0), gp_splat(1));
+  return one / gp_fma(parts.fraction, scale, scale + 1.0f);
 }
 
 GP_INLINE gp_f32 gp_log_f32(gp_f32 x) {
