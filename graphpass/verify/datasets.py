@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -46,11 +46,19 @@ class Side:
         names = [n for n, v in declared.items() if kind == "output" or not v.is_initializer()]
         return cls(kind, declared, names, frozenset(value.name or "" for value in others))
 
-    def name_for(self, label: str) -> str:
-        """The value that a file's stem or an archive's key stands for, or else the label itself."""
-        numbered = re.fullmatch(rf"(?:arr|{self.kind})_(\d+)", label)
-        if label not in self.declared and numbered and int(numbered[1]) < len(self.names):
-            return self.names[int(numbered[1])]
+    def name_for(self, label: str, labels: Collection[str]) -> str:
+        """The value that one of some files' stems or archive's keys stands for, or else the label.
+
+        Keras calls its inputs `input_1` and `input_2`, so a label alone does not tell whether it
+        is a name or a position. Only positions start at 0.
+        """
+        numbered = re.fullmatch(rf"(arr_|{self.kind}_|)(\d+)", label)
+        if numbered is None or int(numbered[2]) >= len(self.names):
+            return label
+        prefix, position = numbered[1], int(numbered[2])
+        starts_at_zero = f"{prefix}0" in labels and f"{prefix}0" not in self.declared
+        if starts_at_zero or (prefix and label not in self.declared):
+            return self.names[position]
         return label
 
     def is_opposite(self, label: str) -> bool:
@@ -63,21 +71,30 @@ def read_sets(sources: Iterable[InputSource], side: Side) -> list[tuple[str, Fee
     """Each source is a set with a label, but single arrays add up to one until a name repeats."""
     sets: list[tuple[str, Feed]] = []
     singles: Feed = {}
+    sources = list(sources)
+    stems = {Path(source).stem for source in sources if isinstance(source, str | os.PathLike)}
     for number, source in enumerate(sources, 1):
         if isinstance(source, Mapping):
-            sets.append((f"{side.kind}s {number}", dict(source)))
+            sets.append((f"{side.kind}s {number}", {str(k): data for k, data in source.items()}))
             continue
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(
+                f"a set of {side.kind}s is a path, or a dict of arrays by name, "
+                f"and not of the type {type(source).__name__}"
+            )
         name, path = _named_path(os.fspath(source))
         if path.is_dir():
             sets.extend(_read_folder(path, side))
             continue
         if path.suffix == ".pb":
-            own_name, contents = _read_proto(path, side)
-            name = name or own_name
+            name, contents = _read_proto(path, side, stems, given=name)
         elif isinstance(contents := read_arrays(path), dict):
-            sets.append((str(path), _by_name(contents, side)))
-            continue
-        name = name or _name_of_single(path, side, singles)
+            _refuse_checkpoint(contents, path)
+            if name is None:
+                sets.append((str(path), _by_name(contents, side, path)))
+                continue
+            contents = _array_for(name, contents, path)
+        name = name or _name_of_single(side.name_for(path.stem, stems), side, singles)
         if not singles or name in singles:
             singles = {}
             sets.append((str(path), singles))
@@ -90,15 +107,42 @@ def _named_path(source: str) -> tuple[str | None, Path]:
     return (name, Path(path)) if equals and not Path(source).exists() else (None, Path(source))
 
 
-def _by_name(arrays: Feed, side: Side) -> Feed:
-    named = {side.name_for(key): data for key, data in arrays.items() if not side.is_opposite(key)}
-    if side.kind == "output" and len(side.names) == len(named) == 1:
-        return dict(zip(side.names, named.values(), strict=True))
-    return named
+def _refuse_checkpoint(arrays: Feed, path: Path) -> None:
+    """What torch.save writes is a zip archive too, so numpy opens it."""
+    if any(key.endswith("data.pkl") for key in arrays):
+        raise InputError(
+            f"{path} was written by torch.save, and would have to be unpickled. "
+            "Save plain arrays with numpy.savez"
+        )
 
 
-def _name_of_single(path: Path, side: Side, earlier: Feed) -> str:
-    name = side.name_for(path.stem)
+def _array_for(name: str, arrays: Feed, path: Path) -> Any:
+    if len(arrays) == 1:
+        return next(iter(arrays.values()))
+    if name not in arrays:
+        raise InputError(f"{path} holds {len(arrays)} arrays, and none is called {name!r}")
+    return arrays[name]
+
+
+def _by_name(arrays: Feed, side: Side, path: Path) -> Feed:
+    keys = [key for key in arrays if not side.is_opposite(key)]
+    if arrays and not keys:
+        raise InputError(f"{path} holds no {side.kind} of the model, only {', '.join(arrays)}")
+    if side.kind == "output" and len(side.names) == len(keys) == 1:
+        return {side.names[0]: arrays[keys[0]]}
+    feed: Feed = {}
+    for key in keys:
+        _add(feed, side.name_for(key, keys), arrays[key], path)
+    return feed
+
+
+def _add(feed: Feed, name: str, data: Any, path: Path) -> None:
+    if name in feed:
+        raise InputError(f"{path} holds two arrays for {name!r}")
+    feed[name] = data
+
+
+def _name_of_single(name: str, side: Side, earlier: Feed) -> str:
     if len(side.names) == 1:
         return side.names[0]
     if side.kind == "output" and name not in side.declared:  # Outputs then go by position.
@@ -111,21 +155,27 @@ def _numbered(paths: Iterable[Path]) -> list[Path]:
 
 
 def _read_folder(folder: Path, side: Side) -> list[tuple[str, Feed]]:
-    if sets := _numbered(folder.glob("test_data_set_*")):
+    if sets := _numbered(folder.glob("test_data_set_*/")):
         return [entry for path in sets for entry in _read_folder(path, side)]
     arrays = [path for path in sorted(folder.glob("*.npy")) if not side.is_opposite(path.stem)]
-    feed = _by_name({path.stem: read_arrays(path) for path in arrays}, side)
-    for position, path in enumerate(_numbered(folder.glob(f"{side.kind}_*.pb"))):
-        name, data = _read_proto(path, side, position)
-        feed[name or path.stem] = data
+    feed = _by_name({path.stem: read_arrays(path) for path in arrays}, side, folder)
+    protos: Feed = {}
+    files = _numbered(folder.glob(f"{side.kind}_*.pb"))
+    stems = {path.stem for path in files}
+    for position, path in enumerate(files):
+        name, data = _read_proto(path, side, stems, position=position)
+        _add(protos, name or path.stem, data, folder)
+    feed |= protos
     if not feed:
         raise InputError(f"{folder} holds no {side.kind}_N.pb or .npy file, and no test_data_set_N")
     return [(str(folder), feed)]
 
 
-def _read_proto(path: Path, side: Side, position: int | None = None) -> tuple[str | None, Any]:
+def _read_proto(
+    path: Path, side: Side, stems: set[str], given: str | None = None, position: int | None = None
+) -> tuple[str | None, Any]:
     """The data in a file of ONNX's test format, and the value that it is for, if that is clear."""
-    name: str | None = side.name_for(path.stem)
+    name: str | None = given or side.name_for(path.stem, stems)
     if name not in side.declared:
         name = None if position is None else next(iter(side.names[position:]), None)
     kind = side.declared[name].type if name else None
@@ -138,4 +188,4 @@ def _read_proto(path: Path, side: Side, position: int | None = None) -> tuple[st
         data = onnx.numpy_helper.to_array(tensor)
     except (OSError, DecodeError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be read as an ONNX tensor: {error}") from error
-    return (tensor.name if tensor.name in side.declared else name), data
+    return given or (tensor.name if tensor.name in side.declared else name), data
