@@ -65,7 +65,7 @@ class Checker:
 
         # Users run with the optimizer on, and the candidate may be the first to meet a bug in it.
         tuned = self._run_all(list(plain), optimized=True)
-        notes = list(self._optimizer_faults(tuned))[:1]
+        notes = [*list(self._optimizer_faults(tuned))[:1], *self._reference.notes]
         for case, of_case in tuned.items():
             for run in of_case:
                 if run.error is None or self._reference.optimizer_noise(case) is not None:

@@ -60,6 +60,12 @@ def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -
         for name in outputs.keys() - side.names:
             hint = suggestion(name, side.names)
             raise InputError(f"{label}: the model has no output {name!r}. {hint}")
+        for name, data in outputs.items():
+            if isinstance(data, np.ndarray) and data.dtype.kind == "V":
+                raise InputError(
+                    f"{label}: {name!r} has a type that numpy cannot compare, such as bfloat16. "
+                    "Convert it to float32 first"
+                )
     return [outputs for _, outputs in sets]
 
 

@@ -59,6 +59,11 @@ class Reference(abc.ABC):
         compared = {name for outputs in self.expected.values() for name in outputs}
         return [name for name in varying_outputs(candidate.model) if name in compared]
 
+    @property
+    def notes(self) -> list[str]:
+        """What a comparison with `expected` cannot show."""
+        return []
+
     def segments(self, candidate: ModelUnderTest) -> Segments | None:
         return None
 
@@ -80,6 +85,7 @@ class LiveReference(Reference):
         self._random_names = random_names(subject.model)
         self._meter = NoiseMeter(subject, tolerance)
         self._candidates: list[ir.Model] = []
+        self._missed_branches: list[str] = []
 
     def meet(self, candidate: ModelUnderTest) -> list[str]:
         if not self.subject.has_fixed_draws:
@@ -103,6 +109,14 @@ class LiveReference(Reference):
                 expected |= self._labelled(self._for_evidence(evidence))
         return expected
 
+    @property
+    def notes(self) -> list[str]:
+        if not self._missed_branches:
+            return []
+        first, *others = self._missed_branches
+        more = f", or {len(others)} more" if others else ""
+        return [f"no generated input takes {first}{more}. Give one that does with --inputs"]
+
     def _labelled(self, found: Iterator[tuple[Origin, Feed, Feed]]) -> dict[Case, Feed]:
         return {
             Case(f"generated {number}", feed, origin): results
@@ -125,6 +139,7 @@ class LiveReference(Reference):
                 yield origin, feed, results
         for feed, results in generator.searching(evidence, branches):
             yield Origin.EXTRA, feed, results
+        self._missed_branches = branches.missed()
 
     def _for_evidence(self, evidence: Evidence) -> Iterator[tuple[Origin, Feed, Feed]]:
         generator = self._generator()
@@ -217,9 +232,10 @@ class FrameworkReference(Reference):
     def __init__(
         self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
     ) -> None:
-        self.tolerance = tolerance
+        self.tolerance = tolerance.as_coarse_as(outputs.values())
         self._subject, self._outputs = subject, outputs
-        self._meter = NoiseMeter(subject, tolerance)
+        self._meter = NoiseMeter(subject, self.tolerance)
+        self._own_tolerance = tolerance
 
     def meet(self, candidate: ModelUnderTest) -> list[str]:
         for subject in (self._subject, candidate):
@@ -236,6 +252,18 @@ class FrameworkReference(Reference):
             case: {n: _like(stored[n], own) for n, own in self._own[case].items() if n in stored}
             for case, stored in self._outputs.items()
         }
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        for name, own in next(iter(self._own.values()), {}).items():
+            if not isinstance(own, np.ndarray) or self.tolerance.given(name) is not None:
+                continue
+            share = self.tolerance.base(name, own.dtype)
+            if share > self._own_tolerance.base(name, own.dtype):
+                saved = f"{name!r} was saved as float{8 * self.tolerance.stored_sizes[name]}"
+                notes.append(f"{saved}, so a relative error of {share:g} passes")
+        return notes
 
     def noise(self, case: Case, probes: int) -> dict[str, Noise]:
         return self._meter.measure(case, self._own[case], probes)
@@ -254,6 +282,8 @@ def run_given(subject: ModelUnderTest, case: Case) -> Feed:
 
 def _like(stored: Any, own: Any) -> Any:
     """A stored result in the model's type, as frameworks save float64 or int32 at will."""
+    if isinstance(own, list) and own and isinstance(stored, np.ndarray) and stored.ndim:
+        return [_like(item, own[0]) for item in stored]  # numpy stacks a list when it saves it.
     if not isinstance(own, np.ndarray):
         return stored
     array = np.asarray(stored)

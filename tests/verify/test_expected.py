@@ -93,3 +93,37 @@ def test_clear_errors():
         (run("check", "m.onnx", "m.onnx", "--expected", "y.npz"), "give one model"),
     ]:
         assert done.returncode == 2 and message in done.err
+
+
+def verdict_for(model="m.onnx", x=X, **expected):
+    return graphpass.check(model, inputs={"x": x}, expected=expected).verdict
+
+
+def test_outputs_that_were_saved_as_float16():
+    expected = {"logits": LOGITS.astype(np.float16), "labels": LABELS}
+    report = graphpass.check("m.onnx", inputs={"x": X}, expected=expected)
+    assert report.verdict == "match"
+    assert report.notes == ("'logits' was saved as float16, so a relative error of 0.004 passes",)
+    assert verdict_for(logits=(LOGITS * 1.02).astype(np.float16)) == "mismatch"
+    assert verdict_for(logits=LOGITS.astype(np.float16).astype(np.float32)) == "mismatch"
+
+
+@pytest.mark.parametrize("narrow", [np.float16, np.float32])
+def test_a_narrow_output_does_not_excuse_another(narrow):
+    model = parse("g (double[n,8] x) => (y, z) { y = Mul (x, x) z = Neg (x) }")
+    x = X.astype(np.float64)
+    assert verdict_for(model, x, y=(x * x).astype(narrow), z=-x) == "match"
+    assert verdict_for(model, x, y=(x * x).astype(narrow), z=-x * (1 + 1e-7)) == "mismatch"
+
+
+def test_bfloat16_is_refused():
+    bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+    np.savez("y.npz", logits=LOGITS.astype(bfloat16))
+    done = check("y.npz")
+    assert done.returncode == 2 and "such as bfloat16. Convert it to float32" in done.err
+
+
+def test_a_sequence_that_numpy_has_stacked():
+    model = parse("g (float[n,8] x) => (seq(float) y) { t = Neg (x) y = SequenceConstruct (x, t) }")
+    assert verdict_for(model, y=np.stack([X, -X])) == "match"
+    assert verdict_for(model, y=np.stack([-X, X])) == "mismatch"

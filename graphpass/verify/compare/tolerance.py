@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,17 +43,28 @@ class Tolerance:
     rtol: Mapping[str | None, float] = field(default_factory=dict)
     """The user's own bounds by output, where None stands for every output."""
     atol: Mapping[str | None, float] = field(default_factory=dict)
+    stored_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The size of the float type in which another framework saved each output."""
 
     def given(self, name: str) -> tuple[float, float] | None:
         """The user's rtol and atol for an output, which replace everything else."""
         rtol, atol = (bounds.get(name, bounds.get(None)) for bounds in (self.rtol, self.atol))
         return None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
 
+    def as_coarse_as(self, sets: Iterable[Mapping[str, Any]]) -> Tolerance:
+        """No model can be closer to a stored output than the rounding of that output's type."""
+        sizes: dict[str, int] = {}
+        for outputs in sets:
+            for name, data in outputs.items():
+                if isinstance(data, np.ndarray) and data.dtype.kind == "f":
+                    sizes[name] = min(data.dtype.itemsize, sizes.get(name, 8))
+        return replace(self, stored_sizes=sizes)
+
     def base(self, name: str, dtype: np.dtype[Any]) -> float:
         """The relative error that passes, before the measured noise is added."""
         if dtype.kind != "f":
             return 0.0
-        return max(_BY_ITEM_SIZE[min(dtype.itemsize, self.item_size)], self.narrow.get(name, 0.0))
+        return max(_BY_ITEM_SIZE[self._size(name, dtype)], self.narrow.get(name, 0.0))
 
     def floor(self, name: str, dtype: np.dtype[Any]) -> float:
         """The least that a typical size is taken to be."""
@@ -61,7 +72,10 @@ class Tolerance:
             return 0.0
         if self.saturates:
             return _SATURATED_FLOOR
-        return _UNDERFLOW_FLOORS[2 if name in self.narrow else min(dtype.itemsize, self.item_size)]
+        return _UNDERFLOW_FLOORS[2 if name in self.narrow else self._size(name, dtype)]
+
+    def _size(self, name: str, dtype: np.dtype[Any]) -> int:
+        return min(dtype.itemsize, self.item_size, self.stored_sizes.get(name, 8))
 
 
 def noise_hides_errors(noise: float | None) -> bool:

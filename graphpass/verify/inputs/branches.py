@@ -10,6 +10,7 @@ from graphpass.errors import RunError
 from graphpass.graph.walk import operand
 from graphpass.ops.standard import standard_op
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.dataflow import varying_values
 from graphpass.verify.fragments import Cutter
 
 
@@ -21,6 +22,7 @@ class Branches:
         names = dict.fromkeys(value.name or "" for value in conditions if value.producer())
         self._fragment, self._setup = Cutter(model).fragment(names, ()), replace(setup, threads=1)
         self.untaken = {(name, side) for name in names for side in (False, True)}
+        self._graph = model.graph
 
     def take(self, feed: Feed) -> bool:
         """Return whether these inputs take a branch that no earlier ones did."""
@@ -32,3 +34,14 @@ class Branches:
         new = self.untaken & {(name, bool(data.all())) for name, data in conditions.items()}
         self.untaken -= new
         return bool(new)
+
+    def missed(self) -> list[str]:
+        """Describe the untaken branches, but not those on shapes, of which exporters add many."""
+        if not self.untaken:
+            return []
+        by_values = {value.name for value in varying_values(self._graph)}
+        return [
+            f"the {'then' if side else 'else'} branch of the If on {name!r}"
+            for name, side in sorted(self.untaken)
+            if name in by_values
+        ]
