@@ -17,6 +17,7 @@ from graphpass.graph.walk import defined_values, nested_graphs, operand, operand
 from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
+from graphpass.verify.boundaries import thresholds_of
 from graphpass.verify.compare.tolerance import NOISE_FACTOR, SATURATING
 from graphpass.verify.dataflow import varying_values
 
@@ -52,12 +53,16 @@ class Perturbation:
         self._error = names.fresh("approximation_error")
         _inline_functions(model, names)
         self._terms = _terms_of_layers(model.graph)
+        self._ties = {
+            value.name: [number for user in users(value) for number in thresholds_of(user)]
+            for value in model.graph.inputs
+        }
         _add_errors(model, names, ir.val(self._error, ir.DataType.FLOAT, ()))
         self._weights = _weights_to_inputs(model.graph)
 
     def feed(self, inputs: Feed, probe: int) -> Feed:
         feed = {
-            name: _nudged(data, self._random, may_count=name not in self._terms)
+            name: _nudged(data, self._random, self._ties.get(name, []), name not in self._terms)
             for name, data in (self._weights | inputs).items()
         }
         ulps = NOISE_FACTOR if is_wide(probe) else 1
@@ -69,14 +74,17 @@ def is_wide(probe: int) -> bool:
     return probe >= MAX_PROBES - 2
 
 
-def _nudged(data: Any, random: np.random.Generator, may_count: bool) -> Any:
-    """Each number moved one ulp up or down. Whole ones stay where they may be counts or masks."""
+def _nudged(data: Any, random: np.random.Generator, ties: list[float], may_count: bool) -> Any:
+    """Each number moved one ulp up or down. Whole ones stay where they may be counts or masks.
+
+    So do the `ties`, the constants that an input is compared with before anything has rounded it.
+    """
     if not isinstance(data, np.ndarray) or data.dtype.kind != "f":
         return data
     directions = np.where(random.integers(0, 2, data.shape, bool), np.inf, -np.inf)
     with np.errstate(over="ignore", invalid="ignore"):
         moved = np.nextafter(data, directions.astype(data.dtype))
-    stays = (data == 0) | ~np.isfinite(data) | ~np.isfinite(moved)
+    stays = (data == 0) | ~np.isfinite(data) | ~np.isfinite(moved) | np.isin(data, ties)
     if may_count:  # A large float is whole only for lack of digits.
         stays |= (data == np.rint(data)) & (np.abs(data) < 2.0 ** (np.finfo(data.dtype).nmant - 3))
     return np.where(stays, data, moved)

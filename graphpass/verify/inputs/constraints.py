@@ -81,6 +81,7 @@ _PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
     "EmbedLayerNormalization": [((0, axis), (i, axis)) for i in (1, 7) for axis in (0, 1)],
     "GRU": _RECURRENT,
     "GridSample": [((0, 0), (1, 0))],
+    "GroupNormalization": _CHANNELS,
     "InstanceNormalization": _CHANNELS,
     "LSTM": _RECURRENT,
     "LayerNormalization": _FEATURES,

@@ -23,7 +23,7 @@ from graphpass.verify.inputs import plans
 from graphpass.verify.inputs.branches import Branches
 from graphpass.verify.inputs.plans import CasePlan
 from graphpass.verify.inputs.sizes import Sizer, Sizes, Sizing
-from graphpass.verify.inputs.thresholds import threshold_scales
+from graphpass.verify.inputs.thresholds import longest_limit, threshold_scales
 from graphpass.verify.inputs.values import Spread, Style, Values
 
 _RANKS = (2, 4, 3, 1, 0, 5)
@@ -81,6 +81,7 @@ class Generator:
             return
         scales = threshold_scales(self._models)
         planned = plans.exploring(self._values.have_thresholds, scales, max_scale)
+        planned += plans.past_limit(longest_limit(self._models))
         count = _EXPLORING_BYTES // self._effort(self._fallback_sizes())
         if self._values.can_vary:
             count = max(count, _MIN_EXPLORING_CASES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from graphpass.graph.walk import optional_operand
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, Shape
+from graphpass.verify.boundaries import categories_of
 from graphpass.verify.inputs.parameters import is_parameter
 from graphpass.verify.inputs.readers import Reader, readers
 
@@ -47,6 +49,7 @@ _LENGTHS: dict[tuple[str, int], int | str] = {
 
 _MASKS = {("EmbedLayerNormalization", 7), ("QEmbedLayerNormalization", 7)}
 _DIVISORS = {("Div", 1), ("Mod", 1), ("Reciprocal", 0), ("Range", 2), ("Slice", 4)}
+_NOT_FINITE = {"Imputer": [math.nan], "IsInf": [-math.inf, math.inf], "IsNaN": [math.nan]}
 
 
 @dataclass
@@ -55,6 +58,10 @@ class Hints:
     """The sizes of the tables that the input indexes."""
     tested: list[int] = field(default_factory=list)
     """The integers that it is compared with."""
+    categories: list[str | float] = field(default_factory=list)
+    """The words that ops look for in it, or the numbers that an encoder of all of it knows."""
+    not_finite: list[float] = field(default_factory=list)
+    """The NaN and the infinities that it is tested for."""
     parameter: Reader | None = None
     """An op that takes the input as a shape, as axes or the like."""
     max_length: Dim | None = None
@@ -78,6 +85,9 @@ def read_hints(source: ir.Value, model: ir.Model, facts: Facts) -> Hints:
         if reader.is_exact:
             _note_bounds(hints, reader, facts)
             _note_kind(hints, reader, facts)
+            hints.not_finite += _NOT_FINITE.get(reader.node.op_type, ())
+            if reader.is_whole or source.dtype == ir.DataType.STRING:
+                hints.categories += categories_of(reader.node)
     return hints
 
 

@@ -87,6 +87,13 @@ def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> li
     return _planned([style for style in styles if style.scale <= max_scale])
 
 
+def past_limit(limit: int) -> list[CasePlan]:
+    """A case that is longer than a limit in the model, unless the others already are."""
+    if limit < max(sizing.length for sizing in _SIZINGS):
+        return []
+    return [CasePlan(Sizing(1, limit + 1, 32, distinct=False), Style(3))]
+
+
 def searching() -> list[CasePlan]:
     """Cases that are kept only if they take a new branch, or give an output its first evidence."""
     styles = [

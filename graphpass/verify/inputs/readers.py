@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
-from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import optional_operand
+from graphpass.verify.boundaries import constant_numbers
 
 _KEEPS_ORDER = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_MOVES = frozenset("Expand Gather GatherElements Pad Slice Split Tile Transpose".split())
+_MOVES = frozenset(
+    "ArrayFeatureExtractor Expand Gather GatherElements Pad Slice Split Tile Transpose".split()
+)
 _KEEPS_MOST = frozenset(
     "Abs Ceil Clip Floor LeakyRelu Max MaxPool Min ReduceMax ReduceMin Relu Round".split()
 )
-_MAX_CONSTANT_SIZE = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,6 @@ def readers(source: ir.Value, model: ir.Model) -> Iterator[Reader]:
             if (value, state.scale > 0) not in seen:
                 seen.add((value, state.scale > 0))
                 pending.extend(replace(state, node=n, index=i) for n, i in value.uses())
-
-
-def constant_numbers(value: ir.Value | None) -> list[float]:
-    """A few of the finite numbers in a constant: the least, the median and the greatest."""
-    tensor = constant_tensor(value)
-    if tensor is None or tensor.dtype == ir.DataType.STRING or tensor.size > _MAX_CONSTANT_SIZE:
-        return []
-    numbers = np.unique(tensor.numpy().real.astype(np.float64))
-    numbers = numbers[np.isfinite(numbers)]
-    return sorted({*numbers[[0, numbers.size // 2, -1]].tolist()}) if numbers.size else []
 
 
 def _carriers(reader: Reader, model: ir.Model) -> Iterator[tuple[ir.Value, Reader]]:

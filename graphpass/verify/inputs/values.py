@@ -136,7 +136,7 @@ class Values:
     def _array(self, entry: _Input, dtype: ir.DataType, sizes: Sizes, style: Style) -> Array:
         shape = sizes.shapes[entry.value.name or ""]
         if dtype == ir.DataType.STRING:
-            return np.array(self._random.choice(_WORDS, shape), object)
+            return np.array(self._words(entry, shape, style), object)
         if dtype == ir.DataType.BOOL:
             data = self._flags(entry, shape, sizes, style)
         else:
@@ -145,11 +145,21 @@ class Values:
                 data = self._numbers(entry, dtype, shape, style)
             if not dtype.is_floating_point():
                 data = np.rint(data)
+            elif entry.hints.not_finite and style.spread == Spread.WHOLE:
+                special = self._random.choice(entry.hints.not_finite, shape)
+                data = np.where(self._random.random(shape) < 0.2, special, data)
             if entry.hints.is_divisor:
                 data = np.where(np.abs(data) < 1, np.where(data < 0, -1, 1) + data, data)
             if dtype.is_integer() or dtype == ir.DataType.FLOAT16:
-                data = np.clip(data, float(dtype.min), float(dtype.max))
+                clipped = np.clip(data, float(dtype.min), float(dtype.max))
+                data = np.where(np.isfinite(data), clipped, data)
         return np.broadcast_to(data, shape).astype(dtype.numpy())
+
+    def _words(self, entry: _Input, shape: tuple[int, ...], style: Style) -> Any:
+        """An encoder may refuse words that it does not know, so only some cases have those."""
+        known = [word for word in entry.hints.categories if isinstance(word, str)]
+        is_plain = known and style.spread != Spread.MIXED
+        return self._random.choice(known if is_plain else [*known, *_WORDS], shape)
 
     def _flags(self, entry: _Input, shape: tuple[int, ...], sizes: Sizes, style: Style) -> Any:
         if math.prod(shape) == 1:
@@ -171,6 +181,9 @@ class Values:
                 return np.reshape(numbers, shape)
         if hints.is_mask and (style.turn < 3 or "mask" in (entry.value.name or "").lower()):
             return self._mask(shape, sizes, style)
+        keys = [key for key in hints.categories if not isinstance(key, str)]
+        if keys and style.spread == Spread.PLAIN:
+            return self._random.choice(keys, shape)
         if dtype.is_floating_point() and not hints.tables:
             return None
         if hints.attended is not None:
