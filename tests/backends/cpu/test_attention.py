@@ -53,8 +53,9 @@ def test_masked_attention(build):
 
 def test_plain_attention(build):
     model = parse("""
-        g (float[q,d] query, float[d,k] key, float[b,k,w] value) => (y) {
-            scores = MatMul (query, key)
+        g (float[q,d] query, float[d,k] key, float[b,k,w] value) => (y) <float root = {3}> {
+            products = MatMul (query, key)
+            scores = Div (products, root)
             weights = Softmax (scores)
             y = MatMul (weights, value)
         }""")

@@ -49,7 +49,7 @@ class Attention(Anchor):
     zeroes_nan: bool
     """Whether a row of weights that is NaN becomes 0."""
     scale: float
-    """It is the product of the constant factors of the query and the key."""
+    """It is the product of the constant factors of the query, the key and plain scores."""
     has_score_ops: bool
     """Whether f does anything."""
 
@@ -66,12 +66,16 @@ class Attention(Anchor):
         (softmax,) = (node for node in nodes if node.op_type == "Softmax")
         paths = [_path_from_input(value) for value in (*operands(first), operand(second, 1))]
         lowering = Lowering(body, facts)
-        lowering.add_anchor(self, [source for source, _ in paths], first.outputs[0])
+        sources, scores = [source for source, _ in paths], operand(softmax, 0)
+        if not self.has_score_ops:  # Any factors of the products are in the scale.
+            lowering.add_anchor(self, sources, scores)
+            return lowering.kernel([scores])
+        lowering.add_anchor(self, sources, first.outputs[0])
         on_paths = {node for _, path in paths for node in path}
         for node in nodes[nodes.index(first) + 1 : nodes.index(softmax)]:
             if node not in on_paths:
                 lowering.add(node)
-        return lowering.kernel([operand(softmax, 0)])
+        return lowering.kernel([scores])
 
 
 def _path_from_input(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
@@ -135,11 +139,12 @@ class _Match:
         orders = [self._absorb_operand(value, may_scale=True) for value in operands(chain[0])]
         orders.append(self._absorb_operand(operand(mixing, 1), may_scale=False))
         orders.append(self._absorb_result(mixing.outputs[0]))
+        is_plain = len(chain) == 1 or self._absorb_factor(chain)
         return Attention(
             orders=tuple(orders),
             zeroes_nan=zeroes_nan,
             scale=self._scale,
-            has_score_ops=len(chain) > 1,
+            has_score_ops=not is_plain,
         )
 
     def _is_product(self, node: ir.Node) -> bool:
@@ -193,6 +198,14 @@ class _Match:
             self.nodes.append(node)
             value = sources[0]
         return () if order == identity else order
+
+    def _absorb_factor(self, chain: list[ir.Node]) -> bool:
+        """If all that follows the product is a constant factor, take that into the scale."""
+        factor = self._factor_of(chain[1], chain[0].outputs[0]) if len(chain) == 2 else None
+        if factor is None:
+            return False
+        self._scale *= factor
+        return True
 
     def _absorb_result(self, result: ir.Value) -> tuple[int, ...]:
         reader = sole_user(result)
