@@ -2,7 +2,7 @@ import numpy as np
 
 from family_cases import Array, Case, weights
 
-_IMAGES = {"pack-conv": {"images": True}}
+_IMAGES = {"pack-conv": {"images": True, "regions": False}}
 
 
 def _partly_subnormal() -> Array:

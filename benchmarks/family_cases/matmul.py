@@ -1,9 +1,10 @@
 from family_cases import Case, weights
 
+_DIRECT = {"matmul/forwards", "matmul/direct"}
 _SQUARE = {"w": weights(384, 384, terms=384)}
 
 CASES = [
-    Case("one row", {"matmul/forwards"}, "y = MatMul (x, w)", {"x": (1, 384)}, _SQUARE),
+    Case("one row", _DIRECT, "y = MatMul (x, w)", {"x": (1, 384)}, _SQUARE),
     Case(
         "bias and Gelu",
         {"matmul/forwards"},
@@ -12,8 +13,15 @@ CASES = [
         {"w": weights(384, 1536, terms=384), "b": weights(1536)},
     ),
     Case(
+        "shallow, with bias and Relu",
+        _DIRECT,
+        "p = MatMul (x, w) s = Add (p, b) y = Relu (s)",
+        {"x": (200, 9)},
+        {"w": weights(9, 512, terms=9), "b": weights(512)},
+    ),
+    Case(
         "two recurrent steps",
-        {"matmul/forwards", "matmul/backwards"},
+        _DIRECT | {"matmul/backwards"},
         "p = MatMul (x, w) h = Tanh (p) y = MatMul (h, w)",
         {"x": (1, 384)},
         _SQUARE,

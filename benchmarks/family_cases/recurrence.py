@@ -46,4 +46,4 @@ def _case(kind: str, batch: int, hidden: int, steps: int = 12) -> Case:
     return Case(f"{kind}, {batch} x {hidden}", {"recurrence/tiled"}, body, inputs, stored)
 
 
-CASES = [_case("lstm", 1, 256), _case("gru", 16, 200), _case("rnn", 4, 24)]
+CASES = [_case("lstm", 1, 256), _case("gru", 16, 200), _case("rnn", 4, 24), _case("rnn", 64, 600)]

@@ -34,12 +34,20 @@ class Anchor(abc.ABC):
         """The algorithm that it asks for. Sizes can still rule that out when the kernel runs."""
 
     def parameters(self) -> dict[str, object]:
-        """Return what the hand-written half is told, as numbers, tuples and lists of integers."""
+        """Return what the hand-written half is told, in forms that the back end can print."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def constants(self) -> dict[str, int]:
         """Return the constants of the hand-written half that it relies on, with their values."""
         return {}
+
+    def inner_kernels(self) -> list[Kernel]:
+        """Return the kernels among its parameters, whose generated halves it calls."""
+        return []
+
+    def with_epilogue(self, kernel: Kernel) -> Anchor:
+        """Return the anchor as it goes into this kernel. It may do some epilogues by itself."""
+        return self
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         """Take the kernel from the function of an anchor that is a whole group."""

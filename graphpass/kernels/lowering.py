@@ -45,7 +45,10 @@ def lower_group(
             lowering.add_anchor(anchor, operands(node), node.outputs[0])
         else:
             lowering.add(node)
-    return lowering.kernel(body.outputs)
+    kernel = lowering.kernel(body.outputs)
+    if kernel.anchor is None:
+        return kernel
+    return replace(kernel, anchor=kernel.anchor.with_epilogue(kernel))
 
 
 class Lowering:

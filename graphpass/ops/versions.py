@@ -14,11 +14,14 @@ BROADCASTING = 7
 EXPAND = 8
 SUM_BROADCASTS = 8
 SCAN_WITHOUT_BATCH = 9
+INTEGER_CONSTANTS = 9
 RANGE = 11
 RESIZE_WITH_ROI = 11
 SOFTMAX_ON_ONE_AXIS = 13
 RESHAPE_ALLOWZERO = 14
 LAYER_NORM = 17
+AVERAGE_CLIPS = 19
+"""From here on, onnxruntime counts no part of a window that lies beyond the padding."""
 GELU = 20
 RMS_NORM = 23
 

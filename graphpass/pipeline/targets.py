@@ -14,12 +14,12 @@ _SIMPLIFY = "inline,simplify,shape-prop,custom"
 _DIFFERENTIATE = (
     f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
 )
-_FUSE = "pack-matmul,pack-conv,recompose,simplify{compose=false},steer,fuse"
+_FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},decompose,hoist,batchmm,recurrence,attention,{_FUSE},insert-expands,lower",
-    f"{_DIFFERENTIATE},decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
+    f"{_SIMPLIFY},pack-conv,decompose,hoist,batchmm,recurrence,attention,{_FUSE},insert-expands,lower",
+    f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,
 )

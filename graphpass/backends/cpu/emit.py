@@ -5,9 +5,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.families.table import FAMILIES
+from graphpass.backends.cpu.family import Structs
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.kernels.expressions import CHEAP_PRIMITIVES
 from graphpass.kernels.loop import (
@@ -34,12 +38,15 @@ from graphpass.kernels.schedule import (
 from graphpass.kernels.types import ElementType
 
 _COSTLY_PRIMITIVE_COST = 4
+_NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 def emit_library(ops: Mapping[str, Kernel]) -> str:
     """`ops` has a kernel for the name of each function. Functions may share one."""
     kernels = sorted(set(ops.values()), key=lambda kernel: kernel.name)
     headers = {FAMILIES[kernel.family].header for kernel in kernels} | {"simd/primitives.h"}
+    anchors = (kernel.anchor for kernel in kernels if kernel.anchor is not None)
+    inner = dict.fromkeys(kernel for anchor in anchors for kernel in anchor.inner_kernels())
     library = _struct(domain=f'"{GROUP_DOMAIN}"', ops=_struct(count=len(ops), items="ops"))
     return "\n".join(
         [
@@ -47,6 +54,7 @@ def emit_library(ops: Mapping[str, Kernel]) -> str:
             "",
             *_assertions(kernels),
             "",
+            *(line for kernel in inner for line in _inner_definition(kernel)),
             *(line for kernel in kernels for line in _definition(kernel)),
             "static const gp_op ops[] = {",
             *(f'    GP_OP("{name}", {ops[name].name}),' for name in sorted(ops)),
@@ -77,13 +85,19 @@ def _stores(kernel: Kernel) -> list[tuple[ElementType, Store]]:
     return [(output.storage, store) for output in kernel.outputs for store in output.stores]
 
 
+def _inner_definition(kernel: Kernel) -> Iterator[str]:
+    """The family's header says how a row function becomes what its C calls."""
+    yield from _RowFunction(kernel, is_inner=True).lines()
+    streams = len(_loads(kernel)) + len(_stores(kernel))
+    yield f"GP_DEFINE_INNER({kernel.name}_inner, {kernel.name}_row, {streams})\n"
+
+
 def _definition(kernel: Kernel) -> Iterator[str]:
     unit, loads = FAMILIES[kernel.family].unit, _loads(kernel)
     position = {register: index for index, register in enumerate(loads)}
     stores = (_list("int", (position[r] for r in store.loads)) for _, store in _stores(kernel))
     fields = {
         "run": f"GP_EXTERN(gp_run_{unit})",
-        **_RowFunction(kernel).fields(),
         "row_axes": kernel.row_axes,
         "cost": _cost(kernel),
         "inputs": _list("gp_type", map(_type, kernel.inputs)),
@@ -96,7 +110,9 @@ def _definition(kernel: Kernel) -> Iterator[str]:
         fields["operands"] = _list("int", kernel.operands)
         fields["parameters"] = f"&(const gp_{unit}_parameters){_struct(**parameters)}"
     yield f"/* {kernel.variant} */"
-    yield from _RowFunction(kernel).lines()
+    if kernel.instructions:
+        fields |= _RowFunction(kernel).fields()
+        yield from _RowFunction(kernel).lines()
     yield f"static const gp_kernel {kernel.name} = {{"
     yield from (f"    .{name} = {value}," for name, value in fields.items())
     yield "};\n"
@@ -105,10 +121,12 @@ def _definition(kernel: Kernel) -> Iterator[str]:
 class _RowFunction:
     """Streams are numbered as the hand-written half expects: loads, stores, then hoisted values."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, *, is_inner: bool = False) -> None:
         self._kernel, self._name = kernel, kernel.name
         self._streams = {register: index for index, register in enumerate(_loads(kernel))}
-        self._hoistable = hoistable(kernel)
+        # An inner kernel has one caller, which hoists nothing and gains from inlining it.
+        self._hoistable = {} if is_inner else hoistable(kernel)
+        self._linkage = "GP_INLINE" if is_inner else "GP_OUT_OF_LINE"
         self._has_modes = bool(kernel.row_axes or self._hoistable)
 
     def fields(self) -> dict[str, str]:
@@ -130,7 +148,7 @@ class _RowFunction:
             yield from self._function(f"static void {self._name}_row({parameters})", self._body())
             return
         general = f"{self._name}_row_in_mode"
-        head = f"GP_OUT_OF_LINE void {general}({parameters}, gp_row_mode mode)"
+        head = f"{self._linkage} void {general}({parameters}, gp_row_mode mode)"
         yield from self._function(head, self._body())
         plain = [f"{general}(streams, count, (gp_row_mode){{0}});"]
         yield from self._function(f"static void {self._name}_row({parameters})", plain)
@@ -292,8 +310,18 @@ def _literal(value: object) -> str:
         return _braced(map(_literal, value))
     if isinstance(value, list):
         return _list("int", map(_literal, value))
+    if isinstance(value, Structs):
+        return _list(value.type_name, map(_literal, value.items))
+    if isinstance(value, Kernel):
+        return f"{value.name}_inner"
+    if isinstance(value, dict):
+        return _struct(**{name: _literal(member) for name, member in value.items()})
+    if dataclasses.is_dataclass(value):
+        return _literal(vars(value))
+    if isinstance(value, enum.Enum):
+        return f"GP_{value.name}"
     if isinstance(value, float):
-        return value.hex()
+        return _NOT_FINITE[str(value)] if not math.isfinite(value) else value.hex()
     if isinstance(value, int):
         return str(value).lower()
     raise TypeError(f"{value!r} has no literal in C")

@@ -25,6 +25,8 @@ class Family:
     """These find its ops in a graph. They go by these names in a pipeline."""
     shared_units: tuple[str, ...] = ()
     """It calls into these files of `csrc`, which other families use too."""
+    parts: tuple[str, ...] = ()
+    """These units lie beside its own, and are compiled with it."""
 
     @property
     def header(self) -> str:
@@ -32,7 +34,16 @@ class Family:
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return (f"{self.unit}/{self.unit}.c", *self.shared_units)
+        own = (f"{self.unit}/{name}.c" for name in (self.unit, *self.parts))
+        return (*own, *self.shared_units)
+
+
+@dataclass(frozen=True)
+class Structs:
+    """As a parameter of an anchor, it becomes a list of C structs with these members."""
+
+    type_name: str
+    items: Sequence[dict[str, object]]
 
 
 class AnchorPass(Pass):
@@ -45,7 +56,7 @@ class AnchorPass(Pass):
         if not context.target.has_kernels:
             return
         for scope in context.scopes():
-            if scope.opset >= versions.EXPAND:  # groups need that op
+            if scope.opset >= versions.INTEGER_CONSTANTS:  # a body needs them to unpack weights
                 self.run_on(context, scope)
 
     @abc.abstractmethod

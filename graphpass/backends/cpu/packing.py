@@ -87,6 +87,24 @@ def pack(
         remove_orphans([weight], is_pure)
 
 
+def pack_argument(
+    scope: Scope, call: ir.Node, function: ir.Function, weights: ir.Value, layout: Layout
+) -> None:
+    """Have a function take its input `weights` packed, from its only call."""
+    position = function.inputs.index(weights)
+    given, builder = operand(call, position), Builder(scope, before=call)
+    if is_weight_of(given, [call]):
+        call.replace_input_with(position, _stored(builder, given, layout))
+    else:
+        call.replace_input_with(position, layout.build_pack(builder, given))
+    remove_orphans([given], is_pure)
+    uses = list(weights.uses())
+    inside = Builder(function_scope(function, scope.names), before=uses[0].node)
+    unpacked = layout.build_unpack(inside, weights)
+    for use in uses:
+        use.node.replace_input_with(use.idx, unpacked)
+
+
 def _stored(builder: Builder, weight: ir.Value, layout: Layout) -> ir.Value:
     read = weight_reader(weight)
     tensor = derived_tensor(lambda: layout.pack(read()), layout.element.onnx, layout.packed_shape)

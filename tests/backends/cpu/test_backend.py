@@ -69,8 +69,14 @@ def test_winograd_needs_more_channels_with_wider_vectors(arch, variant):
 
 def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
     assert all(None in kind().alternatives() for kind in FAMILY_PASSES.values())
-    tried = {(other.images, other.winograd) for other in PackConv().alternatives() if other}
-    assert tried == {(True, None), (False, None), (None, True), (None, False)}
+    assert PackConv().alternatives() == [
+        PackConv(images=True),
+        PackConv(images=False),
+        PackConv(winograd=False),
+        PackConv(winograd=True),
+        PackConv(regions=False),
+        None,
+    ]
 
 
 def anchors_for(model, arch):

@@ -50,7 +50,7 @@ WINOGRAD_IMAGES = [
     ("Conv", 24, (33, 24, 3, 1), "pads = [1, 0, 1, 0]"),
 ]
 
-FORCED = {"pack-conv": {"images": True, "winograd": True}}
+FORCED = {"pack-conv": {"images": True, "winograd": True, "regions": False}}
 
 
 def convolutions(cases, dims):
@@ -88,7 +88,10 @@ def test_one_axis(build):
 
 
 def test_two_axes(build):
-    kernels = build(convolutions(IMAGES, "height,width"), options={"pack-conv": {"images": True}})
+    kernels = build(
+        convolutions(IMAGES, "height,width"),
+        options={"pack-conv": {"images": True, "regions": False}},
+    )
     assert kernels.ops == {"conv": len(IMAGES)}
     for sizes in [(1, 1), (1, 17), (2, 2), (3, 7), (7, 7), (16, 16), (23, 1), (9, 49), (47, 25)]:
         kernels.agree(feed_for(IMAGES, 2, *sizes))

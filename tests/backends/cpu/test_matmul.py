@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 from helpers import normal, parse
 from kernel_cases import AWKWARD
 
 EVERY_SIZE = {"pack-matmul": {"min_weights": 0}}
+DIRECT = {"matmul/forwards", "matmul/direct"}
 
 
 def weights(*shape):
@@ -21,9 +23,7 @@ def test_sizes(build):
     assert kernels.ops == {"matmul": len(sizes)}
     for rows in (*AWKWARD, 4, 6, 11, 13, 301):
         feed = {f"x{n}": normal(rows, depth) for n, (depth, _) in enumerate(sizes)}
-        kernels.agree(
-            feed, callers=3 if rows == 301 else 1, runs={"matmul/forwards"} if rows else set()
-        )
+        kernels.agree(feed, callers=3 if rows == 301 else 1, runs=DIRECT if rows else set())
 
 
 def test_epilogue_with_any_broadcast(build):
@@ -44,6 +44,25 @@ def test_epilogue_with_any_broadcast(build):
     kernels.refuse({"x": normal(3, 5, 40), "other": normal(3, 5, 410)})
 
 
+def test_the_microkernel_applies_a_bias_and_a_relu(build):
+    text = """g (float[n,k] x, float[a,b] bias) => (y) {
+        p = MatMul (x, w) s = Add (bias, p) y = Relu (s) }"""
+    kernels = build(parse(text, w=weights(600, 48)))
+    for rows in (1, 7, 48, 131):
+        x = normal(rows, 600)
+        x[0, 0], x[-1, 1] = np.nan, np.inf
+        kernels.agree({"x": x, "bias": normal(1, 48)}, runs=DIRECT)
+    for rows, other in [(48, (48, 1)), (5, (5, 48)), (5, (1, 1)), (1, (5, 48))]:
+        kernels.agree({"x": normal(rows, 600), "bias": normal(*other)}, runs={"matmul/forwards"})
+
+
+@pytest.mark.parametrize("ops", ["y = Add (p, p)", "y = Sub (p, b)", "r = Relu (p) y = Add (r, b)"])
+def test_other_epilogues_are_generated(build, ops):
+    text = f"g (float[n,90] x, float[48] b) => (y) {{ p = MatMul (x, w) {ops} }}"
+    kernels = build(parse(text, w=weights(90, 48)))
+    kernels.agree({"x": normal(3, 90), "b": normal(48)}, runs={"matmul/forwards"})
+
+
 def test_nan_and_infinity_stay_in_their_rows(build):
     kernels = build(parse("g (float[n,90] x) => (y) { y = MatMul (x, w) }", w=weights(90, 50)))
     x = normal(11, 90)
@@ -52,7 +71,7 @@ def test_nan_and_infinity_stay_in_their_rows(build):
 
 
 def test_every_other_reader_of_a_large_matrix_runs_backwards(build):
-    text = "g (float[n,301] x) => (y) { h = MatMul (x, w) t = Tanh (h) y = MatMul (t, w) }"
+    text = "g (float[n,301] x) => (y) { h = MatMul (x, w) p = MatMul (h, w) y = Neg (p) }"
     kernels = build(parse(text, w=weights(301, 301)))
     for rows in (1, 7, 131):
-        kernels.agree({"x": normal(rows, 301)}, runs={"matmul/forwards", "matmul/backwards"})
+        kernels.agree({"x": normal(rows, 301)}, runs=DIRECT | {"matmul/backwards"})

@@ -86,7 +86,8 @@ def test_two_layers_whose_steps_are_interleaved(build):
     kernels = build(layer("gru", 40, range(4), "upper_h3", cell=cell, inputs=start, **stored))
     assert kernels.ops == {"recurrence": 2, "matmul": 1}
     arrays = feed("gru", 40, 4, 3) | {"upper_h": normal(3, 40, seed=3)}
-    kernels.agree(arrays, runs=RUNS | {"matmul/forwards"})
+    kernels.agree(arrays)
+    assert kernels.variants_run() >= RUNS | {"matmul/forwards"}
 
 
 def test_more_separate_inputs_than_a_group_may_have(build):

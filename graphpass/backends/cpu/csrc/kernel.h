@@ -115,6 +115,9 @@ typedef struct {
   const OrtApi *api;
   const gp_kernel *kernel;
   int cores;
+  /* onnxruntime does not tell its number of threads, so a node counts those that work on it. */
+  _Atomic int threads_seen;
+  _Atomic unsigned calls;
 } gp_state;
 
 const char *gp_op_name(const OrtCustomOp *);

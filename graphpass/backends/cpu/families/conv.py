@@ -11,13 +11,14 @@ pack-conv picks an algorithm, stores the weights for it, and moves the op into a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.families.region.grow import form_regions
+from graphpass.backends.cpu.families.subnormals import has_subnormals
+from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
@@ -27,7 +28,6 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
-from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, option
 from graphpass.shapes.analysis import Facts
 
@@ -36,10 +36,6 @@ _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
 _MIN_WINOGRAD_CHANNELS = 24
 _MIN_SAVED_PRODUCTS = {16: 144, 8: 24}
 """For each vector width, Winograd has to save this much for each channel that it transforms."""
-_MIN_SUBNORMAL_SHARE = 0.01
-_MAX_WINDOW = 2**16
-
-HeightWidth: TypeAlias = tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +77,16 @@ class PackConv(AnchorPass):
     winograd: bool | None = option(
         None, "use Winograd wherever it fits, or never; default: if it pays"
     )
+    regions: bool = option(True, "run 2-D convolutions and the ops between them as one kernel")
 
     def alternatives(self) -> list[Self | None]:
         images = [replace(self, images=flag) for flag in (True, False)]
         winograd = [replace(self, winograd=flag) for flag in (False, True)]
-        return [*images, *winograd, None]
+        return [*images, *winograd, replace(self, regions=False), None]
 
     def run_on(self, context: Context, scope: Scope) -> None:
+        if self.regions and self.images is not False:
+            form_regions(context, scope, winograd=self.winograd is not False)
         facts, lanes = context.facts, max(context.target.backend.lanes, 8)
         min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[self.winograd]
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
@@ -99,7 +98,7 @@ class PackConv(AnchorPass):
         anchors: dict[ir.Node, Conv] = {}
         for node in nodes:
             is_left = node in images and not takes_images and node.op_type == "Conv"
-            if is_left and (self.images is False or not _has_subnormals(node)):
+            if is_left and (self.images is False or not has_subnormals(node)):
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
@@ -117,59 +116,35 @@ def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
     conv = _with_packed_weights(_describe(node, tuple(weights.shape.numpy())))
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
-    if _has_subnormals(node):
+    if has_subnormals(node):
         return replace(conv, flush_subnormals=True)
     return replace(conv, use_winograd=_gains_by_winograd(conv, min_saved))
 
 
 def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
-    axes, groups = len(weights) - 2, attribute(node, "group", 1)
-    if axes not in (1, 2) or groups < 1 or weights[0] % groups:
-        raise UnsupportedError("convolutions that are not 1-D or 2-D")
-
-    def on_both_axes(values: Sequence[int] | None, default: int) -> HeightWidth:
-        given = list(values) if values else [default] * axes
-        if len(given) != axes or not all(default <= value <= _MAX_WINDOW for value in given):
-            raise UnsupportedError("such sizes, strides or pads")
-        return (default, given[0]) if axes == 1 else (given[0], given[1])
-
-    is_transposed, padding = node.op_type == "ConvTranspose", auto_pad(node)
-    window = on_both_axes(weights[2:], 1)
-    strides = on_both_axes(attribute(node, "strides"), 1)
-    dilations = on_both_axes(attribute(node, "dilations"), 1)
-    if padding in ("NOTSET", "VALID"):
-        pads = attribute(node, "pads", ()) if padding == "NOTSET" else ()
-        before, after = on_both_axes(pads[:axes], 0), on_both_axes(pads[axes:], 0)
-    elif padding in ("SAME_UPPER", "SAME_LOWER"):
-        if is_transposed or strides != (1, 1) or dilations != (1, 1):
-            raise UnsupportedError("padding that depends on the size of the input")
-        less, more = ((window[0] - 1) // 2, (window[1] - 1) // 2), (window[0] // 2, window[1] // 2)
-        before, after = (less, more) if padding == "SAME_UPPER" else (more, less)
-    else:
-        raise UnsupportedError("such an auto_pad")
-    if window != on_both_axes(attribute(node, "kernel_shape") or weights[2:], 1):
-        raise UnsupportedError("a kernel_shape that contradicts the weights")
-    extra = on_both_axes(attribute(node, "output_padding"), 0)
-    if is_transposed and (
-        attribute(node, "output_shape")
-        or dilations != (1, 1)
-        or any(k % s or e >= s for k, s, e in zip(window, strides, extra, strict=True))
-    ):
+    window, groups = window_of(node, weights[2:]), attribute(node, "group", 1)
+    if groups < 1 or weights[0] % groups:
+        raise UnsupportedError("groups that do not divide the channels")
+    if window.padding != Padding.EXPLICIT:
+        raise UnsupportedError("padding that depends on the size of the input")
+    is_transposed = node.op_type == "ConvTranspose"
+    is_ragged = any(size % stride for size, stride in zip(window.size, window.strides, strict=True))
+    if is_transposed and (window.dilations != (1, 1) or is_ragged):
         raise UnsupportedError("a transposed convolution whose stride does not divide its window")
     first, second = weights[0], weights[1] * groups
     return Conv(
         layout=Layout(weights),
-        spatial_axes=axes,
+        spatial_axes=len(weights) - 2,
         in_channels=first if is_transposed else second,
         out_channels=second if is_transposed else first,
         groups=groups,
         is_transposed=is_transposed,
-        window=window,
-        strides=strides,
-        dilations=dilations,
-        pads_before=before,
-        pads_after=after,
-        output_padding=extra,
+        window=window.size,
+        strides=window.strides,
+        dilations=window.dilations,
+        pads_before=window.pads_before,
+        pads_after=window.pads_after,
+        output_padding=window.output_padding,
     )
 
 
@@ -187,16 +162,6 @@ def _with_packed_weights(conv: Conv) -> Conv:
     depth = math.prod(layout.shape) // groups // filters
     layout = layout.in_panels((groups, filters, depth), axis=1, order=(0, 1, 3, 2))
     return replace(conv, layout=layout, in_panels=True)
-
-
-def _has_subnormals(node: ir.Node) -> bool:
-    """Whether enough of the weights are subnormal to slow the convolution down."""
-    weights = constant_tensor(node.inputs[1])
-    if weights is None or weights.dtype != ir.DataType.FLOAT:
-        return False
-    sizes = np.abs(weights.numpy())
-    count = np.count_nonzero((sizes > 0) & (sizes < np.finfo(np.float32).smallest_normal))
-    return bool(count > _MIN_SUBNORMAL_SHARE * weights.size)
 
 
 def _gains_by_winograd(conv: Conv, min_saved: float) -> bool:

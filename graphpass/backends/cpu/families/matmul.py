@@ -9,7 +9,8 @@ pack-matmul stores the weights in panels, and moves the op into a function that 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -18,7 +19,8 @@ from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands
-from graphpass.kernels.loop import MAX_RANK
+from graphpass.kernels.loop import MAX_RANK, Apply, Immediate, Instruction, Kernel, Load
+from graphpass.kernels.types import FLOAT, Scalar
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, option
 from graphpass.passes.weights import stored_weight
@@ -38,10 +40,38 @@ class MatMul(PackedAnchor):
     columns: int
     runs_backwards: bool
     """Whether it starts with the last columns, which an earlier reader has left in the cache."""
+    is_plain: bool = False
+    """Whether its epilogue is no more than the next two say, which the microkernel can do."""
+    adds: bool = False
+    has_relu: bool = False
 
     @property
     def variant(self) -> str:
         return "backwards" if self.runs_backwards else "forwards"
+
+    def with_epilogue(self, kernel: Kernel) -> MatMul:
+        stores = [store for output in kernel.outputs for store in output.stores]
+        loads = {r for r, item in enumerate(kernel.instructions) if isinstance(item, Load)}
+        if len(stores) != 1 or set(kernel.inputs) | {kernel.outputs[0].storage} != {FLOAT}:
+            return self
+        rectified = _operand_of_relu(kernel.instructions, stores[0].register)
+        register = stores[0].register if rectified is None else rectified
+        last = kernel.instructions[register]
+        adds = isinstance(last, Apply) and last.primitive == "add"
+        terms = last.operands if isinstance(last, Apply) and adds else (register,)
+        if sorted(terms) != sorted(loads):
+            return self
+        return replace(self, is_plain=True, adds=adds, has_relu=rectified is not None)
+
+
+def _operand_of_relu(instructions: Sequence[Instruction], register: int) -> int | None:
+    """Return x if the register holds `select(x < 0, 0, x)`."""
+    choice = instructions[register]
+    if not isinstance(choice, Apply) or choice.primitive != "select":
+        return None
+    test, zero, x = choice.operands
+    is_test = instructions[test] == Apply(Scalar.BOOL, "lt", (x, zero))
+    return x if is_test and instructions[zero] == Immediate(Scalar.F32, 0) else None
 
 
 def matmul_layout(depth: int, columns: int) -> Layout:

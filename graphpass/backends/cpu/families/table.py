@@ -9,6 +9,7 @@ from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.family import Family
 
 _EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
+_REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 
 FAMILIES = {
     # `fuse` finds these two. They have no anchor, and differ only in their generated half.
@@ -18,6 +19,8 @@ FAMILIES = {
     "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, (_GEMM,)),
     "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, _GEMM)),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, _GEMM)),
+    # pack-conv finds these too, so that its options hold for every convolution.
+    "region": Family("region", {}, (_GEMM,), _REGION_PARTS),
 }
 
 FAMILY_PASSES = {name: kind for family in FAMILIES.values() for name, kind in family.passes.items()}

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/softmax.h"
-#include "loops/transpose.h"
+#include "simd/shuffle.h"
 
 enum {
   GP_QUERY_BLOCK = 48,  /* each pass over the packed key and value serves this many queries */

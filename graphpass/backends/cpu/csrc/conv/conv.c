@@ -22,9 +22,9 @@
  * Where Winograd or flushing cannot vouch for a block, it is computed again directly. */
 #include "conv/conv.h"
 
-#include "conv/subnormals.h"
 #include "conv/winograd.h"
 #include "loops/workspace.h"
+#include "simd/subnormals.h"
 
 /* These are the buffers in a task's workspace. */
 typedef struct {
@@ -220,7 +220,7 @@ static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, cons
     int64_t first = c->inputs * filter / c->filters;
     int64_t channels = c->inputs * (filter + filters) / c->filters - first;
     const float *image = gp_image_of(c, next) + first * area + start[GP_Y] * x->input + start[GP_X];
-    gp_region region = {
+    gp_footprint footprint = {
         .start = image,
         .length = size[GP_X],
         .rows = size[GP_Y],
@@ -228,7 +228,7 @@ static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, cons
         .planes = channels,
         .plane_stride = area,
     };
-    gp_prefetch_add_region(prefetcher, region);
+    gp_prefetch_add(prefetcher, footprint);
   }
   if (!c->epilogue.dense_count) return;
   for (int a = 0; a < 2; a++) {
@@ -236,7 +236,7 @@ static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, cons
     size[a] = box->size[a] * c->axes[a].phases;
   }
   int64_t channel = box->item * c->conv->out_channels + (box->group * c->filters + filter) / phases;
-  gp_region results = {
+  gp_footprint results = {
       .length = size[GP_X],
       .rows = size[GP_Y],
       .row_stride = x->output,
@@ -347,8 +347,9 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   c.weights = (float *)weights->data;
   c.bias = bias ? (float *)bias->data : NULL;
   if (conv->flush_subnormals)
-    c.least_safe_sum = gp_least_safe_sum(c.depth, c.image, gp_size(&image->shape), c.weights,
-                                         gp_size(&weights->shape));
+    c.least_safe_sum =
+        gp_least_safe_sum(c.depth, gp_largest_magnitude(c.image, gp_size(&image->shape), 1, 0),
+                          gp_largest_magnitude(c.weights, gp_size(&weights->shape), 1, 0));
   gp_plan_boxes(&c);
   gp_plan_slices(&c);
   int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);

@@ -1,6 +1,18 @@
 /* The microkernel of a matrix product keeps a tile of results in registers. A tile is a few rows
- * high and a few whole panels wide, and each size has a microkernel of its own. */
+ * high and a few column units wide, and each size has a microkernel of its own. */
 #include "gemm/gemm.h"
+
+enum {
+  GP_UNIT_VECTORS = GP_COLUMN_UNIT / GP_LANES,
+  GP_PANEL_UNITS = GP_PANEL / GP_COLUMN_UNIT,
+  GP_GEMM_WIDTH = GP_GEMM_PANELS * GP_PANEL_UNITS,
+};
+
+/* The registers hold a tile of this many rows for this width. */
+#define GP_TALLEST(width)                       \
+  ((width) <= GP_GEMM_WIDTH      ? GP_GEMM_ROWS \
+   : (width) > 2 * GP_GEMM_WIDTH ? 1            \
+                                 : GP_GEMM_ROWS * GP_GEMM_WIDTH / (width))
 
 typedef gp_f32 gp_sums[GP_GEMM_ROWS][GP_GEMV_PANELS * GP_PANEL_VECTORS];
 
@@ -33,10 +45,27 @@ GP_INLINE void gp_advance_all(const float **pointers, int count, int64_t step) {
   }
 }
 
-/* `rows` and `panels` are constants wherever this is inlined. */
+GP_INLINE void gp_write_tile(const gp_gemm_args *p, gp_sums sums, int64_t row, int64_t column,
+                             int rows, int vectors) {
+  const int64_t stride = p->result_stride;
+  float *result = p->result + row * stride + column;
+  if (p->accumulates)
+    GP_UNROLLED(r, rows)
+      GP_UNROLLED(v, vectors) sums[r][v] += gp_read(result + r * stride + v * GP_LANES);
+  if (p->bias)
+    GP_UNROLLED(v, vectors)
+      GP_UNROLLED(r, rows) sums[r][v] += gp_read(p->bias + column + v * GP_LANES);
+  if (p->bounds)
+    GP_UNROLLED(r, rows)
+      GP_UNROLLED(v, vectors) sums[r][v] = gp_clamp(sums[r][v], p->bounds[0], p->bounds[1]);
+  GP_UNROLLED(r, rows)
+    GP_UNROLLED(v, vectors) gp_write(result + r * stride + v * GP_LANES, sums[r][v]);
+}
+
+/* `rows` and `width` are constants wherever this is inlined. */
 GP_INLINE void gp_gemm_microkernel(const gp_gemm_args *p, int64_t row, int64_t panel,
-                                   gp_panel_prefetch prefetch, int rows, int panels) {
-  const int vectors = panels * GP_PANEL_VECTORS;
+                                   gp_panel_prefetch prefetch, int rows, int width) {
+  const int vectors = width * GP_UNIT_VECTORS, panels = gp_divide_up(width, GP_PANEL_UNITS);
   const int64_t panel_stride = p->panel_stride;
   const float *left[GP_GEMM_ROWS], *right[GP_GEMV_PANELS];
   GP_UNROLLED(r, rows) left[r] = p->left + (row + r) * p->left_stride;
@@ -46,7 +75,7 @@ GP_INLINE void gp_gemm_microkernel(const gp_gemm_args *p, int64_t row, int64_t p
   GP_UNROLLED(r, rows)
     GP_UNROLLED(v, vectors) sums[r][v] = gp_splat(0);
 
-  if (rows >= GP_GEMM_ROWS - 2 && panels <= GP_GEMM_PANELS) {
+  if (rows >= GP_GEMM_ROWS - 2) {
     for (; remaining >= GP_UNROLL; remaining -= GP_UNROLL) {
       GP_UNROLLED(k, GP_UNROLL) gp_gemm_step(sums, left, right, k, rows, vectors);
       GP_UNROLLED(n, panels) gp_prefetch((const float *)prefetch.next + n * panel_stride);
@@ -61,74 +90,70 @@ GP_INLINE void gp_gemm_microkernel(const gp_gemm_args *p, int64_t row, int64_t p
     gp_advance_all(left, rows, 1);
     gp_advance_all(right, panels, GP_PANEL);
   }
-
-  const int64_t result_stride = p->result_stride;
-  float *result = p->result + row * result_stride + panel * GP_PANEL;
-  if (p->accumulates)
-    GP_UNROLLED(r, rows)
-      GP_UNROLLED(v, vectors) sums[r][v] += gp_read(result + r * result_stride + v * GP_LANES);
-  GP_UNROLLED(r, rows)
-    GP_UNROLLED(v, vectors) gp_write(result + r * result_stride + v * GP_LANES, sums[r][v]);
+  gp_write_tile(p, sums, row, panel * GP_PANEL, rows, vectors);
 }
 
 typedef void gp_microkernel(const gp_gemm_args *, int64_t row, int64_t panel, gp_panel_prefetch);
 
-#define GP_FITS(rows, panels) (rows <= GP_GEMM_ROWS && panels <= GP_WIDEST(rows))
-#define GP_DEFINE_MICROKERNEL(rows, panels)                                          \
-  static void gp_gemm_##rows##x##panels(const gp_gemm_args *p, int64_t r, int64_t c, \
-                                        gp_panel_prefetch prefetch) {                \
-    if (!GP_FITS(rows, panels)) __builtin_trap();                                    \
-    gp_gemm_microkernel(p, r, c, prefetch, rows, panels);                            \
+#define GP_FITS(rows, width) (rows <= GP_TALLEST(width) && width <= GP_GEMV_PANELS * GP_PANEL_UNITS)
+#define GP_DEFINE_MICROKERNEL(rows, width)                                          \
+  static void gp_gemm_##rows##x##width(const gp_gemm_args *p, int64_t r, int64_t c, \
+                                       gp_panel_prefetch prefetch) {                \
+    if (!GP_FITS(rows, width)) __builtin_trap();                                    \
+    gp_gemm_microkernel(p, r, c, prefetch, rows, width);                            \
   }
-#define GP_LIST_MICROKERNEL(rows, panels) [rows][panels] = gp_gemm_##rows##x##panels,
+#define GP_LIST_MICROKERNEL(rows, width) [rows][width] = gp_gemm_##rows##x##width,
 
 /* clang-format off */
 /* These are the sizes of all instruction sets. Seven rows are done as four and three. */
 #define GP_MICROKERNELS(X)                \
   X(1, 1) X(1, 2) X(1, 3) X(1, 4) X(1, 8) \
-  X(2, 1) X(2, 2) X(2, 3)                 \
-  X(3, 1) X(3, 2) X(3, 3)                 \
+  X(2, 1) X(2, 2) X(2, 3) X(2, 4)         \
+  X(3, 1) X(3, 2) X(3, 3) X(3, 4)         \
   X(4, 1) X(4, 2) X(4, 3)                 \
   X(5, 1) X(5, 2) X(5, 3)                 \
   X(6, 1) X(6, 2) X(6, 3)                 \
   X(8, 1) X(8, 2) X(8, 3)
 /* clang-format on */
 
-_Static_assert(GP_GEMM_ROWS <= 8 && GP_GEMM_PANELS <= 3 && GP_GEMV_PANELS <= 8,
+_Static_assert(GP_GEMM_ROWS <= 8 && GP_GEMM_WIDTH <= 3 && GP_GEMV_PANELS * GP_PANEL_UNITS <= 8,
                "a size has no microkernel");
 
 GP_MICROKERNELS(GP_DEFINE_MICROKERNEL)
 static gp_microkernel *const gp_microkernels[9][9] = {GP_MICROKERNELS(GP_LIST_MICROKERNEL)};
 
-static inline int gp_next_height(int64_t rows) {
-  int height = GP_GEMM_ROWS;
+static inline int gp_next_height(int64_t rows, int tallest) {
+  int height = tallest;
   /* A low tile cannot hide the latency of its FMAs, so the last two share what is left. */
-  if (rows < GP_GEMM_ROWS + 4) height = rows > GP_GEMM_ROWS ? (rows + 1) / 2 : rows;
+  if (rows < tallest + gp_smaller(tallest, 4)) height = rows > tallest ? (rows + 1) / 2 : rows;
   return height == 7 ? 4 : height; /* there is no microkernel of seven rows */
 }
 
-static inline int gp_next_width(int64_t rows, int64_t panels) {
-  int widest = GP_WIDEST(rows);
-  if (panels == 4 && widest == 3) return 2; /* as above, the last two tiles share what is left */
-  if (panels >= widest) return widest;
-  return panels >= 4 ? 4 : panels; /* there is none of five to seven panels */
+/* Only the last tile may end within a panel. */
+static inline int gp_next_width(int64_t rows, int64_t units) {
+  int widest = GP_WIDEST(rows) * GP_PANEL_UNITS;
+  if (units == 4 && widest == 3) return 2; /* as above, the last two tiles share what is left */
+  if (units == 3) return 3;
+  if (units >= widest) return widest;
+  return units >= 4 ? 4 : units; /* there is none of five to seven units */
 }
 
 /* A panel comes from memory once and then serves every row, so each tile prefetches its share of
  * the next. */
 void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *after) {
-  const int64_t panels = gp_divide_up(columns, GP_PANEL);
-  const int64_t step = gp_divide_up(GP_UNROLL * GP_LINE_BYTES,
-                                    gp_larger(gp_divide_up(rows, GP_GEMM_ROWS), GP_UNROLL));
-  for (int64_t panel = 0, width; panel < panels; panel += width) {
-    width = gp_next_width(rows, panels - panel);
-    const float *next =
-        panel + width < panels ? p->right + (panel + width) * p->panel_stride : after;
-    gp_panel_prefetch prefetch = {.next = (const char *)next, .step = step};
+  const int64_t units = gp_divide_up(columns, GP_COLUMN_UNIT);
+  const int32_t tiles = gp_larger(gp_divide_up(rows, GP_GEMM_ROWS), GP_UNROLL);
+  const int64_t step = (GP_UNROLL * GP_LINE_BYTES + tiles - 1) / tiles;
+  for (int64_t unit = 0, width; unit < units; unit += width) {
+    width = gp_next_width(rows, units - unit);
+    const int tallest = GP_TALLEST(width);
+    const float *next = p->right + (unit + width) / GP_PANEL_UNITS * p->panel_stride;
+    gp_panel_prefetch prefetch = {.next = (const char *)(unit + width < units ? next : after),
+                                  .step = step};
     for (int64_t row = 0, height; row < rows; row += height) {
-      height = gp_next_height(rows - row);
+      height = gp_next_height(rows - row, tallest);
       if (p->prefetcher) gp_prefetch_some(p->prefetcher);
-      gp_microkernels[height][width](p, row, panel, prefetch);
+      gp_microkernels[height][width](p, row, unit / GP_PANEL_UNITS, prefetch);
       prefetch.next += p->depth / GP_UNROLL * step;
     }
   }

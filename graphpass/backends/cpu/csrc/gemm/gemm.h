@@ -1,4 +1,4 @@
-/* The matrix product that the matmul, the attention and the smallest convolutions share. */
+/* The matrix product that all families share. */
 #pragma once
 
 #include "gemm/panel.h"
@@ -7,6 +7,7 @@
 
 enum {
   GP_PANEL_VECTORS = GP_PANEL / GP_LANES,
+  GP_COLUMN_UNIT = GP_LANES > 8 ? GP_LANES : 8, /* results are written in multiples of this */
   GP_UNROLL = 4,              /* the steps of depth in one turn of a microkernel's loop */
   GP_TASK_PRODUCTS = 1 << 19, /* the multiply-adds for which waking a thread pays */
 };
@@ -24,7 +25,10 @@ typedef struct {
   float *result;
   int64_t result_stride;
   bool accumulates;
-  gp_prefetcher *prefetcher; /* may be NULL */
+  /* Each of these may be NULL. */
+  const float *bias;   /* is added to each row, and read in whole column units */
+  const float *bounds; /* the lowest and the highest result */
+  gp_prefetcher *prefetcher;
 } gp_gemm_args;
 
 /* A later tile will need these panels from memory. A microkernel asks for `step` bytes more of each
@@ -42,6 +46,6 @@ typedef struct {
 
 #define gp_gemm GP_EXTERN(gp_gemm)
 
-/* Computes whole panels, so the result needs space for them. The caller will read the panels at
- * `after` next, which are prefetched. */
+/* Computes whole column units, so the result needs space for them. The caller will read the panels
+ * at `after` next, which are prefetched. */
 void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *after);

@@ -2,8 +2,8 @@
  * its own instead: a group of rows is transposed into buffers, and the results back. */
 #pragma once
 
-#include "loops/transpose.h"
 #include "loops/walk.h"
+#include "simd/shuffle.h"
 
 enum {
   GP_SHORT_ROW = 128,   /* rows below this length go across the lanes */

@@ -40,7 +40,7 @@ void gp_finish_block(const gp_epilogue *epilogue, const gp_view *block, const in
 
 static void gp_note_if_dense(gp_epilogue *epilogue, const gp_view *view) {
   const gp_view *result = epilogue->result;
-  if (!view->data || epilogue->dense_count == GP_MAX_REGIONS - 1) return;
+  if (!view->data || epilogue->dense_count == GP_MAX_FOOTPRINTS - 1) return;
   if (!gp_same_shape(&view->shape, &result->shape)) return;
   if (memcmp(view->strides, result->strides, view->shape.rank * sizeof(int64_t))) return;
   epilogue->dense[epilogue->dense_count] = (const float *)view->data;

@@ -12,9 +12,9 @@ enum { GP_CACHED_FLOATS = 1 << 14 }; /* a tensor up to this size is likely in th
 
 typedef struct {
   const gp_call *call;
-  gp_view *result;                        /* has data only where it has to be written whole */
-  atomic_bool is_out_of_memory;           /* set by a task that gets no workspace */
-  const float *dense[GP_MAX_REGIONS - 1]; /* large operands that are laid out as the result is */
+  gp_view *result;                           /* has data only where it has to be written whole */
+  atomic_bool is_out_of_memory;              /* set by a task that gets no workspace */
+  const float *dense[GP_MAX_FOOTPRINTS - 1]; /* large operands that are laid out as the result is */
   int dense_count;
   const gp_hoisted *hoisted; /* NULL where the result is written whole */
 } gp_epilogue;
@@ -34,12 +34,13 @@ OrtStatus *gp_run_with_epilogue(gp_epilogue *epilogue, gp_job job);
 void gp_finish_block(const gp_epilogue *epilogue, const gp_view *block, const int64_t *start,
                      int64_t position, int64_t end);
 
-/* Prefetches what the epilogue will touch for the region of the result that is `offset` items in.
+/* Prefetches what the epilogue will touch for the footprint of the result that is `offset` items
+ * in.
  */
 static void gp_prefetch_operands(const gp_epilogue *epilogue, gp_prefetcher *prefetcher,
-                                 int64_t offset, gp_region region) {
+                                 int64_t offset, gp_footprint footprint) {
   for (int k = 0; k < epilogue->dense_count; k++) {
-    region.start = epilogue->dense[k] + offset;
-    gp_prefetch_add_region(prefetcher, region);
+    footprint.start = epilogue->dense[k] + offset;
+    gp_prefetch_add(prefetcher, footprint);
   }
 }

@@ -16,7 +16,7 @@
 #include <sanitizer/asan_interface.h>
 
 /* A poisoned gap after each buffer shows an overrun into the next. */
-enum { GP_STACK_FLOATS = 1, GP_GUARD_FLOATS = 4 * GP_LINE_FLOATS };
+enum { GP_GUARDS_BUFFERS = 1, GP_STACK_FLOATS = 1, GP_GUARD_FLOATS = 4 * GP_LINE_FLOATS };
 
 static int64_t gp_with_guard(int64_t floats) {
   return gp_round_up(floats, GP_LINE_FLOATS) + GP_GUARD_FLOATS;
@@ -27,7 +27,7 @@ static void gp_poison(const float *from, const float *end) {
 }
 #else
 /* In a fragmented heap, malloc takes as long as a small product. */
-enum { GP_STACK_FLOATS = 1 << 14 };
+enum { GP_GUARDS_BUFFERS = 0, GP_STACK_FLOATS = 1 << 14 };
 
 static int64_t gp_with_guard(int64_t floats) { return floats; }
 

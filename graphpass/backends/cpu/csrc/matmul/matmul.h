@@ -8,6 +8,8 @@
 typedef struct {
   int64_t depth, columns;
   bool runs_backwards;
+  /* A plain epilogue has one store, and does no more than add its other load and take a Relu. */
+  bool is_plain, adds, has_relu;
 } gp_matmul_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *);

@@ -8,6 +8,7 @@
 
 enum { ORT_API_VERSION = 17 }; /* the first with KernelContext_ParallelFor */
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0 };
 
 typedef struct OrtStatus OrtStatus; /* NULL means success */
 typedef struct OrtValue OrtValue;
@@ -17,6 +18,13 @@ typedef struct OrtTensorInfo OrtTensorInfo;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtCustomOp OrtCustomOp;
+typedef struct OrtMemoryInfo OrtMemoryInfo;
+
+typedef struct OrtAllocator {
+  uint32_t version;
+  void *(*Alloc)(struct OrtAllocator *, size_t bytes);
+  void (*Free)(struct OrtAllocator *, void *);
+} OrtAllocator;
 
 #define ORT_SKIP_TO(slot, previous) void *before_##slot[slot - previous - 1]
 
@@ -33,13 +41,22 @@ typedef struct {
   OrtStatus *(*GetDimensions)(const OrtTensorInfo *, int64_t *dims, size_t rank);
   ORT_SKIP_TO(65, 62);
   OrtStatus *(*GetTensorTypeAndShape)(const OrtValue *, OrtTensorInfo **);
-  ORT_SKIP_TO(90, 65);
+  ORT_SKIP_TO(69, 65);
+  OrtStatus *(*CreateCpuMemoryInfo)(int allocator_type, int memory_type, OrtMemoryInfo **);
+  ORT_SKIP_TO(90, 69);
   OrtStatus *(*KernelContext_GetInput)(const OrtKernelContext *, size_t index, const OrtValue **);
   OrtStatus *(*KernelContext_GetOutput)(OrtKernelContext *, size_t index, const int64_t *dims,
                                         size_t rank, OrtValue **);
-  ORT_SKIP_TO(99, 91);
+  ORT_SKIP_TO(94, 91);
+  void (*ReleaseMemoryInfo)(OrtMemoryInfo *);
+  ORT_SKIP_TO(99, 94);
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
-  ORT_SKIP_TO(274, 99);
+  ORT_SKIP_TO(132, 99);
+  void (*ReleaseAllocator)(OrtAllocator *);
+  ORT_SKIP_TO(253, 132);
+  OrtStatus *(*KernelContext_GetAllocator)(const OrtKernelContext *, const OrtMemoryInfo *,
+                                           OrtAllocator **);
+  ORT_SKIP_TO(274, 253);
   OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*task)(void *, size_t),
                                           size_t tasks, size_t batches, void *argument);
 } OrtApi;

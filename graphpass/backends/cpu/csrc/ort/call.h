@@ -1,6 +1,7 @@
 /* One call of a kernel, and what it asks of onnxruntime: inputs, outputs, threads and errors. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,7 +11,8 @@ struct gp_call {
   const OrtApi *api;
   OrtKernelContext *context;
   const gp_kernel *kernel;
-  int cores;
+  int threads; /* how many the work is cut for */
+  gp_state *state;
   gp_view *inputs; /* and after the last, the result of the anchor */
   gp_view *loads, *stores;
   void **copies; /* for each input, its private copy or NULL */
@@ -64,6 +66,15 @@ static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *vi
   return gp_copy_inputs_under(call, view);
 }
 
+/* Gives the session's allocator, which the caller has to release. */
+static OrtStatus *gp_open_allocator(const gp_call *call, OrtAllocator **allocator) {
+  OrtMemoryInfo *memory;
+  ORT_TRY(call->api->CreateCpuMemoryInfo(ORT_ARENA_ALLOCATOR, ORT_DEFAULT_MEMORY, &memory));
+  OrtStatus *status = call->api->KernelContext_GetAllocator(call->context, memory, allocator);
+  call->api->ReleaseMemoryInfo(memory);
+  return status;
+}
+
 static const gp_view *gp_anchor_operand(const gp_call *call, int position) {
   return &call->inputs[call->kernel->operands.items[position]];
 }
@@ -82,7 +93,7 @@ static int gp_anchor_load(const gp_kernel *kernel) {
 
 /* Returns how many tasks to cut work into that would fill `worthwhile` of them. */
 static int64_t gp_task_count(const gp_call *call, double worthwhile) {
-  int64_t most = call->cores == 1 ? 1 : 2 * call->cores;
+  int64_t most = call->threads == 1 ? 1 : 2 * call->threads;
   if (worthwhile < 2) return 1;
   return worthwhile < most ? (int64_t)worthwhile / 2 * 2 : most;
 }
@@ -94,15 +105,27 @@ typedef struct {
   int64_t items, tasks;
 } gp_job;
 
+typedef struct {
+  gp_job job;
+  atomic_int running, *threads_seen;
+} gp_shared_job;
+
 static void gp_run_task(void *argument, size_t task) {
-  const gp_job *job = argument;
+  gp_shared_job *shared = argument;
+  const gp_job *job = &shared->job;
+  int running = atomic_fetch_add(&shared->running, 1) + 1, seen = *shared->threads_seen;
+  while (seen < running && !atomic_compare_exchange_weak(shared->threads_seen, &seen, running)) {
+  }
   job->run(job->argument, job->items * task / job->tasks, job->items * (task + 1) / job->tasks);
+  atomic_fetch_sub(&shared->running, 1);
 }
 
 static OrtStatus *gp_in_parallel(const gp_call *call, gp_job job) {
   job.tasks = gp_smaller(job.tasks, job.items);
-  if (job.tasks > 1)
-    return call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &job);
+  if (job.tasks > 1) {
+    gp_shared_job shared = {.job = job, .threads_seen = &call->state->threads_seen};
+    return call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &shared);
+  }
   if (job.tasks == 1) job.run(job.argument, 0, job.items);
   return NULL;
 }

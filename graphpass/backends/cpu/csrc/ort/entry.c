@@ -46,7 +46,6 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   gp_state *state = malloc(sizeof *state);
   *result = state;
   if (!state) return api->CreateStatus(ORT_FAIL, "out of memory");
-  /* onnxruntime does not tell its number of threads, so work is cut for the most it may have. */
   long cores = sysconf(_SC_NPROCESSORS_ONLN);
   *state = (gp_state){.api = api, .kernel = gp_kernel_of(op), .cores = cores < 1 ? 1 : cores};
   return NULL;

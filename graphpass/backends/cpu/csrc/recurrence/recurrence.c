@@ -207,7 +207,7 @@ static int64_t gp_plan_tiles(gp_recurrence_plan *r) {
   /* With few rows the time goes into reading the weights, not into multiplying. */
   int64_t products = gp_larger(r->batch, 4) * r->cell->gates * hidden * hidden;
   int64_t worthwhile = gp_smaller(products / GP_MEMBER_PRODUCTS, r->team.items);
-  return gp_larger(gp_smaller(worthwhile, r->call->cores), 1);
+  return gp_larger(gp_smaller(worthwhile, r->call->threads), 1);
 }
 
 OrtStatus *GP_EXTERN(gp_run_recurrence)(gp_call *call) {

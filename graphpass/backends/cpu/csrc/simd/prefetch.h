@@ -5,23 +5,23 @@
 #include "simd/vector.h"
 #include "view.h"
 
-enum { GP_MAX_REGIONS = 6, GP_MAX_LINES_AT_ONCE = 24 };
+enum { GP_MAX_FOOTPRINTS = 6, GP_MAX_LINES_AT_ONCE = 24 };
 
-/* A region is rows of floats, in planes. */
+/* A footprint is rows of floats, in planes. */
 typedef struct {
   const float *start;
   int64_t length, rows, row_stride, planes, plane_stride;
-} gp_region;
+} gp_footprint;
 
 typedef struct {
-  gp_region regions[GP_MAX_REGIONS];
+  gp_footprint footprints[GP_MAX_FOOTPRINTS];
   int count;
   int64_t lines, lines_at_once;
-  int64_t row; /* in the first plane of the last region */
+  int64_t row; /* in the first plane of the last footprint */
   const char *next, *end;
 } gp_prefetcher;
 
-/* It leaves the regions as they are, because clearing them would show in a small product. */
+/* It leaves the footprints as they are, because clearing them would show in a small product. */
 static void gp_prefetch_reset(gp_prefetcher *prefetcher) {
   prefetcher->count = 0;
   prefetcher->lines = 0;
@@ -31,22 +31,22 @@ static void gp_prefetch_reset(gp_prefetcher *prefetcher) {
   prefetcher->end = NULL;
 }
 
-/* The regions are fetched from the last to the first. */
-static void gp_prefetch_add_region(gp_prefetcher *prefetcher, gp_region region) {
-  if (region.length <= 0 || region.rows <= 0 || region.planes <= 0 ||
-      prefetcher->count == GP_MAX_REGIONS)
+/* The footprints are fetched from the last to the first. */
+static void gp_prefetch_add(gp_prefetcher *prefetcher, gp_footprint footprint) {
+  if (footprint.length <= 0 || footprint.rows <= 0 || footprint.planes <= 0 ||
+      prefetcher->count == GP_MAX_FOOTPRINTS)
     return;
-  if (region.length == region.row_stride) {
-    region.length *= region.rows;
-    region.rows = 1;
+  if (footprint.length == footprint.row_stride) {
+    footprint.length *= footprint.rows;
+    footprint.rows = 1;
   }
-  prefetcher->regions[prefetcher->count] = region;
+  prefetcher->footprints[prefetcher->count] = footprint;
   prefetcher->count++;
   prefetcher->lines +=
-      (region.length * sizeof(float) / GP_LINE_BYTES + 1) * region.rows * region.planes;
+      (footprint.length * sizeof(float) / GP_LINE_BYTES + 1) * footprint.rows * footprint.planes;
 }
 
-/* Spreads the regions over this many calls of gp_prefetch_some. */
+/* Spreads the footprints over this many calls of gp_prefetch_some. */
 static void gp_prefetch_set_rate(gp_prefetcher *prefetcher, int64_t calls) {
   prefetcher->lines_at_once =
       gp_smaller(gp_divide_up(prefetcher->lines, calls), GP_MAX_LINES_AT_ONCE);
@@ -58,16 +58,16 @@ static bool gp_prefetch_next_row(gp_prefetcher *prefetcher) {
     prefetcher->lines_at_once = 0;
     return false;
   }
-  gp_region *region = &prefetcher->regions[prefetcher->count - 1];
-  const float *row = region->start + prefetcher->row * region->row_stride;
+  gp_footprint *footprint = &prefetcher->footprints[prefetcher->count - 1];
+  const float *row = footprint->start + prefetcher->row * footprint->row_stride;
   prefetcher->next = (const char *)((uintptr_t)row & -GP_LINE_BYTES);
-  prefetcher->end = (const char *)(row + region->length);
+  prefetcher->end = (const char *)(row + footprint->length);
   prefetcher->row++;
-  if (prefetcher->row == region->rows) {
+  if (prefetcher->row == footprint->rows) {
     prefetcher->row = 0;
-    region->start += region->plane_stride;
-    region->planes--;
-    if (!region->planes) prefetcher->count--;
+    footprint->start += footprint->plane_stride;
+    footprint->planes--;
+    if (!footprint->planes) prefetcher->count--;
   }
   return true;
 }

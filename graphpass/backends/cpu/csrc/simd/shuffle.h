@@ -4,9 +4,32 @@
 #include "simd/vector.h"
 #include "view.h"
 
-/* Interleaves the items of `count` vectors, a power of two. For GP_LANES that is a transposition.
- */
+/* x86 shuffles cheaply within each four lanes, or by whole fours. So this transposes the blocks of
+ * four by four, and then swaps the blocks. */
+GP_INLINE void gp_transpose_vectors(gp_f32 *v) {
+  const gp_i32 lane = GP_LANE_NUMBERS, four = lane & ~3;
+  const gp_i32 ones = four + (lane >> 1 & 1) + (lane & 1) * GP_LANES;
+  const gp_i32 twos = four + (lane & 1) + (lane >> 1 & 1) * GP_LANES;
+  GP_UNROLLED(block, GP_LANES / 4) {
+    gp_f32 *rows = v + 4 * block, pairs[4];
+    GP_UNROLLED(i, 4) pairs[i] = gp_pick(rows[i & 2], rows[i | 1], ones + 2 * (i & 1));
+    GP_UNROLLED(i, 4) rows[i] = gp_pick(pairs[i / 2], pairs[i / 2 + 2], twos + 2 * (i & 1));
+  }
+  GP_UNROLLED(round, __builtin_ctz(GP_LANES / 4)) {
+    const int bit = 4 << round;
+    const gp_i32 lows = (lane & ~bit) + (((lane & bit) != 0) & GP_LANES);
+    GP_UNROLLED(i, GP_LANES) {
+      if (i & bit) continue;
+      gp_f32 low = gp_pick(v[i], v[i | bit], lows);
+      v[i | bit] = gp_pick(v[i], v[i | bit], lows + bit);
+      v[i] = low;
+    }
+  }
+}
+
+/* Interleaves the items of `count` vectors, a power of two. */
 GP_INLINE void gp_zip(gp_f32 *vectors, int count) {
+  if (count == GP_LANES) return gp_transpose_vectors(vectors);
   const gp_i32 low = (GP_LANE_NUMBERS >> 1) + (GP_LANE_NUMBERS & 1) * GP_LANES;
   GP_UNROLLED(round, __builtin_ctz(count)) {
     gp_f32 zipped[GP_LANES];

@@ -27,7 +27,7 @@
 #define GP_OUT_OF_LINE static __attribute__((noinline))
 #define GP_VECTOR(item) item __attribute__((vector_size(GP_LANES * sizeof(item))))
 #define GP_EACH_LANE(lane) for (int lane = 0; lane < GP_LANES; lane++)
-#define GP_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define GP_UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 
 #if GP_LANES == 16
 #define GP_LANE_NUMBERS ((gp_i32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
@@ -109,6 +109,10 @@ GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return a * b + c; }
 #endif
 
 #endif
+
+GP_INLINE gp_f32 gp_clamp(gp_f32 x, float low, float high) {
+  return gp_at_most(gp_at_least(x, low), high);
+}
 
 GP_INLINE gp_f32 gp_read(const float *address) {
   gp_f32 x;

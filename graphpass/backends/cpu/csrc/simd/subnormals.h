@@ -28,16 +28,18 @@ static inline void gp_set_float_mode(uint32_t mode) { (void)mode; }
 static inline uint32_t gp_start_flushing(void) { return 0; }
 #endif
 
-/* Returns at least 1. As bit patterns, NaN is above Inf, and Inf above every number. */
-static float gp_largest_magnitude(const float *items, int64_t count) {
+/* Takes rows of `count` items, and returns at least 1. As bit patterns, NaN is above Inf, and Inf
+ * above every number. */
+static float gp_largest_magnitude(const float *items, int64_t count, int64_t rows, int64_t stride) {
   gp_i32 lanes = (gp_i32)gp_splat(1);
-  for (int64_t i = 0; i < count; i += GP_LANES) {
-    gp_f32 x = gp_splat(0);
-    if (i + GP_LANES <= count) x = gp_read(items + i);
-    else memcpy(&x, items + i, (count - i) * sizeof(float));
-    x = gp_abs_f32(x);
-    lanes = (gp_i32)gp_select_f32((gp_i32)x > lanes, x, (gp_f32)lanes);
-  }
+  for (; rows > 0; rows--, items += stride)
+    for (int64_t i = 0; i < count; i += GP_LANES) {
+      gp_f32 x = gp_splat(0);
+      if (i + GP_LANES <= count) x = gp_read(items + i);
+      else memcpy(&x, items + i, (count - i) * sizeof(float));
+      x = gp_abs_f32(x);
+      lanes = (gp_i32)gp_select_f32((gp_i32)x > lanes, x, (gp_f32)lanes);
+    }
   GP_EACH_LANE(i)
     if (lanes[i] > lanes[0]) lanes[0] = lanes[i];
   return ((gp_f32)lanes)[0];
@@ -46,10 +48,8 @@ static float gp_largest_magnitude(const float *items, int64_t count) {
 /* Returns the smallest sum of `terms` products from which flushing takes under a quarter of an ulp:
  * each product loses under FLT_MIN times its other factor, and each partial sum under FLT_MIN.
  * Returns 0 if there is none. */
-static float gp_least_safe_sum(int64_t terms, const float *a, int64_t a_count, const float *b,
-                               int64_t b_count) {
-  double factors = (double)gp_largest_magnitude(a, a_count) + gp_largest_magnitude(b, b_count);
-  double least = (terms + 1) * factors * FLT_MIN * 0x1p27;
+static float gp_least_safe_sum(int64_t terms, double largest_a, double largest_b) {
+  double least = (terms + 1) * (largest_a + largest_b) * FLT_MIN * 0x1p27;
   return GP_CAN_FLUSH && least < 1 ? least : 0;
 }
 

@@ -1,0 +1,88 @@
+"""This module joins the members of a graph into regions, and moves each into a function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from graphpass.backends.cpu.families.region.members import Member, Members
+from graphpass.backends.cpu.families.region.stages import Region
+from graphpass.backends.cpu.families.region.translate import translate
+from graphpass.backends.cpu.packing import pack_argument
+from graphpass.graph.constants import constant_derived
+from graphpass.graph.order import producers, sort_nodes
+from graphpass.graph.outline import escaping_values, outline
+from graphpass.graph.partition import Partition
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, users
+from graphpass.kernels.anchor import ANCHOR
+from graphpass.kernels.types import UnsupportedError
+from graphpass.passes.base import Context
+
+
+def form_regions(context: Context, scope: Scope, winograd: bool) -> None:
+    members = Members(context.facts, scope.opset, winograd)
+    precomputed = constant_derived(scope.graph)
+    for node in scope.graph:
+        if node in precomputed:
+            continue
+        try:
+            members.consider(node)
+        except UnsupportedError as error:
+            if any(producer in members.found for producer in producers(node)):
+                context.remark(node, f"a region ends here, as regions do not support {error}")
+    if not members.found:
+        return
+    for nodes in _regions(scope.graph, members.found, context.target.backend.limits.max_reads):
+        _outline(context, scope, {node: members.found[node] for node in nodes})
+        context.count("regions")
+        context.count("ops in regions", len(nodes))
+    sort_nodes(scope.graph)
+    context.drop_unread_constants()
+
+
+def _regions(
+    graph: ir.Graph, members: Mapping[ir.Node, Member], max_operands: int
+) -> list[list[ir.Node]]:
+    partition = Partition(graph)
+    operands = {partition[node]: _operands_added(node, members) for node in members}
+    for node in members:
+        for producer in (producer for producer in producers(node) if producer in members):
+            source, user = partition[producer], partition[node]
+            total = operands[source] + operands[user]
+            if source is user or total > max_operands:
+                continue
+            if (merged := partition.merge(source, user)) is not None:
+                operands[merged] = total
+    regions = (nodes for nodes in partition.regions(smallest=1) if nodes[0] in members)
+    return [nodes for nodes in regions if _has_convolution(nodes) and escaping_values(nodes)]
+
+
+def _operands_added(node: ir.Node, members: Mapping[ir.Node, Member]) -> int:
+    """Estimate how many inputs and outputs the node adds to a region."""
+    embedded = members[node].embedded
+    inputs = [v for i, v in enumerate(node.inputs) if v is not None and embedded.get(i) is None]
+    outputs = [
+        v for v in node.outputs if v.is_graph_output() or not set(users(v)) <= members.keys()
+    ]
+    return sum(value.producer() not in members for value in inputs) + len(outputs)
+
+
+def _has_convolution(nodes: Sequence[ir.Node]) -> bool:
+    return any(node.op_type in ("Conv", "ConvTranspose") for node in nodes)
+
+
+def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) -> None:
+    embedded = {
+        (n, i): array for n, member in members.items() for i, array in member.embedded.items()
+    }
+    call = outline(context.model, scope, list(members), embedded, stem="region")
+    function = context.model.functions[call.op_identifier()]
+    copies = (node for node in function if node.op_type != "Constant")
+    inner = dict(zip(copies, members.values(), strict=True))
+    stages = translate(function.graph, inner, context.facts.inside(function, call.inputs))
+    layouts = {operand(node, 1): m.layout for node, m in inner.items() if m.layout is not None}
+    for weights, layout in layouts.items():
+        pack_argument(scope, call, function, weights, layout)
+    ANCHOR.set(function, Region(stages=stages, layouts=tuple(layouts.values())))

@@ -1,0 +1,92 @@
+"""The window of a convolution or a pool, as the kernels take it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from graphpass.kernels.types import UnsupportedError
+from graphpass.ops.standard import attribute
+from graphpass.ops.windows import auto_pad
+
+_MAX_WINDOW = 2**16
+
+HeightWidth: TypeAlias = tuple[int, int]
+
+
+class Padding(enum.Enum):
+    EXPLICIT = enum.auto()
+    SAME_UPPER = enum.auto()
+    SAME_LOWER = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """In 1-D the height is 1."""
+
+    size: HeightWidth
+    strides: HeightWidth = (1, 1)
+    dilations: HeightWidth = (1, 1)
+    pads_before: HeightWidth = (0, 0)
+    pads_after: HeightWidth = (0, 0)
+    output_padding: HeightWidth = (0, 0)
+    padding: Padding = Padding.EXPLICIT
+    """It is not explicit only where the pads depend on the size of the input."""
+    rounds_up: bool = False
+
+
+def window_of(node: ir.Node, size: Sequence[int]) -> Window:
+    """Read the attributes of an op whose window has this size, or raise `UnsupportedError`."""
+    axes = len(size)
+    if axes not in (1, 2):
+        raise UnsupportedError("windows that are not 1-D or 2-D")
+
+    def on_both_axes(values: Sequence[int] | None, default: int) -> HeightWidth:
+        given = list(values) if values else [default] * axes
+        if len(given) != axes or not all(default <= value <= _MAX_WINDOW for value in given):
+            raise UnsupportedError("such sizes, strides or pads")
+        return (default, given[0]) if axes == 1 else (given[0], given[1])
+
+    window = Window(
+        size=on_both_axes(size, 1),
+        strides=on_both_axes(attribute(node, "strides"), 1),
+        dilations=on_both_axes(attribute(node, "dilations"), 1),
+        output_padding=on_both_axes(attribute(node, "output_padding"), 0),
+        rounds_up=bool(attribute(node, "ceil_mode", 0)),
+    )
+    if window.size != on_both_axes(attribute(node, "kernel_shape") or size, 1):
+        raise UnsupportedError("a kernel_shape that contradicts the weights")
+    if attribute(node, "output_shape") or any(
+        extra >= stride for extra, stride in zip(window.output_padding, window.strides, strict=True)
+    ):
+        raise UnsupportedError("an output_shape, or an output_padding as large as the stride")
+    mode = auto_pad(node)
+    if mode == "NOTSET":
+        pads = attribute(node, "pads", ())
+        before, after = on_both_axes(pads[:axes], 0), on_both_axes(pads[axes:], 0)
+        return replace(window, pads_before=before, pads_after=after)
+    if window.rounds_up:
+        raise UnsupportedError("a ceil_mode together with an auto_pad")
+    if mode == "VALID":
+        return window
+    if mode not in ("SAME_UPPER", "SAME_LOWER") or node.op_type == "ConvTranspose":
+        raise UnsupportedError("such an auto_pad")
+    return _keeping_size(window, Padding[mode])
+
+
+def _keeping_size(window: Window, padding: Padding) -> Window:
+    # Where the stride skips inputs, the versions of onnxruntime differ in where they start.
+    skips = any(stride > size + 1 for stride, size in zip(window.strides, window.size, strict=True))
+    if skips or window.dilations != (1, 1):
+        raise UnsupportedError("an auto_pad with a dilation, or with a stride beyond the window")
+    if window.strides != (1, 1):
+        return replace(window, padding=padding)
+    height, width = window.size
+    less, more = ((height - 1) // 2, (width - 1) // 2), (height // 2, width // 2)
+    if padding == Padding.SAME_UPPER:
+        return replace(window, pads_before=less, pads_after=more)
+    return replace(window, pads_before=more, pads_after=less)
