@@ -46,16 +46,20 @@ class Threshold:
         return self.home.endswith((".c", ".h"))
 
 
-_CONVS = "^(dense|1x1|strided|dilated|1d)-"
-_WINOGRAD = "^(dense|dilated)-.*-k(3x3|5x5)|^(1d|tcn)-"
+_CONVS = "^(1d|tcn|head|textcnn)-"
+_WINOGRAD = "^(1d|tcn)-"
+_DENSE = "^(dense|1x1|strided|dilated|stem)-"
+_TILED = r"^dense-.*-k3x3|^(residual|unet)-"
+_CHAINS = "^(inverted|bottleneck|convnext|csp|fpn|unet)-"
 _MATMULS = "^(matmul|mlp|transformer)-"
-_ATTENTIONS = "^(attention|decoding)-"
 _LOOPS = "^(gate|rows|mapnorm)-"
 
 THRESHOLDS = (
-    Threshold("attention/attention.c", "GP_QUERY_BLOCK", "^attention-"),
-    Threshold("attention/attention.c", "GP_KEY_SLICE", _ATTENTIONS + r".*-k\d{3}"),
-    Threshold("conv/plan.h", "GP_TINY_POSITIONS", r"^(dense|1x1|1d)-\d+x\d+(x[1-4]){1,2}-"),
+    Threshold("attention/packed.h", "GP_QUERY_BLOCK", "^attention-"),
+    Threshold("attention/packed.h", "GP_PACKED_KEYS", r"^attention-.*-k\d{3}"),
+    Threshold("attention/streamed.h", "GP_MAX_STREAMED_QUERIES", r"^attention-.*-q\d\d?-"),
+    Threshold("attention/streamed.h", "GP_STREAMED_KEYS", r"^decoding-.*-k\d{4}"),
+    Threshold("conv/plan.h", "GP_TINY_POSITIONS", r"^(1d|transposed)-\d+x\d+x\d\d?-"),
     Threshold("conv/plan.h", "GP_MIN_BOX_POSITIONS", _CONVS),
     Threshold("conv/plan.h", "GP_MAX_BOX_POSITIONS", _CONVS),
     Threshold("conv/plan.h", "GP_SLAB_FLOATS", _CONVS),
@@ -64,18 +68,45 @@ THRESHOLDS = (
     Threshold("conv/plan.h", "GP_SLICE_SLAB_ROWS", _CONVS),
     Threshold("gemm/gemm.h", "GP_TASK_PRODUCTS", _MATMULS, threads=2),
     Threshold("loops/epilogue.h", "GP_CACHED_FLOATS", "^matmul-.*residual|^(tcn|transformer)-"),
-    Threshold("loops/sweep.c", "GP_STAGE_VECTORS", _LOOPS),
+    Threshold("loops/across.h", "GP_SHORT_ROW", "^rows-"),
+    Threshold("loops/walk.h", "GP_STAGE_VECTORS", _LOOPS),
+    Threshold("loops/sweep.c", "GP_SHORT_AXIS", _LOOPS),
+    Threshold("loops/sweep.c", "GP_MIN_HOISTED_SAVING", "^gate-"),
     Threshold("loops/sweep.c", "GP_TASK_COST", _LOOPS, threads=2),
     Threshold("matmul/matmul.c", "GP_BLOCK_ROWS", _MATMULS),
     Threshold("matmul/matmul.c", "GP_BLOCK_COLUMNS", _MATMULS),
     Threshold("matmul/matmul.c", "GP_SLICE_DEPTH", _MATMULS),
+    Threshold("matmul/matmul.c", "GP_PREFETCHED_FLOATS", _MATMULS),
+    Threshold("recurrence/recurrence.c", "GP_TILE_ROWS", "^recurrence: "),
+    Threshold("recurrence/recurrence.c", "GP_TILE_COLUMNS", "^recurrence: "),
+    Threshold("recurrence/recurrence.c", "GP_TILE_DEPTH", "^recurrence: "),
+    Threshold("recurrence/recurrence.c", "GP_MEMBER_PRODUCTS", "^recurrence: ", threads=2),
+    Threshold("region/chain.h", "GP_BAND_FLOATS", _CHAINS),
+    Threshold("region/chain.h", "GP_CACHED_IMAGE", _CHAINS),
+    Threshold("region/chain.h", "GP_CHAIN_WEIGHTS", _CHAINS),
+    Threshold("region/depthwise.c", "GP_DEPTHWISE_FLOATS", "^(depthwise|inverted)-"),
+    Threshold("region/direct.h", "GP_DIRECT_ROWS", _DENSE),
+    Threshold("region/direct.h", "GP_DIRECT_DEPTH", _DENSE),
+    Threshold("region/direct.h", "GP_GATHERED_FLOATS", "^(stem|strided)-"),
+    Threshold("region/layer.h", "GP_LEAST_PIXELS", _CHAINS),
+    Threshold("region/layer.h", "GP_LEAST_PIXELS_UNCACHED", _CHAINS),
+    Threshold("region/layer.h", "GP_CACHED_WEIGHTS", _CHAINS),
+    Threshold("region/moves.c", "GP_MOVED_PIXELS", "^(1x1|depthwise)-"),
+    Threshold("region/winograd.h", "GP_WINOGRAD_DEPTH", _TILED),
+    Threshold("region/winograd.h", "GP_KEPT_TRANSFORMS", _TILED),
+    Threshold("region/winograd.h", "GP_TILES_IF_KEPT", _TILED),
+    Threshold("region/winograd.h", "GP_TILES_IF_NOT_KEPT", _TILED),
+    Threshold("region/winograd.h", "GP_PATCH_COST", _TILED),
+    Threshold("region/winograd.h", "GP_TILE_COST", _TILED),
+    Threshold("region/winograd.h", "GP_WEIGHTS_COST", _TILED),
     Threshold("simd/prefetch.h", "GP_MAX_LINES_AT_ONCE", _MATMULS),
     Threshold("simd/tuning.h", "GP_MIN_WINOGRAD_POSITIONS", _WINOGRAD),
     Threshold("backends.cpu.emit", "_COSTLY_PRIMITIVE_COST", _LOOPS, threads=2),
-    Threshold("backends.cpu.families.conv", "_CONVS_PER_LAYOUT_CHANGE", "^(residual|unet|csp)-"),
+    Threshold("backends.cpu.families.conv", "_CONVS_PER_LAYOUT_CHANGE", "^(grouped|head)-"),
     Threshold("backends.cpu.families.conv", "_MIN_WINOGRAD_CHANNELS", _WINOGRAD),
     Threshold("backends.cpu.families.conv", "_MIN_SAVED_PRODUCTS", _WINOGRAD),
-    Threshold("backends.cpu.families.conv", "_MIN_SUBNORMAL_SHARE", "^conv: subnormal"),
+    Threshold("backends.cpu.families.region.layers", "_MIN_FILTERS", "^(grouped|head)-"),
+    Threshold("backends.cpu.families.subnormals", "_MIN_SUBNORMAL_SHARE", "^conv: subnormal"),
     Threshold("backends.cpu.families.matmul", "_CACHED_WEIGHTS", "^matmul: two recurrent"),
     Threshold("passes.linear.batchmm.policy", "_LONE_ROWS", "^transformer-"),
     Threshold("passes.linear.batchmm.policy", "_FEW_ROWS", "^transformer-"),
