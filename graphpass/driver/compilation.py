@@ -11,6 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.ort.stagger import stagger_unpacking
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.destination import Destination
@@ -94,6 +95,8 @@ class Compilation:
     ) -> StagedModel:
         """Write a model and build its library, and see that they may replace what is there."""
         self.settings.progress("writing")
+        if kernels:
+            stagger_unpacking(model)
         files, runnable = self._save(model, destination, staging)
         self.settings.progress(f"compiling {len(kernels)} kernels")
         path = staging / destination.library.name

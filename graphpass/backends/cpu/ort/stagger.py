@@ -1,0 +1,134 @@
+"""Spreading the unpacking of weights over several rounds of onnxruntime's optimizer.
+
+Without the library, onnxruntime folds the ops that unpack a weight. Each makes a copy, and it frees
+none until the round ends. Left alone, it folds them all in the first round. So a barrier holds an
+op back:
+
+    held, mask = Dropout (weights)
+    unused = Shape (mask)
+
+A Dropout is never folded. It is removed, without a copy, in the round after its mask loses its
+reader, and Shape is folded as soon as the shape is known. To hold for longer, the mask is first
+reshaped by a key: a constant that has to pass a barrier of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.names import Names
+from graphpass.graph.scope import GROUP_DOMAIN, function_scope
+from graphpass.graph.walk import nested_graphs, operand, operands, users
+from graphpass.ops.standard import standard_op
+
+_MAX_ROUNDS = 8
+"""onnxruntime stops after ten, and its fusions need some once the weights are constants."""
+_MIN_ROUND_BYTES = 2**24
+_MIN_WEIGHT_BYTES = 2**16
+_HUGE_BYTES = 2**25
+"""glibc maps a block of this size on its own, and cannot reuse the heap's free space for it."""
+_MIN_OPSET = 12
+"""onnxruntime does not remove every older Dropout."""
+_UNPACKING = ("Transpose", "Reshape", "Slice")
+
+
+class _Copy(NamedTuple):
+    """An op that unpacks, with the bytes that it copies in all the calls of its function."""
+
+    function: ir.Function
+    node: ir.Node
+    size: int
+
+
+def stagger_unpacking(model: ir.Model) -> None:
+    """Add barriers to the bodies of the groups, if their weights are large."""
+    if model.opset_imports.get("", 0) < _MIN_OPSET:
+        return
+    copies = [copy for function, calls in _groups(model) for copy in _copies(function, calls)]
+    total = sum(copy.size for copy in copies)
+    per_round = max(total / _MAX_ROUNDS, _MIN_ROUND_BYTES)
+    if total <= per_round:
+        return
+    names, done = Names(model), 0
+    barriers = {function: _Barriers(function, names) for function, _, _ in copies}
+    rounds: dict[ir.Node | None, int] = {}
+    for function, node, size in copies:
+        rounds[node] = math.floor((done + size / 2) / per_round)
+        done += size
+        if rounds[node] > rounds.get(operand(node, 0).producer(), 0):
+            barriers[function].hold_back(node, rounds[node])
+
+
+def _groups(model: ir.Model) -> list[tuple[ir.Function, list[ir.Node]]]:
+    calls: dict[ir.Function, list[ir.Node]] = defaultdict(list)
+    for node in (node for graph in nested_graphs(model.graph) for node in graph):
+        if node.domain == GROUP_DOMAIN and node.op_identifier() in model.functions:
+            calls[model.functions[node.op_identifier()]].append(node)
+    return sorted(calls.items(), key=lambda group: _priority(group[1]))
+
+
+def _priority(calls: Sequence[ir.Node]) -> tuple[bool, int]:
+    """Huge weights go first, before the heap has grown. Then come the functions with many calls.
+
+    A late round takes more nodes in each call.
+    """
+    tensors = (constant_tensor(value) for value in operands(calls[0]))
+    largest = max((tensor.nbytes for tensor in tensors if tensor is not None), default=0)
+    return largest < _HUGE_BYTES, -len(calls)
+
+
+def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
+    sizes = {value: _weight_bytes(calls, index) for index, value in enumerate(function.inputs)}
+    for node in function:
+        if standard_op(node) not in _UNPACKING:
+            continue
+        source, *settings = operands(node)
+        size = sizes.get(source, 0)
+        if size >= _MIN_WEIGHT_BYTES and all(constant_tensor(v) is not None for v in settings):
+            sizes[node.outputs[0]] = size
+            yield _Copy(function, node, size)
+
+
+def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
+    """Return the size of what the calls pass as one argument, if it is always a stored weight."""
+    total = 0
+    for value in {operand(call, index) for call in calls}:
+        tensor = constant_tensor(value)
+        if tensor is None or tensor.dtype != ir.DataType.FLOAT:
+            return 0
+        # Functions that unpack one weight share the result, but only within a round.
+        if len({user.op_type for user in users(value) if user.domain == GROUP_DOMAIN}) > 1:
+            return 0
+        total += tensor.nbytes
+    return total
+
+
+class _Barriers:
+    """It builds the barriers of one function, which have to be asked for in the order of rounds."""
+
+    def __init__(self, function: ir.Function, names: Names) -> None:
+        self._scope = function_scope(function, names)
+        self._keys: list[ir.Value | None] = [None]
+        """Each becomes a constant in the round of its index. The first round needs none."""
+
+    def hold_back(self, node: ir.Node, until: int) -> None:
+        builder = Builder(self._scope, before=node)
+        while len(self._keys) < until:
+            held = _barrier(builder, builder.constant(np.array([-1], np.float32)), self._keys[-1])
+            self._keys.append(builder.op("Cast", held, to=ir.DataType.INT64))
+        node.replace_input_with(0, _barrier(builder, operand(node, 0), self._keys[until - 1]))
+
+
+def _barrier(builder: Builder, value: ir.Value, key: ir.Value | None) -> ir.Value:
+    """Return the value, which folding sees only in the round after that of the key."""
+    held, mask = builder.insert(ir.node("Dropout", [value], num_outputs=2)).outputs
+    builder.op("Shape", mask if key is None else builder.op("Reshape", mask, key))
+    return held
