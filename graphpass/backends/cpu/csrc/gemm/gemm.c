@@ -62,34 +62,54 @@ GP_INLINE void gp_write_tile(const gp_gemm_args *p, gp_sums sums, int64_t row, i
     GP_UNROLLED(v, vectors) gp_write(result + r * stride + v * GP_LANES, sums[r][v]);
 }
 
+/* Returns whether there is anything to multiply. */
+GP_INLINE bool gp_find_run(const gp_gemm_args *p, const float **left, int64_t run, int64_t row,
+                           int rows) {
+  if (!p->runs.count) {
+    GP_UNROLLED(r, rows) left[r] = p->left + (row + r) * p->left_stride;
+    return true;
+  }
+  const float *const *starts = p->runs.starts + run * p->runs.stride + row;
+  bool is_zero = true;
+  GP_UNROLLED(r, rows) is_zero = is_zero && starts[r] == p->runs.zeros;
+  GP_UNROLLED(r, rows) left[r] = starts[r] + p->runs.offset;
+  return !is_zero;
+}
+
 /* `rows` and `width` are constants wherever this is inlined. */
 GP_INLINE void gp_gemm_microkernel(const gp_gemm_args *p, int64_t row, int64_t panel,
                                    gp_panel_prefetch prefetch, int rows, int width) {
   const int vectors = width * GP_UNIT_VECTORS, panels = gp_divide_up(width, GP_PANEL_UNITS);
   const int64_t panel_stride = p->panel_stride;
   const float *left[GP_GEMM_ROWS], *right[GP_GEMV_PANELS];
-  GP_UNROLLED(r, rows) left[r] = p->left + (row + r) * p->left_stride;
   GP_UNROLLED(n, panels) right[n] = p->right + (panel + n) * panel_stride;
-  int64_t remaining = p->depth;
   gp_sums sums;
   GP_UNROLLED(r, rows)
     GP_UNROLLED(v, vectors) sums[r][v] = gp_splat(0);
 
-  if (rows >= GP_GEMM_ROWS - 2) {
-    for (; remaining >= GP_UNROLL; remaining -= GP_UNROLL) {
-      GP_UNROLLED(k, GP_UNROLL) gp_gemm_step(sums, left, right, k, rows, vectors);
-      GP_UNROLLED(n, panels) gp_prefetch((const float *)prefetch.next + n * panel_stride);
-      prefetch.next += prefetch.step;
-      GP_OPAQUE(prefetch.next);
-      gp_advance_all(left, rows, GP_UNROLL);
-      gp_advance_all(right, panels, GP_UNROLL * GP_PANEL);
+  int64_t run = 0;
+  do {
+    int64_t remaining = p->depth;
+    if (!gp_find_run(p, left, run, row, rows)) {
+      gp_advance_all(right, panels, remaining * GP_PANEL);
+      continue;
     }
-  }
-  for (; remaining > 0; remaining--) {
-    gp_gemm_step(sums, left, right, 0, rows, vectors);
-    gp_advance_all(left, rows, 1);
-    gp_advance_all(right, panels, GP_PANEL);
-  }
+    if (rows >= GP_GEMM_ROWS - 2) {
+      for (; remaining >= GP_UNROLL; remaining -= GP_UNROLL) {
+        GP_UNROLLED(k, GP_UNROLL) gp_gemm_step(sums, left, right, k, rows, vectors);
+        GP_UNROLLED(n, panels) gp_prefetch((const float *)prefetch.next + n * panel_stride);
+        prefetch.next += prefetch.step;
+        GP_OPAQUE(prefetch.next);
+        gp_advance_all(left, rows, GP_UNROLL);
+        gp_advance_all(right, panels, GP_UNROLL * GP_PANEL);
+      }
+    }
+    for (; remaining > 0; remaining--) {
+      gp_gemm_step(sums, left, right, 0, rows, vectors);
+      gp_advance_all(left, rows, 1);
+      gp_advance_all(right, panels, GP_PANEL);
+    }
+  } while (++run < p->runs.count);
   gp_write_tile(p, sums, row, panel * GP_PANEL, rows, vectors);
 }
 
@@ -144,6 +164,7 @@ void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *
   const int64_t units = gp_divide_up(columns, GP_COLUMN_UNIT);
   const int32_t tiles = gp_larger(gp_divide_up(rows, GP_GEMM_ROWS), GP_UNROLL);
   const int64_t step = (GP_UNROLL * GP_LINE_BYTES + tiles - 1) / tiles;
+  const int64_t turns = p->depth / GP_UNROLL * gp_larger(p->runs.count, 1);
   for (int64_t unit = 0, width; unit < units; unit += width) {
     width = gp_next_width(rows, units - unit);
     const int tallest = GP_TALLEST(width);
@@ -154,7 +175,7 @@ void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *
       height = gp_next_height(rows - row, tallest);
       if (p->prefetcher) gp_prefetch_some(p->prefetcher);
       gp_microkernels[height][width](p, row, unit / GP_PANEL_UNITS, prefetch);
-      prefetch.next += p->depth / GP_UNROLL * step;
+      prefetch.next += turns * step;
     }
   }
 }

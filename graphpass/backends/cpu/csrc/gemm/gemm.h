@@ -15,10 +15,19 @@ enum {
 _Static_assert(GP_PANEL % GP_LANES == 0, "a panel is whole vectors");
 _Static_assert(GP_PANEL * sizeof(float) == GP_LINE_BYTES, "a row of a panel is one cache line");
 
+/* The rows of an indirect left operand are scattered in runs of equal depth, as the taps of a
+ * convolution are. Run i of row r is at starts[i * stride + r] + offset. */
+typedef struct {
+  const float *const *starts;
+  int64_t count, stride, offset;
+  const float *zeros; /* a tile skips a run that starts here in all of its rows */
+} gp_runs;
+
 /* result[r][c] (+)= sum over k of left[r][k] * right[k][c] */
 typedef struct {
   const float *left;
   int64_t left_stride;
+  gp_runs runs; /* if there are any, they replace `left`, and `depth` is that of each */
   const float *right;
   int64_t panel_stride;
   int64_t depth;

@@ -8,7 +8,7 @@ static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
       gp_measure_layer(step, call, stage->groups, gp_depth(step), stage->channels / stage->groups);
   if (problem) return problem;
   step->splits_channels = stage->groups == 1;
-  step->scratch_floats = gp_direct_scratch(step);
+  step->scratch_floats = gp_plan_scratch(step).end;
   if (stage->use_winograd && gp_winograd_pays(step)) gp_measure_winograd(step);
   return NULL;
 }
@@ -110,7 +110,7 @@ static void gp_add_tap(const gp_piece *piece, int64_t ty, int64_t tx) {
         .result = piece->scratch,
         .result_stride = gp_pitch_for(step->image.channels),
     };
-    gp_multiply(p, gp_length(own), gp_length(piece->channels));
+    gp_multiply(&p, gp_length(own), gp_length(piece->channels));
     gp_scatter(piece, own, reach, p.result_stride);
   }
 }
@@ -118,10 +118,11 @@ static void gp_add_tap(const gp_piece *piece, int64_t ty, int64_t tx) {
 static void gp_compute_transposed(const gp_piece *piece) {
   gp_trace("region/transposed");
   const gp_range pixels = gp_pixels_of(&piece->result, piece->rows);
-  const int64_t first = piece->channels.first;
   for (int64_t pixel = pixels.first; pixel < pixels.end; pixel++)
-    gp_copy_vectors(gp_pixel(&piece->result, 0, pixel) + first, piece->kept + first,
-                    gp_length(piece->channels));
+    for (int64_t c = piece->channels.first; c < piece->channels.end; c += GP_LANES) {
+      GP_OPAQUE(c); /* or the loop becomes a call of memcpy, which is slow for short rows */
+      gp_write(gp_pixel(&piece->result, 0, pixel) + c, gp_read(piece->kept + c));
+    }
   const gp_window *window = &piece->step->stage->window;
   for (int64_t ty = 0; ty < window->size[GP_Y]; ty++)
     for (int64_t tx = 0; tx < window->size[GP_X]; tx++) gp_add_tap(piece, ty, tx);

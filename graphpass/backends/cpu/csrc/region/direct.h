@@ -1,13 +1,15 @@
 /* A dense convolution is a matrix product. Each row of its left operand is the window of one pixel,
- * [y][x][channel], and is gathered into the scratch. A 1x1 window is the source's pixel itself. */
+ * [y][x][channel]. It is read where it lies, by way of a table with a run for each tap. With few
+ * channels, a run is a whole row of taps. A 1x1 window needs no table. */
 #pragma once
 
 #include "region/layer.h"
 
 enum {
   GP_DIRECT_ROWS = 96,
-  GP_GATHERED_FLOATS = 1 << 12, /* shallow windows come in larger blocks, up to this size */
+  GP_BLOCK_FLOATS = 1 << 12, /* shallow windows come in larger blocks, up to this size */
   GP_DIRECT_DEPTH = 384,
+  GP_SHORT_RUN = 32,
 };
 
 static int64_t gp_group_channels(const gp_step *step) {
@@ -24,81 +26,130 @@ static bool gp_is_pointwise(const gp_step *step) {
          gp_same_pixels(&step->image, gp_source(step));
 }
 
+/* Returns how many taps make one run. */
+static int64_t gp_run_taps(const gp_step *step) {
+  const gp_window *window = &step->stage->window;
+  const int64_t channels = gp_group_channels(step);
+  const bool is_contiguous = window->dilations[GP_X] * gp_source(step)->pitch == channels;
+  return is_contiguous && channels < GP_SHORT_RUN ? window->size[GP_X] : 1;
+}
+
+static int64_t gp_run_count(const gp_step *step) {
+  return gp_taps(&step->stage->window) / gp_run_taps(step);
+}
+
 static int64_t gp_block_rows(const gp_step *step) {
-  return gp_round_up(gp_larger(GP_DIRECT_ROWS, GP_GATHERED_FLOATS / gp_depth(step)), GP_GEMM_ROWS);
+  return gp_round_up(gp_larger(GP_DIRECT_ROWS, GP_BLOCK_FLOATS / gp_depth(step)), GP_GEMM_ROWS);
 }
 
-static int64_t gp_windows_floats(const gp_step *step) {
-  if (gp_is_pointwise(step)) return 0;
-  return gp_block_rows(step) * gp_pitch_for(gp_depth(step)) + GP_PANEL;
+/* These are the parts of the scratch, by where they start. The table of runs comes first. */
+typedef struct {
+  int64_t zeros, copies, results, end;
+} gp_direct_scratch;
+
+static gp_direct_scratch gp_plan_scratch(const gp_step *step) {
+  const int64_t rows = gp_block_rows(step), taps = gp_run_taps(step), groups = step->stage->groups;
+  const int64_t filters = gp_round_up(step->image.channels / groups, GP_COLUMN_UNIT);
+  gp_direct_scratch s = {.zeros = rows * gp_run_count(step) * sizeof(float *) / sizeof(float)};
+  s.copies = s.zeros + taps * gp_source(step)->channels;
+  s.results = gp_round_up(s.copies + (taps > 1 ? rows * gp_depth(step) : 0), GP_LINE_FLOATS);
+  s.end = s.results + (groups > 1 ? rows * filters : 0);
+  return s;
 }
 
-/* Writes up to a vector more, so a block is gathered from its start to its end. */
-GP_INLINE void gp_copy_vectors(float *to, const float *from, int64_t count) {
-  for (int64_t i = 0; i < count; i += GP_LANES) {
-    GP_OPAQUE(i); /* or the loop becomes a call of memcpy, which is slow for short rows */
-    gp_write(to + i, from ? gp_read(from + i) : gp_splat(0));
-  }
+/* A line is one row of the source, as one run of a window sees it. */
+typedef struct {
+  const float *pixels;
+  int64_t width, pitch, taps;
+  const float *zeros;
+  float *copies; /* is the first free float */
+} gp_line;
+
+static bool gp_is_inside(const gp_line *line, int64_t x) {
+  return x >= 0 && x + line->taps <= line->width;
 }
 
-/* Gathers the windows of the pixels `xs` in one row of the result. */
-GP_OUT_OF_LINE void gp_gather_row(const gp_piece *piece, int64_t row, gp_range xs, int64_t channel,
-                                  float *to, int64_t stride) {
+/* A run that is partly in the padding is copied. */
+static const float *gp_border_run(gp_line *line, int64_t x) {
+  const int64_t first = gp_larger(x, 0), end = gp_smaller(x + line->taps, line->width);
+  if (first >= end) return line->zeros;
+  float *copy = line->copies;
+  line->copies += line->taps * line->pitch;
+  memset(copy, 0, line->taps * line->pitch * sizeof(float));
+  memcpy(copy + (first - x) * line->pitch, line->pixels + first * line->pitch,
+         (end - first) * line->pitch * sizeof(float));
+  return copy;
+}
+
+/* Lists `count` runs, from the one at `x` on. */
+static void gp_list_line(gp_line *line, int64_t x, int64_t stride, int64_t count,
+                         const float **starts) {
+  int64_t first = 0, end = count;
+  for (; first < end && !gp_is_inside(line, x + first * stride); first++)
+    starts[first] = gp_border_run(line, x + first * stride);
+  for (; first < end && !gp_is_inside(line, x + (end - 1) * stride); end--)
+    starts[end - 1] = gp_border_run(line, x + (end - 1) * stride);
+  const float *start = line->pixels + (x + first * stride) * line->pitch;
+  for (const int64_t step = stride * line->pitch; first < end; first++, start += step)
+    starts[first] = start;
+}
+
+static gp_runs gp_list_runs(const gp_piece *piece, gp_range pixels, const gp_direct_scratch *s) {
   const gp_step *step = piece->step;
   const gp_window *window = &step->stage->window;
-  const gp_window_row top = gp_window_row_at(step, row);
-  const int64_t height = window->size[GP_Y], width = window->size[GP_X];
-  const int64_t channels = gp_group_channels(step), line = width * channels;
-  const int64_t across = window->dilations[GP_X] * piece->source.pitch;
-  const int64_t down = window->dilations[GP_Y] * piece->source.size[GP_X] * piece->source.pitch;
-  const int64_t last_inside = piece->source.size[GP_X] - gp_extent(window, GP_X);
-  const bool has_whole_lines = across == channels && gp_length(top.taps) == height;
-  for (int64_t x = xs.first; x < xs.end; x++, to += stride) {
-    const int64_t left = gp_origin(step, GP_X, x);
-    const float *corner = gp_pixel(&piece->source, top.row, left) + channel;
-    if (has_whole_lines && left >= 0 && left <= last_inside) {
-      for (int64_t ty = 0; ty < height; ty++)
-        gp_copy_vectors(to + ty * line, corner + ty * down, line);
-      continue;
-    }
-    const gp_range inside = gp_taps_inside(step, GP_X, left);
-    for (int64_t ty = 0; ty < height; ty++)
-      for (int64_t tx = 0; tx < width; tx++) {
-        float *tap = to + ty * line + tx * channels;
-        if (ty >= top.taps.first && ty < top.taps.end && tx >= inside.first && tx < inside.end)
-          gp_copy_vectors(tap, corner + ty * down + tx * across, channels);
-        else gp_copy_vectors(tap, NULL, channels);
-      }
-  }
-}
-
-static void gp_gather(const gp_piece *piece, gp_range pixels, int64_t channel, int64_t stride) {
-  const int64_t width = piece->result.size[GP_X];
+  const int64_t width = piece->result.size[GP_X], stride = gp_length(pixels);
+  const float **table = (const float **)piece->scratch;
+  gp_line line = {.pitch = piece->source.pitch,
+                  .taps = gp_run_taps(step),
+                  .zeros = piece->scratch + s->zeros,
+                  .copies = piece->scratch + s->copies};
   for (int64_t pixel = pixels.first, row = pixel / width; pixel < pixels.end; row++) {
-    gp_range xs = {pixel - row * width, gp_smaller(pixels.end - row * width, width)};
-    gp_gather_row(piece, row, xs, channel, piece->scratch + (pixel - pixels.first) * stride,
-                  stride);
-    pixel += gp_length(xs);
+    const gp_window_row top = gp_window_row_at(step, row);
+    const int64_t left = gp_origin(step, GP_X, pixel - row * width);
+    const int64_t count = gp_smaller(pixels.end, (row + 1) * width) - pixel;
+    const float **starts = table + pixel - pixels.first;
+    for (int64_t ty = 0; ty < window->size[GP_Y]; ty++) {
+      line.pixels = gp_pixel(&piece->source, top.row + ty * window->dilations[GP_Y], 0);
+      line.width = ty >= top.taps.first && ty < top.taps.end ? piece->source.size[GP_X] : 0;
+      for (int64_t tx = 0; tx < window->size[GP_X]; tx += line.taps, starts += stride)
+        gp_list_line(&line, left + tx * window->dilations[GP_X], window->strides[GP_X], count,
+                     starts);
+    }
+    pixel += count;
   }
+  return (gp_runs){
+      .starts = table, .count = gp_run_count(step), .stride = stride, .zeros = line.zeros};
 }
 
-/* Multiplies a slice of the depth at a time. The bias and the bounds come with the last. */
-static void gp_multiply(gp_gemm_args all, int64_t rows, int64_t columns) {
-  const int64_t slice = gp_part_size(all.depth, GP_DIRECT_DEPTH, GP_UNROLL);
-  for (int64_t k = 0; k < all.depth; k += slice) {
-    const bool is_last = k + slice >= all.depth;
-    gp_gemm_args p = all;
-    p.left += k;
-    p.right += k * GP_PANEL;
-    p.depth = gp_smaller(slice, all.depth - k);
-    p.accumulates = k > 0;
-    if (!is_last) p.bias = p.bounds = NULL;
-    gp_gemm(&p, rows, columns, is_last ? all.right : p.right + slice * GP_PANEL);
-  }
+/* Multiplies a slice of the depth at a time: some whole runs, or a part of one. The bias and the
+ * bounds come with the last. */
+static void gp_multiply(const gp_gemm_args *all, int64_t rows, int64_t columns) {
+  const int64_t runs = gp_larger(all->runs.count, 1);
+  const int64_t depth = gp_part_size(all->depth, GP_DIRECT_DEPTH, GP_UNROLL);
+  const int64_t at_once = gp_part_size(runs, gp_larger(GP_DIRECT_DEPTH / all->depth, 1), 1);
+  gp_gemm_args p = *all;
+  for (int64_t run = 0; run < runs; run += at_once)
+    for (int64_t k = 0; k < all->depth; k += depth) {
+      const int64_t count = gp_smaller(at_once, runs - run);
+      p.depth = gp_smaller(depth, all->depth - k);
+      if (all->runs.count) {
+        p.runs.starts = all->runs.starts + run * p.runs.stride;
+        p.runs.count = count;
+        p.runs.offset = all->runs.offset + k;
+      } else p.left = all->left + k;
+      const bool is_last = run + count == runs && k + p.depth == all->depth;
+      p.bias = is_last ? all->bias : NULL;
+      p.bounds = is_last ? all->bounds : NULL;
+      const float *next = p.right + count * p.depth * GP_PANEL;
+      gp_gemm(&p, rows, columns, is_last ? all->right : next);
+      p.right = next;
+      p.accumulates = true;
+    }
 }
 
 /* A group's last column unit may run into the next group, which is computed after it. */
-static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t group) {
+static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t group, gp_runs runs,
+                              float *spare) {
   const gp_step *step = piece->step;
   const int64_t depth = gp_depth(step), filters = step->image.channels / step->stage->groups;
   const int64_t channel = group * gp_group_channels(step), first = piece->channels.first;
@@ -114,34 +165,35 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
       .bias = piece->kept + filter,
       .bounds = gp_bounds(step),
   };
-  if (!gp_is_pointwise(step)) {
-    p.left = piece->scratch;
-    p.left_stride = gp_pitch_for(depth);
-    gp_gather(piece, pixels, channel, p.left_stride);
+  if (runs.count) {
+    p.runs = runs;
+    p.runs.offset = channel;
+    p.depth /= runs.count;
   }
   const int64_t rows = gp_length(pixels), columns = gp_smaller(filters, gp_length(piece->channels));
   const int64_t padded = gp_round_up(columns, GP_COLUMN_UNIT);
   if (filter + padded <= gp_round_up(step->image.channels, GP_COLUMN_UNIT))
-    return gp_multiply(p, rows, columns);
+    return gp_multiply(&p, rows, columns);
 
   /* It would run into the next pixel, so it goes by way of the scratch. */
   float *to = p.result;
-  p.result = piece->scratch + gp_windows_floats(step);
+  p.result = spare;
   p.result_stride = padded;
-  gp_multiply(p, rows, columns);
+  gp_multiply(&p, rows, columns);
   for (int64_t row = 0; row < rows; row++)
     memcpy(to + row * piece->result.pitch, p.result + row * padded, columns * sizeof(float));
 }
 
-static int64_t gp_direct_scratch(const gp_step *step) {
-  const int64_t groups = step->stage->groups;
-  const int64_t filters = gp_round_up(step->image.channels / groups, GP_COLUMN_UNIT);
-  return gp_windows_floats(step) + (groups > 1 ? gp_block_rows(step) * filters : 0);
-}
-
 static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
-  const int64_t block = gp_part_size(gp_length(pixels), gp_block_rows(piece->step), GP_GEMM_ROWS);
-  for (int64_t first = pixels.first; first < pixels.end; first += block)
-    for (int64_t group = 0; group < piece->step->stage->groups; group++)
-      gp_convolve_block(piece, (gp_range){first, gp_smaller(first + block, pixels.end)}, group);
+  const gp_step *step = piece->step;
+  const gp_direct_scratch s = gp_plan_scratch(step);
+  const int64_t block = gp_part_size(gp_length(pixels), gp_block_rows(step), GP_GEMM_ROWS);
+  const bool has_runs = !gp_is_pointwise(step);
+  if (has_runs) memset(piece->scratch + s.zeros, 0, (s.copies - s.zeros) * sizeof(float));
+  for (int64_t first = pixels.first; first < pixels.end; first += block) {
+    const gp_range own = {first, gp_smaller(first + block, pixels.end)};
+    const gp_runs runs = has_runs ? gp_list_runs(piece, own, &s) : (gp_runs){0};
+    for (int64_t group = 0; group < step->stage->groups; group++)
+      gp_convolve_block(piece, own, group, runs, piece->scratch + s.results);
+  }
 }
