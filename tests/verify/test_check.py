@@ -134,6 +134,17 @@ def test_a_chaotic_model_is_decided_in_segments():
     assert graphpass.check(chaos("Neg"), chaos("Abs")).failure.divergence.value == "y"
 
 
+def test_a_segment_has_the_noise_of_the_results_that_its_node_also_computes():
+    """Far below zero a Gelu is all rounding, which the product after it makes large."""
+    text = """g (float[n] x) => (gelu, large, chaos) {
+        scaled = Div (x, root) erf = Erf (scaled) sum = Add (erf, one) gelu = Mul (x, sum)
+        large = Mul (gelu, k) turns = Mul (large, k) chaos = Sin (turns) }"""
+    model = parse(text, root=np.float32(1.4), one=np.float32(1), k=np.float32(640))
+    inputs = {"x": np.linspace(-5.5, -4.5, 1000, dtype="f")}
+    report = graphpass.optimize(model, "out.onnx", inputs=[inputs], measure=False).check
+    assert {run.divergence for run in report.runs if run.library} == {None}
+
+
 def test_generated_inputs_fit_the_graph():
     text = """g (int64[b,n] ids, int64[b,n] mask, float[b,3,h,w] image) => (y, z) {
         rows = Gather (table, ids) real = Cast <to = 1> (mask) count = ReduceSum (real)

@@ -116,7 +116,10 @@ class Segments:
         self, name: str, setup: SessionSetup, given: set[str], fetch: Callable[[list[str]], Feed]
     ) -> tuple[Difference, Reproducer]:
         """Compare one value, allowing for the noise of its own segment."""
-        ours, theirs = (c.fragment([name], given) for c in (self._reference, self._candidate))
+        theirs = self._candidate.fragment([name], given)
+        # A node may compute one of its results from another, and then has the noise of both.
+        siblings = {value.name for node in theirs.nodes for value in node.outputs}
+        ours = self._reference.fragment([name], given - siblings)
         known = fetch([*_names(ours), *_names(theirs)])
         pair = Reproducer(ours, theirs, known)
         return examine(pair, known[name], (self._setup, setup), self._tolerance), pair
