@@ -57,10 +57,36 @@ static void gp_pack_panels(float *panels, const float *matrix, const gp_operand 
     gp_pack_edge(panels + whole * rows, matrix + whole * across, operand, rows, columns - whole);
 }
 
+/* With few keys, reading the queries and writing the results takes as long as the products. So the
+ * block's results and the next block's queries are fetched meanwhile. */
+static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block,
+                             gp_prefetcher *prefetcher) {
+  gp_prefetch_reset(prefetcher);
+  const int64_t next = block->index[1] + block->rows;
+  const gp_operand *operands[] = {&a->query, &a->result};
+  const int64_t first[] = {next, block->index[1]}, lengths[] = {a->depth, a->width};
+  for (int k = 0; k < GP_COUNT_OF(operands); k++) {
+    const int64_t down = gp_step(operands[k], 1);
+    const gp_footprint rows = {
+        .start = gp_matrix(a, operands[k], block->index) + first[k] * down,
+        .length = gp_step(operands[k], 0) == 1 ? lengths[k] : 0,
+        .rows = gp_smaller(block->rows, a->queries - first[k]),
+        .row_stride = down,
+        .planes = 1,
+    };
+    gp_prefetch_add(prefetcher, rows);
+  }
+  const int64_t tiles =
+      block->rows * (a->keys + a->width) / (GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL);
+  gp_prefetch_set_rate(prefetcher, gp_larger(tiles, 1));
+}
+
 /* Takes the block's queries through every chunk of the packed key and value. */
 static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const float *key,
                              const float *value, float *mixed) {
   gp_softmax softmaxes[GP_QUERY_BLOCK], before[GP_QUERY_BLOCK];
+  gp_prefetcher prefetcher;
+  gp_plan_prefetch(a, block, &prefetcher);
   gp_gemm_args scoring = {
       .left = block->queries,
       .left_stride = a->depth,
@@ -68,6 +94,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       .depth = a->depth,
       .result = block->weights,
       .result_stride = a->scores_pitch,
+      .prefetcher = &prefetcher,
   };
   gp_gemm_args mixing = {
       .left = block->weights,
@@ -75,6 +102,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       .panel_stride = a->keys * GP_PANEL,
       .result = mixed,
       .result_stride = a->mixed_pitch,
+      .prefetcher = &prefetcher,
   };
   gp_load_queries(a, block);
   for (int64_t r = 0; r < block->rows; r++) softmaxes[r] = gp_empty_softmax;

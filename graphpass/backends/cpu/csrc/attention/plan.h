@@ -52,8 +52,9 @@ static void gp_load_queries(const gp_attention_plan *a, const gp_block *block) {
   const float scale = a->attention->scale;
   for (int64_t r = 0; r < block->rows; r++)
     gp_copy_floats(block->queries + r * a->depth, from + r * down, across, a->depth);
-  for (int64_t i = 0; scale != 1 && i < block->rows * a->depth; i += GP_LANES)
-    gp_write(block->queries + i, gp_read(block->queries + i) * scale);
+  float *queries = block->queries;
+  for (int64_t i = 0, count = scale == 1 ? 0 : block->rows * a->depth; i < count; i += GP_LANES)
+    gp_write(queries + i, gp_read(queries + i) * scale);
 }
 
 /* Writes the result of the block's query `row`, whose weights add up to `sum`. */
@@ -64,9 +65,15 @@ static void gp_store_result(const gp_attention_plan *a, const gp_block *block, i
   bool is_zero = a->keys == 0 || (a->attention->zeroes_nan && !(sum > 0));
   const gp_f32 factor = gp_splat(is_zero ? 0 : 1 / sum);
   /* Adding 0 takes the sign from a zero. */
-  for (int64_t i = 0; i < a->width; i += GP_LANES)
+  const int64_t width = a->width;
+  if (gp_step(result, 0) == 1 && width >= GP_LANES) {
+    for (int64_t next = 0; next < width; next += GP_LANES) {
+      const int64_t i = gp_smaller(next, width - GP_LANES);
+      gp_write(to + i, gp_fma(gp_read(mixed + i), factor, gp_splat(0)));
+    }
+    return;
+  }
+  for (int64_t i = 0; i < width; i += GP_LANES)
     gp_write(mixed + i, gp_fma(gp_read(mixed + i), factor, gp_splat(0)));
-  if (gp_step(result, 0) == 1) gp_copy_floats(to, mixed, 1, a->width);
-  else
-    gp_copy((char *)to, result->strides[0], (char *)mixed, sizeof(float), a->width, sizeof(float));
+  gp_copy((char *)to, result->strides[0], (char *)mixed, sizeof(float), width, sizeof(float));
 }
