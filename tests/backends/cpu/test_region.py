@@ -61,6 +61,10 @@ DIRECT = [
     ("Conv", 50, (130, 50, 3, 3), "pads = [2, 2, 2, 2], dilations = [2, 2]"),
     ("Conv", 12, (30, 4, 3, 3), f"{SAME}, group = 3"),
     ("Conv", 32, (32, 16, 1, 1), "group = 2"),
+    ("Conv", 16, (8, 16, 3, 5), "pads = [4, 7, 1, 6]"),
+    ("Conv", 390, (16, 390, 2, 2), f"{SAME}, strides = [2, 1]"),
+    ("Conv", 40, (16, 40, 3, 3), "pads = [12, 12, 12, 12], dilations = [12, 12]"),
+    ("Conv", 240, (240, 24, 3, 3), f"{SAME}, group = 10"),
 ]
 DEPTHWISE = [
     *(depthwise(24, taps) for taps in (3, 5, 7)),

@@ -57,7 +57,10 @@ GP_INLINE void gp_write_tile(const gp_gemm_args *p, gp_sums sums, int64_t row, i
       GP_UNROLLED(r, rows) sums[r][v] += gp_read(p->bias + column + v * GP_LANES);
   if (p->bounds)
     GP_UNROLLED(r, rows)
-      GP_UNROLLED(v, vectors) sums[r][v] = gp_clamp(sums[r][v], p->bounds[0], p->bounds[1]);
+      GP_UNROLLED(v, vectors) sums[r][v] = gp_at_least(sums[r][v], p->bounds[0]);
+  if (p->bounds && p->bounds[1] < INFINITY)
+    GP_UNROLLED(r, rows)
+      GP_UNROLLED(v, vectors) sums[r][v] = gp_at_most(sums[r][v], p->bounds[1]);
   GP_UNROLLED(r, rows)
     GP_UNROLLED(v, vectors) gp_write(result + r * stride + v * GP_LANES, sums[r][v]);
 }

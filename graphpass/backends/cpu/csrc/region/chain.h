@@ -61,6 +61,13 @@ static int64_t gp_align_row(const gp_image *image, int64_t row, int64_t unit, bo
   return row - y + (up ? gp_smaller(gp_round_up(y, unit), height) : y / unit * unit);
 }
 
+/* Each band moves these rows of the source, so it should not be lower than they are. */
+static double gp_halo(const gp_step *step) {
+  const gp_window *window = &step->stage->window;
+  if (!window->size[GP_Y] || step->stage->kind == GP_TRANSPOSED) return 0;
+  return gp_extent(window, GP_Y) - window->strides[GP_Y];
+}
+
 /* Returns how many rows of the last image make a band. */
 static int64_t gp_band_rows(const gp_chain *chain) {
   const int64_t rows = gp_rows(gp_last_image(chain));
@@ -69,6 +76,7 @@ static int64_t gp_band_rows(const gp_chain *chain) {
     const double pixels = (double)gp_pixel_count(&step->image) / rows;
     if (step->stage->kind != GP_EXPORT) floats += pixels * step->image.pitch;
     least = fmax(least, step->least_pixels / pixels);
+    if (step > chain->steps) least = fmax(least, gp_halo(step) * rows / gp_rows(gp_source(step)));
   }
   return gp_round_up(ceil(fmax(least, GP_BAND_FLOATS / fmax(floats, 1))), chain->row_unit);
 }

@@ -10,6 +10,7 @@ enum {
   GP_BLOCK_FLOATS = 1 << 12, /* shallow windows come in larger blocks, up to this size */
   GP_DIRECT_DEPTH = 384,
   GP_SHORT_RUN = 32,
+  GP_CACHED_BLOCK = 1 << 14, /* the groups of a smaller one need no prefetching */
 };
 
 static int64_t gp_group_channels(const gp_step *step) {
@@ -147,6 +148,27 @@ static void gp_multiply(const gp_gemm_args *all, int64_t rows, int64_t columns) 
     }
 }
 
+/* A group has only a line or two of each pixel, which the CPU does not see coming. */
+static void gp_prefetch_group(const gp_piece *piece, gp_range pixels, int64_t group,
+                              gp_prefetcher *prefetcher) {
+  const gp_step *step = piece->step;
+  const int64_t width = piece->result.size[GP_X], channels = gp_group_channels(step);
+  const int64_t filters = step->image.channels / step->stage->groups;
+  const gp_range rows = {pixels.first / width, gp_divide_up(pixels.end, width)};
+  const gp_range read = gp_pixels_of(&piece->source, gp_rows_under_windows(step, rows));
+  const gp_footprint source = {
+      .start = gp_pixel(&piece->source, 0, read.first) + group * channels,
+      .length = channels,
+      .rows = gp_length(read),
+      .row_stride = piece->source.pitch,
+      .planes = 1,
+  };
+  gp_prefetch_reset(prefetcher);
+  gp_prefetch_add(prefetcher, source);
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(gp_length(pixels) * filters,
+                                                GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+}
+
 /* A group's last column unit may run into the next group, which is computed after it. */
 static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t group, gp_runs runs,
                               float *spare) {
@@ -165,6 +187,12 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
       .bias = piece->kept + filter,
       .bounds = gp_bounds(step),
   };
+  gp_prefetcher prefetcher;
+  if (group + 1 < step->stage->groups &&
+      piece->source.pitch * gp_length(pixels) > GP_CACHED_BLOCK) {
+    gp_prefetch_group(piece, pixels, group + 1, &prefetcher);
+    p.prefetcher = &prefetcher;
+  }
   if (runs.count) {
     p.runs = runs;
     p.runs.offset = channel;

@@ -34,60 +34,68 @@ typedef struct {
 
 /* A pixel's last lanes spill into the next, so the last pixel is left to the caller. Returns how
  * many are done. */
-static int64_t gp_import_few(const gp_run *run) {
+static int64_t gp_import_few(gp_run run) {
   int64_t i = 0;
-  for (; i + GP_LANES + GP_FEW_CHANNELS <= run->count; i += GP_LANES) {
+  for (; i + GP_LANES + GP_FEW_CHANNELS <= run.count; i += GP_LANES) {
     gp_f32 vectors[GP_FEW_CHANNELS];
     GP_UNROLLED(c, GP_FEW_CHANNELS)
-      vectors[c] = gp_read(run->planes + gp_smaller(c, run->channels - 1) * run->area + i);
+      vectors[c] = gp_read(run.planes + gp_smaller(c, run.channels - 1) * run.area + i);
     gp_zip(vectors, GP_FEW_CHANNELS);
     GP_UNROLLED(p, GP_LANES)
-      memcpy(run->pixels.data + (i + p) * run->pixels.pitch, (gp_quad *)vectors + p,
-             sizeof(gp_quad));
+      memcpy(run.pixels.data + (i + p) * run.pixels.pitch, (gp_quad *)vectors + p, sizeof(gp_quad));
   }
   return i;
 }
 
-static void gp_import_run(const gp_run *run) {
-  const int64_t pitch = run->pixels.pitch, channels = run->channels, last = run->count - GP_LANES;
-  if (channels <= GP_FEW_CHANNELS || last < 0) {
-    for (int64_t i = last < 0 ? 0 : gp_import_few(run); i < run->count; i++)
-      for (int64_t c = 0; c < channels; c++)
-        run->pixels.data[i * pitch + c] = run->planes[c * run->area + i];
-    return;
+/* Transposes a square, of which only some lines may be there to read or to write. */
+GP_INLINE void gp_move_square(float *to, int64_t to_stride, int64_t written, const float *from,
+                              int64_t from_stride, int64_t read) {
+  gp_f32 vectors[GP_LANES];
+  GP_UNROLLED(i, GP_LANES) {
+    vectors[i] = gp_read(from);
+    if (i + 1 < read) from += from_stride;
+    GP_OPAQUE(from);
   }
-  for (int64_t first = 0; first < channels; first += GP_LANES) {
-    const float *planes[GP_LANES];
-    GP_UNROLLED(c, GP_LANES)
-      planes[c] = run->planes + gp_smaller(first + c, channels - 1) * run->area;
-    for (int64_t next = 0; next < run->count; next += GP_LANES) {
-      const int64_t i = gp_smaller(next, last);
-      gp_f32 vectors[GP_LANES];
-      GP_UNROLLED(c, GP_LANES) vectors[c] = gp_read(planes[c] + i);
-      gp_transpose_vectors(vectors);
-      GP_UNROLLED(p, GP_LANES) gp_write(run->pixels.data + (i + p) * pitch + first, vectors[p]);
-    }
+  gp_transpose_vectors(vectors);
+  GP_UNROLLED(i, GP_LANES) {
+    if (i < written) gp_write(to, vectors[i]);
+    to += to_stride;
+    GP_OPAQUE(to);
   }
 }
 
-static void gp_export_run(const gp_run *run) {
-  const int64_t pitch = run->pixels.pitch, channels = run->channels, last = run->count - GP_LANES;
-  const int64_t area = run->area;
-  if (last < 0) {
-    for (int64_t c = 0; c < channels; c++)
-      for (int64_t i = 0; i < run->count; i++)
-        run->planes[c * area + i] = run->pixels.data[i * pitch + c];
-    return;
+/* Moves up to a vector of channels, from `first` on. The last square overlaps the one before it. */
+GP_INLINE void gp_move_squares(gp_run run, int64_t first, int64_t channels, bool is_import) {
+  const int64_t pitch = run.pixels.pitch, last = run.count - GP_LANES;
+  for (int64_t next = 0; next < run.count; next += GP_LANES) {
+    const int64_t i = gp_smaller(next, last);
+    float *pixels = run.pixels.data + i * pitch + first,
+          *planes = run.planes + first * run.area + i;
+    if (is_import) gp_move_square(pixels, pitch, GP_LANES, planes, run.area, channels);
+    else gp_move_square(planes, run.area, channels, pixels, pitch, GP_LANES);
   }
-  for (int64_t first = 0; first < channels; first += GP_LANES)
-    for (int64_t next = 0; next < run->count; next += GP_LANES) {
-      const int64_t i = gp_smaller(next, last);
-      gp_f32 vectors[GP_LANES];
-      GP_UNROLLED(p, GP_LANES) vectors[p] = gp_read(run->pixels.data + (i + p) * pitch + first);
-      gp_transpose_vectors(vectors);
-      GP_UNROLLED(c, GP_LANES)
-        if (first + c < channels) gp_write(run->planes + (first + c) * area + i, vectors[c]);
-    }
+}
+
+GP_INLINE void gp_move_vectors(gp_run run, bool is_import) {
+  int64_t first = 0;
+  for (; first + GP_LANES <= run.channels; first += GP_LANES)
+    gp_move_squares(run, first, GP_LANES, is_import);
+  if (first < run.channels) gp_move_squares(run, first, run.channels - first, is_import);
+}
+
+GP_OUT_OF_LINE void gp_import_run(gp_run run) {
+  const bool is_long = run.count >= GP_LANES;
+  if (is_long && run.channels > GP_FEW_CHANNELS) return gp_move_vectors(run, true);
+  for (int64_t i = is_long ? gp_import_few(run) : 0; i < run.count; i++)
+    for (int64_t c = 0; c < run.channels; c++)
+      run.pixels.data[i * run.pixels.pitch + c] = run.planes[c * run.area + i];
+}
+
+GP_OUT_OF_LINE void gp_export_run(gp_run run) {
+  if (run.count >= GP_LANES) return gp_move_vectors(run, false);
+  for (int64_t c = 0; c < run.channels; c++)
+    for (int64_t i = 0; i < run.count; i++)
+      run.planes[c * run.area + i] = run.pixels.data[i * run.pixels.pitch + c];
 }
 
 static void gp_move(const gp_piece *piece, const gp_image *image, bool is_import) {
@@ -107,8 +115,8 @@ static void gp_move(const gp_piece *piece, const gp_image *image, bool is_import
     const int64_t left = gp_smaller(pixels.end - pixel, area - pixel % area);
     run.count = left < 2 * GP_MOVED_PIXELS ? left : GP_MOVED_PIXELS;
     run.planes = tensor + (pixel / area * channels + first) * area + pixel % area;
-    if (is_import) gp_import_run(&run);
-    else gp_export_run(&run);
+    if (is_import) gp_import_run(run);
+    else gp_export_run(run);
     run.pixels.data += run.count * image->pitch;
   }
 }
