@@ -20,7 +20,7 @@ from graphpass.backends.cpu.families.region.grow import form_regions
 from graphpass.backends.cpu.families.subnormals import has_subnormals
 from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
 from graphpass.backends.cpu.family import AnchorPass
-from graphpass.backends.cpu.layouts import PANEL, Layout
+from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.graph.constants import constant_tensor
@@ -33,6 +33,8 @@ from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
 """For each vector width, onnxruntime's 2-D kernels win where it keeps its layout for this long."""
+_MIN_PANEL_FILTERS = 4
+"""With fewer in a group, a pass over the image for each is faster than a padded tile."""
 _MIN_WINOGRAD_CHANNELS = 24
 _MIN_SAVED_PRODUCTS = {16: 144, 8: 24}
 """For each vector width, Winograd has to save this much for each channel that it transforms."""
@@ -56,7 +58,7 @@ class Conv(PackedAnchor):
     pads_after: HeightWidth
     output_padding: HeightWidth
     in_panels: bool = False
-    """Whether the filters are packed in panels. Too few to fill half of one stay as they are."""
+    """Whether the filters are packed in panels. A few stay as they are."""
     use_winograd: bool = False
     flush_subnormals: bool = False
 
@@ -98,7 +100,7 @@ class PackConv(AnchorPass):
         anchors: dict[ir.Node, Conv] = {}
         for node in nodes:
             is_left = node in images and not takes_images and node.op_type == "Conv"
-            if is_left and (self.images is False or not has_subnormals(node)):
+            if is_left and (self.images is False or not _is_slow_in_runtime(node, facts, lanes)):
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
@@ -107,6 +109,14 @@ class PackConv(AnchorPass):
                 context.remark(node, f"kernels do not support {error}")
         pack(context.model, scope, anchors)
         context.count("convolutions packed", len(anchors))
+
+
+def _is_slow_in_runtime(node: ir.Node, facts: Facts, block: int) -> bool:
+    """onnxruntime has no blocked form for ragged groups, and writes out all their windows."""
+    _, channels, *window = facts[operand(node, 1)].shape or ()
+    is_ragged = isinstance(channels, int) and channels > 1 and channels % block != 0
+    is_grouped = attribute(node, "group", 1) > 1
+    return (is_grouped and is_ragged and window != [1, 1]) or has_subnormals(node)
 
 
 def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
@@ -157,7 +167,7 @@ def _with_packed_weights(conv: Conv) -> Conv:
         by_phase = (groups, conv.in_channels // groups, filters, ky // sy, sy, kx // sx, sx)
         layout = layout.permuted(by_phase, (0, 2, 4, 6, 1, 3, 5))
         filters *= sy * sx
-    if filters < PANEL // 2:
+    if filters < _MIN_PANEL_FILTERS:
         return replace(conv, layout=layout)
     depth = math.prod(layout.shape) // groups // filters
     layout = layout.in_panels((groups, filters, depth), axis=1, order=(0, 1, 3, 2))
