@@ -61,6 +61,9 @@ def _pays(
     # onnxruntime folds a Transpose into the MatMul that reads it.
     running = [p for p in parts if p not in precomputed and p.op_type != "Transpose"]
     steps = {frozenset(group_of.get(part, [part])) for part in running}
+    if decomposition.original.op_type == "BatchNormalization":
+        # Without the library its parts are one more pass, which only a product makes negligible.
+        return any(node.domain for step in steps for node in step)
     own_steps = [step for step in steps if step <= parts]
     return len(own_steps) < len(steps) and len(own_steps) <= 1
 

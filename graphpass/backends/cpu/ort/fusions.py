@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived, constant_scalar, constant_tensor
 from graphpass.graph.walk import operands, sole_user, users
+from graphpass.kernels.formulas import FORMULAS
 from graphpass.ops.quantization import is_dequantized
 from graphpass.ops.standard import produced_by, standard_op
 from graphpass.shapes.analysis import Facts
@@ -31,7 +32,7 @@ def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         if op_type == "Conv":
             claimed.update(_conv_epilogue(node, facts, precomputed))
         elif op_type == "MatMul":
-            claimed.update(_matmul_scales(node))
+            claimed.update(_matmul_scales(node), _gemm_epilogue(node, facts, precomputed))
         elif op_type in ("MatMulInteger", "ConvInteger"):
             claimed.update(_dequantization(node))
         elif op_type == "DequantizeLinear":
@@ -71,7 +72,7 @@ def _conv_epilogue(conv: ir.Node, facts: Facts, precomputed: set[ir.Node]) -> li
 
 
 def _matmul_scales(matmul: ir.Node) -> list[ir.Node]:
-    """A scalar factor on an operand is free in the product."""
+    """A scalar factor on an operand is free in the product, as it is at the end of a group."""
     producers = (value.producer() for value in operands(matmul) if sole_user(value))
     return [
         node
@@ -79,7 +80,27 @@ def _matmul_scales(matmul: ir.Node) -> list[ir.Node]:
         if node is not None
         and standard_op(node) in ("Mul", "Div")
         and constant_scalar(node.inputs[1]) is not None
+        and not _follows_pointwise_ops(node, count=2)
     ]
+
+
+def _follows_pointwise_ops(node: ir.Node, count: int) -> bool:
+    producers = (value.producer() for value in operands(node))
+    return count == 0 or any(
+        _follows_pointwise_ops(producer, count - 1)
+        for producer in producers
+        if producer is not None and standard_op(producer) in FORMULAS
+    )
+
+
+def _gemm_epilogue(matmul: ir.Node, facts: Facts, precomputed: set[ir.Node]) -> list[ir.Node]:
+    """A product of matrices, its bias and a Relu become one node. A group would be a second."""
+    chain = _chain(matmul, "Add", "Relu")
+    if len(chain) < 2 or facts[matmul.outputs[0]].rank != 2 or _follow(chain[1], *FORMULAS):
+        return []
+    biases = (value for value in operands(chain[0]) if facts[value].rank == 1)
+    is_constant = (constant_tensor(v) is not None or v.producer() in precomputed for v in biases)
+    return chain if any(is_constant) else []
 
 
 def _dequantization(product: ir.Node) -> list[ir.Node]:
