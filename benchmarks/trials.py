@@ -70,7 +70,9 @@ def error_of(results: Sequence[Any], expected: Sequence[Any]) -> float:
     for result, reference in zip(results, expected, strict=True):
         if result.shape != reference.shape or not np.isfinite(result).all():
             return np.inf
-        errors.append(np.abs(result - reference).max() / max(np.abs(reference).max(), 1e-30))
+        errors.append(
+            np.abs(result - reference).max(initial=0) / np.abs(reference).max(initial=1e-30)
+        )
     return float(max(errors))
 
 

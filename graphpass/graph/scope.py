@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -28,6 +28,11 @@ class Scope:
     @property
     def opset(self) -> int:
         return self.opset_imports.get("", 0)
+
+    def around(self, node: ir.Node) -> Scope:
+        """Return the scope of a node that lies in this one, or in a graph nested in it."""
+        assert isinstance(node.graph, ir.Graph)
+        return replace(self, graph=node.graph)
 
 
 def function_scope(function: ir.Function, names: Names) -> Scope:

@@ -20,7 +20,7 @@ from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
 from graphpass.graph.tensors import derived_tensor
-from graphpass.graph.walk import operand, operands
+from graphpass.graph.walk import dependencies, operand, operands
 from graphpass.kernels.anchor import ANCHOR, Anchor
 from graphpass.ops.purity import is_pure
 from graphpass.passes.weights import is_weight_of, weight_reader
@@ -56,19 +56,21 @@ def pack(
 ) -> None:
     """Replace each node with a call of a function that takes its weight packed.
 
+    The nodes come in order, and may lie in branches of the scope. Those then share one copy.
+
     With `ties_embeddings`, the lookups in a matrix that is also an embedding read it packed too.
     """
     readers: dict[tuple[ir.Value, Layout], list[ir.Node]] = defaultdict(list)
     for node, anchor in anchors.items():
         readers[operand(node, 1), anchor.layout].append(node)
-    functions: dict[tuple[PackedAnchor, int], ir.Function] = {}
+    functions: dict[tuple[ir.Graph | None, PackedAnchor, int], ir.Function] = {}
     for (weight, layout), nodes in readers.items():
-        builder = Builder(scope, before=nodes[0])
+        builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]))
         if ties_embeddings and (lookups := lookups_of(weight, nodes, scope)):
             layout = replace(layout, is_flat=True)
             packed = _stored(builder, weight, layout)
             for gather in lookups:
-                look_up_in_panels(scope, gather, packed, layout)
+                look_up_in_panels(scope.around(gather), gather, packed, layout)
         elif layout.moves and is_weight_of(weight, nodes):
             packed = _stored(builder, weight, layout)
         else:
@@ -76,15 +78,21 @@ def pack(
             packed = layout.build_pack(builder, weight)
         for node in nodes:
             anchor = replace(anchors[node], layout=layout)
-            key = anchor, len(operands(node))
+            key = node.graph, anchor, len(operands(node))
             if key not in functions:
                 functions[key] = _function(model, scope, node, anchor, fallback)
             source, _, *bias = operands(node)
             call = ir.Node(functions[key].domain, functions[key].name, [source, packed, *bias])
-            Builder(scope, before=node).insert(call)
+            Builder(scope.around(node), before=node).insert(call)
             call.name = node.name
-            replace_node(scope, node, call.outputs)
+            replace_node(scope.around(node), node, call.outputs)
         remove_orphans([weight], is_pure)
+
+
+def _first_reader(scope: Scope, weight: ir.Value, first: ir.Node) -> ir.Node:
+    if first.graph is scope.graph:
+        return first
+    return next(node for node in scope.graph if weight in dependencies(node))
 
 
 def pack_argument(

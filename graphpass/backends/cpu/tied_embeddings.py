@@ -9,7 +9,7 @@ from graphpass.backends.cpu.layouts import Layout
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, users
+from graphpass.graph.walk import nested_graphs, operand, users
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.weights import stored_weight
@@ -25,10 +25,9 @@ def lookups_of(weight: ir.Value, matmuls: list[ir.Node], scope: Scope) -> list[i
     if scope.opset < versions.RANGE or scope.in_function or table.is_graph_output():
         return []
     others = [user for user, _ in table.uses() if user is not transpose]
+    graphs = set(nested_graphs(scope.graph))
     are_lookups = all(
-        standard_op(node) == "Gather"
-        and attribute(node, "axis", 0) == 0
-        and node.graph is scope.graph
+        standard_op(node) == "Gather" and attribute(node, "axis", 0) == 0 and node.graph in graphs
         for node in others
     )
     return others if are_lookups else []

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from helpers import normal, parse
 from kernel_cases import AWKWARD
@@ -75,3 +76,23 @@ def test_every_other_reader_of_a_large_matrix_runs_backwards(build):
     kernels = build(parse(text, w=weights(301, 301)))
     for rows in (1, 7, 131):
         kernels.agree({"x": normal(rows, 301)}, runs=DIRECT | {"matmul/backwards"})
+
+
+def test_branches_share_their_packed_weights_and_a_tied_embedding(build):
+    def branch(name, activation):
+        return f"""{name} () => (float[n,5001] {name}_y) {{
+            {name}_rows = Gather (table, ids) {name}_p = MatMul ({name}_rows, w)
+            {name}_a = {activation} ({name}_p) {name}_y = MatMul ({name}_a, tied) }}"""
+
+    text = f"""g (bool first, int64[n] ids) => (y) {{
+        tied = Transpose (table)
+        y = If <then_branch = {branch("a", "Tanh")},
+                else_branch = {branch("b", "Sin")}> (first) }}"""
+    kernels = build(parse(text, table=weights(5001, 64), w=weights(64, 64)))
+    graph = onnx.load("out.onnx").graph
+    assert kernels.ops == {"If": 1}
+    assert sorted(tuple(stored.dims) for stored in graph.initializer) == [(4, 64, 16), (5008 * 64,)]
+    for first in (True, False):
+        kernels.agree(
+            {"first": np.array(first), "ids": np.array([0, 5000, -1, 17])}, runs={"matmul/forwards"}
+        )

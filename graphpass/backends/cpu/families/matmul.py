@@ -87,14 +87,17 @@ class PackMatMul(AnchorPass):
 
     def run_on(self, context: Context, scope: Scope) -> None:
         anchors: dict[ir.Node, MatMul] = {}
-        earlier_readers: Counter[ir.Value] = Counter()
-        for node in scope.graph:
-            if standard_op(node) != "MatMul" or (sizes := self._sizes(context, node)) is None:
+        earlier_readers: Counter[tuple[ir.Graph | None, ir.Value]] = Counter()
+        for node in ir.traversal.RecursiveGraphIterator(scope.graph):
+            # Branches can share a weight, so the graph that has it packs it for them all.
+            if standard_op(node) != "MatMul" or operands(node)[1].graph is not scope.graph:
                 continue
-            (depth, columns), weight = sizes, operands(node)[1]
+            if (sizes := self._sizes(context, node)) is None:
+                continue
+            (depth, columns), reader = sizes, (node.graph, operands(node)[1])
             # A recurrent layer reads one matrix again and again, and may not cache it all.
-            turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[weight] % 2 == 1
-            earlier_readers[weight] += 1
+            turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[reader] % 2 == 1
+            earlier_readers[reader] += 1
             layout = matmul_layout(depth, columns)
             anchors[node] = MatMul(
                 layout=layout, depth=depth, columns=columns, runs_backwards=turns
