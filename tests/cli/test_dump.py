@@ -62,7 +62,7 @@ def test_remarks_say_why_not():
     text = run("dump", SAMPLES / "transformer_block.onnx", "--remarks").out
     assert "batchmm: MatMul" in text and "these 3 matmuls stay apart" in text
     text = run("dump", SAMPLES / "mlp.onnx", "--remarks").out
-    assert "fuse: Softmax" in text and "rows are too short" in text
+    assert "pack-matmul: MatMul" in text and "too small to gain from a kernel" in text
 
 
 def test_through_pipes():

@@ -32,7 +32,7 @@ class CpuBackend:
     # Raise it when a kernel would give other results for the same description and weights.
     version = 2
     # `max_reads` bounds compile time, and the arrays that the C keeps on the stack.
-    limits = FusionLimits(max_reads=256, min_row=16, small_map=4096)
+    limits = FusionLimits(max_reads=256, min_row=2, small_map=4096)
 
     @functools.cached_property
     def lanes(self) -> int:

@@ -77,7 +77,7 @@ def _candidates(
         elif (reason := backend.why_unsupported(node, facts, scope.opset)) is not None:
             remark(node, reason)
         elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset, min_row):
-            remark(node, "its rows are too short to fill a vector, or its operands vary in them")
+            remark(node, "its rows have one element, or its operands vary in them")
         else:
             yield node
 

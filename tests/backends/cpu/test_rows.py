@@ -130,7 +130,7 @@ def test_short_rows_go_across_the_lanes(build):
         }""")
     kernels = build(model)
     assert kernels.ops == {"fused": 1}
-    for length, rows in itertools.product((*AWKWARD[1:-2], 64), (9, 37)):
+    for length, rows in itertools.product((*AWKWARD[1:-2], 48), (9, 37)):
         for other in [(1, 1, length), (3, 1, length), (3, rows, 1)]:
             hidden, count = normal(*other) > 1, (normal(*other, seed=1) * 2).astype(np.int64)
             feed = {"x": normal(3, rows, length), "hidden": hidden, "count": count}
@@ -139,6 +139,17 @@ def test_short_rows_go_across_the_lanes(build):
     x[0, 0, 0], x[0, 1, 1], x[0, 2, 0], x[0, 3] = np.nan, np.inf, -np.inf, -np.inf
     feed = {"x": x, "hidden": np.zeros((1, 1, 1), bool), "count": np.ones((2, 1, 2), np.int64)}
     kernels.agree(feed, callers=2, runs={"rows", "rows/across"})
+
+
+def test_rows_that_are_proven_short_get_a_kernel(build):
+    text = """g (float[a,2] pairs, float[b,5] x) => (active, z) {
+        y = LogSoftmax (pairs) active = Relu (y) z = LayerNormalization (x, gain) }"""
+    kernels = build(parse(text, gain=normal(5)))
+    assert kernels.ops == {"fused": 2}
+    for rows in (1, 9, 100):
+        kernels.agree(
+            {"pairs": normal(rows, 2), "x": normal(rows, 5)}, runs={"rows", "rows/across"}
+        )
 
 
 def test_costly_values_are_kept_between_loops_or_hoisted(build):

@@ -6,7 +6,7 @@
 #include "simd/shuffle.h"
 
 enum {
-  GP_SHORT_ROW = 128,   /* rows below this length go across the lanes */
+  GP_SHORT_ROW = GP_LANES == 16 ? 128 : 64, /* rows below this length go across the lanes */
   GP_MAX_COLUMNS = 512, /* unless the buffers of all operands would hold more vectors than this */
 };
 
