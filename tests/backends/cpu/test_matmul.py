@@ -93,6 +93,4 @@ def test_branches_share_their_packed_weights_and_a_tied_embedding(build):
     assert kernels.ops == {"If": 1}
     assert sorted(tuple(stored.dims) for stored in graph.initializer) == [(4, 64, 16), (5008 * 64,)]
     for first in (True, False):
-        kernels.agree(
-            {"first": np.array(first), "ids": np.array([0, 5000, -1, 17])}, runs={"matmul/forwards"}
-        )
+        kernels.agree({"first": np.array(first), "ids": np.array([0, 5000, -1, 17])}, runs=DIRECT)
