@@ -36,9 +36,13 @@ def run_python(*arguments: object) -> Cost:
 
 
 def cpu_name() -> str:
+    """A virtual machine hides the generation from the name, so the family and model follow it."""
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
+    pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)"
+    found = re.search(pattern, info.read_text()) if info.exists() else None
+    if found is None:
+        return platform.processor() or platform.machine()
+    return f"{found[3]} (family {found[1]}, model {found[2]})"
 
 
 def zoo_parser(description: str | None) -> argparse.ArgumentParser:

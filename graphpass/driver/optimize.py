@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.driver.compilation import GROUP, Compilation, op_counts
@@ -17,7 +17,7 @@ from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import staging_folder
 from graphpass.pipeline.manager import PassRecord
-from graphpass.verify.report import CheckReport
+from graphpass.verify.report import CheckReport, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,21 @@ class OptimizeResult:
 def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
     if settings.strict and not settings.check:
         raise InputError("a check cannot be both strict and skipped")
+    conv_options = settings.options.get("pack-conv", {})
+    result = _attempt(model, output, settings, may_retry="winograd" not in conv_options)
+    if result is not None:
+        return result
+    options = {**settings.options, "pack-conv": {**conv_options, "winograd": False}}
+    result = _attempt(model, output, replace(settings, options=options), may_retry=False)
+    assert result is not None
+    note = "Winograd's convolutions failed the check, so direct ones replace them"
+    return replace(result, notes=(*result.notes, note))
+
+
+def _attempt(
+    model: ModelLike, output: PathLike | None, settings: Settings, may_retry: bool
+) -> OptimizeResult | None:
+    """With `may_retry`, return None if the check fails and Winograd's rounding may be why."""
     with scratch_folder() as scratch:
         job = Compilation(model, settings, scratch)
         destination = destination_for(job.source.origin, output, settings.format)
@@ -68,7 +83,10 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
             if cases and staged.library and settings.provider == job.target.backend.provider:
                 # The guard comes first, so that the check sees the library that is written.
                 staged, slow_kernels = Guard(job, staged, kernels, cases).run()
-            report = OutputCheck(job, staged).run() if settings.check else None
+            may_retry &= any(kernel.variant.endswith("/winograd") for kernel in kernels.values())
+            report = OutputCheck(job, staged).run(may_retry) if settings.check else None
+            if report is not None and report.verdict == Verdict.MISMATCH:
+                return None
             latency = measure_latency(job, staged, cases) if cases else None
             if latency is not None and latency.slower_on:
                 job.notes.append(slower_note(job, latency))

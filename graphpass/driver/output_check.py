@@ -30,14 +30,23 @@ def claim_reproducer(folder: Path, claims: FileClaims) -> None:
     Destination(folder / "candidate.onnx").claim(claims, "the reproducer's candidate")
 
 
+def _only_library_fails(report: CheckReport) -> bool:
+    return {run.library for run in report.runs if run.verdict == Verdict.MISMATCH} == {True}
+
+
 class OutputCheck:
     def __init__(self, job: Compilation, staged: StagedModel) -> None:
         self._job, self._staged = job, staged
 
-    def run(self) -> CheckReport:
-        """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match."""
+    def run(self, may_retry: bool = False) -> CheckReport:
+        """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
+
+        If the caller `may_retry` with other kernels, a mismatch of the library alone is returned.
+        """
         with self._job.reference() as reference:
             report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
+            if may_retry and _only_library_fails(report):
+                return report
             if report.verdict == Verdict.MISMATCH:
                 raise self._mismatch(report, self._blame(reference, report), reproducer)
             if self._job.settings.strict and not report.passed:
@@ -58,8 +67,8 @@ class OutputCheck:
 
     def _blame(self, reference: LiveReference, report: CheckReport) -> tuple[str, str] | None:
         """Return what is at fault, "pass" or "kernel", and its name."""
-        failed = [run for run in report.runs if run.verdict == Verdict.MISMATCH]
-        if failed and all(run.library for run in failed):
+        if _only_library_fails(report):
+            failed = (run for run in report.runs if run.verdict == Verdict.MISMATCH)
             start = next((run.divergence for run in failed if run.divergence), None)
             return None if start is None else ("kernel", start.op_type)
 

@@ -7,6 +7,8 @@ import pytest
 from helpers import normal, parse
 from random_regions import random_network
 
+import graphpass
+
 SIZES = [(1, 1), (1, 17), (2, 2), (3, 7), (7, 7), (8, 9), (14, 14), (16, 16), (23, 1), (25, 47)]
 SAME = "pads = [1, 1, 1, 1]"
 
@@ -130,6 +132,18 @@ def test_zeros_beside_a_shape_stay_zeros(build):
     expected, actual = (s.run(None, {"x": x})[0] for s in (kernels.original, kernels.session))
     assert kernels.variants_run() == {"region/winograd", "region/uneven"}
     np.testing.assert_array_equal(actual == 0, expected == 0)
+
+
+def test_winograd_gives_way_where_it_fails_the_check():
+    """On small whole numbers a direct convolution is exact, and Winograd's is not."""
+    text = f"g (float[1,16,16,16] x) => (y) {{ y = Conv <{SAME}> (x, w) }}"
+    model = parse(text, w=np.rint(normal(16, 16, 3, 3) * 3))
+    exact = {"inputs": [{"x": np.rint(normal(1, 16, 16, 16) * 9)}], "atol": 0, "measure": False}
+    result = graphpass.optimize(model, "out.onnx", **exact)
+    assert result.library and result.check.verdict == "match"
+    assert any("Winograd" in note for note in result.notes)
+    with pytest.raises(graphpass.MismatchError):
+        graphpass.optimize(model, "out.onnx", options={"pack-conv": {"winograd": True}}, **exact)
 
 
 def test_winograd_can_be_turned_off(build):
