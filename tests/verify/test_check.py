@@ -145,6 +145,20 @@ def test_a_segment_has_the_noise_of_the_results_that_its_node_also_computes():
     assert {run.divergence for run in report.runs if run.library} == {None}
 
 
+def test_a_norm_may_multiply_by_the_reciprocal_of_its_root():
+    def norm(quotient):
+        text = f"""g (float[n] x) => (y) {{
+            square = Mul (x, x) root = Sqrt (square) {quotient} y = Add (sign, one) }}"""
+        return parse(text, one=np.float32(1))
+
+    divided, multiplied = (
+        norm("sign = Div (x, root)"),
+        norm("r = Reciprocal (root) sign = Mul (x, r)"),
+    )
+    inputs = [{"x": -np.linspace(1, 50, 1000, dtype="f")}]
+    assert graphpass.check(divided, multiplied, inputs=inputs).verdict != "mismatch"
+
+
 def test_generated_inputs_fit_the_graph():
     text = """g (int64[b,n] ids, int64[b,n] mask, float[b,3,h,w] image) => (y, z) {
         rows = Gather (table, ids) real = Cast <to = 1> (mask) count = ReduceSum (real)

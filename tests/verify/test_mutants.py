@@ -5,7 +5,6 @@ import os
 import random
 from collections import Counter
 
-import pytest
 from mutants import Graph, differing_input, mutate
 
 import graphpass
@@ -38,16 +37,18 @@ def test_changed_graphs_do_not_match():
 
 def test_unchanged_graphs_do_not_mismatch():
     """Each graph is held against its optimized form, some with their kernels."""
-    verdicts = Counter()
+    verdicts, alarms = Counter(), []
     for number, (seed, graph, *_) in enumerate(itertools.islice(mutants(), COUNT)):
         try:
             result = graphpass.optimize(
                 graph.model, "out.onnx", library=number % LIBRARY_EVERY == 0, measure=False
             )
         except graphpass.MismatchError as error:
-            pytest.fail(f"seed {seed}: {error}\n{graph.text}")
+            alarms.append(f"seed {seed}: {error}\n{graph.text}")
+            continue
         verdicts["no evidence" if result.check.no_evidence else result.check.verdict.value] += 1
-    print(dict(verdicts))
+    print(dict(verdicts), *alarms, sep="\n")
+    assert not alarms
     # Random thresholds leave about one graph in seven with an output that is constant or NaN.
     assert verdicts["match"] >= 0.75 * COUNT
     assert verdicts["match"] + verdicts["no evidence"] >= 0.97 * COUNT

@@ -134,7 +134,7 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
     ]
     for scope, node in sites:
         builder = Builder(scope, before=node)
-        if node.op_type in _ABSOLUTE_ERROR or node.op_type in _RELATIVE_ERROR:
+        if node.op_type in _ABSOLUTE_ERROR | _RELATIVE_ERROR or _is_deviation(node):
             exact = builder.like(node, node.inputs).outputs[0]
             change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
             replace_node(scope, node, [builder.op("Add", exact, change)])
@@ -142,6 +142,13 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
             # No nudge reaches these weights, and whole inputs would then round as before.
             data = operand(node, 0)
             node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
+
+
+def _is_deviation(node: ir.Node) -> bool:
+    """A norm may multiply by the reciprocal of its root, and so miss the exact 1 of x / |x|."""
+    root = node.outputs[0]
+    divides = [user.op_type == "Div" and user.inputs[1] is root for user in users(root)]
+    return node.op_type == "Sqrt" and bool(divides) and all(divides)
 
 
 def _has_computed_weights(layer: ir.Node, varying: set[ir.Value]) -> bool:
