@@ -146,17 +146,15 @@ def test_a_segment_has_the_noise_of_the_results_that_its_node_also_computes():
 
 
 def test_a_norm_may_multiply_by_the_reciprocal_of_its_root():
-    def norm(quotient):
-        text = f"""g (float[n] x) => (y) {{
-            square = Mul (x, x) root = Sqrt (square) {quotient} y = Add (sign, one) }}"""
-        return parse(text, one=np.float32(1))
-
-    divided, multiplied = (
-        norm("sign = Div (x, root)"),
-        norm("r = Reciprocal (root) sign = Mul (x, r)"),
-    )
-    inputs = [{"x": -np.linspace(1, 50, 1000, dtype="f")}]
-    assert graphpass.check(divided, multiplied, inputs=inputs).verdict != "mismatch"
+    """The quotient is so near 1 that no nudge of the input moves it, and the bias cancels it."""
+    text = """g (float[2] x) => (y) <int64[1] last = {-1}, float half = {0.5}> {
+        mean = ReduceMean (x, last) centred = Sub (x, mean) square = Mul (centred, centred)
+        variance = ReduceMean (square, last) padded = Add (variance, half) root = Sqrt (padded)
+        unit = Div (centred, root) scaled = Mul (unit, k) y = Add (k, scaled) }"""
+    whole = "g (float[2] x) => (y) { y = LayerNormalization <epsilon = 0.5> (x, k, k) }"
+    models = [parse(form, k=np.float32([2, -1])) for form in (text, whole)]
+    report = graphpass.check(*models, inputs=[{"x": np.float32([173.93678, -49.591072])}])
+    assert report.verdict != "mismatch"
 
 
 def test_generated_inputs_fit_the_graph():
