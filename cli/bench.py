@@ -42,14 +42,18 @@ def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: 
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     for _, group in itertools.groupby(results, key=lambda result: result.inputs):
         _show(screen, list(group))
+    if results[0].provider == "cuda" and arguments.get("by_op", True):
+        terminal.warn("there is no time by op on CUDA, where onnxruntime times only the launches")
 
 
 def _show(screen: Console, results: Sequence[graphpass.Benchmark]) -> None:
-    from graphpass.reports.text import describe_shapes, describe_threads
+    from graphpass.reports.text import describe_processor, describe_shapes
 
     first = results[0]
-    threads = describe_threads(first.threads)
-    title = f"{first.inputs}: {describe_shapes(first.shapes)} ({threads}, {first.rounds} rounds)"
+    where = describe_processor(first.provider, first.threads)
+    if first.provider == "cuda":
+        where += ", with copies from and to the host" if first.host_copies else ", data on the GPU"
+    title = f"{first.inputs}: {describe_shapes(first.shapes)} ({where}, {first.rounds} rounds)"
     screen.print(plain(title, "bold"))
     rows = (
         [

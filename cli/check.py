@@ -110,6 +110,8 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
     for output in text.failed_outputs(report):
         heading = f"absolute errors of {text.printable(output.name)}"
         screen.print(plain("\n  ".join([heading, *text.histogram_lines(output)]) + "\n"))
+    for placement in report.placements:
+        screen.print(plain(text.printable(placement.summary()), "dim"))
     screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))
     for note in report.notes:
         terminal.warn(note)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from graphpass import OptimizeResult, Verdict
 from graphpass.pipeline.manager import PassRecord
-from graphpass.reports.text import describe_shapes, describe_threads
+from graphpass.reports.text import describe_processor, describe_shapes, printable
 
 from .terminal import duration, file_size, plain, table, warn
 
@@ -42,6 +42,8 @@ def show_optimization(
         screen.print(plain(f"{title:8}", "dim"), content)
     if was_kept and not result.output.name.endswith(("txt", "text")):
         library = f", library={str(result.library)!r}" if result.library else ""
+        if "sm_" in (result.arch or ""):
+            library += ", providers=['CUDAExecutionProvider']"
         screen.print(plain("\n  import graphpass", "cyan"))
         screen.print(
             plain(f"  session = graphpass.session({str(result.output)!r}{library})", "cyan")
@@ -56,7 +58,7 @@ def show_optimization(
     else:
         warn(
             f"the output is UNCHECKED, because {result.check.notes[0]}\n"
-            f"Give inputs for {model} with --inputs. --strict makes this an error"
+            f"With --strict, an unchecked {model} is an error"
         )
 
 
@@ -130,12 +132,13 @@ def _guard_lines(result: OptimizeResult) -> Iterator[str]:
 
 
 def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Text]]:
+    arches = (result.arch or "").replace(",", ", ")
     if not result.arch:
         kernels = ""
     elif result.kernels == 1:
-        kernels = f", with 1 {result.arch} kernel"
+        kernels = f", with 1 kernel for {arches}"
     else:
-        kernels = f", sharing {result.kernels} {result.arch} kernels"
+        kernels = f", sharing {result.kernels} kernels for {arches}"
     yield "groups", plain(f"{result.groups}{kernels}")
     for index, text in enumerate(_guard_lines(result)):
         yield ("", plain(text, "dim")) if index else ("guard", plain(text, "yellow"))
@@ -146,6 +149,8 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
         is_unchecked = result.check.verdict == Verdict.UNCHECKED
         summary = "UNCHECKED" if is_unchecked else result.check.summary()
         yield "check", plain(summary, VERDICT_STYLES[result.check.verdict])
+        for placement in result.check.placements[-1:]:
+            yield "", plain(printable(placement.summary()), "dim")
     if (latency := result.latency) is not None:
         best = latency.with_library or latency.without_library
         line = plain(f"{duration(latency.original)} -> {duration(best)}, ")
@@ -153,7 +158,7 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
         if latency.with_library:
             line.append(f" ({latency.original / latency.without_library:.2f}x without the library)")
         yield "latency", line
-        setting = f"{describe_threads(latency.threads)}, ORT_ENABLE_ALL"
+        setting = f"{describe_processor(latency.provider, latency.threads)}, ORT_ENABLE_ALL"
         yield "", plain(f"{setting}, {describe_shapes(latency.shapes)}"[:90], "dim")
     if was_kept:
         files = result.output, result.data, result.library

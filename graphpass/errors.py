@@ -22,6 +22,10 @@ class LoadError(RunError):
     """onnxruntime refused a model, whatever its inputs."""
 
 
+class DeviceFaultError(RunError):
+    """A GPU failed in a way that may spoil whatever else the process does on it."""
+
+
 class TooMuchWorkError(RunError):
     """A run would take more time or memory than is allowed for it."""
 

@@ -27,17 +27,21 @@ class Case:
     weights: Mapping[str, Array] = field(default_factory=dict)
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def model(self) -> onnx.ModelProto:
-        inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in self.inputs.items())
+    def model(self, dtype: str = "float32") -> onnx.ModelProto:
+        element = "float" if dtype == "float32" else dtype
+        inputs = ", ".join(f"{element}{list(shape)} {name}" for name, shape in self.inputs.items())
         header = '<ir_version: 10, opset_import: ["": 23]>'
         model = onnx.parser.parse_model(f"{header} g ({inputs}) => (y) {{ {self.body} }}")
         for name, array in self.weights.items():
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype(dtype), name))
         return model
 
-    def feed(self) -> dict[str, Array]:
+    def feed(self, dtype: str = "float32") -> dict[str, Array]:
         random = np.random.default_rng(0)
-        return {name: random.standard_normal(s, np.float32) for name, s in self.inputs.items()}
+        return {
+            name: random.standard_normal(shape, np.float32).astype(dtype, copy=False)
+            for name, shape in self.inputs.items()
+        }
 
 
 def weights(*shape: int, terms: int = 1) -> Array:

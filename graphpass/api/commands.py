@@ -51,6 +51,7 @@ def optimize(
     rtol: Bound | None = None,
     atol: Bound | None = None,
     provider: str = "cpu",
+    device: int = 0,
     tf32: bool = False,
     custom_ops: Iterable[PathLike] = (),
     reproducer: PathLike | None = None,
@@ -72,12 +73,13 @@ def optimize(
         skip: The passes to leave out, which may be passes within `simplify`.
         options: The options of passes by name, such as `{"batchmm": {"min_side": 2}}`.
         plugins: Python files with custom passes, or tables of such passes by name.
-        target: `"cpu"` generates kernels, and `"portable"` gives one flat model for any runtime.
-            The default is `"cpu"`, unless the provider is CUDA.
+        target: `"cpu"` generates kernels, `"cuda"` generates them for the GPU too, and
+            `"portable"` gives one flat model for any runtime. The default is `"cpu"`, or under
+            the CUDA provider `"portable"`.
         format: `"onnx"` or `"text"`. By default, the output's suffix decides.
         library: Whether to build the kernel library. The model also runs without it.
         arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The
-            default is this machine's.
+            default is this machine's. The target `"cuda"` also takes GPUs, such as `"sm_90"`.
         tune: Whether to time each pass's alternatives on this machine, and keep the fastest.
         shapes: Shapes to fix, by the name of an input. A name in a shape is a dynamic dim.
         dims: Sizes to fix, by the name of a dynamic dim.
@@ -98,7 +100,9 @@ def optimize(
         rtol: A relative tolerance to use in place of the measured one. It is a number, or a
             number for each output by name, where `"*"` stands for the others.
         atol: An absolute tolerance, in the same form.
-        provider: Where the check runs the optimized model, `"cpu"` or `"cuda"`.
+        provider: Where the check runs the optimized model, `"cpu"` or `"cuda"`. With the
+            target `"cuda"`, it is CUDA.
+        device: The GPU that CUDA runs on.
         tf32: Whether CUDA may multiply in TF32.
         custom_ops: Custom-op libraries that the model needs.
         reproducer: The folder for a small reproducer of a mismatch. The default is a temporary one.
@@ -142,6 +146,7 @@ def grad(
     inputs: Inputs = (),
     seed: int = 0,
     provider: str = "cpu",
+    device: int = 0,
     tf32: bool = False,
     custom_ops: Iterable[PathLike] = (),
     reserved: Iterable[PathLike] = (),
@@ -199,6 +204,7 @@ def check(
     rtol: Bound | None = None,
     atol: Bound | None = None,
     provider: str = "cpu",
+    device: int = 0,
     tf32: bool = False,
     trust_library: bool = False,
     custom_ops: Iterable[PathLike] = (),
@@ -207,7 +213,8 @@ def check(
 ) -> CheckReport:
     """Compare two models, or one with stored outputs, with itself on CUDA or with its library.
 
-    The reference always runs on the CPU. A difference is reported, not raised.
+    The reference runs on the CPU, unless only CUDA can load it.
+    A difference is reported, not raised.
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
     for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
@@ -245,6 +252,7 @@ def bench(
     seconds: float = 3.0,
     by_op: bool = True,
     provider: str = "cpu",
+    device: int = 0,
     tf32: bool = False,
     trust_library: bool = False,
     custom_ops: Iterable[PathLike] = (),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,19 +11,22 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.cache import library_path
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import left_out_note, library_for
+from graphpass.driver.libraries import cpu_only_note, left_out_note, library_for
+from graphpass.driver.providers import require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike, Source, open_source
 from graphpass.errors import InputError, RunError
-from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import Case, read_cases
-from graphpass.verify.inputs.generate import Generator
+from graphpass.verify.inputs.generate import Generator, why_no_inputs
+from graphpass.verify.placement import placement_of
 
 _MIN_ROUNDS = 5
 
@@ -43,6 +47,9 @@ class Benchmark:
     library: bool
     inputs: str
     shapes: dict[str, tuple[int, ...]]
+    provider: str
+    host_copies: bool
+    """Whether a time on CUDA includes copies, as inputs or outputs cannot stay on the GPU."""
     threads: int
     rounds: int
     median: float
@@ -52,6 +59,7 @@ class Benchmark:
     speedup: float
     """The speed-up over the first model is the median of the ratios within each round."""
     ops: tuple[OpTime, ...]
+    """There are none on CUDA, where onnxruntime's profiler times only the launches."""
 
 
 class _Contender(NamedTuple):
@@ -61,6 +69,7 @@ class _Contender(NamedTuple):
 
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
+    require_provider(settings)
     claims = FileClaims(settings)
     entries: list[_Contender] = []
     cases: list[Case] = []
@@ -76,19 +85,27 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
                 cases = cases or [typical_case(model, entries[0].setup, settings.seed)]
         if not entries:
             raise InputError("there is no model to time")
+        if settings.provider == "cuda":
+            _require_gpu_nodes(entries)
         return [result for case in cases for result in _time(entries, case, settings)]
 
 
 def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Contender]:
     """Yield the model alone, and then with its library if it has one."""
     yield _Contender(source.label, False, resolve.timing_setup(settings, source.path))
-    if target_with_kernels(settings.provider) is None:
-        return
     library, left_out = library_for(source, model, settings.trust_library)
-    if library is not None:
+    if library is not None and has_kernels_for(library, settings.provider):
         yield _Contender(source.label, True, resolve.timing_setup(settings, source.path, library))
+    elif library is not None and source.origin is not None:
+        warnings.warn(cpu_only_note(library_path(source.origin)), stacklevel=4)
     if left_out is not None:
         warnings.warn(left_out_note(left_out), stacklevel=4)
+
+
+def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:
+    for label, has_library, setup in entries:
+        with contextlib.suppress(RunError), Session(setup) as session:  # Timing reports errors.
+            placement_of(session, label, has_library)
 
 
 def typical_case(model: ir.Model, setup: SessionSetup, seed: int) -> Case:
@@ -97,8 +114,7 @@ def typical_case(model: ir.Model, setup: SessionSetup, seed: int) -> Case:
             feed, _ = next(Generator([model], session.run, seed).basic())
             return Case("generated 1", feed)
         except RunError as error:
-            problem = f"the model does not run on any generated input: {error}"
-            raise InputError(f"{problem}. Give it inputs with --inputs") from error
+            raise InputError(why_no_inputs("the model", error, setup.provider)) from error
 
 
 def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iterator[Benchmark]:
@@ -115,7 +131,7 @@ def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iter
         raise InputError(str(failure)) from failure
     for (label, library, setup), timing in zip(entries, timings, strict=True):
         settings.progress(f"profiling {label}")
-        by_type = profile(setup, case.feed) if settings.by_op else {}
+        by_type = profile(setup, case.feed) if settings.by_op and setup.provider == "cpu" else {}
         ops = (OpTime(op_type=name, nodes=n, seconds=s) for name, (n, s) in by_type.items())
         low, median, high = statistics.quantiles(timing.samples, n=4, method="inclusive")
         yield Benchmark(
@@ -123,6 +139,8 @@ def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iter
             library=library,
             inputs=case.label,
             shapes=case.shapes,
+            provider=setup.provider,
+            host_copies=timing.has_host_copies,
             threads=setup.threads,
             rounds=len(timing.samples),
             median=median,

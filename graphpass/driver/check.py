@@ -8,25 +8,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphpass.backends.cpu.cache import library_path
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import left_out_note, library_for
+from graphpass.driver.libraries import cpu_only_note, left_out_note, library_for
+from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError, RunError
-from graphpass.pipeline.targets import target_with_kernels
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.datasets import InputSource
 from graphpass.verify.feeds import read_cases, read_expected
+from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.model_under_test import ModelUnderTest
-from graphpass.verify.reference import FrameworkReference, GoldenReference, LiveReference, Reference
+from graphpass.verify.reference import (
+    FrameworkReference,
+    GoldenReference,
+    LiveReference,
+    Reference,
+    Tf32GoldenReference,
+)
 from graphpass.verify.report import CheckReport, Verdict, worst
-
-_GIVE_INPUTS = "Give it inputs with --inputs"
 
 
 def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Settings) -> CheckReport:
@@ -35,28 +42,40 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         raise InputError("the expected outputs are the reference, so give one model and no more")
     if has_golden and (candidate is not None or settings.inputs):
         raise InputError("a golden file holds the inputs and the reference, so give only one model")
+    require_provider(settings)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         settings.progress("loading")
         opener = _Opener(settings, scratch, stack)
         first = opener.open(reference)
+        place_reference(first.subject, settings, opener.notes)
         truth = _reference_for(first.subject, settings, opener.notes)
 
         compared = []
         if candidate is not None:
             compared.append(opener.open(candidate, on_provider=True, is_second=True))
-        has_other_truth = has_golden or bool(settings.expected) or settings.provider != "cpu"
+        has_other_truth = (
+            has_golden or bool(settings.expected) or settings.provider != truth.provider
+        )
         is_subject = candidate is None and has_other_truth
         if is_subject or first.library is not None:
-            compared.append(opener.open(reference, on_provider=is_subject))
+            on_provider = is_subject or truth.provider != "cpu"
+            compared.append(opener.open(reference, on_provider))
         if not compared:
             way_out = "Give a second model, --expected, --golden, --save-golden or --provider cuda"
+            if truth.provider != "cpu":
+                way_out = "Give a second model or --expected"
             reasons = "".join(f"; {note}" for note in opener.notes)
             raise InputError(f"there is nothing to compare with{reasons}. {way_out}")
         reports = [
             Checker(truth, c.subject, c.library, settings.progress).check() for c in compared
         ]
+        failure = reports[0].failure
+        if candidate is not None and failure is not None and failure.provider != truth.provider:
+            original = opener.open(reference, on_provider=True).subject
+            if Checker(truth, original, None, settings.progress).check().failure is not None:
+                opener.notes.append(DIFFERS_ON_CUDA)
     if reports[0].verdict == Verdict.UNCHECKED:
-        raise InputError(f"{first.subject.label}: {reports[0].notes[0]}. {_GIVE_INPUTS}")
+        raise InputError(f"{first.subject.label}: {reports[0].notes[0]}")
     verdict = worst(report.verdict for report in reports)
     notes = [*opener.notes, *(note for report in reports for note in report.notes)]
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
@@ -67,13 +86,15 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         notes=tuple(dict.fromkeys(notes)),
         no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
         left_out=tuple(dict.fromkeys(opener.left_out)),
+        placements=tuple(placement for report in reports for placement in report.placements),
     )
 
 
 def _reference_for(subject: ModelUnderTest, settings: Settings, notes: list[str]) -> Reference:
     bounds = resolve.bounds_of(settings, subject.model)
     if settings.golden is not None:
-        return GoldenReference(golden_files.load_golden(Path(settings.golden), bounds))
+        golden = golden_files.load_golden(Path(settings.golden), bounds)
+        return Tf32GoldenReference(golden, subject) if settings.tf32 else GoldenReference(golden)
     tolerance = tolerance_for(subject.model, bounds, settings.tf32)
     if settings.expected:
         return _from_framework(subject, settings.inputs, settings.expected, tolerance, notes)
@@ -114,8 +135,7 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
         try:
             golden = reference.golden()
         except RunError as error:
-            problem = f"{subject.label} does not run on any generated input: {error}"
-            raise InputError(f"{problem}. {_GIVE_INPUTS}") from error
+            raise InputError(why_no_inputs(subject.label, error, "cpu")) from error
     golden_files.save_golden(golden, path)
     return len(golden.cases)
 
@@ -142,11 +162,11 @@ class _Opener:
         require_support(model, source.label)
         setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
         setup = setup_for(self._settings, source.path)
-        library = None
-        if target_with_kernels(setup.provider):
-            library, left_out = library_for(source, model, self._settings.trust_library)
-            if left_out is not None:
-                self.left_out.append(left_out)
-                self.notes.append(left_out_note(left_out))
+        library, left_out = library_for(source, model, self._settings.trust_library)
+        if left_out is not None:
+            self.left_out.append(left_out)
+            self.notes.append(left_out_note(left_out))
+        if library and source.origin and not has_kernels_for(library, setup.provider):
+            self.notes.append(cpu_only_note(library_path(source.origin)))
         subject = ModelUnderTest(source.label, setup, model, self._scratch)
         return _Opened(self._stack.enter_context(subject), library)

@@ -12,11 +12,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphpass.backends.cpu.ort.stagger import stagger_unpacking
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.destination import Destination
-from graphpass.driver.libraries import build_or_note, loadable_copy
+from graphpass.driver.libraries import build_or_note, cpu_only_note, loadable_copy
 from graphpass.driver.neighbours import model_that_needs
+from graphpass.driver.providers import place_reference, require_provider
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike, open_source
@@ -69,6 +71,8 @@ class Compilation:
         self.pipeline = resolve.pipeline_of(settings, self.target)
         resolve.custom_ops_of(settings)  # a missing file fails before the work, and not after
         resolve.threads_of(settings)
+        if settings.check or settings.tune:
+            require_provider(settings)
 
         settings.progress("loading")
         self.source, self.original = open_source(given, settings, scratch)
@@ -103,6 +107,8 @@ class Compilation:
         wanted = kernels if self.settings.library else {}
         arches = build_or_note(wanted, path, self.target.backend, self.notes)
         library = path if arches else None
+        if library and not has_kernels_for(library, self.settings.provider):
+            self.notes.append(cpu_only_note(destination.library))
         for new in filter(None, [library, *files[:-1]]):
             refuse_if_needed(destination.model.with_name(new.name), new, [destination.model])
         return StagedModel(
@@ -136,6 +142,7 @@ class Compilation:
         tolerance = tolerance_for(model, self.bounds, settings.tf32)
         setup = resolve.reference_setup(settings, self.source.path)
         with ModelUnderTest(self.source.label, setup, model, self.scratch) as original:
+            place_reference(original, settings, self.notes)
             yield LiveReference(original, self.cases, tolerance, settings.seed)
 
     def publish(self, models: Sequence[StagedModel]) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
@@ -20,6 +21,7 @@ from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
 from graphpass.verify.gradients import GradientCheck, Probe, check_gradient
+from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
@@ -43,10 +45,10 @@ class GradientChecker:
             try:
                 chosen = list(job.cases or list(reference.expected)[:_GENERATED_CASES])
             except RunError as error:
-                problem = f"{job.source.label} does not run on any generated input: {error}"
+                problem = why_no_inputs(job.source.label, error, reference.provider)
                 if job.settings.strict:
                     raise InputError(f"{problem}. Nothing was written") from error
-                job.notes.append(f"the gradients are UNCHECKED, as {problem}. Give it --inputs")
+                job.notes.append(f"the gradients are UNCHECKED, as {problem}")
                 return ()
             return tuple(c for case in chosen for c in self._check_case(reference, case, halves))
 
@@ -101,6 +103,8 @@ class GradientChecker:
             if as_deployed:
                 libraries = (*setup.libraries, *filter(None, [staged.loadable]))
                 setup = replace(setup, libraries=libraries, optimized=True)
+                if staged.loadable and not has_kernels_for(staged.loadable, setup.provider):
+                    setup = replace(setup, provider="cpu")
             names = [value.name or "" for value in subject.model.graph.inputs]
             try:
                 results = subject.run({name: known[name] for name in names if name in known}, setup)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import race
 from graphpass.driver.bench import typical_case
 from graphpass.driver.compilation import Compilation, StagedModel
-from graphpass.driver.resolve import reference_setup, timing_setup
+from graphpass.driver.resolve import candidate_setup, timing_setup
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.sessions import Session
 from graphpass.verify.feeds import Case
@@ -24,6 +25,7 @@ class Latency:
     """Median seconds under ORT_ENABLE_ALL on the first inputs, with the models timed in turn."""
 
     shapes: dict[str, tuple[int, ...]]
+    provider: str
     threads: int
     original: float
     without_library: float
@@ -36,7 +38,7 @@ def cases_to_time(job: Compilation) -> list[Case]:
     """Return the user's inputs, or typical ones, or none if the model runs on none."""
     if job.cases:
         return _of_all_sizes(job.cases)
-    setup = reference_setup(job.settings, job.source.path)
+    setup = candidate_setup(job.settings, job.source.path)
     try:
         return [typical_case(job.source.load(), setup, job.settings.seed)]
     except InputError:
@@ -57,7 +59,7 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
     settings = job.settings
     settings.progress("measuring")
     setups = [timing_setup(settings, job.source.path), timing_setup(settings, staged.runnable)]
-    if staged.loadable is not None:
+    if staged.loadable is not None and has_kernels_for(staged.loadable, settings.provider):
         setups.append(timing_setup(settings, staged.runnable, staged.loadable))
     try:
         with contextlib.ExitStack() as stack:
@@ -73,10 +75,11 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
         return None
     return Latency(
         shapes=cases[0].shapes,
+        provider=settings.provider,
         threads=settings.threads,
         original=baseline.median,
         without_library=seconds[0],
-        with_library=seconds[1] if staged.loadable else None,
+        with_library=seconds[1] if seconds[1:] else None,
         slower_on={label: loss for label, loss in losses.items() if loss is not None},
     )
 

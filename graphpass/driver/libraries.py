@@ -54,3 +54,10 @@ def library_for(
 def left_out_note(library: Path) -> str:
     reason = "because this user's graphpass did not build it"
     return f"{library} was left out, {reason}. --trust-library loads it"
+
+
+def cpu_only_note(library: Path) -> str:
+    return (
+        f"{library} has kernels for the CPU only, so CUDA runs the model without it. Registered "
+        "there, it would move every group to the CPU. --target cuda builds kernels for both"
+    )

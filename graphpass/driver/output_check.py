@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.destination import Destination
+from graphpass.driver.providers import DIFFERS_ON_CUDA
 from graphpass.driver.resolve import candidate_setup
 from graphpass.errors import InputError
 from graphpass.formats.load import load_model
@@ -48,6 +51,9 @@ class OutputCheck:
             if may_retry and _only_library_fails(report):
                 return report
             if report.verdict == Verdict.MISMATCH:
+                if not _only_library_fails(report) and self._provider_differs(reference):
+                    report = replace(report, notes=(*report.notes, DIFFERS_ON_CUDA))
+                    raise self._mismatch(report, None, reproducer)
                 raise self._mismatch(report, self._blame(reference, report), reproducer)
             if self._job.settings.strict and not report.passed:
                 label = self._job.source.label
@@ -65,6 +71,13 @@ class OutputCheck:
             checker = Checker(reference, candidate, library, self._job.settings.progress)
             return checker.check(), checker.reproducer
 
+    def _is_wrong(self, reference: LiveReference, path: Path) -> bool:
+        return self._run(reference, path, None)[0].verdict == Verdict.MISMATCH
+
+    def _provider_differs(self, reference: LiveReference) -> bool:
+        is_other = self._job.settings.provider != reference.provider
+        return is_other and self._is_wrong(reference, self._job.source.path)
+
     def _blame(self, reference: LiveReference, report: CheckReport) -> tuple[str, str] | None:
         """Return what is at fault, "pass" or "kernel", and its name."""
         if _only_library_fails(report):
@@ -72,12 +85,8 @@ class OutputCheck:
             start = next((run.divergence for run in failed if run.divergence), None)
             return None if start is None else ("kernel", start.op_type)
 
-        def is_wrong(path: Path) -> bool:
-            return self._run(reference, path, None)[0].verdict == Verdict.MISMATCH
-
-        if is_wrong(self._job.source.path):  # the provider differs, with no pass at all
-            return None
         context = Context(self._job.source.load(), self._job.target)
+        is_wrong = partial(self._is_wrong, reference)
         name = first_wrong_pass(context, self._job.pipeline, self._job.scratch, is_wrong)
         return None if name is None else ("pass", name)
 
@@ -88,6 +97,8 @@ class OutputCheck:
         reproducer: Reproducer | None,
     ) -> MismatchError:
         lines = [f"{self._job.source.label}: {report.summary()}."]
+        if DIFFERS_ON_CUDA in report.notes:
+            lines.append(f"No pass is blamed: {DIFFERS_ON_CUDA}.")
         if culprit is not None:
             kind, name = culprit
             way_out = f"--skip {name}" if kind == "pass" else "--no-library"
@@ -98,7 +109,8 @@ class OutputCheck:
             saved = Path(folder or tempfile.mkdtemp(prefix="graphpass-reproducer-"))
             try:
                 reproducer.save(saved, self._staged.library)
-                lines.append(f"A reproducer is in {saved}.")
+                command = reproducer.command(self._job.setup_of(self._staged))
+                lines.append(f"A reproducer is in {saved}. Run it there with `{command}`.")
             except OSError as error:
                 lines.append(f"A reproducer could not be saved in {saved}: {error.strerror}.")
                 saved = None

@@ -35,15 +35,16 @@ def pipeline_of(
 
 
 def reference_setup(settings: Settings, model: Path) -> SessionSetup:
-    """Say how to run a reference, which is always on the CPU."""
+    """Say how to run a reference, which is on the CPU."""
     return SessionSetup(model, custom_ops_of(settings))
 
 
-def candidate_setup(settings: Settings, model: Path) -> SessionSetup:
+def candidate_setup(settings: Settings, model: Path | bytes) -> SessionSetup:
     """Say how to run a model on the provider that the user chose."""
-    return SessionSetup(
-        model, custom_ops_of(settings), provider=_provider(settings), tf32=settings.tf32
-    )
+    if settings.device < 0:
+        raise InputError("devices are counted from 0")
+    on_cpu = SessionSetup(model, custom_ops_of(settings))
+    return replace(on_cpu, provider=_provider(settings), tf32=settings.tf32, device=settings.device)
 
 
 def timing_setup(settings: Settings, model: Path, library: Path | None = None) -> SessionSetup:

@@ -97,8 +97,9 @@ class Settings:
         "A Python file with custom passes.", runs_code=True)
     target: str | None = _row(
         None, Kind.TEXT, _TRANSFORM, "--target",
-        "cpu (default) generates kernels. portable gives one flat model for any runtime.",
-        choices=("cpu", "portable"))
+        "cpu (default) generates kernels. cuda generates them for the GPU too, and checks there. "
+        "portable gives one flat model for any runtime.",
+        choices=("cpu", "cuda", "portable"))
     tune: bool = _row(
         False, Kind.SWITCH, "optimize", "--tune",
         "Time each pass's alternatives on this machine, and keep the fastest.")
@@ -115,7 +116,8 @@ class Settings:
         True, Kind.SWITCH, _BUILD, "--library", "Build the kernel library (default).")
     arch: Sequence[str] = _row(
         (), Kind.LIST, _BUILD, "--arch",
-        "Build for any of avx512, avx2 and baseline. Default: this machine's.", metavar="LIST")
+        "Build for any of avx512, avx2 and baseline. Default: this machine's. "
+        "The target cuda also takes GPUs, such as sm_90.", metavar="LIST")
 
     # What the model's file does not say
     shapes: Shapes = _row(
@@ -156,6 +158,8 @@ class Settings:
     provider: str = _row(
         "cpu", Kind.TEXT, _RUN, "--provider",
         "Where onnxruntime runs the model. Default: cpu.", choices=("cpu", "cuda"))
+    device: int = _row(
+        0, Kind.WHOLE, _RUN, "--device", "The GPU that CUDA runs on. Default: 0.", minimum=0)
     tf32: bool = _row(False, Kind.SWITCH, _RUN, "--tf32", "Let CUDA multiply in TF32.")
     custom_ops: Sequence[PathLike] = _row(
         (), Kind.FILES, _FEED, "--custom-ops",
@@ -223,4 +227,6 @@ def settings_from(arguments: Mapping[str, Any]) -> Settings:
         elif isinstance(default, Mapping):
             value = value or default
         given[name] = value
+    if given.get("target") == "cuda" and given.get("provider") == "cpu":
+        given["provider"] = "cuda"  # A check on the CPU alone would pass its GPU kernels unseen.
     return Settings(**given)

@@ -56,7 +56,7 @@ class Tuner:
         settings, target = job.settings, job.target
         has_library = settings.library and target.has_kernels
         if not has_library or settings.provider != target.backend.provider:
-            raise InputError("only a model with a kernel library, on the CPU, can be tuned")
+            raise InputError("only a model with a kernel library for its provider can be tuned")
         self._job = job
         self._setup = timing_setup(settings, job.source.path)
         self._tried: set[str] = set()

@@ -42,10 +42,10 @@ class Backend(Protocol):
 
     @property
     def provider(self) -> str:
-        """The execution provider that runs the kernels."""
+        """The execution provider that the kernels are made for."""
 
     @property
-    def version(self) -> int:
+    def version(self) -> int | str:
         """The version of the hand-written half, which goes into the name of every kernel."""
 
     @property

@@ -19,7 +19,7 @@ CHEAP_PRIMITIVES = {
     **dict.fromkeys(["add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le"], _NUMBERS),
     **dict.fromkeys(["eq", "select"], _NUMBERS | _BOOL),
     **dict.fromkeys(["and", "or", "xor", "not"], _BOOL),
-    **dict.fromkeys(["floor", "ceil", "round"], _FLOAT),
+    **dict.fromkeys(["floor", "ceil", "round", "round_to_f16"], _FLOAT),
     **{f"to_{dtype}": frozenset(Scalar) - {dtype} for dtype in _NUMBERS | _BOOL},
 }
 """The primitives of an instruction or two, and the types that their last operand may have."""

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from graphpass.kernels.expressions import Expr, select
 from graphpass.kernels.loop import Apply
 from graphpass.kernels.rows import ROW_FORMULAS
-from graphpass.kernels.types import Scalar, UnsupportedError, element_type, exact_storage
+from graphpass.kernels.types import FLOAT16, Scalar, UnsupportedError, element_type, exact_storage
 from graphpass.ops.standard import attribute, standard_op
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -58,6 +58,8 @@ def _variadic(name: str) -> Formula:
 
 def _cast(node: ir.Node, x: Expr) -> Expr:
     target = element_type(ir.DataType(attribute(node, "to")))
+    if target == FLOAT16:
+        return x.to(Scalar.F32).apply("round_to_f16")
     if target != exact_storage(target.arithmetic):  # a register would keep what the Cast drops
         raise UnsupportedError(f"a Cast to {target.onnx.name.lower()}")
     return x.to(target.arithmetic)

@@ -116,6 +116,15 @@ class Kernel:
     operands: tuple[int, ...] = ()
 
     @property
+    def loads(self) -> dict[int, Load]:
+        """Its loads by their registers. Back ends number them in order, and then the stores."""
+        return {r: item for r, item in enumerate(self.instructions) if isinstance(item, Load)}
+
+    @property
+    def stores(self) -> list[tuple[ElementType, Store]]:
+        return [(output.storage, store) for output in self.outputs for store in output.stores]
+
+    @property
     def family(self) -> str:
         if self.anchor is not None:
             return self.anchor.family

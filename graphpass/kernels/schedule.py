@@ -49,7 +49,7 @@ def needed_for(kernel: Kernel, results: Iterable[int], given: Collection[int | N
 
 def spare_store(kernel: Kernel) -> int | None:
     """Return the position of a store that can hold a row of floats until the last loop."""
-    stores = [(output.storage, store) for output in kernel.outputs for store in output.stores]
+    stores = kernel.stores
     if len({store.loads for _, store in stores}) > 1:
         # At some sizes, the others would be computed without it.
         return None
@@ -61,7 +61,7 @@ def hoistable(kernel: Kernel) -> dict[int, list[int]]:
 
     Where that turns out so, the kernel computes them ahead, and not for each element of the store.
     """
-    extents = [set(store.loads) for output in kernel.outputs for store in output.stores]
+    extents = [set(store.loads) for _, store in kernel.stores]
     found: dict[int, list[int]] = {}
     for register, item in enumerate(kernel.instructions):
         if not is_costly(item) or len(found) == MAX_HOISTED:
@@ -76,7 +76,7 @@ def hoistable(kernel: Kernel) -> dict[int, list[int]]:
     return found
 
 
-def schedule(kernel: Kernel) -> list[RowLoop]:
+def schedule(kernel: Kernel, may_keep: bool = True) -> list[RowLoop]:
     instructions = kernel.instructions
     ready: list[int] = []
     varying: set[int] = set()
@@ -101,8 +101,8 @@ def schedule(kernel: Kernel) -> list[RowLoop]:
 
     reduces = {r: item for r, item in enumerate(instructions) if isinstance(item, Reduce)}
     firsts = {r: item for r, item in enumerate(instructions) if isinstance(item, First)}
-    stored = [store.register for output in kernel.outputs for store in output.stores]
-    can_keep = spare_store(kernel) is not None
+    stored = [store.register for _, store in kernel.stores]
+    can_keep = may_keep and spare_store(kernel) is not None
     loops = []
     held = None
     for number in range(max(ready) + 1):

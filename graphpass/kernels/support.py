@@ -41,13 +41,20 @@ def _immediate(node: ir.Node, index: int, facts: Facts) -> Array | None:
     return scalar.reshape(()) if ranks and scalar.ndim <= max(ranks) else None
 
 
-def why_unsupported(node: ir.Node, facts: Facts, opset: int) -> str | None:
+def why_unsupported(
+    node: ir.Node, facts: Facts, opset: int, with_float16: bool = False
+) -> str | None:
     """Say why no kernel can compute the node, at the types and ranks that it is proven to have."""
     values = [*operands(node), *(value for value in node.outputs if value.name)]
     if any(facts[value].dtype is None or facts[value].rank is None for value in values):
         return "the type or the rank of an operand is not known"
     if any((facts[value].rank or 0) > MAX_RANK for value in values):
         return f"kernels handle at most {MAX_RANK} axes"
+    if any(facts[value].dtype == ir.DataType.FLOAT16 for value in values):
+        if not with_float16:
+            return "this target leaves float16 to onnxruntime"
+        if node.op_type == "Clip" and len(operands(node)) < 3:  # Its bound would be 65504.
+            return "kernels do not support a Clip of float16 that lacks a bound"
     # onnxruntime knows some ops before ONNX does, but crashes on them in a function's body.
     if not onnx.defs.has(node.op_type, opset):
         return f"ONNX has no such op at opset {opset}"

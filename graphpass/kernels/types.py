@@ -39,6 +39,7 @@ class ElementType:
 
 ELEMENT_TYPES = (
     ElementType("f32", ir.DataType.FLOAT, Scalar.F32),
+    ElementType("f16", ir.DataType.FLOAT16, Scalar.F32),
     ElementType("i32", ir.DataType.INT32, Scalar.I32),
     ElementType("i64", ir.DataType.INT64, Scalar.I64),
     ElementType("bool", ir.DataType.BOOL, Scalar.BOOL),
@@ -65,3 +66,4 @@ def is_float(dtype: ir.DataType | None) -> bool:
 
 
 FLOAT = element_type(ir.DataType.FLOAT)
+FLOAT16 = element_type(ir.DataType.FLOAT16)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cuda.backend import CudaBackend
 from graphpass.errors import InputError, suggestion
 from graphpass.passes.target import Target
 
@@ -30,19 +31,21 @@ PORTABLE = Target(
     CpuBackend(),
     has_kernels=False,
 )
-TARGETS = {target.name: target for target in (CPU, PORTABLE)}
-
-
-def target_with_kernels(provider: str) -> Target | None:
-    """Return the target whose kernels run on this provider, if there is one."""
-    fitting = (t for t in TARGETS.values() if t.has_kernels and t.backend.provider == provider)
-    return next(fitting, None)
+_CUDA_FUSE = "batchmm{min_side=3},recompose,simplify{compose=false},fuse"
+CUDA = Target(
+    "cuda",
+    f"{_SIMPLIFY},decompose,hoist,{_CUDA_FUSE},insert-expands,lower",
+    f"{_DIFFERENTIATE},decompose,{_CUDA_FUSE},inline-regions,insert-expands,lower",
+    CudaBackend(),
+    has_kernels=True,
+)
+TARGETS = {target.name: target for target in (CPU, CUDA, PORTABLE)}
 
 
 def target_for(name: str | None, provider: str = "cpu", arches: Sequence[str] = ()) -> Target:
     """Look a target up by its name. Without one, the provider decides."""
     if name is None:
-        target = target_with_kernels(provider) or PORTABLE
+        target = CPU if provider == "cpu" else PORTABLE
     elif name in TARGETS:
         target = TARGETS[name]
     else:

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from graphpass.reports.text import COLUMNS, cells, describe_mode, histogram_lines, printable
+from graphpass.reports.text import (
+    COLUMNS,
+    cells,
+    describe_mode,
+    histogram_lines,
+    printable,
+    remarks,
+)
 from graphpass.verify.report import CheckReport, Run, Verdict, describe_failure
 
 
@@ -28,8 +35,8 @@ def to_junit(report: CheckReport) -> str:
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
     suite.set("errors", "0")
-    if report.notes:
-        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, report.notes))
+    if lines := remarks(report):
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
     root = ElementTree.Element("testsuites")
     root.append(suite)
     ElementTree.indent(root)

@@ -10,8 +10,8 @@ from graphpass.verify.report import CheckReport
 
 def to_markdown(report: CheckReport) -> str:
     lines = [f"## graphpass check: {report.verdict}", "", _code(report.summary()), ""]
-    if report.notes:
-        lines += [*(f"- {_code(note)}" for note in report.notes), ""]
+    if remarks := text.remarks(report):
+        lines += [*(f"- {_code(remark)}" for remark in remarks), ""]
     for title, runs in text.by_inputs(report).items():
         lines += [_code(title), "", _row(text.COLUMNS), _row(["---"] * len(text.COLUMNS))]
         for output in text.worst_by_output(runs):

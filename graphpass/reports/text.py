@@ -24,13 +24,20 @@ def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return " ".join(sizes)
 
 
-def describe_threads(threads: int) -> str:
+def describe_processor(provider: str, threads: int) -> str:
+    if provider == "cuda":
+        return "CUDA"
     return "1 thread" if threads == 1 else f"{threads} threads"
 
 
 def describe_mode(run: Run) -> str:
-    modes = {"with library": run.library, "ORT optimizer on": run.runtime_optimizer}
+    library = "with library on CUDA" if run.provider == "cuda" else "with library"
+    modes = {library: run.library, "ORT optimizer on": run.runtime_optimizer}
     return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"
+
+
+def remarks(report: CheckReport) -> list[str]:
+    return [*(placement.summary() for placement in report.placements), *report.notes]
 
 
 def cells(output: Difference) -> list[str]:

@@ -16,7 +16,7 @@ from graphpass.errors import RunError, TooMuchWorkError
 @dataclass(frozen=True)
 class Bounds:
     seconds: float
-    bytes: int
+    bytes: int | None
     """This comes on top of what the process holds already."""
 
 
@@ -46,8 +46,9 @@ def bounded(bounds: Bounds | None, stop: Callable[[], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _memory_limit(more: int) -> Iterator[None]:
-    if sys.platform != "linux":  # Other systems leave mapped memory out of the data limit.
+def _memory_limit(more: int | None) -> Iterator[None]:
+    # Other systems leave mapped memory out of the data limit.
+    if more is None or sys.platform != "linux":
         yield
         return
     import resource

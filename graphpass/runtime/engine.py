@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,27 +16,33 @@ import numpy as np
 import onnxruntime as ort
 
 from graphpass.errors import InputError, LoadError, RunError
+from graphpass.runtime import cuda
 from graphpass.runtime.bounds import Bounds, bounded
 from graphpass.runtime.profiles import Event, Workload, by_op_type, by_workload
-from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
 InferenceSession: TypeAlias = ort.InferenceSession
 SessionOptions: TypeAlias = ort.SessionOptions
 
 _FATAL_ONLY = 4
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_NO_CUDA = (
-    "onnxruntime did not start its CUDA provider. It needs an NVIDIA GPU with its driver, and: "
-    "pip uninstall onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-)
+_CPU = "CPUExecutionProvider"
 
 
 def user_session(
-    model: Path, library: Path | None, options: SessionOptions | None
+    model: Path, library: Path | None, options: SessionOptions | None, providers: Sequence[Any]
 ) -> InferenceSession:
-    """A CPU session with the caller's options, or onnxruntime's defaults."""
-    return _open(str(model), [library] if library else [], options or ort.SessionOptions(), [_CPU])
+    """A session with the caller's options and providers, by default on the CPU."""
+    options = options or ort.SessionOptions()
+    _register([library] if library else [], options)
+    if names_cuda(providers):
+        cuda.preload()
+    return _open(str(model), options, providers or [_CPU])
+
+
+def names_cuda(providers: Sequence[Any]) -> bool:
+    """A provider is a name, or a pair of a name and its options."""
+    return any((p if isinstance(p, str) else p[0]) == cuda.PROVIDER for p in providers)
 
 
 class Engine:
@@ -61,8 +70,18 @@ class Engine:
         self, numbers: Sequence[int], feed: Feed, seconds: float, min_rounds: int
     ) -> list[Timing]:
         sessions = [self._sessions[number] for number in numbers]
-        calls = [lambda session=session: _run(session, feed) for session in sessions]
-        return time_interleaved(calls, seconds, min_rounds)
+        on_gpu = any(map(cuda.runs, sessions))
+        stays = on_gpu and all(cuda.can_stay_on_device(session, feed) for session in sessions)
+        with _reporting(RunError, on_gpu):
+            calls = [
+                cuda.call_on_device(session, feed) if stays else partial(session.run, None, feed)
+                for session in sessions
+            ]
+            timings = time_interleaved(calls, seconds, min_rounds)
+        return [replace(timing, has_host_copies=on_gpu and not stays) for timing in timings]
+
+    def placement(self, number: int) -> tuple[NodesByType, NodesByType]:
+        return cuda.placement(self._sessions[number])
 
     def profile(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
         return by_op_type(_profiled(setup, feed, runs), runs)
@@ -97,27 +116,13 @@ def _options(setup: SessionSetup) -> SessionOptions:
 
 def _start(setup: SessionSetup, options: SessionOptions) -> InferenceSession:
     model = setup.model if isinstance(setup.model, bytes) else str(setup.model)
+    _register(setup.libraries, options)
     if setup.provider == "cpu":
-        return _open(model, setup.libraries, options, [_CPU])
-    if _CUDA not in ort.get_available_providers():
-        raise InputError(_NO_CUDA)
-    ort.preload_dlls()  # finds the CUDA and cuDNN libraries that pip installed
-    cuda = (_CUDA, {"use_tf32": str(int(setup.tf32))})
-    try:
-        session = _open(model, setup.libraries, options, [cuda, _CPU])
-    except RunError as error:
-        if "CUDA failure" in str(error):
-            raise InputError(f"{_NO_CUDA} ({error})") from error
-        raise
-    # Where the provider fails to load, onnxruntime only warns, and runs on the CPU.
-    if _CUDA not in session.get_providers():
-        raise InputError(_NO_CUDA)
-    return session
+        return _open(model, options, [_CPU])
+    return cuda.start(setup, options, lambda provider: _open(model, options, [provider, _CPU]))
 
 
-def _open(
-    model: str | bytes, libraries: Sequence[Path], options: SessionOptions, providers: list[Any]
-) -> InferenceSession:
+def _register(libraries: Sequence[Path], options: SessionOptions) -> None:
     for library in libraries:
         try:
             options.register_custom_ops_library(str(library.absolute()))
@@ -126,18 +131,28 @@ def _open(
                 f"onnxruntime cannot load the library {library.name}: {_brief(error)}. "
                 "It has to be built for this system, in a folder that is not mounted noexec"
             ) from error
-    try:
+
+
+def _open(
+    model: str | bytes, options: SessionOptions, providers: Sequence[Any]
+) -> InferenceSession:
+    with _reporting(LoadError, names_cuda(providers)):
         return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
-    except Exception as error:  # onnxruntime's errors share no narrower base class.
-        raise LoadError(_brief(error)) from error
 
 
 def _run(session: InferenceSession, feed: Feed, options: Any = None) -> list[Any]:
-    try:
+    with _reporting(RunError, cuda.runs(session)):
         results: list[Any] = session.run(None, feed, options)
-    except Exception as error:  # onnxruntime's errors share no narrower base class
-        raise RunError(_brief(error)) from error
     return results
+
+
+@contextlib.contextmanager
+def _reporting(kind: type[RunError], on_gpu: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no narrower base class.
+        of_gpu = cuda.error_for(_plain(error)) if on_gpu else None
+        raise of_gpu or kind(_brief(error)) from error
 
 
 def _dense(result: Any) -> Any:
@@ -155,11 +170,15 @@ def _dense(result: Any) -> Any:
 
 
 def _brief(error: Exception) -> str:
+    message = _plain(error)
+    return message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}"
+
+
+def _plain(error: Exception) -> str:
     """The message on one line, without its error code and its place in onnxruntime's source."""
     message = " ".join(str(error).split())
     if message.startswith("[ONNXRuntimeError]"):
         message = message.split(" : ", 3)[-1]
     message = re.sub(r"/\S+\.(?:h|cc):\d+ .*?\)(?: const)? (?:\[with .*?\] )?", "", message)
     message = message.replace("Non-zero status code returned while running", "in the")
-    message = message.replace(" Status Message:", ":")
-    return message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}"
+    return message.replace(" Status Message:", ":")

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from graphpass import limits
-from graphpass.errors import GraphpassError, RunError
+from graphpass.errors import DeviceFaultError, GraphpassError, RunError
 from graphpass.runtime.bounds import Bounds
 from graphpass.runtime.profiles import Workload
-from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing
 
 _BOOTSTRAP = (
@@ -62,6 +62,8 @@ class _Worker:
         except BaseException:  # an interrupted call leaves the pipes out of step
             self._stop()
             raise
+        if isinstance(reply, DeviceFaultError):  # Only a new process gets a working GPU again.
+            self._stop()
         if isinstance(reply, GraphpassError):
             raise reply
         return reply
@@ -117,9 +119,17 @@ class Session:
     def run(self, feed: Feed, is_bounded: bool = False) -> Feed:
         """A run on generated inputs is bounded, since they may ask for anything."""
         number = self.open()
-        bounds = Bounds(limits.MAX_GENERATED_SECONDS, limits.MAX_GENERATED_RUN_BYTES)
+        # CUDA maps far more memory than it uses, so a limit on that would stop it.
+        memory = limits.MAX_GENERATED_RUN_BYTES if self.setup.provider == "cpu" else None
+        bounds = Bounds(limits.MAX_GENERATED_SECONDS, memory)
         results: Feed = _worker().call("run", number, feed, bounds if is_bounded else None)
         return results
+
+    def placement(self) -> tuple[NodesByType, NodesByType]:
+        """Return the nodes of a CUDA session that run on the GPU, and those on the CPU."""
+        number = self.open()
+        nodes: tuple[NodesByType, NodesByType] = _worker().call("placement", number)
+        return nodes
 
 
 def run_once(setup: SessionSetup, feed: Feed) -> Feed:

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 Feed: TypeAlias = dict[str, Any]
 """Values by name: arrays, or lists of them for sequences."""
 
+NodesByType: TypeAlias = dict[str, tuple[str, ...]]
+"""The names of nodes, by their op type."""
+
 PROVIDERS = ("cpu", "cuda")
 
 
@@ -22,3 +25,4 @@ class SessionSetup:
     """0 leaves the number to onnxruntime."""
     provider: str = "cpu"
     tf32: bool = False
+    device: int = 0

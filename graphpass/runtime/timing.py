@@ -14,6 +14,8 @@ _MIN_SAMPLE_SECONDS = 0.005
 class Timing:
     samples: tuple[float, ...]
     """Seconds per call, one figure for each round."""
+    has_host_copies: bool = False
+    """Whether a call on a GPU includes moving its inputs there and its outputs back."""
 
     @property
     def median(self) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.errors import RunError
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import Noise, compare
@@ -14,9 +16,11 @@ from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 from graphpass.verify.feeds import Case, Origin
+from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.locate.segments import Segments
 from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.placement import Placement, placement_of
 from graphpass.verify.reference import Reference
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict, worst
 
@@ -44,17 +48,22 @@ class Checker:
         self._reference, self._candidate, self._library = reference, candidate, library
         self._on_progress = on_progress
         self._segments: Segments | None = None
+        self._placements: list[Placement] = []
+        self._library_providers = self._providers_for(library) if library else []
         self.reproducer: Reproducer | None = None
         """This shows the first divergence that `check` has located."""
 
     def check(self) -> CheckReport:
+        return replace(self._report(), placements=tuple(self._placements))
+
+    def _report(self) -> CheckReport:
         if interface := self._reference.meet(self._candidate):
             return CheckReport(verdict=Verdict.MISMATCH, interface=tuple(interface))
         try:
             self._on_progress("running the reference")
             cases = list(self._reference.expected)
         except RunError as error:
-            note = f"the model does not run on any generated input: {error}"
+            note = why_no_inputs("the model", error, self._reference.provider)
             return CheckReport(verdict=Verdict.UNCHECKED, notes=(note,))
 
         plain = self._settle_all(self._run_all(cases, optimized=False))
@@ -82,15 +91,29 @@ class Checker:
     def _modes(self, optimized: bool) -> list[_Mode]:
         setup = replace(self._candidate.setup, optimized=optimized)
         modes = [_Mode(setup, library=False)]
-        if self._library is not None:
-            modes.append(_Mode(replace(setup, libraries=(*setup.libraries, self._library)), True))
+        for provider in self._library_providers:
+            libraries = (*setup.libraries, *filter(None, [self._library]))
+            modes.append(_Mode(replace(setup, libraries=libraries, provider=provider), True))
         return modes
+
+    def _providers_for(self, library: Path) -> list[str]:
+        """Every library has kernels for the CPU. On CUDA, those would pull their groups there."""
+        own = self._candidate.setup.provider
+        providers = dict.fromkeys([own, self._reference.provider])
+        return [provider for provider in providers if has_kernels_for(library, provider)]
+
+    def _record_placement(self, mode: _Mode) -> None:
+        with contextlib.suppress(RunError):  # The runs report a model that does not load.
+            session = self._candidate.session(mode.setup)
+            self._placements.append(placement_of(session, self._candidate.label, mode.library))
 
     def _run_all(self, cases: list[Case], optimized: bool) -> _Runs:
         """Extra cases that follow a clear mismatch are left out, as they would add nothing."""
         runs: _Runs = {case: [] for case in cases}
         for mode in self._modes(optimized):
             self._on_progress("comparing with the library" if mode.library else "comparing")
+            if mode.setup.provider == "cuda" and not optimized:
+                self._record_placement(mode)
             has_failed = False
             for case in list(runs):
                 if has_failed and case.origin == Origin.EXTRA and not _has_failed(runs[case]):
@@ -107,6 +130,7 @@ class Checker:
             shapes=case.shapes,
             library=mode.library,
             runtime_optimizer=mode.setup.optimized,
+            provider=mode.setup.provider,
             verdict=Verdict.MISMATCH,
         )
         try:

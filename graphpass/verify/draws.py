@@ -12,42 +12,67 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.names import Names
 from graphpass.graph.scope import scopes
-from graphpass.graph.walk import all_nodes, operand
+from graphpass.graph.walk import all_nodes, operand, optional_operand
 from graphpass.ops.purity import is_random
-from graphpass.ops.standard import attribute, standard_op
+from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 
 _TABLE_SIZE = 4099  # a prime, so that rows of a tensor do not repeat each other
 _RANGE_SINCE = 11
+_DEFAULT_RATIO = 0.5
+
+ONLY_ON_THE_CPU = frozenset({"Multinomial"})
+"""Every other op draws from another generator on CUDA, even with the same seed."""
 
 
 def random_names(model: ir.Model) -> set[str | None]:
     return {node.outputs[0].name for node in all_nodes(model) if is_random(node)}
 
 
-def fix_draws(model: ir.Model, paired: Container[str | None]) -> bool:
-    """Replace random ops with lookups in a table. Return whether some could only be seeded.
+def fix_draws(
+    model: ir.Model, paired: Container[str | None], seeds_dropout: bool = False
+) -> set[str]:
+    """Replace random ops with lookups in a table. Return the types of those that were only seeded.
 
     An op whose result's name is `paired` gets draws of its own. The rest all share theirs, since
     nothing tells which corresponds to which. A seeded op repeats only in a new session.
     """
-    facts, seeded = Facts(model), False
+    facts, seeded = Facts(model), set()
     for scope in scopes(model, Names(model)):
         for node in filter(is_random, list(scope.graph)):
             name = node.outputs[0].name or ""
             seed = zlib.crc32(name.encode()) % 2**24 if name in paired else 0
             dtype = facts[node.outputs[0]].dtype
-            has_table = (standard_op(node) or "").startswith(("Random", "Bernoulli"))
-            if has_table and dtype is not None and scope.opset >= _RANGE_SINCE:
-                builder = Builder(scope, before=node)
+            is_dropout = node.op_type == "Dropout"
+            has_table = not seeds_dropout if is_dropout else node.op_type not in ONLY_ON_THE_CPU
+            if not has_table or dtype is None or scope.opset < _RANGE_SINCE:
+                make = ir.AttrInt64 if is_dropout else ir.AttrFloat32
+                node.attributes["seed"] = make("seed", seed)
+                seeded.add(node.op_type)
+                continue
+            builder = Builder(scope, before=node)
+            draws = _draw(builder, node, seed)
+            if is_dropout:
                 replace_node(
-                    scope, node, [builder.op("Cast", _draw(builder, node, seed), to=dtype)]
+                    scope, node, _dropout(builder, node, draws, dtype)[: len(node.outputs)]
                 )
             else:
-                make = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-                node.attributes["seed"] = make("seed", seed)
-                seeded = True
+                replace_node(scope, node, [builder.op("Cast", draws, to=dtype)])
     return seeded
+
+
+def _dropout(
+    builder: Builder, node: ir.Node, draws: ir.Value, dtype: ir.DataType
+) -> list[ir.Value]:
+    """Return its result and its mask. Outside training, the ratio counts as 0."""
+    single = ir.DataType.FLOAT
+    given = optional_operand(node, 1) or builder.scalar(_DEFAULT_RATIO, single)
+    factors = (builder.op("Cast", value, to=single) for value in (given, operand(node, 2)))
+    ratio = builder.op("Reshape", builder.op("Mul", *factors), builder.ints([]))
+    mask = builder.op("Not", builder.op("Less", draws, ratio))
+    share = builder.op("Sub", builder.scalar(1, single), ratio)
+    gain = builder.op("Div", builder.op("Cast", mask, to=single), share)
+    return [builder.op("Mul", operand(node, 0), builder.op("Cast", gain, to=dtype)), mask]
 
 
 def _draw(builder: Builder, node: ir.Node, seed: int) -> ir.Value:

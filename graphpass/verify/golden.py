@@ -23,7 +23,7 @@ from graphpass.verify.compare.scale import local_sizes, typical_size
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.feeds import Case, Origin
 
-_FORMAT, _VERSION = "graphpass.golden", 2
+_FORMAT, _VERSION = "graphpass.golden", 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Golden:
     tolerance: Tolerance
     random_names: set[str | None]
     """The results of the random ops that had draws of their own."""
+    seeds_dropout: bool = False
+    """Before version 3, a Dropout drew from the CPU provider's own generator."""
 
 
 def save_golden(golden: Golden, path: Path) -> None:
@@ -123,7 +125,7 @@ def load_golden(path: Path, given: Tolerance) -> Golden:
             )
             for n, c in enumerate(manifest["cases"], 1)
         ]
-        return Golden(cases, tolerance, set(manifest["random_names"]))
+        return Golden(cases, tolerance, set(manifest["random_names"]), manifest["version"] < 3)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
 

@@ -10,10 +10,11 @@ from typing import Self
 
 import onnx_ir as ir
 
+from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
-from graphpass.verify.draws import fix_draws, random_names
+from graphpass.verify.draws import ONLY_ON_THE_CPU, fix_draws, random_names
 
 
 class ModelUnderTest:
@@ -33,21 +34,34 @@ class ModelUnderTest:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def fix_draws(self, paired: Container[str | None]) -> None:
+    def fix_draws(self, paired: Container[str | None], seeds_dropout: bool = False) -> None:
         was_fixed, self.has_fixed_draws = self.has_fixed_draws, True
-        if not was_fixed and random_names(self.model):
-            self._is_seeded = fix_draws(self.model, paired)
-            self.path = self.scratch / "fixed-draws.onnx"
-            save_model(self.model, self.path)
-            self.setup = replace(self.setup, model=self.path)
+        if was_fixed or not random_names(self.model):
+            return
+        seeded = fix_draws(self.model, paired, seeds_dropout)
+        if self.setup.provider != "cpu" and (differing := seeded - ONLY_ON_THE_CPU):
+            way_out = (
+                "Save the golden file again" if seeds_dropout else "Convert it with --opset 11"
+            )
+            raise InputError(
+                f"{self.label}: its {min(differing)} draws otherwise on CUDA than on the CPU, "
+                f"so the two cannot be compared. {way_out}"
+            )
+        self._is_seeded = bool(seeded)
+        self.path = self.scratch / "fixed-draws.onnx"
+        save_model(self.model, self.path)
+        self.setup = replace(self.setup, model=self.path)
 
-    def run(self, feed: Feed, setup: SessionSetup | None = None, is_bounded: bool = False) -> Feed:
+    def session(self, setup: SessionSetup | None = None) -> Session:
         """Only the latest session is kept, because each holds a copy of the weights."""
         session = Session(setup or self.setup)
         if self._session is None or self._session.setup != session.setup or self._is_seeded:
             self.close()
             self._session = session
-        return self._session.run(feed, is_bounded)
+        return self._session
+
+    def run(self, feed: Feed, setup: SessionSetup | None = None, is_bounded: bool = False) -> Feed:
+        return self.session(setup).run(feed, is_bounded)
 
     def close(self) -> None:
         if self._session is not None:

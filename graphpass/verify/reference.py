@@ -37,6 +37,8 @@ _MAX_HALF_SCALE = 8
 
 class Reference(abc.ABC):
     tolerance: Tolerance
+    provider = "cpu"
+    """It is another only for a model that the CPU provider cannot run."""
 
     @abc.abstractmethod
     def meet(self, candidate: ModelUnderTest) -> list[str]:
@@ -80,7 +82,7 @@ class LiveReference(Reference):
         self, subject: ModelUnderTest, cases: Sequence[Case], tolerance: Tolerance, seed: int
     ) -> None:
         """Inputs are generated from the seed if no cases are given, or those tell nothing."""
-        self.subject, self.tolerance = subject, tolerance
+        self.subject, self.tolerance, self.provider = subject, tolerance, subject.setup.provider
         self._cases, self._seed = cases, seed
         self._random_names = random_names(subject.model)
         self._meter = NoiseMeter(subject, tolerance)
@@ -202,7 +204,7 @@ class GoldenReference(Reference):
         self._stored = {stored.case: stored for stored in golden.cases}
 
     def meet(self, candidate: ModelUnderTest) -> list[str]:
-        candidate.fix_draws(self._golden.random_names)
+        candidate.fix_draws(self._golden.random_names, self._golden.seeds_dropout)
         try:
             for case in self._stored:
                 conform(case, candidate.model)
@@ -226,6 +228,22 @@ class GoldenReference(Reference):
         return self._stored[case].optimizer_noise
 
 
+class Tf32GoldenReference(GoldenReference):
+    """The stored noise is that of float32, so the model's own in TF32 is added to it."""
+
+    def __init__(self, golden: Golden, subject: ModelUnderTest) -> None:
+        super().__init__(replace(golden, tolerance=golden.tolerance.in_tf32(subject.model)))
+        subject.fix_draws(golden.random_names, golden.seeds_dropout)
+        self._subject, self._meter = subject, NoiseMeter(subject, self.tolerance)
+        self._own: dict[Case, Feed] = {}
+
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
+        if case not in self._own:
+            self._own[case] = run_given(self._subject, case)
+        own = self._meter.measure(case, self._own[case], probes)
+        return {name: noise | own[name] for name, noise in super().noise(case, probes).items()}
+
+
 class FrameworkReference(Reference):
     """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
 
@@ -233,7 +251,7 @@ class FrameworkReference(Reference):
         self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
     ) -> None:
         self.tolerance = tolerance.as_coarse_as(outputs.values())
-        self._subject, self._outputs = subject, outputs
+        self._subject, self._outputs, self.provider = subject, outputs, subject.setup.provider
         self._meter = NoiseMeter(subject, self.tolerance)
         self._own_tolerance = tolerance
 

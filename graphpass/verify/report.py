@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.errors import GraphpassError
+from graphpass.verify.placement import Placement
 
 _NAMED_OUTPUTS = 3
 
@@ -63,6 +64,7 @@ class Run:
     shapes: dict[str, tuple[int, ...]]
     library: bool
     runtime_optimizer: bool
+    provider: str = "cpu"
     verdict: Verdict
     outputs: tuple[Difference, ...] = ()
     error: str | None = None
@@ -82,6 +84,8 @@ class CheckReport:
     """For each output whose agreement means nothing, a sentence that says why."""
     left_out: tuple[Path, ...] = ()
     """The kernel libraries that were found and not checked."""
+    placements: tuple[Placement, ...] = ()
+    """There is one for each model that ran on CUDA, and another if it did so with its library."""
 
     @property
     def passed(self) -> bool:
@@ -124,6 +128,8 @@ class CheckReport:
 
 def describe_failure(run: Run) -> str:
     where = f"on {run.inputs}" + (", with the library" if run.library else "")
+    if run.provider == "cuda":
+        where += ", on CUDA"
     if run.runtime_optimizer:
         where += ", once onnxruntime has optimized it"
     wrong = next((output for output in run.outputs if output.verdict == Verdict.MISMATCH), None)

@@ -1,22 +1,18 @@
 """Random graphs through random pipelines. GRAPHPASS_FUZZ=20000 runs that many, from a new seed."""
 
 import os
-import random
 
-import numpy as np
 import pytest
-from batches import EAGER, TARGETS, Batch
+from batches import EAGER, LEAST_SHARE_RUN, TARGETS, Batch, assert_kernels_agree
 from helpers import open_session
 from hypothesis import HealthCheck, Phase, given, note, settings, strategies
-from random_graphs import RandomGraph
+from random_graphs import RandomGraph, accepted, assert_agrees
 from soundness import assert_facts_hold
 
 from graphpass.pipeline.registry import PASSES
 
 LONG = int(os.environ.get("GRAPHPASS_FUZZ", 0))
 SHARDS, BATCH = 2, 40
-LEAST_SHARE_RUN = 0.9
-"""A graph that onnxruntime refuses tests nothing, so most have to run."""
 ANY_PASSES = sorted(set(PASSES) - {"convert-opset"})
 pytestmark = pytest.mark.parametrize("shard", range(SHARDS))
 
@@ -31,7 +27,7 @@ def examples(count, **more):
 def any_pipeline(chance):
     """Mostly the default ones. Otherwise any passes in any order, and perhaps a lowering."""
     options = chance.choice((EAGER, None))
-    form = chance.choice(("cpu", "shuffled", "cpu", "portable"))
+    form = chance.choice(("cpu", "shuffled", "cpu", "portable", "cuda"))
     if form in TARGETS:
         return {"target": form, "options": options}
     names = [chance.choice(ANY_PASSES) for _ in range(chance.randint(1, 8))]
@@ -39,31 +35,6 @@ def any_pipeline(chance):
         "passes": ",".join(names + ["fuse", "lower"] * chance.randint(0, 1)),
         "options": options,
     }
-
-
-def accepted(graph):
-    """The feeds on which the original runs, with its results."""
-    try:
-        session = open_session(graph.model)
-    except Exception:
-        return
-    for feed in graph.feeds():
-        try:
-            yield feed, session.run(None, feed)
-        except Exception:
-            continue
-
-
-def assert_agrees(graph, session, runs):
-    for feed, expected in runs:
-        for value, got, want in zip(graph.outputs, session.run(None, feed), expected, strict=True):
-            if not value.exact and any(np.isinf(data).any() for data in feed.values()):
-                continue  # rounding decides whether Inf meets a zero
-            slack = 0 if value.exact else 2e-6 * value.bound
-            shapes = {name: data.shape for name, data in feed.items()}
-            np.testing.assert_allclose(
-                got, want, 1e-5, slack, err_msg=f"{value} {shapes}", strict=True
-            )
 
 
 def node_count(model):
@@ -107,19 +78,4 @@ def assert_optimized_well(graph, pipeline, runs, once, chance):
 @examples((LONG // 4 or 160) // BATCH, phases=[Phase.generate])
 @given(strategies.integers(0, 2**40))
 def test_kernels(shard, first_seed):
-    batch, cases = Batch(), []
-    for seed in range(first_seed + shard * BATCH, first_seed + (shard + 1) * BATCH):
-        graph = RandomGraph(chance := random.Random(seed))
-        options = chance.choice((EAGER, EAGER, None))
-        cases.append((seed, graph, batch.optimize(graph.model, options=options)))
-    library = batch.library()
-    assert library is not None
-    ran = 0
-    for seed, graph, optimized in cases:
-        if runs := list(accepted(graph)):
-            ran += 1
-            try:
-                assert_agrees(graph, open_session(optimized, library), runs)
-            except Exception as error:
-                raise AssertionError(f"seed {seed}\n{graph.text}") from error
-    assert ran >= LEAST_SHARE_RUN * BATCH
+    assert_kernels_agree(range(first_seed + shard * BATCH, first_seed + (shard + 1) * BATCH))

@@ -27,23 +27,31 @@ def naming_shapes(feed):
         raise
 
 
+def variants_run(library):
+    """Return the variants that have run since the last call."""
+    take_trace = ctypes.CDLL(str(library.absolute())).graphpass_take_trace
+    take_trace.restype = ctypes.c_char_p
+    return {name.decode() for name in iter(take_trace, None)}
+
+
 class Kernels:
     """The library has to be built with -DGP_TRACING, as the fixture `build` does."""
 
-    def __init__(self, model, arch, **options):
+    def __init__(self, model, arch, bridge=None, **options):
+        """With a bridge, `session` runs the library's CUDA kernels, and `on_cpu` the others."""
         result = graphpass.optimize(model, "out.onnx", check=False, arch=arch, **options)
-        assert result.arch == arch, result.notes
+        assert result.arch.endswith(arch), result.notes
         nodes = onnx.load("out.onnx").graph.node
         self.ops = Counter(node.op_type.partition("_")[0] for node in nodes)
         self.original = open_session(model)
         self.bodies = open_session("out.onnx")
-        self.session = open_session("out.onnx", result.library, threads=2)
-        self._take_trace = ctypes.CDLL(str(result.library.absolute())).graphpass_take_trace
-        self._take_trace.restype = ctypes.c_char_p
+        self.session = self.on_cpu = open_session("out.onnx", result.library, threads=2)
+        if bridge is not None:
+            self.session = open_session("out.onnx", bridge.to(result.library))
+        self._library = result.library.absolute()
 
     def variants_run(self):
-        """Return the variants that have run since the last call."""
-        return {name.decode() for name in iter(self._take_trace, None)}
+        return variants_run(self._library)
 
     def agree(self, feed, callers=1, runs=None):
         """The kernels and the bodies give what the original does, from several threads at once.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnxruntime
-from helpers import parse
+from helpers import open_session, parse
 
 SIZES = (1, 2, 3, 4, 16, 18, "a", "b")
 MAX_BOUND = 2000
@@ -431,3 +431,28 @@ MOVES = """
     matmuls gemm conv conv per_channel reduce softmax norm gelu attention transpose transpose
     squeezes squeezes reshape expand slices unrolled branch loop
 """.split()
+
+
+def accepted(graph):
+    """The feeds on which the original runs, with its results."""
+    try:
+        session = open_session(graph.model)
+    except Exception:
+        return
+    for feed in graph.feeds():
+        try:
+            yield feed, session.run(None, feed)
+        except Exception:
+            continue
+
+
+def assert_agrees(graph, session, runs):
+    for feed, expected in runs:
+        for value, got, want in zip(graph.outputs, session.run(None, feed), expected, strict=True):
+            if not value.exact and any(np.isinf(data).any() for data in feed.values()):
+                continue  # rounding decides whether Inf meets a zero
+            slack = 0 if value.exact else 2e-6 * value.bound
+            shapes = {name: data.shape for name, data in feed.items()}
+            np.testing.assert_allclose(
+                got, want, 1e-5, slack, err_msg=f"{value} {shapes}", strict=True
+            )

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import faults
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from helpers import ROOT, SAMPLES, normal, parse
 from helpers import run_in_process as run
@@ -287,19 +286,6 @@ def test_cuda_is_never_silently_the_cpu(command):
     assert (done.returncode, "onnxruntime-gpu" in done.err) == (
         (0, False) if has_cuda() else (2, True)
     )
-
-
-def test_a_provider_that_is_listed_but_does_not_start(monkeypatch):
-    asked, real = [], ort.InferenceSession
-
-    def on_cpu(model, options, providers, **more):
-        asked.extend(providers)
-        return real(model, options, providers=["CPUExecutionProvider"])
-
-    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
-    monkeypatch.setattr(ort, "InferenceSession", on_cpu)
-    assert not has_cuda() and asked[0] == ("CUDAExecutionProvider", {"use_tf32": "0"})
 
 
 def test_cuda_agrees_with_the_cpu():

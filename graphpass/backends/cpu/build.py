@@ -23,7 +23,7 @@ from graphpass.backends.cpu.toolchain import (
 from graphpass.kernels.loop import Kernel
 
 _CSRC = Path(__file__).parent / "csrc"
-_COMMON_SOURCES = ("ort/compute.c", "loops/sweep.c")
+_COMMON_SOURCES = ("ort/compute.c", "loops/plan.c", "loops/sweep.c")
 
 _FLAGS = (
     "-std=gnu11",
@@ -42,23 +42,52 @@ _FLAGS = (
 )
 
 
-def build_library(ops: Mapping[str, Kernel], path: Path, arches: Iterable[Arch] = ()) -> list[Arch]:
+@dataclass(frozen=True)
+class DeviceOps:
+    """The same ops for another provider, which go into the library beside the CPU's."""
+
+    name: str
+    """It is their GP_ARCH, and the folder under which their C includes the files of `csrc`."""
+    csrc: Path
+    sources: tuple[str, ...]
+    """Each is the text of a unit. One of them defines their `gp_library`."""
+
+
+def build_library(
+    ops: Mapping[str, Kernel],
+    path: Path,
+    arches: Iterable[Arch] = (),
+    devices: Sequence[DeviceOps] = (),
+) -> list[Arch]:
     """Write the library, by default for this machine, or raise `CompilerError`."""
     compiler = find_compiler()
     macros = compiler.host_macros()
     wanted = set(arches) or {best_arch(macros)}
     chosen = [arch for arch in ARCHES.values() if arch in wanted]
-    names = " ".join(f"X({arch.name})" for arch in chosen)
+    entry = [
+        f"#define GP_ARCHES(X) {' '.join(f'X({arch.name})' for arch in chosen)}",
+        f"#define GP_DEVICES(X) {' '.join(f'X({device.name})' for device in devices)}",
+        '#include "ort/entry.c"\n',
+    ]
     sources = [*(f'#include "{name}"\n' for name in sources_for(ops.values())), emit_library(ops)]
     units = [
         # The entry point has to run on any CPU, to find out which kernels can.
-        _Unit(f'#define GP_ARCHES(X) {names}\n#include "ort/entry.c"\n', ()),
+        _Unit("\n".join(entry), ()),
         *(_Unit(source, tuple(arch.flags)) for arch in chosen for source in sources),
+        *(_Unit(source, (f"-DGP_ARCH={d.name}",)) for d in devices for source in d.sources),
     ]
+    files = c_files(_CSRC)
+    for device in devices:
+        files |= {f"{device.name}/{name}": data for name, data in c_files(device.csrc).items()}
     with build_folder() as folder:
-        build = _Build(compiler, macros, folder)
-        shutil.copyfile(build.library(units), path)
+        build = _Build(compiler, macros, folder, files)
+        shutil.copyfile(build.library(units, ["-lm", "-ldl"] if devices else ["-lm"]), path)
     return chosen
+
+
+def c_files(folder: Path) -> dict[str, bytes]:
+    paths = sorted(folder.rglob("*.[ch]"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def sources_for(kernels: Iterable[Kernel]) -> list[str]:
@@ -81,19 +110,20 @@ class _Unit:
 class _Build:
     """A build compiles in a folder of its own, and takes what it can from the cache."""
 
-    def __init__(self, compiler: Compiler, macros: str, folder: Path) -> None:
+    def __init__(
+        self, compiler: Compiler, macros: str, folder: Path, files: Mapping[str, bytes]
+    ) -> None:
         self._compiler, self._folder = compiler, folder
-        files = {p.relative_to(_CSRC).as_posix(): p.read_bytes() for p in _CSRC.rglob("*.[ch]")}
         for name, data in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
         self._setting = repr((sorted(files.items()), compiler, sorted(macros.splitlines()), _FLAGS))
 
-    def library(self, units: Sequence[_Unit]) -> Path:
+    def library(self, units: Sequence[_Unit], linked: Sequence[str]) -> Path:
         def link(name: str) -> list[str]:
             with ThreadPoolExecutor() as pool:
                 objects = [path.name for path in pool.map(self._object, units)]
-            return ["-shared", *objects, "-lm"]
+            return ["-shared", *objects, *linked]
 
         return self._cached(units, ".so", link)
 

@@ -1,18 +1,17 @@
-"""The generated half of a library has the vector loops of each kernel, and its description.
-
-`csrc/kernel.h` defines the structs that a description fills in.
-"""
+"""The generated half of a library has the vector loops of each kernel, and its description."""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import math
 from collections.abc import Iterable, Iterator, Mapping
 
+from graphpass.backends.cpu.descriptions import (
+    c_list,
+    c_literal,
+    c_struct,
+    describe_kernel,
+    describe_library,
+)
 from graphpass.backends.cpu.families.table import FAMILIES
-from graphpass.backends.cpu.family import Structs
-from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.kernels.expressions import CHEAP_PRIMITIVES
 from graphpass.kernels.loop import (
     MAX_RANK,
@@ -21,10 +20,8 @@ from graphpass.kernels.loop import (
     Immediate,
     Kernel,
     Load,
-    Output,
     Reduce,
     RowLength,
-    Store,
 )
 from graphpass.kernels.schedule import (
     MAX_HOISTED,
@@ -35,10 +32,8 @@ from graphpass.kernels.schedule import (
     schedule,
     spare_store,
 )
-from graphpass.kernels.types import ElementType
 
 _COSTLY_PRIMITIVE_COST = 4
-_NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 def emit_library(ops: Mapping[str, Kernel]) -> str:
@@ -47,7 +42,6 @@ def emit_library(ops: Mapping[str, Kernel]) -> str:
     headers = {FAMILIES[kernel.family].header for kernel in kernels} | {"simd/primitives.h"}
     anchors = (kernel.anchor for kernel in kernels if kernel.anchor is not None)
     inner = dict.fromkeys(kernel for anchor in anchors for kernel in anchor.inner_kernels())
-    library = _struct(domain=f'"{GROUP_DOMAIN}"', ops=_struct(count=len(ops), items="ops"))
     return "\n".join(
         [
             *(f'#include "{header}"' for header in sorted(headers)),
@@ -56,10 +50,7 @@ def emit_library(ops: Mapping[str, Kernel]) -> str:
             "",
             *(line for kernel in inner for line in _inner_definition(kernel)),
             *(line for kernel in kernels for line in _definition(kernel)),
-            "static const gp_op ops[] = {",
-            *(f'    GP_OP("{name}", {ops[name].name}),' for name in sorted(ops)),
-            "};",
-            f"const gp_library GP_EXTERN(gp_library) = {library};",
+            *describe_library(ops, "GP_OP"),
             "",
         ]
     )
@@ -77,45 +68,25 @@ def _assertions(kernels: Iterable[Kernel]) -> Iterator[str]:
         yield f'_Static_assert({name} == {value}, "the generator takes {name} for {value}");'
 
 
-def _loads(kernel: Kernel) -> dict[int, Load]:
-    return {r: item for r, item in enumerate(kernel.instructions) if isinstance(item, Load)}
-
-
-def _stores(kernel: Kernel) -> list[tuple[ElementType, Store]]:
-    return [(output.storage, store) for output in kernel.outputs for store in output.stores]
-
-
 def _inner_definition(kernel: Kernel) -> Iterator[str]:
     """The family's header says how a row function becomes what its C calls."""
     yield from _RowFunction(kernel, is_inner=True).lines()
-    streams = len(_loads(kernel)) + len(_stores(kernel))
+    streams = len(kernel.loads) + len(kernel.stores)
     yield f"GP_DEFINE_INNER({kernel.name}_inner, {kernel.name}_row, {streams})\n"
 
 
 def _definition(kernel: Kernel) -> Iterator[str]:
-    unit, loads = FAMILIES[kernel.family].unit, _loads(kernel)
-    position = {register: index for index, register in enumerate(loads)}
-    stores = (_list("int", (position[r] for r in store.loads)) for _, store in _stores(kernel))
-    fields = {
-        "run": f"GP_EXTERN(gp_run_{unit})",
-        "row_axes": kernel.row_axes,
-        "cost": _cost(kernel),
-        "inputs": _list("gp_type", map(_type, kernel.inputs)),
-        "loads": _list("gp_load", map(_load, loads.values())),
-        "stores": _list("gp_indices", stores),
-        "outputs": _list("gp_output", map(_output, kernel.outputs)),
-    }
+    unit = FAMILIES[kernel.family].unit
+    fields: dict[str, object] = {"run": f"GP_EXTERN(gp_run_{unit})", "cost": _cost(kernel)}
     if kernel.anchor is not None:
-        parameters = {name: _literal(value) for name, value in kernel.anchor.parameters().items()}
-        fields["operands"] = _list("int", kernel.operands)
-        fields["parameters"] = f"&(const gp_{unit}_parameters){_struct(**parameters)}"
+        parameters = {name: c_literal(value) for name, value in kernel.anchor.parameters().items()}
+        fields["operands"] = c_list("int", kernel.operands)
+        fields["parameters"] = f"&(const gp_{unit}_parameters){c_struct(**parameters)}"
     yield f"/* {kernel.variant} */"
     if kernel.instructions:
         fields |= _RowFunction(kernel).fields()
         yield from _RowFunction(kernel).lines()
-    yield f"static const gp_kernel {kernel.name} = {{"
-    yield from (f"    .{name} = {value}," for name, value in fields.items())
-    yield "};\n"
+    yield from describe_kernel(kernel, fields)
 
 
 class _RowFunction:
@@ -123,7 +94,7 @@ class _RowFunction:
 
     def __init__(self, kernel: Kernel, *, is_inner: bool = False) -> None:
         self._kernel, self._name = kernel, kernel.name
-        self._streams = {register: index for index, register in enumerate(_loads(kernel))}
+        self._streams = {register: index for index, register in enumerate(kernel.loads)}
         # An inner kernel has one caller, which hoists nothing and gains from inlining it.
         self._hoistable = {} if is_inner else hoistable(kernel)
         self._linkage = "GP_INLINE" if is_inner else "GP_OUT_OF_LINE"
@@ -136,10 +107,12 @@ class _RowFunction:
             fields["row_in_mode"] = f"{self._name}_row_in_mode"
         if self._hoistable:
             values = (
-                _struct(row=f"{self._name}_r{r}", loads=_list("int", map(self._streams.get, loads)))
+                c_struct(
+                    row=f"{self._name}_r{r}", loads=c_list("int", map(self._streams.get, loads))
+                )
                 for r, loads in self._hoistable.items()
             )
-            fields["hoistable"] = _list("gp_hoistable", values)
+            fields["hoistable"] = c_list("gp_hoistable", values)
         return fields
 
     def lines(self) -> Iterator[str]:
@@ -165,7 +138,7 @@ class _RowFunction:
         yield "}\n"
 
     def _body(self) -> Iterator[str]:
-        count = len(self._streams) + len(_stores(self._kernel))
+        count = len(self._streams) + len(self._kernel.stores)
         yield from (f"const gp_stream s{n} = streams[{n}];" for n in range(count))
         for n, register in enumerate(self._hoistable):
             yield f"const gp_stream h{register} = gp_hoisted_stream(streams + {count}, mode, {n});"
@@ -207,7 +180,7 @@ class _RowFunction:
 
     def _loop_with_all_hoisted(self, loop: RowLoop) -> Iterator[str]:
         """What is left is often so little that the tests for each value would show."""
-        stored = (store.register for _, store in _stores(self._kernel))
+        stored = (store.register for _, store in self._kernel.stores)
         needed = needed_for(self._kernel, stored, self._hoistable)
         yield f"if (mode.hoisted == {2 ** len(self._hoistable) - 1}) {{"
         yield "  GP_FOR_EACH_VECTOR(i, done, count) {"
@@ -247,7 +220,7 @@ class _RowFunction:
             yield self._declaration(r, f"gp_finish_{reduce.kind}(c{r}, {chains}, mode)")
 
     def _stores(self) -> Iterator[str]:
-        for stream, (storage, store) in enumerate(_stores(self._kernel), len(self._streams)):
+        for stream, (storage, store) in enumerate(self._kernel.stores, len(self._streams)):
             yield f"gp_store_{storage.name}(s{stream}, i, r{store.register});"
 
     def _assignment(self, register: int) -> str:
@@ -279,64 +252,5 @@ def _cost(kernel: Kernel) -> int:
     applied = (item for item in kernel.instructions if isinstance(item, Apply))
     costly = sum(instruction.primitive not in CHEAP_PRIMITIVES for instruction in applied)
     reductions = sum(isinstance(item, Reduce) for item in kernel.instructions)
-    streams = len(_loads(kernel)) + len(_stores(kernel))
+    streams = len(kernel.loads) + len(kernel.stores)
     return streams + reductions + costly * _COSTLY_PRIMITIVE_COST
-
-
-def _type(element: ElementType) -> str:
-    return _struct(onnx=element.onnx.value, bytes=element.bytes)
-
-
-def _load(load: Load) -> str:
-    if (piece := load.piece) is None:
-        return _struct(input=load.input, added_axes=load.added_axes)
-    return _struct(
-        input=load.input,
-        split_mode=f"GP_{piece.mode.name}",
-        source=_list("int", piece.source),
-        axis=piece.axis,
-        sizes=_list("int64_t", piece.sizes),
-        index=piece.index,
-    )
-
-
-def _output(output: Output) -> str:
-    return _struct(type=_type(output.storage), stores=len(output.stores), axis=output.axis)
-
-
-def _literal(value: object) -> str:
-    """Print a parameter of an anchor. A tuple becomes an array, and a list a `gp_indices`."""
-    if isinstance(value, tuple):
-        return _braced(map(_literal, value))
-    if isinstance(value, list):
-        return _list("int", map(_literal, value))
-    if isinstance(value, Structs):
-        return _list(value.type_name, map(_literal, value.items))
-    if isinstance(value, Kernel):
-        return f"{value.name}_inner"
-    if isinstance(value, dict):
-        return _struct(**{name: _literal(member) for name, member in value.items()})
-    if dataclasses.is_dataclass(value):
-        return _literal(vars(value))
-    if isinstance(value, enum.Enum):
-        return f"GP_{value.name}"
-    if isinstance(value, float):
-        return _NOT_FINITE[str(value)] if not math.isfinite(value) else value.hex()
-    if isinstance(value, int):
-        return str(value).lower()
-    raise TypeError(f"{value!r} has no literal in C")
-
-
-def _braced(items: Iterable[object]) -> str:
-    return f"{{{', '.join(map(str, items))}}}"
-
-
-def _struct(**members: object) -> str:
-    return _braced(f".{name} = {value}" for name, value in members.items())
-
-
-def _list(item_type: str, items: Iterable[object]) -> str:
-    listed = list(items)
-    if not listed:
-        return _struct(count=0)
-    return _struct(count=len(listed), items=f"(const {item_type}[]){_braced(listed)}")

@@ -99,7 +99,7 @@ def _flattened(context: Context, function: ir.Function) -> ir.Function:
     return function
 
 
-def _name(kernel: Kernel, function: ir.Function, version: int) -> str:
+def _name(kernel: Kernel, function: ir.Function, version: int | str) -> str:
     """Hash the kernel and the fallback body, so that equal groups share a name.
 
     The hash covers the layout of the weights and the version of the hand-written half, so a stale

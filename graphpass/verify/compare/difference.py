@@ -12,7 +12,6 @@ from graphpass.graph.constants import Array
 from graphpass.verify.compare.results import form_problem, numbers
 from graphpass.verify.compare.scale import local_sizes
 from graphpass.verify.compare.tolerance import (
-    MEANINGFUL,
     NOISE_FACTOR,
     Tolerance,
     noise_hides_errors,
@@ -69,9 +68,10 @@ def compare(
     off = int(is_off.sum()) + misplaced
     max_rel = float(errors.relative.max(initial=0))
     verdict = Verdict.MATCH
+    is_large = max_rel > max(base, tolerance.meaningful)
     if off:
         verdict = Verdict.MISMATCH
-    elif errors.misplaced.size or (noise_hides_errors(level) and max_rel > max(base, MEANINGFUL)):
+    elif errors.misplaced.size or (noise_hides_errors(level) and is_large):
         verdict = Verdict.INCONCLUSIVE  # Noise explains the difference, but so would a fault.
     if errors.misplaced.size:
         problem = f"NaN or Inf differs at {errors.misplaced.size} places"

@@ -49,7 +49,7 @@ class NoiseMeter:
     @cached_property
     def _perturbed(self) -> tuple[SessionSetup, Perturbation]:
         model = load_model(self._reference.path)
-        perturbation = Perturbation(model)
+        perturbation = Perturbation(model, self._tolerance.tf32)
         path = self._reference.scratch / "perturbed.onnx"
         save_model(model, path)
         return replace(self._reference.setup, model=path), perturbation

@@ -18,6 +18,7 @@ from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.boundaries import thresholds_of
+from graphpass.verify.compare.tf32 import round_factors
 from graphpass.verify.compare.tolerance import NOISE_FACTOR, SATURATING
 from graphpass.verify.dataflow import varying_values
 
@@ -47,7 +48,7 @@ _RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
 class Perturbation:
     """It edits a model so that each probe can move its weights and the results of some ops."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, tf32: bool = False) -> None:
         names = Names(model)
         self._random = np.random.default_rng(0)
         self._error = names.fresh("approximation_error")
@@ -58,6 +59,9 @@ class Perturbation:
             for value in model.graph.inputs
         }
         _add_errors(model, names, ir.val(self._error, ir.DataType.FLOAT, ()))
+        self._scale = names.fresh("rounding_scale") if tf32 else None
+        if self._scale is not None:
+            round_factors(model, names, ir.val(self._scale, ir.DataType.FLOAT, ()))
         self._weights = _weights_to_inputs(model.graph)
 
     def feed(self, inputs: Feed, probe: int) -> Feed:
@@ -65,6 +69,8 @@ class Perturbation:
             name: _nudged(data, self._random, self._ties.get(name, []), name not in self._terms)
             for name, data in (self._weights | inputs).items()
         }
+        if self._scale is not None:
+            feed[self._scale] = np.array(1 + self._random.random(), np.float32)
         ulps = NOISE_FACTOR if is_wide(probe) else 1
         return feed | {self._error: np.array((-1) ** probe * ulps * _ULP, np.float32)}
 

@@ -25,6 +25,15 @@ SATURATING = frozenset(
 )
 """Runtimes compute these to an absolute error, which is all there is of a result near zero."""
 
+PRODUCTS = frozenset(
+    """
+    Attention Conv ConvTranspose DecoderAttention Einsum FusedConv FusedGemm FusedMatMul GRU Gemm
+    LSTM MatMul MatMulNBits MultiHeadAttention RNN
+    """.split()
+)
+"""cuBLAS and cuDNN compute these, in TF32 if they may."""
+
+_ONE_TF32_PRODUCT, _MEANINGFUL_IN_TF32 = 1e-3, 3e-2
 _BY_ITEM_SIZE = {8: 1e-10, 4: 1e-5, 2: 4e-3}
 _HALVES = {ir.DataType.FLOAT16: _BY_ITEM_SIZE[2], ir.DataType.BFLOAT16: 3.2e-2}
 _SATURATED_FLOOR = 0.05
@@ -39,7 +48,9 @@ class Tolerance:
     """This is the size of the narrowest float type of 4 bytes or more that the reference uses."""
     saturates: bool = False
     narrow: Mapping[str, float] = field(default_factory=dict)
-    """The share for each value that is computed through 16-bit floats, whatever its own type."""
+    """The share for each value that is computed through 16-bit floats or in TF32."""
+    tf32: bool = False
+    """Whether noise is measured with the operands of products rounded to TF32."""
     rtol: Mapping[str | None, float] = field(default_factory=dict)
     """The user's own bounds by output, where None stands for every output."""
     atol: Mapping[str | None, float] = field(default_factory=dict)
@@ -50,6 +61,19 @@ class Tolerance:
         """The user's rtol and atol for an output, which replace everything else."""
         rtol, atol = (bounds.get(name, bounds.get(None)) for bounds in (self.rtol, self.atol))
         return None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
+
+    @property
+    def meaningful(self) -> float:
+        """A larger error is no match, even if noise explains it."""
+        return _MEANINGFUL_IN_TF32 if self.tf32 else MEANINGFUL
+
+    def in_tf32(self, model: ir.Model) -> Tolerance:
+        """What follows from a product may be off by its rounding, and by the measured noise."""
+        products = [
+            value for node in all_nodes(model) if node.op_type in PRODUCTS for value in node.outputs
+        ]
+        shares = {v.name or "": _ONE_TF32_PRODUCT for v in downstream(model.graph, products)}
+        return replace(self, narrow={**shares, **self.narrow}, tf32=bool(products))
 
     def as_coarse_as(self, sets: Iterable[Mapping[str, Any]]) -> Tolerance:
         """No model can be closer to a stored output than the rounding of that output's type."""
@@ -83,7 +107,7 @@ def noise_hides_errors(noise: float | None) -> bool:
 
 
 def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tolerance:
-    """`given` holds the user's own bounds. TF32 multiplies with the precision of float16."""
+    """`given` holds the user's own bounds."""
     facts = Facts(model)
     precomputed = constant_derived(model.graph)
     dtypes = {
@@ -101,7 +125,8 @@ def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tole
             narrow |= {value.name or "": share for value in downstream(model.graph, rounded)}
     item_size = min((max(int(dtype.itemsize), 4) for dtype in dtypes.values()), default=4)
     saturates = any(node.op_type in SATURATING for node in all_nodes(model))
-    return replace(given, item_size=2 if tf32 else item_size, saturates=saturates, narrow=narrow)
+    tolerance = replace(given, item_size=item_size, saturates=saturates, narrow=narrow)
+    return tolerance.in_tf32(model) if tf32 else tolerance
 
 
 def _is_cast_input(value: ir.Value) -> bool:

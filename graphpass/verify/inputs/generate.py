@@ -188,3 +188,13 @@ class _Choices:
             if all(sizes.shapes != found.shapes for found in self._found):
                 self._found.append(sizes)
                 yield sizes
+
+
+def why_no_inputs(label: str, error: RunError, provider: str) -> str:
+    """Explain the error that `Generator.basic` raised, with the way out."""
+    if not isinstance(error, LoadError):
+        problem = f"{label} does not run on any generated input: {error}"
+        return f"{problem}. Give it inputs with --inputs"
+    problem = f"onnxruntime cannot load {label} on the {provider.upper()} provider: {error}"
+    lacks_kernel = provider == "cpu" and "Could not find an implementation" in str(error)
+    return f"{problem}. If CUDA has that op, use --provider cuda" if lacks_kernel else problem

@@ -31,7 +31,7 @@ def examine(
     if difference.verdict != Verdict.MISMATCH or (difference.problem and not difference.misplaced):
         return difference
     model = ir.from_proto(pair.reference.proto(pair.known))
-    perturbation, noise = Perturbation(model), Noise()
+    perturbation, noise = Perturbation(model, tolerance.tf32), Noise()
     with Session(replace(setups[0], model=ir.to_proto(model).SerializeToString())) as session:
         for probe in range(MAX_PROBES):
             feed = perturbation.feed(pair.reference.feed(pair.known), probe)

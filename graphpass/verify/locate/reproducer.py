@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.formats.arrays import write_arrays
-from graphpass.runtime.setup import Feed
+from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.fragments import Fragment
 
 
@@ -20,7 +21,7 @@ class Reproducer:
     known: Feed
 
     def save(self, folder: Path, library: Path | None) -> None:
-        """Write what `graphpass check reference.onnx candidate.onnx --inputs inputs.npz` reads."""
+        """Write the files that `command` reads."""
         reads = {value.name: value for value in (*self.reference.reads, *self.candidate.reads)}
         folder.mkdir(parents=True, exist_ok=True)
         for name, part in (("reference", self.reference), ("candidate", self.candidate)):
@@ -29,3 +30,15 @@ class Reproducer:
         write_arrays(folder / "inputs.npz", {n: a for n, a in self.known.items() if n in reads})
         if library is not None:
             shutil.copyfile(library, folder / "candidate.so")
+
+    @staticmethod
+    def command(setup: SessionSetup) -> str:
+        """Return what shows the difference in its folder, with the candidate run in this way."""
+        words = ["graphpass", "check", "reference.onnx", "candidate.onnx", "--inputs", "inputs.npz"]
+        for library in setup.libraries:
+            words += ["--custom-ops", str(library.absolute())]
+        if setup.provider != "cpu":
+            words += ["--provider", setup.provider, "--device", str(setup.device)]
+        if setup.tf32:
+            words.append("--tf32")
+        return shlex.join(words)

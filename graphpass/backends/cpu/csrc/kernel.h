@@ -130,22 +130,25 @@ int gp_op_default(const OrtCustomOp *, size_t);
 OrtStatus *gp_op_create(const OrtCustomOp *, const OrtApi *, const OrtKernelInfo *, void **);
 void gp_op_destroy(void *);
 
-#define GP_OP(op_name, op_kernel)                    \
-  {                                                  \
-    .name = op_name, .kernel = &op_kernel,           \
-    .ort = {                                         \
-        .version = ORT_API_VERSION,                  \
-        .GetName = gp_op_name,                       \
-        .GetExecutionProviderType = gp_op_provider,  \
-        .GetInputType = gp_op_input_type,            \
-        .GetInputTypeCount = gp_op_input_count,      \
-        .GetOutputType = gp_op_output_type,          \
-        .GetOutputTypeCount = gp_op_output_count,    \
-        .KernelDestroy = gp_op_destroy,              \
-        .GetInputCharacteristic = gp_op_default,     \
-        .GetOutputCharacteristic = gp_op_default,    \
-        .GetInputMemoryType = gp_op_default,         \
-        .CreateKernelV2 = gp_op_create,              \
-        .KernelComputeV2 = GP_EXTERN(gp_op_compute), \
-    }                                                \
+#define GP_OP_WITH(op_name, op_kernel, provider, create, compute, destroy) \
+  {                                                                        \
+    .name = op_name, .kernel = &op_kernel,                                 \
+    .ort = {                                                               \
+        .version = ORT_API_VERSION,                                        \
+        .GetName = gp_op_name,                                             \
+        .GetExecutionProviderType = provider,                              \
+        .GetInputType = gp_op_input_type,                                  \
+        .GetInputTypeCount = gp_op_input_count,                            \
+        .GetOutputType = gp_op_output_type,                                \
+        .GetOutputTypeCount = gp_op_output_count,                          \
+        .KernelDestroy = destroy,                                          \
+        .GetInputCharacteristic = gp_op_default,                           \
+        .GetOutputCharacteristic = gp_op_default,                          \
+        .GetInputMemoryType = gp_op_default,                               \
+        .CreateKernelV2 = create,                                          \
+        .KernelComputeV2 = compute,                                        \
+    }                                                                      \
   }
+
+#define GP_OP(name, kernel) \
+  GP_OP_WITH(name, kernel, gp_op_provider, gp_op_create, GP_EXTERN(gp_op_compute), gp_op_destroy)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived, constant_scalar, constant_tensor
@@ -26,20 +28,24 @@ def fused_by_runtime(graph: ir.Graph, facts: Facts) -> set[ir.Node]:
     claimed: set[ir.Node] = set()
     for node in graph:
         op_type = standard_op(node)
-        if op_type in ("Gemm", "MatMul") and any(map(is_dequantized, operands(node))):
-            # Which lossy fusion the product gets depends on how many ops read it, and which.
-            claimed.update(users(node.outputs[0]))
+        claimed.update(quantization_borders(node))
         if op_type == "Conv":
-            claimed.update(_conv_epilogue(node, facts, precomputed))
+            claimed.update(_conv_epilogue(node, precomputed))
         elif op_type == "MatMul":
-            claimed.update(_matmul_scales(node), _gemm_epilogue(node, facts, precomputed))
+            claimed.update(matmul_scales(node), _gemm_epilogue(node, facts, precomputed))
         elif op_type in ("MatMulInteger", "ConvInteger"):
             claimed.update(_dequantization(node))
-        elif op_type == "DequantizeLinear":
-            claimed.update(users(node.outputs[0]))
-        elif op_type == "QuantizeLinear":
-            claimed.update(filter(None, [operands(node)[0].producer()]))
     return claimed | _blocked_chains(graph, facts, claimed)
+
+
+def quantization_borders(node: ir.Node) -> list[ir.Node]:
+    """Return the neighbours of a node that onnxruntime's patterns of quantized ops depend on."""
+    op_type = standard_op(node)
+    if op_type == "QuantizeLinear":
+        return list(filter(None, [operands(node)[0].producer()]))
+    # Which lossy fusion a product gets depends on how many ops read it, and which.
+    is_product = op_type in ("Gemm", "MatMul") and any(map(is_dequantized, operands(node)))
+    return list(users(node.outputs[0])) if is_product or op_type == "DequantizeLinear" else []
 
 
 def _follow(node: ir.Node, *op_types: str) -> ir.Node | None:
@@ -58,20 +64,26 @@ def _chain(node: ir.Node, *op_types: str) -> list[ir.Node]:
     return chain[1:]
 
 
-def _conv_epilogue(conv: ir.Node, facts: Facts, precomputed: set[ir.Node]) -> list[ir.Node]:
-    """Per-channel constants go into the weights, and an activation into the Conv's own loop."""
+def _has_constant(values: Iterable[ir.Value], precomputed: set[ir.Node]) -> bool:
+    return any(constant_tensor(v) is not None or v.producer() in precomputed for v in values)
+
+
+def conv_constants(conv: ir.Node, precomputed: set[ir.Node]) -> list[ir.Node]:
+    """Return the ops after a Conv whose per-channel constants go into its weights."""
     chain = [conv]
-    while (user := _follow(chain[-1], "Mul", "Add")) is not None and any(
-        constant_tensor(value) is not None or value.producer() in precomputed
-        for value in operands(user)
-    ):
+    while (user := _follow(chain[-1], "Mul", "Add")) and _has_constant(operands(user), precomputed):
         chain.append(user)
-    if (activation := _follow(chain[-1], *_ACTIVATIONS)) is not None:
-        chain.append(activation)
     return chain[1:]
 
 
-def _matmul_scales(matmul: ir.Node) -> list[ir.Node]:
+def _conv_epilogue(conv: ir.Node, precomputed: set[ir.Node]) -> list[ir.Node]:
+    """After its constants, an activation goes into the Conv's own loop."""
+    chain = conv_constants(conv, precomputed)
+    activation = _follow([conv, *chain][-1], *_ACTIVATIONS)
+    return chain if activation is None else [*chain, activation]
+
+
+def matmul_scales(matmul: ir.Node) -> list[ir.Node]:
     """A scalar factor on an operand is free in the product, as it is at the end of a group."""
     producers = (value.producer() for value in operands(matmul) if sole_user(value))
     return [
@@ -99,8 +111,7 @@ def _gemm_epilogue(matmul: ir.Node, facts: Facts, precomputed: set[ir.Node]) -> 
     if len(chain) < 2 or facts[matmul.outputs[0]].rank != 2 or _follow(chain[1], *FORMULAS):
         return []
     biases = (value for value in operands(chain[0]) if facts[value].rank == 1)
-    is_constant = (constant_tensor(v) is not None or v.producer() in precomputed for v in biases)
-    return chain if any(is_constant) else []
+    return chain if _has_constant(biases, precomputed) else []
 
 
 def _dequantization(product: ir.Node) -> list[ir.Node]:

@@ -9,36 +9,6 @@ enum {
   GP_MIN_HOISTED_SAVING = 256, /* hoisting a value has to save this many elements, and half */
 };
 
-static bool gp_walk_as_one(const gp_sweep *sweep, int inner, int outer) {
-  for (int k = 0; k < sweep->count; k++) {
-    const int64_t *strides = sweep->operands[k].strides;
-    if (strides[outer] != strides[inner] * sweep->shape.dims[inner]) return false;
-  }
-  return true;
-}
-
-bool gp_collapse(gp_sweep *sweep) {
-  int64_t *dims = sweep->shape.dims;
-  int rank = 0, row_axes = sweep->kernel->row_axes;
-  for (int axis = 0; axis < sweep->shape.rank; axis++) {
-    bool is_row_of_one = rank == 0 && axis == row_axes - 1;
-    if (dims[axis] == 1 && !is_row_of_one) continue;
-    bool would_extend_row = row_axes && axis >= row_axes && rank == 1;
-    if (rank > 0 && !would_extend_row && gp_walk_as_one(sweep, rank - 1, axis)) {
-      dims[rank - 1] *= dims[axis];
-      continue;
-    }
-    if (rank > 0 && axis < row_axes) return false;
-    for (int k = 0; k < sweep->count; k++)
-      sweep->operands[k].strides[rank] = sweep->operands[k].strides[axis];
-    dims[rank] = dims[axis];
-    rank++;
-  }
-  if (rank == 0) dims[0] = 1;
-  sweep->shape.rank = gp_larger(rank, 1);
-  return true;
-}
-
 static void gp_repeat(char *vector, const char *item, int item_bytes) {
   if (item_bytes != sizeof(int32_t))
     return gp_copy(vector, item_bytes, item, 0, GP_LANES, item_bytes);
@@ -187,56 +157,15 @@ OrtStatus *gp_hoist(const gp_call *call, gp_hoisted *hoisted, const gp_shape *sh
   return NULL;
 }
 
-OrtStatus *gp_resolve(const gp_call *call) {
-  const gp_kernel *kernel = call->kernel;
-  for (int k = 0; k < kernel->loads.count; k++)
-    if (!gp_resolve_load(&call->loads[k], &kernel->loads.items[k], call->inputs))
-      return gp_refuse(call, "the operands of a Split do not broadcast, or do not fit its sizes");
-
-  for (int s = 0; s < kernel->stores.count; s++) {
-    gp_indices read = kernel->stores.items[s];
-    call->stores[s].shape.rank = 0;
-    for (const int *k = read.items; k < read.items + read.count; k++)
-      if (!gp_broadcast_into(&call->stores[s].shape, &call->loads[*k].shape))
-        return gp_refuse(call, "the shapes of the operands do not broadcast");
-  }
-  return NULL;
-}
-
-static OrtStatus *gp_place_concat(const gp_call *call, int index, gp_view *stores) {
-  const gp_output *output = &call->kernel->outputs.items[index];
-  gp_view whole;
-  int axis = gp_axis(&stores[0].shape, output->axis);
-  if (axis < 0 || !gp_concatenate(&whole.shape, stores, output->stores, axis))
-    return gp_refuse(call, "the shapes of a Concat's inputs do not match");
-  ORT_TRY(gp_allocate_output(call, index, &whole));
-  for (int64_t i = 0, start = 0; i < output->stores; i++) {
-    gp_shape shape = stores[i].shape;
-    stores[i] = whole;
-    gp_narrow(&stores[i], axis, start, shape.dims[axis]);
-    stores[i].shape = shape;
-    start += shape.dims[axis];
-  }
-  return NULL;
-}
-
-OrtStatus *gp_place_stores(const gp_call *call) {
-  gp_view *next = call->stores;
-  for (int i = 0; i < call->kernel->outputs.count; i++) {
-    int count = call->kernel->outputs.items[i].stores;
-    ORT_TRY(count > 1 ? gp_place_concat(call, i, next) : gp_allocate_output(call, i, next));
-    next += count;
-  }
-  return NULL;
-}
-
 /* The sweep has space for the hoistable values after its operands. */
 static OrtStatus *gp_run_hoisting(const gp_call *call, gp_sweep *sweep) {
   gp_hoisted hoisted;
   OrtStatus *status = gp_hoist(call, &hoisted, &sweep->shape, sweep->operands);
   if (!status) {
+    gp_operand *more = sweep->operands + sweep->count;
+    memset(more, 0, hoisted.count * sizeof *more);
     for (int n = 0; n < hoisted.count; n++)
-      gp_take_part(&sweep->operands[sweep->count + n], &hoisted.views[n], sweep->shape.rank);
+      gp_take_part(&more[n], &hoisted.views[n], sweep->shape.rank);
     sweep->count += hoisted.count;
     sweep->hoisted = hoisted.bits;
     status = gp_run_sweep(call, sweep);
@@ -245,27 +174,11 @@ static OrtStatus *gp_run_hoisting(const gp_call *call, gp_sweep *sweep) {
   return status;
 }
 
-/* Stores nearly always share one shape. Where run-time sizes say otherwise, each gets a sweep. */
 OrtStatus *gp_run_sweeps(const gp_call *call) {
   const gp_kernel *kernel = call->kernel;
-  int first_store = kernel->loads.count, count = first_store + kernel->stores.count;
-  bool done[kernel->stores.count];
-  gp_operand operands[count + kernel->hoistable.count];
-  memset(done, 0, sizeof done);
-  for (int first = 0; first < kernel->stores.count; first++) {
-    if (done[first]) continue;
-    gp_sweep sweep = {
-        .kernel = kernel, .shape = call->stores[first].shape, .operands = operands, .count = count};
-    memset(operands, 0, sizeof operands);
-    for (int s = first; s < kernel->stores.count; s++) {
-      if (!gp_same_shape(&call->stores[s].shape, &sweep.shape)) continue;
-      done[s] = true;
-      gp_take_part(&operands[first_store + s], &call->stores[s], sweep.shape.rank);
-      gp_indices read = kernel->stores.items[s];
-      for (const int *k = read.items; k < read.items + read.count; k++)
-        if (!operands[*k].data) gp_take_part(&operands[*k], &call->loads[*k], sweep.shape.rank);
-    }
-    ORT_TRY(gp_run_hoisting(call, &sweep));
-  }
+  gp_operand operands[kernel->loads.count + kernel->stores.count + kernel->hoistable.count];
+  gp_sweep sweep = {.operands = operands};
+  for (int store = 0; store < kernel->stores.count; store++)
+    if (gp_begin_sweep(&sweep, call, store)) ORT_TRY(gp_run_hoisting(call, &sweep));
   return NULL;
 }

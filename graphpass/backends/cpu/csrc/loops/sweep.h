@@ -55,6 +55,7 @@ static inline void gp_copy(char *to, int64_t to_stride, const char *from, int64_
 
 #define gp_resolve GP_EXTERN(gp_resolve)
 #define gp_place_stores GP_EXTERN(gp_place_stores)
+#define gp_begin_sweep GP_EXTERN(gp_begin_sweep)
 #define gp_run_sweeps GP_EXTERN(gp_run_sweeps)
 #define gp_hoist GP_EXTERN(gp_hoist)
 #define gp_collapse GP_EXTERN(gp_collapse)
@@ -65,6 +66,11 @@ OrtStatus *gp_resolve(const gp_call *call);
 
 /* Allocates the outputs, and points the stores into them. */
 OrtStatus *gp_place_stores(const gp_call *call);
+
+/* Stores nearly always share one shape. Where run-time sizes say otherwise, each shape gets a
+ * sweep. Fills in the one for this store, in its own `operands`, unless an earlier store had that
+ * shape. */
+bool gp_begin_sweep(gp_sweep *sweep, const gp_call *call, int store);
 
 /* Computes every store, on onnxruntime's threads. */
 OrtStatus *gp_run_sweeps(const gp_call *call);

@@ -53,7 +53,9 @@ typedef struct {
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
   ORT_SKIP_TO(132, 99);
   void (*ReleaseAllocator)(OrtAllocator *);
-  ORT_SKIP_TO(253, 132);
+  ORT_SKIP_TO(193, 132);
+  OrtStatus *(*KernelContext_GetGPUComputeStream)(const OrtKernelContext *, void **stream);
+  ORT_SKIP_TO(253, 193);
   OrtStatus *(*KernelContext_GetAllocator)(const OrtKernelContext *, const OrtMemoryInfo *,
                                            OrtAllocator **);
   ORT_SKIP_TO(274, 253);

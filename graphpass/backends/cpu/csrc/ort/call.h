@@ -16,6 +16,7 @@ struct gp_call {
   gp_view *inputs; /* and after the last, the result of the anchor */
   gp_view *loads, *stores;
   void **copies; /* for each input, its private copy or NULL */
+  char *(*copy_of)(const gp_call *, const gp_view *input); /* NULL means out of memory */
 };
 
 static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
@@ -24,6 +25,28 @@ static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
 
 static OrtStatus *gp_out_of_memory(const gp_call *call) {
   return call->api->CreateStatus(ORT_FAIL, "out of memory");
+}
+
+static OrtStatus *gp_read_input(const gp_call *call, int index) {
+  const OrtApi *api = call->api;
+  const OrtValue *value;
+  OrtTensorInfo *info;
+  size_t rank = 0;
+  int64_t dims[GP_MAX_RANK];
+  ORT_TRY(api->KernelContext_GetInput(call->context, index, &value));
+  ORT_TRY(api->GetTensorTypeAndShape(value, &info));
+  OrtStatus *status = api->GetDimensionsCount(info, &rank);
+  if (!status && rank > GP_MAX_RANK) status = gp_refuse(call, "an input has too many axes");
+  if (!status) status = api->GetDimensions(info, dims, rank);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  ORT_TRY(status);
+
+  gp_view *view = &call->inputs[index];
+  view->item_bytes = call->kernel->inputs.items[index].bytes;
+  view->shape.rank = rank;
+  for (size_t axis = 0; axis < rank; axis++) view->shape.dims[axis] = dims[rank - 1 - axis];
+  gp_make_contiguous(view);
+  return api->GetTensorMutableData(value, (void **)&view->data);
 }
 
 /* Both views are contiguous. */
@@ -39,9 +62,8 @@ static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *outpu
   for (int i = 0; i < kernel->inputs.count; i++) {
     gp_view *input = &call->inputs[i];
     if (call->copies[i] || !gp_overlap(input, output) || !gp_bytes(input)) continue;
-    char *copy = malloc(gp_bytes(input));
+    char *copy = call->copy_of(call, input);
     if (!copy) return gp_out_of_memory(call);
-    memcpy(copy, input->data, gp_bytes(input));
     for (int k = 0; k < kernel->loads.count; k++)
       if (kernel->loads.items[k].input == i)
         call->loads[k].data = copy + (call->loads[k].data - input->data);

@@ -1,26 +1,9 @@
 /* onnxruntime calls every kernel through here. */
 #include "ort/call.h"
 
-static OrtStatus *gp_read_input(const gp_call *call, int index) {
-  const OrtApi *api = call->api;
-  const OrtValue *value;
-  OrtTensorInfo *info;
-  size_t rank = 0;
-  int64_t dims[GP_MAX_RANK];
-  ORT_TRY(api->KernelContext_GetInput(call->context, index, &value));
-  ORT_TRY(api->GetTensorTypeAndShape(value, &info));
-  OrtStatus *status = api->GetDimensionsCount(info, &rank);
-  if (!status && rank > GP_MAX_RANK) status = gp_refuse(call, "an input has too many axes");
-  if (!status) status = api->GetDimensions(info, dims, rank);
-  api->ReleaseTensorTypeAndShapeInfo(info);
-  ORT_TRY(status);
-
-  gp_view *view = &call->inputs[index];
-  view->item_bytes = call->kernel->inputs.items[index].bytes;
-  view->shape.rank = rank;
-  for (size_t axis = 0; axis < rank; axis++) view->shape.dims[axis] = dims[rank - 1 - axis];
-  gp_make_contiguous(view);
-  return api->GetTensorMutableData(value, (void **)&view->data);
+static char *gp_copy_of(const gp_call *call, const gp_view *input) {
+  char *copy = malloc(gp_bytes(input));
+  return copy ? memcpy(copy, input->data, gp_bytes(input)) : NULL;
 }
 
 /* Work that is cut for more threads than there are repeats its setup and its halos. The first calls
@@ -51,6 +34,7 @@ OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
       .loads = loads,
       .stores = stores,
       .copies = copies,
+      .copy_of = gp_copy_of,
   };
   for (int i = 0; i < kernel->inputs.count; i++) ORT_TRY(gp_read_input(&call, i));
   OrtStatus *status = kernel->run(&call);

@@ -11,6 +11,7 @@ GP_EXPORTED const char graphpass_kernel_library_1 = 1;
 
 #define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
 GP_ARCHES(GP_DECLARE)
+GP_DEVICES(GP_DECLARE)
 
 /* GP_ARCHES lists the fastest first. */
 static const gp_library *gp_best_library(void) {
@@ -53,6 +54,13 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
 
 void gp_op_destroy(void *state) { free(state); }
 
+static OrtStatus *gp_add_ops(const OrtApi *api, OrtCustomOpDomain *domain,
+                             const gp_library *library) {
+  for (int i = 0; i < library->ops.count; i++)
+    ORT_TRY(api->CustomOpDomain_Add(domain, &library->ops.items[i].ort));
+  return NULL;
+}
+
 /* Where nothing is registered, onnxruntime runs the function bodies in the model. */
 GP_EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
   const OrtApi *api = base->GetApi(ORT_API_VERSION);
@@ -61,8 +69,9 @@ GP_EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtAp
   /* The domain must outlive every session, and no callback tells when that is. */
   OrtCustomOpDomain *domain;
   ORT_TRY(api->CreateCustomOpDomain(library->domain, &domain));
-  for (int i = 0; i < library->ops.count; i++)
-    ORT_TRY(api->CustomOpDomain_Add(domain, &library->ops.items[i].ort));
+  ORT_TRY(gp_add_ops(api, domain, library));
+#define GP_ADD(device) ORT_TRY(gp_add_ops(api, domain, &gp_library_##device));
+  GP_DEVICES(GP_ADD)
   return api->AddCustomOpDomain(options, domain);
 }
 

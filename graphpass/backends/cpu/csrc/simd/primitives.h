@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernel.h"
+#include "simd/float16.h"
 #include "simd/transcendental.h"
 
 /* The vector at `i` comes after `done` elements. The last one overlaps the one before it, which is
@@ -69,11 +70,23 @@ GP_INLINE gp_stream gp_hoisted_stream(const gp_stream *streams, gp_row_mode mode
   }
 
 typedef GP_VECTOR(uint8_t) gp_raw8;
+typedef GP_VECTOR(uint16_t) gp_raw16;
 
 GP_MEMORY(f32, float)
 GP_MEMORY(i32, int32_t)
 GP_MEMORY(i64, int64_t)
 GP_MEMORY(raw8, uint8_t)
+GP_MEMORY(raw16, uint16_t)
+
+typedef uint16_t gp_stored_f16;
+
+GP_INLINE gp_f32 gp_load_f16(gp_stream stream, int64_t i) {
+  return gp_from_f16(GP_CONVERT(gp_load_raw16(stream, i), i32));
+}
+
+GP_INLINE void gp_store_f16(gp_stream stream, int64_t i, gp_f32 x) {
+  gp_store_raw16(stream, i, GP_CONVERT(gp_to_f16(x), raw16));
+}
 
 typedef uint8_t gp_stored_u8;
 
@@ -130,6 +143,7 @@ GP_ARITHMETIC(i32)
 GP_ARITHMETIC(i64)
 
 GP_BINARY(div, f32, f32, a / b)
+GP_UNARY(round_to_f16, f32, f32, gp_from_f16(gp_to_f16(x)))
 GP_UNARY(abs, i32, i32, gp_max_i32(x, -x))
 GP_UNARY(abs, i64, i64, gp_max_i64(x, -x))
 

@@ -14,9 +14,7 @@ from graphpass.backends.cpu.toolchain import host_arch
 
 HERE = Path(__file__).parent
 TAKES_BUILD = re.compile(r"^def test_\w+\(\s*build\b", re.MULTILINE)
-USING_KERNELS = [
-    p.name for p in sorted(HERE.glob("test_*.py")) if TAKES_BUILD.search(p.read_text())
-]
+USING_KERNELS = [p for p in sorted(HERE.glob("*/test_*.py")) if TAKES_BUILD.search(p.read_text())]
 
 
 def gcc_library(name):
@@ -39,9 +37,9 @@ def run_sanitized():
     return lambda *command: subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", USING_KERNELS)
-def test_no_access_is_out_of_bounds(run_sanitized, name):
-    done = run_sanitized(sys.executable, "-m", "pytest", "-xqs", "--basetemp=inner", HERE / name)
+@pytest.mark.parametrize("path", USING_KERNELS, ids=lambda path: path.name)
+def test_no_access_is_out_of_bounds(run_sanitized, path):
+    done = run_sanitized(sys.executable, "-m", "pytest", "-xqs", "--basetemp=inner", path)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]
 
 

@@ -1,0 +1,81 @@
+"""The CUDA back end as one object."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.build import build_library
+from graphpass.backends.cpu.toolchain import ARCHES, BASELINE, host_arch
+from graphpass.backends.cuda import nvrtc
+from graphpass.backends.cuda.build import cuda_ops, distinct
+from graphpass.backends.cuda.emit import emit_kernel
+from graphpass.backends.cuda.fusions import fused_by_runtime
+from graphpass.errors import InputError, suggestion
+from graphpass.kernels.backend import FusionLimits
+from graphpass.kernels.loop import Kernel
+from graphpass.kernels.support import why_unsupported
+from graphpass.shapes.analysis import Facts
+
+DEFAULT_GPUS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
+"""Each also serves the later ones of its generation. PTX serves all others."""
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    """Implements `Backend` with kernels that onnxruntime's CUDA provider calls as custom ops.
+
+    A registered op hides its function on every provider, so the library has CPU kernels too.
+    """
+
+    gpus: tuple[str, ...] = DEFAULT_GPUS
+    cpu: CpuBackend = CpuBackend()  # noqa: RUF009 (it is frozen)
+
+    provider = "cuda"
+    version = f"cuda 1, cpu {CpuBackend.version}"
+    # A launch takes as long as a million elements do, and a thread has few registers.
+    limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20)
+
+    @property
+    def lanes(self) -> int:
+        return self.cpu.lanes
+
+    def for_arches(self, names: Sequence[str]) -> CudaBackend:
+        gpus = {name for name in names if name not in ARCHES}
+        known = nvrtc.known_architectures() if gpus else []
+        if unknown := gpus.difference(known):
+            hint = suggestion(min(unknown), [*known, *ARCHES])
+            raise InputError(f"there is no instruction set {min(unknown)!r}. {hint}")
+        cpu = self.cpu.for_arches([name for name in names if name in ARCHES])
+        return CudaBackend(tuple(sorted(gpus, key=_capability)) or DEFAULT_GPUS, cpu)
+
+    def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
+        return why_unsupported(node, facts, opset, with_float16=True)
+
+    def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
+        return fused_by_runtime(graph, facts)
+
+    def source(self, kernels: Mapping[str, Kernel]) -> str:
+        return "\n".join(map(emit_kernel, distinct(kernels)))
+
+    def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
+        if anchored := next((k for k in kernels.values() if k.anchor is not None), None):
+            raise InputError(
+                f"the target cuda has no {anchored.family} kernels. Leave out the pass for them"
+            )
+        ptx = f"compute_{_capability(self.gpus[0])}"
+        on_gpu = cuda_ops(kernels, [*reversed(self.gpus), ptx])
+        # On a CPU that it has no kernels for, the library could not register those of the GPU.
+        arches = [*(self.cpu.arches or [host_arch()]), BASELINE]
+        return [*self.gpus, *(a.name for a in build_library(kernels, path, arches, [on_gpu]))]
+
+    def loadable(self, library: Path) -> Path:
+        return self.cpu.loadable(library)
+
+
+def _capability(gpu: str) -> int:
+    return int(gpu.removeprefix("sm_"))
