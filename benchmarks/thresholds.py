@@ -69,6 +69,8 @@ THRESHOLDS = (
     Threshold("gemm/gemm.h", "GP_TASK_PRODUCTS", _MATMULS, threads=2),
     Threshold("loops/epilogue.h", "GP_CACHED_FLOATS", "^matmul-.*residual|^(tcn|transformer)-"),
     Threshold("loops/across.h", "GP_SHORT_ROW", "^rows-"),
+    Threshold("loops/across.h", "GP_SHORT_UNCACHED_ROW", "^rows-"),
+    Threshold("loops/across.h", "GP_CACHED_ELEMENTS", "^rows-"),
     Threshold("loops/walk.h", "GP_STAGE_VECTORS", _LOOPS),
     Threshold("loops/sweep.c", "GP_SHORT_AXIS", _LOOPS),
     Threshold("loops/sweep.c", "GP_MIN_HOISTED_SAVING", "^gate-"),

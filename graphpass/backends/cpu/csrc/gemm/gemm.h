@@ -58,3 +58,13 @@ typedef struct {
 /* Computes whole column units, so the result needs space for them. The caller will read the panels
  * at `after` next, which are prefetched. */
 void gp_gemm(const gp_gemm_args *p, int64_t rows, int64_t columns, const float *after);
+
+/* Spreads the footprints over the tiles of this many results. Returns NULL if they are empty. */
+static gp_prefetcher *gp_prefetch_during(gp_prefetcher *prefetcher, const gp_footprint *footprints,
+                                         int count, int64_t results) {
+  gp_prefetch_reset(prefetcher);
+  for (int i = 0; i < count; i++) gp_prefetch_add(prefetcher, footprints[i]);
+  if (!prefetcher->count) return NULL;
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  return prefetcher;
+}

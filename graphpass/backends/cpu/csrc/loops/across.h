@@ -6,13 +6,17 @@
 #include "simd/shuffle.h"
 
 enum {
-  GP_SHORT_ROW = GP_LANES == 16 ? 128 : 64, /* rows below this length go across the lanes */
-  GP_MAX_COLUMNS = 512, /* unless the buffers of all operands would hold more vectors than this */
+  GP_SHORT_ROW = 64, /* rows below this length go across the lanes */
+  /* From memory, the longer of them come several times more slowly than in order. */
+  GP_SHORT_UNCACHED_ROW = 32,
+  GP_CACHED_ELEMENTS = 1 << 17,
+  GP_MAX_COLUMNS = 512, /* the vectors that the buffers of all operands may hold */
 };
 
 static bool gp_should_go_across(const gp_sweep *sweep) {
   const int64_t length = sweep->shape.dims[0];
-  return length < GP_SHORT_ROW && length * sweep->count <= GP_MAX_COLUMNS &&
+  const int64_t limit = sweep->size > GP_CACHED_ELEMENTS ? GP_SHORT_UNCACHED_ROW : GP_SHORT_ROW;
+  return length < limit && length * sweep->count <= GP_MAX_COLUMNS &&
          (length < GP_LANES || sweep->size >= length * GP_LANES);
 }
 

@@ -149,8 +149,8 @@ static void gp_multiply(const gp_gemm_args *all, int64_t rows, int64_t columns) 
 }
 
 /* A group has only a line or two of each pixel, which the CPU does not see coming. */
-static void gp_prefetch_group(const gp_piece *piece, gp_range pixels, int64_t group,
-                              gp_prefetcher *prefetcher) {
+static gp_prefetcher *gp_prefetch_group(const gp_piece *piece, gp_range pixels, int64_t group,
+                                        gp_prefetcher *prefetcher) {
   const gp_step *step = piece->step;
   const int64_t width = piece->result.size[GP_X], channels = gp_group_channels(step);
   const int64_t filters = step->image.channels / step->stage->groups;
@@ -163,10 +163,7 @@ static void gp_prefetch_group(const gp_piece *piece, gp_range pixels, int64_t gr
       .row_stride = piece->source.pitch,
       .planes = 1,
   };
-  gp_prefetch_reset(prefetcher);
-  gp_prefetch_add(prefetcher, source);
-  gp_prefetch_set_rate(prefetcher, gp_divide_up(gp_length(pixels) * filters,
-                                                GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  return gp_prefetch_during(prefetcher, &source, 1, gp_length(pixels) * filters);
 }
 
 /* A group's last column unit may run into the next group, which is computed after it. */
@@ -188,11 +185,8 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
       .bounds = gp_bounds(step),
   };
   gp_prefetcher prefetcher;
-  if (group + 1 < step->stage->groups &&
-      piece->source.pitch * gp_length(pixels) > GP_CACHED_BLOCK) {
-    gp_prefetch_group(piece, pixels, group + 1, &prefetcher);
-    p.prefetcher = &prefetcher;
-  }
+  if (group + 1 < step->stage->groups && piece->source.pitch * gp_length(pixels) > GP_CACHED_BLOCK)
+    p.prefetcher = gp_prefetch_group(piece, pixels, group + 1, &prefetcher);
   if (runs.count) {
     p.runs = runs;
     p.runs.offset = channel;

@@ -236,6 +236,22 @@ static float *gp_kept_weights(const gp_piece *piece, const gp_winograd_plan *w) 
   return gp_kept_zeros(piece) + gp_round_up(w->channels, GP_PANEL);
 }
 
+/* Returns the taps that are transformed after those of these filters and channels. */
+static gp_footprint gp_next_taps(const gp_piece *piece, const gp_winograd_plan *w, gp_range filters,
+                                 gp_range channels) {
+  const bool is_last_slice = channels.end == w->channels;
+  const int64_t filter = is_last_slice ? filters.end : filters.first;
+  const int64_t channel = is_last_slice ? 0 : channels.end, tap = w->channels * GP_PANEL;
+  const int64_t count = gp_smaller(GP_WINOGRAD_FILTERS, piece->channels.end - filter);
+  return (gp_footprint){
+      .start = gp_weights(piece->step) + filter * 9 * w->channels + channel * GP_PANEL,
+      .length = gp_smaller(w->slice, w->channels - channel) * GP_PANEL,
+      .rows = 9 * gp_divide_up(count, GP_PANEL),
+      .row_stride = tap,
+      .planes = 1,
+  };
+}
+
 static void gp_multiply_planes(const gp_piece *piece, const gp_winograd_plan *w, int64_t tiles,
                                gp_range filters, const float *source, float *weights,
                                float *products) {
@@ -254,6 +270,12 @@ static void gp_multiply_planes(const gp_piece *piece, const gp_winograd_plan *w,
         .result_stride = GP_WINOGRAD_FILTERS,
         .accumulates = first > 0,
     };
+    gp_prefetcher prefetcher;
+    if (!w->keeps_weights) {
+      const gp_footprint taps = gp_next_taps(piece, w, filters, channels);
+      p.prefetcher =
+          gp_prefetch_during(&prefetcher, &taps, 1, GP_POINTS * tiles * gp_length(filters));
+    }
     for (int plane = 0; plane < GP_POINTS; plane++) {
       gp_gemm(&p, tiles, gp_length(filters), p.right + w->weights_stride);
       p.left += w->source_stride;
@@ -329,7 +351,7 @@ static const gp_operation gp_winograd = {
 
 /* Each cost is that of one transform of a vector, in multiply-adds. */
 static bool gp_winograd_pays(const gp_step *step) {
-  enum { GP_PATCH_COST = 300, GP_TILE_COST = 200, GP_WEIGHTS_COST = 120 };
+  enum { GP_PATCH_COST = 300, GP_TILE_COST = 200, GP_WEIGHTS_COST = GP_LANES == 16 ? 200 : 120 };
   const gp_image *image = &step->image;
   const double channels = gp_source(step)->channels,
                filters = gp_round_up(image->channels, GP_LANES);

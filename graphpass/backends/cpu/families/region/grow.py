@@ -17,8 +17,15 @@ from graphpass.graph.partition import Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, users
 from graphpass.kernels.anchor import ANCHOR
+from graphpass.backends.cpu.families.region.layers import MIN_FILTERS
+from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context
+from graphpass.shapes.analysis import Facts
+
+_MIN_SLIDING_WIDTH = 32
+_MAX_SLIDING_TAPS = 7
+"""A wider window is likely to span the image, as that of a text model does."""
 
 
 def form_regions(context: Context, scope: Scope, winograd: bool) -> None:
@@ -35,6 +42,8 @@ def form_regions(context: Context, scope: Scope, winograd: bool) -> None:
     if not members.found:
         return
     for nodes in _regions(scope.graph, members.found, context.target.backend.limits.max_reads):
+        if _has_few_filters(nodes, context.facts):
+            continue
         _outline(context, scope, {node: members.found[node] for node in nodes})
         context.count("regions")
         context.count("ops in regions", len(nodes))
@@ -71,6 +80,20 @@ def _operands_added(node: ir.Node, members: Mapping[ir.Node, Member]) -> int:
 
 def _has_convolution(nodes: Sequence[ir.Node]) -> bool:
     return any(node.op_type in ("Conv", "ConvTranspose") for node in nodes)
+
+
+def _has_few_filters(nodes: Sequence[ir.Node], facts: Facts) -> bool:
+    """Whether it is one small Conv, on which the conv family is faster, as it keeps ONNX's layout.
+
+    That family fills its vectors along a row of the image, so the rows must not be short.
+    """
+    layer, *others = (node for node in nodes if node.op_type not in FORMULAS)
+    if others or layer.op_type != "Conv":
+        return False
+    filters, _, _, taps = facts[operand(layer, 1)].shape or ()
+    width = (facts[layer.outputs[0]].shape or (0,))[-1]
+    is_wide = not isinstance(width, int) or width >= _MIN_SLIDING_WIDTH
+    return is_wide and filters == MIN_FILTERS and taps in range(_MAX_SLIDING_TAPS + 1)
 
 
 def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) -> None:

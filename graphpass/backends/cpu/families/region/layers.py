@@ -21,7 +21,7 @@ from graphpass.shapes.analysis import Facts
 
 UNBOUNDED = (-math.inf, math.inf)
 
-_MIN_FILTERS = 8
+MIN_FILTERS = 8
 """Fewer in a group leave most of a vector empty, unless the image has no pixels to fill it with."""
 _MIN_WINOGRAD_CHANNELS = 8
 
@@ -47,7 +47,7 @@ def convolution(node: ir.Node, facts: Facts, winograd: bool) -> tuple[Stage, Lay
         layout = layout.in_panels(by_group, axis=1, order=(0, 1, 4, 3, 2))
 
     in_vector = filters if kind == Kind.DEPTHWISE else filters // groups
-    if in_vector < _MIN_FILTERS and (facts[node.outputs[0]].shape or ())[2:] != (1, 1):
+    if in_vector < MIN_FILTERS and (facts[node.outputs[0]].shape or ())[2:] != (1, 1):
         raise UnsupportedError("so few filters")
     if any(facts[bias].shape != (filters,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
