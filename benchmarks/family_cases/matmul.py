@@ -27,3 +27,18 @@ CASES = [
         _SQUARE,
     ),
 ]
+
+_HALVES = {"w": weights(576, 1536, terms=576).astype("float16").astype("float32")}
+CASES += [
+    Case(
+        name,
+        {"matmul/forwards", "matmul/direct", variant},
+        "y = MatMul (x, w)",
+        {"x": (rows, 576)},
+        _HALVES,
+    )
+    for name, variant, rows in [
+        ("one row by 16-bit weights", "matmul/halves-streamed", 1),
+        ("many rows by 16-bit weights", "matmul/halves-widened", 64),
+    ]
+]

@@ -66,6 +66,7 @@ def outline(
 
     for node in region:
         copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
+        function.opset_imports.setdefault(node.domain, scope.opset_imports.get(node.domain, 1))
         # Equal groups need equal bodies, but errors name the nodes of a region.
         if domain != GROUP_DOMAIN:
             copy.name = node.name or node.outputs[0].name

@@ -13,6 +13,7 @@ from graphpass.kernels.expressions import Expr, select
 from graphpass.kernels.loop import Apply
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.types import FLOAT16, Scalar, UnsupportedError, element_type, exact_storage
+from graphpass.ops.contrib import contrib_op
 from graphpass.ops.standard import attribute, standard_op
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -23,6 +24,7 @@ Formula = Callable[..., Expr]
 
 def compute(node: ir.Node, operands: Sequence[Expr | None]) -> Expr:
     formula = FORMULAS.get(name := standard_op(node) or "") or ROW_FORMULAS.get(name)
+    formula = formula or CONTRIB_FORMULAS.get(contrib_op(node) or "")
     if formula is None:
         raise UnsupportedError(f"the op {node.op_type}")
     return formula(node, *operands)
@@ -88,8 +90,8 @@ def _pow(node: ir.Node, x: Expr, exponent: Expr) -> Expr:
     return x.apply("pow", exponent)
 
 
-def _gelu(node: ir.Node, x: Expr) -> Expr:
-    if attribute(node, "approximate", "none") == "tanh":
+def _gelu(x: Expr, by_tanh: bool) -> Expr:
+    if by_tanh:
         curve = ((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).apply("tanh")
     else:
         curve = (x * math.sqrt(0.5)).apply("erf")
@@ -142,7 +144,7 @@ FORMULAS: dict[str, Formula] = {
     "Clip": _clip,
     "Elu": _elu,
     "Equal": lambda node, a, b: a.equals(b),
-    "Gelu": _gelu,
+    "Gelu": lambda node, x: _gelu(x, attribute(node, "approximate", "none") == "tanh"),
     "Greater": lambda node, a, b: a > b,
     "GreaterOrEqual": lambda node, a, b: a >= b,
     "HardSigmoid": lambda node, x: _hard_sigmoid(
@@ -172,3 +174,11 @@ FORMULAS: dict[str, Formula] = {
     "ThresholdedRelu": lambda node, x: select(x > attribute(node, "alpha", 1.0), x, 0),
     "Where": lambda node, condition, a, b: select(condition, a, b),
 }
+
+CONTRIB_FORMULAS: dict[str, Formula] = {
+    "BiasGelu": lambda node, x, bias: _gelu(x + bias, by_tanh=False),
+    "FastGelu": lambda node, x, bias=None: _gelu(x if bias is None else x + bias, by_tanh=True),
+    "Gelu": lambda node, x: _gelu(x, by_tanh=False),
+    "QuickGelu": lambda node, x: x * (x * attribute(node, "alpha", 1.702)).apply("sigmoid"),
+}
+"""These are of onnxruntime's own domain. A bias has to stay a vector, so no Expand precedes it."""

@@ -13,6 +13,7 @@ from graphpass.kernels.loop import MAX_RANK, Apply, Load
 from graphpass.kernels.lowering import split_mode_of
 from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
 from graphpass.kernels.types import UnsupportedError, element_type
+from graphpass.ops.contrib import contrib_op
 from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import standard_op
 from graphpass.shapes.analysis import Facts
@@ -56,7 +57,7 @@ def why_unsupported(
         if node.op_type == "Clip" and len(operands(node)) < 3:  # Its bound would be 65504.
             return "kernels do not support a Clip of float16 that lacks a bound"
     # onnxruntime knows some ops before ONNX does, but crashes on them in a function's body.
-    if not onnx.defs.has(node.op_type, opset):
+    if contrib_op(node) is None and not onnx.defs.has(node.op_type, opset):
         return f"ONNX has no such op at opset {opset}"
     try:
         if standard_op(node) in ROW_FORMULAS:

@@ -43,8 +43,10 @@ ELEMENT_TYPES = (
     ElementType("i32", ir.DataType.INT32, Scalar.I32),
     ElementType("i64", ir.DataType.INT64, Scalar.I64),
     ElementType("bool", ir.DataType.BOOL, Scalar.BOOL),
-    # Its arithmetic wraps around at 256, which that of int32 does not.
+    # Their arithmetic wraps around, or rounds, where that of a register does not.
     ElementType("u8", ir.DataType.UINT8, Scalar.I32, is_computed=False),
+    ElementType("i8", ir.DataType.INT8, Scalar.I32, is_computed=False),
+    ElementType("bf16", ir.DataType.BFLOAT16, Scalar.F32, is_computed=False),
 )
 """The hand-written half has no such table: the description of each kernel carries its rows."""
 
@@ -67,3 +69,4 @@ def is_float(dtype: ir.DataType | None) -> bool:
 
 FLOAT = element_type(ir.DataType.FLOAT)
 FLOAT16 = element_type(ir.DataType.FLOAT16)
+BFLOAT16 = element_type(ir.DataType.BFLOAT16)

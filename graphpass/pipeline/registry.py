@@ -6,6 +6,7 @@ from graphpass.autodiff.cut_regions import CutRegions
 from graphpass.autodiff.differentiate import Differentiate
 from graphpass.autodiff.inline_regions import InlineRegions
 from graphpass.backends.cpu.families.table import FAMILY_PASSES
+from graphpass.backends.cpu.float16 import WidenFloat16
 from graphpass.backends.cpu.ort.steer import Steer
 from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
@@ -46,6 +47,7 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "cut-regions": CutRegions,
     "differentiate": Differentiate,
     "inline-regions": InlineRegions,
+    "widen-float16": WidenFloat16,
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,

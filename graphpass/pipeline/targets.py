@@ -15,11 +15,14 @@ _SIMPLIFY = "inline,simplify,shape-prop,custom"
 _DIFFERENTIATE = (
     f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
 )
+_FAMILIES = (
+    "recurrence,attention,rotary,skip-norm,self-attention,group-query,blockwise,pack-integer"
+)
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},pack-conv,decompose,hoist,batchmm,recurrence,attention,{_FUSE},insert-expands,lower",
+    f"{_SIMPLIFY},widen-float16,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},insert-expands,lower",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,

@@ -10,14 +10,23 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import REGION_DOMAIN
 from graphpass.graph.state import Key
 from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
+from graphpass.ops.contrib import contrib_op
 from graphpass.ops.standard import standard_op
-from graphpass.shapes import compute_rules, control_rules, dims, layout_rules, pointwise_rules
+from graphpass.shapes import (
+    compute_rules,
+    contrib_rules,
+    control_rules,
+    dims,
+    layout_rules,
+    pointwise_rules,
+)
 from graphpass.shapes.dims import Dim
 from graphpass.shapes.fact import (
     MAX_CONTENTS,
     TRACKED_DTYPES,
     UNKNOWN,
     Fact,
+    ShapeRule,
     Site,
     UndecidedError,
     tensor_fact,
@@ -107,18 +116,18 @@ class Facts:
         node = site.node
         op_type = standard_op(node)
         if op_type is None:
-            return self._call(site)
+            return (
+                self._call(site)
+                if node.op_identifier() in self._model.functions
+                else _contrib(site)
+            )
         if op_type == "Constant" and (tensor := constant_tensor(node.outputs[0])) is not None:
             return [tensor_fact(tensor)]
         if op_type in control_rules.RULES:
             return self._control_flow(site)
         if subgraphs(node):
             return []
-        try:
-            results = _RULES[op_type](site) if op_type in _RULES else []
-        except UndecidedError:
-            results = []
-        results = [results] if isinstance(results, Fact) else list(results)
+        results = _by_rule(_RULES.get(op_type), site)
         if len(results) < len(node.outputs):
             results += infer_with_onnx(site)[len(results) :]
         return results
@@ -157,6 +166,18 @@ class Facts:
         for graph in nested_graphs(body):
             for value in defined_values(graph):
                 self._known.pop(value, None)
+
+
+def _by_rule(rule: ShapeRule | None, site: Site) -> list[Fact]:
+    try:
+        results = [] if rule is None else rule(site)
+    except UndecidedError:
+        return []
+    return [results] if isinstance(results, Fact) else list(results)
+
+
+def _contrib(site: Site) -> list[Fact]:
+    return _by_rule(contrib_rules.RULES.get(contrib_op(site.node) or ""), site)
 
 
 def _declared(value: ir.Value, named: dict[str, Dim] | None) -> Fact:

@@ -14,7 +14,7 @@ from graphpass.shapes.dims import Dim, Shape, symbol
 from graphpass.shapes.fact import Fact, ShapeRule, Site, known, normalize_axis, require
 
 
-def _product_shape(left: Shape, right: Shape) -> Shape:
+def product_shape(left: Shape, right: Shape) -> Shape:
     require(bool(left) and bool(right))
     columns = right[-1:] if len(right) > 1 else ()
     return (*dims.broadcast([left[:-2], right[:-2]]), *left[-2:-1], *columns)
@@ -70,6 +70,14 @@ def _conv(site: Site) -> Fact:
     require(len(shape) == len(weights) >= 3)
     dtype = ir.DataType.INT32 if site.node.op_type == "ConvInteger" else site.input(0).dtype
     return Fact(dtype, (shape[0], weights[0], *_windows(site, shape[2:], weights[2:])))
+
+
+def _quantized_conv(site: Site) -> Fact:
+    shape, weights = site.shape(0), site.shape(3)
+    require(len(shape) == len(weights) >= 3)
+    return Fact(
+        site.input(7).dtype, (shape[0], weights[0], *_windows(site, shape[2:], weights[2:]))
+    )
 
 
 def _conv_transpose(site: Site) -> Fact:
@@ -165,7 +173,7 @@ def _dynamic_quantize(site: Site) -> list[Fact]:
 _SHAPE_PRESERVING = """
     BatchNormalization Clip CumSum Dropout GroupNormalization Hardmax InstanceNormalization LRN
     LayerNormalization LogSoftmax LpNormalization MeanVarianceNormalization ReverseSequence
-    RotaryEmbedding Scatter ScatterElements ScatterND Softmax Trilu
+    RotaryEmbedding Scatter ScatterElements ScatterND SimplifiedLayerNormalization Softmax Trilu
 """.split()
 
 
@@ -181,9 +189,13 @@ RULES: dict[str, ShapeRule] = {
     "ConvTranspose": _conv_transpose,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "Gemm": _gemm,
-    "MatMul": lambda site: site.result(_product_shape(site.shape(0), site.shape(1))),
+    "MatMul": lambda site: site.result(product_shape(site.shape(0), site.shape(1))),
     "MatMulInteger": lambda site: Fact(
-        ir.DataType.INT32, _product_shape(site.shape(0), site.shape(1))
+        ir.DataType.INT32, product_shape(site.shape(0), site.shape(1))
+    ),
+    "QLinearConv": _quantized_conv,
+    "QLinearMatMul": lambda site: Fact(
+        site.input(7).dtype, product_shape(site.shape(0), site.shape(3))
     ),
     "Resize": _resize,
 }

@@ -21,9 +21,9 @@ TOLERANCES = {"float16": (1e-2, 1e-3), "float32": (1e-4, 1e-5), "float64": (1e-7
 
 
 def parse(text, opset=20, **weights):
-    header = (
-        "" if text.lstrip().startswith("<") else f'<ir_version: 10, opset_import: ["": {opset}]>'
-    )
+    contrib = ', "com.microsoft": 1' if "com.microsoft." in text else ""
+    header = f'<ir_version: 10, opset_import: ["": {opset}{contrib}]>'
+    header = "" if text.lstrip().startswith("<") else header
     model = onnx.parser.parse_model(header + text)
     for name, data in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(data), name))

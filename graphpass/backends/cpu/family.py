@@ -5,11 +5,19 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
+
+import onnx_ir as ir
 
 from graphpass.graph.scope import Scope
+from graphpass.graph.walk import is_used
+from graphpass.kernels.loop import MAX_RANK
+from graphpass.kernels.types import UnsupportedError
 from graphpass.ops import versions
+from graphpass.ops.contrib import contrib_op
+from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass
+from graphpass.shapes.analysis import Facts
 
 
 @dataclass(frozen=True)
@@ -61,3 +69,42 @@ class AnchorPass(Pass):
 
     @abc.abstractmethod
     def run_on(self, context: Context, scope: Scope) -> None: ...
+
+
+class OpPass(AnchorPass):
+    """A pass that makes an anchor of each node of some types, or says why it cannot."""
+
+    op_types: ClassVar[frozenset[tuple[str, str]]]
+    """Each is a domain and the name of an op in it."""
+
+    def run_on(self, context: Context, scope: Scope) -> None:
+        for node in list(scope.graph):
+            is_own = (node.domain, standard_op(node) or contrib_op(node)) in self.op_types
+            if (
+                not is_own
+                or node.op_identifier() in context.model.functions
+                or not is_used(node.outputs[0])
+            ):
+                continue
+            try:
+                self.take(context, scope, node)
+                context.count(f"{node.op_type} taken")
+            except UnsupportedError as error:
+                context.remark(node, f"kernels do not support {error}")
+
+    @abc.abstractmethod
+    def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
+        """Raise `UnsupportedError` before anything has changed."""
+
+
+def require(condition: object, what_else: str) -> None:
+    if not condition:
+        raise UnsupportedError(what_else)
+
+
+def require_floats(facts: Facts, *values: ir.Value | None) -> None:
+    known = (facts[value] for value in values if value is not None)
+    require(
+        all(fact.dtype == ir.DataType.FLOAT and 0 < (fact.rank or 0) <= MAX_RANK for fact in known),
+        "operands that are not known to be float32 tensors",
+    )

@@ -26,6 +26,7 @@ class Pad:
     shape: Dims
     axis: int
     zeros: int
+    element: ElementType
 
     @property
     def result(self) -> Dims:
@@ -36,8 +37,8 @@ class Pad:
             [array, np.zeros(self._with_size(self.zeros), array.dtype)], self.axis
         )
 
-    def on_value(self, builder: Builder, value: ir.Value, element: ElementType) -> ir.Value:
-        zeros = np.zeros(self._with_size(self.zeros), element.onnx.numpy())
+    def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
+        zeros = np.zeros(self._with_size(self.zeros), self.element.onnx.numpy())
         return builder.concat([value, builder.constant(zeros)], self.axis)
 
     def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
@@ -61,11 +62,42 @@ class Permute:
     def on_array(self, array: Array) -> Array:
         return array.transpose(self.order)
 
-    def on_value(self, builder: Builder, value: ir.Value, element: ElementType) -> ir.Value:
+    def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
         return builder.op("Transpose", value, perm=self.order)
 
     def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
         return builder.op("Transpose", value, perm=np.argsort(self.order).tolist())
+
+
+@dataclass(frozen=True)
+class Convert:
+    """Store the weights in another type, which holds each exactly once `offset` is added."""
+
+    shape: Dims
+    source: ElementType
+    target: ElementType
+    offset: int = 0
+
+    @property
+    def result(self) -> Dims:
+        return self.shape
+
+    def on_array(self, array: Array) -> Array:
+        shifted = array.astype(np.int32) + self.offset if self.offset else array
+        return shifted.astype(self.target.onnx.numpy())
+
+    def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
+        return _converted(builder, value, self.target, self.offset)
+
+    def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
+        return _converted(builder, value, self.source, -self.offset)
+
+
+def _converted(builder: Builder, value: ir.Value, target: ElementType, offset: int) -> ir.Value:
+    if offset:
+        wide = builder.op("Cast", value, to=ir.DataType.INT32)
+        value = builder.op("Add", wide, builder.scalar(offset, ir.DataType.INT32))
+    return builder.op("Cast", value, to=target.onnx)
 
 
 @dataclass(frozen=True)
@@ -77,9 +109,10 @@ class Layout:
 
     shape: Dims
     """The weights have this shape in ONNX."""
-    moves: tuple[Pad | Permute, ...] = ()
+    moves: tuple[Pad | Permute | Convert, ...] = ()
     """Each first reshapes the weights to its own `shape`."""
     element: ElementType = FLOAT
+    """The packed weights have this type."""
     panel_width: int | None = None
     is_flat: bool = False
     """Whether the packed weights are stored as a vector, so that a Gather can pick from them."""
@@ -92,14 +125,24 @@ class Layout:
     def permuted(self, shape: Dims, order: Dims) -> Layout:
         return replace(self, moves=(*self.moves, Permute(shape, order)))
 
+    def converted(self, target: ElementType, offset: int = 0) -> Layout:
+        move = Convert(self._shapes[-1], self.element, target, offset)
+        return replace(self, moves=(*self.moves, move), element=target)
+
+    def padded(self, shape: Dims, axis: int, unit: int) -> Layout:
+        """View the weights as `shape`, and make one axis a multiple of `unit`."""
+        zeros = -shape[axis] % unit
+        return (
+            replace(self, moves=(*self.moves, Pad(shape, axis, zeros, self.element)))
+            if zeros
+            else self
+        )
+
     def in_panels(self, shape: Dims, axis: int, order: Dims) -> Layout:
         """View the weights as `shape`, cut one axis in two, [panel, PANEL], and permute them."""
-        moves = self.moves
         panels = math.ceil(shape[axis] / PANEL)
-        if zeros := panels * PANEL - shape[axis]:
-            moves += (Pad(shape, axis, zeros),)
-        moves += (Permute((*shape[:axis], panels, PANEL, *shape[axis + 1 :]), order),)
-        return replace(self, moves=moves, panel_width=PANEL)
+        cut = (*shape[:axis], panels, PANEL, *shape[axis + 1 :])
+        return replace(self.padded(shape, axis, PANEL).permuted(cut, order), panel_width=PANEL)
 
     def pack(self, weights: Array) -> Array:
         for move in self.moves:
@@ -109,7 +152,7 @@ class Layout:
     def build_pack(self, builder: Builder, weights: ir.Value) -> ir.Value:
         """Build the ops that do what `pack` does."""
         for move in self.moves:
-            weights = move.on_value(builder, _reshaped(builder, weights, move.shape), self.element)
+            weights = move.on_value(builder, _reshaped(builder, weights, move.shape))
         return _reshaped(builder, weights, self.packed_shape) if self.is_flat else weights
 
     def build_unpack(self, builder: Builder, packed: ir.Value) -> ir.Value:

@@ -113,6 +113,14 @@ def pack_argument(
         use.node.replace_input_with(use.idx, unpacked)
 
 
+def pack_operand(
+    model: ir.Model, scope: Scope, call: ir.Node, weights: ir.Value, layout: Layout
+) -> None:
+    """Do the same for what the call passes as `weights`."""
+    function = model.functions[call.op_identifier()]
+    pack_argument(scope, call, function, function.inputs[operands(call).index(weights)], layout)
+
+
 def _stored(builder: Builder, weight: ir.Value, layout: Layout) -> ir.Value:
     read = weight_reader(weight)
     tensor = derived_tensor(lambda: layout.pack(read()), layout.element.onnx, layout.packed_shape)

@@ -10,6 +10,7 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import nested_graphs, operand, users
+from graphpass.kernels.types import FLOAT
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.weights import stored_weight
@@ -48,4 +49,7 @@ def look_up_in_panels(scope: Scope, gather: ir.Node, flat: ir.Value, layout: Lay
     first = builder.op("Mul", builder.op("Div", row, number(panel)), number(width * panel))
     start = builder.op("Add", first, builder.op("Mod", row, number(panel)))
     positions = builder.op("Add", start, builder.constant(np.arange(width, dtype=np.int64) * panel))
-    replace_node(scope, gather, [builder.op("Gather", flat, positions)])
+    found = builder.op("Gather", flat, positions)
+    if layout.element != FLOAT:
+        found = builder.op("Cast", found, to=ir.DataType.FLOAT)
+    replace_node(scope, gather, [found])

@@ -33,8 +33,8 @@ class Arch:
         return [f"-DGP_ARCH={self.name}", *(f"-m{feature}" for feature in self.features)]
 
 
-AVX512 = Arch("avx512", 16, ("avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
-AVX2 = Arch("avx2", 8, ("avx2", "fma"))
+AVX512 = Arch("avx512", 16, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
+AVX2 = Arch("avx2", 8, ("avx2", "fma", "f16c"))
 BASELINE = Arch("baseline", 4, ())
 """What every CPU of the compiler's target has: NEON on 64-bit Arm, SSE2 on x86-64."""
 
@@ -96,6 +96,13 @@ def host_arch() -> Arch:
         return best_arch(find_compiler().host_macros())
     except CompilerError:
         return AVX2
+
+
+def host_has_vnni() -> bool:
+    try:
+        return "#define __AVX512VNNI__ " in find_compiler().host_macros()
+    except CompilerError:
+        return False
 
 
 def find_compiler() -> Compiler:

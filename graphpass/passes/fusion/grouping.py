@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.partition import Cluster, Partition
-from graphpass.graph.scope import Scope
+from graphpass.graph.scope import GROUP_DOMAIN, Scope
 from graphpass.graph.walk import is_read_only_by, is_used, operands, users
 from graphpass.kernels.anchor import takes_epilogue
 from graphpass.kernels.backend import Backend, FusionLimits
+from graphpass.kernels.formulas import CONTRIB_FORMULAS
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.support import is_cheap
 from graphpass.kernels.types import is_float
 from graphpass.ops import pointwise, versions
+from graphpass.ops.contrib import contrib_op
 from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context
@@ -51,7 +53,7 @@ def plan_groups(
         if node in grouped:
             continue
         is_forced = single_ops and node.op_type not in _PIECEWISE and node.op_type not in REDUCTIONS
-        if node.domain or node.op_type in _NORMS or is_forced:
+        if node.domain == GROUP_DOMAIN or node.op_type in _NORMS or is_forced:
             groups.append([node])
         elif _computes_floats([node], facts):
             remark(node, "no neighbour of its shape can form a group with it")
@@ -68,7 +70,8 @@ def _candidates(
     min_row = backend.limits.min_row
     fusable = _ELEMENTWISE | _PIECEWISE | ROW_FORMULAS.keys()
     for node in scope.graph:
-        if standard_op(node) not in fusable or node in precomputed:
+        is_fusable = standard_op(node) in fusable or contrib_op(node) in CONTRIB_FORMULAS
+        if not is_fusable or node in precomputed:
             continue
         if scope.opset < versions.EXPAND:
             remark(node, f"groups need opset {versions.EXPAND} or later")
@@ -227,7 +230,7 @@ class _Grouper:
                     node is not None
                     and node not in members
                     and node.graph is split.graph
-                    and node.op_type in _ELEMENTWISE
+                    and standard_op(node) in _ELEMENTWISE
                     and self._partition[node] in self._groups
                     and len(self._partition[node].nodes) == 1
                     and len(node.inputs) <= max_reads

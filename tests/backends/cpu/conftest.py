@@ -5,6 +5,8 @@ import pytest
 from kernel_cases import Kernels
 
 from graphpass.backends.cpu import toolchain
+from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.families import integer
 
 
 def runnable_arches():
@@ -28,4 +30,8 @@ def build(request, monkeypatch):
     monkeypatch.setenv("CC", shlex.join(command))
     if cache := os.environ.get("GRAPHPASS_TEST_CACHE"):  # the sanitized runs share one
         monkeypatch.setenv("GRAPHPASS_CACHE_DIR", cache)
+    # Some families are left to onnxruntime on narrow vectors, but have to be right on them.
+    if request.node.get_closest_marker("any_width"):
+        monkeypatch.setattr(CpuBackend, "lanes", 16)
+        monkeypatch.setattr(integer, "_has_vnni", lambda: True)
     return lambda model, **options: Kernels(model, arch, **options)

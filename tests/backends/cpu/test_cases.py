@@ -7,7 +7,14 @@ from family_cases import cases_of
 
 from graphpass.backends.cpu.families.table import FAMILIES
 
-CASES = [pytest.param(c, id=f"{family}: {c.name}") for family in FAMILIES for c in cases_of(family)]
+QUANTIZED = {"blockwise", "intconv", "intmatmul"}
+CASES = [
+    pytest.param(
+        case, id=f"{family}: {case.name}", marks=[pytest.mark.any_width] * (family in QUANTIZED)
+    )
+    for family in FAMILIES
+    for case in cases_of(family)
+]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -101,7 +101,7 @@ WINOGRAD = [
     ids=["direct", "depthwise", "transposed", "winograd"],
 )
 def test_layers(build, cases, variants):
-    kernels = build(layers(cases))
+    kernels = build(layers(cases), options={"pack-conv": {"images": True}})
     assert kernels.ops == {"region": len(cases)}
     for index, sizes in enumerate(SIZES):
         kernels.agree(feed_for(cases, 1 + index % 3, *sizes))

@@ -29,6 +29,12 @@ static inline float __uint_as_float(unsigned bits) {
   return x;
 }
 
+static inline unsigned __float_as_uint(float x) {
+  unsigned bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
 static inline float gp_from_f16(unsigned short bits) {
   _Float16 x;
   memcpy(&x, &bits, sizeof x);

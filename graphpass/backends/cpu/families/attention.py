@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.families.shared_heads import gather_shared_heads, repeats_of
 from graphpass.backends.cpu.family import AnchorPass
-from graphpass.graph.constants import constant_scalar
+from graphpass.graph.constants import constant_array, constant_scalar
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import outline
 from graphpass.graph.scope import Scope
@@ -30,6 +31,7 @@ from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context
+from graphpass.passes.rewrite import single_use_producer
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.fact import Fact
@@ -52,6 +54,8 @@ class Attention(Anchor):
     """It is the product of the constant factors of the query, the key and plain scores."""
     has_score_ops: bool
     """Whether f does anything."""
+    repeats: int = 1
+    """This many heads in a row share each head of the key and the value."""
 
     @property
     def variant(self) -> str:
@@ -79,7 +83,7 @@ class Attention(Anchor):
 
 
 def _path_from_input(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    """Return the input behind a value, and the transposes and scales between the two."""
+    """Return the input behind a value, and the ops between the two that the anchor does."""
     path = []
     while (node := value.producer()) is not None:
         path.append(node)
@@ -92,8 +96,10 @@ class FuseAttention(AnchorPass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
 
     def run_on(self, context: Context, scope: Scope) -> None:
+        softmaxes = [node for node in scope.graph if standard_op(node) == "Softmax"]
+        if softmaxes:
+            context.count("copies of heads gathered", gather_shared_heads(scope, context.facts))
         position = {node: index for index, node in enumerate(scope.graph)}
-        softmaxes = [node for node in position if standard_op(node) == "Softmax"]
         for softmax in softmaxes:
             match = _Match(softmax, context.facts, scope.opset)
             try:
@@ -106,6 +112,9 @@ class FuseAttention(AnchorPass):
                 (node, index): embedded_constant(node, index, context.facts)
                 for node in region
                 for index in range(len(node.inputs))
+            }
+            embedded |= {
+                (n, 1): constant_array(n.inputs[1]) for n in region if n.op_type == "Gather"
             }
             call = outline(context.model, scope, region, embedded, stem="attention")
             ANCHOR.set(context.model.functions[call.op_identifier()], anchor)
@@ -121,6 +130,8 @@ class _Match:
         self._softmax, self._facts, self._opset = softmax, facts, opset
         self.nodes = [softmax]
         self._scale = 1.0
+        self._sources: list[ir.Value] = []
+        """These are the query, the key and the value, before the ops that were absorbed."""
 
     def anchor(self) -> Attention:
         softmax = self._softmax
@@ -138,6 +149,7 @@ class _Match:
         self.nodes += [*chain, mixing]
         orders = [self._absorb_operand(value, may_scale=True) for value in operands(chain[0])]
         orders.append(self._absorb_operand(operand(mixing, 1), may_scale=False))
+        repeats = self._absorb_repeats(self._sources[1:], orders[1:])
         orders.append(self._absorb_result(mixing.outputs[0]))
         is_plain = len(chain) == 1 or self._absorb_factor(chain)
         return Attention(
@@ -145,6 +157,7 @@ class _Match:
             zeroes_nan=zeroes_nan,
             scale=self._scale,
             has_score_ops=not is_plain,
+            repeats=repeats,
         )
 
     def _is_product(self, node: ir.Node) -> bool:
@@ -197,7 +210,22 @@ class _Match:
                 break
             self.nodes.append(node)
             value = sources[0]
+        self._sources.append(value)
         return () if order == identity else order
+
+    def _absorb_repeats(self, sources: list[ir.Value], orders: list[tuple[int, ...]]) -> int:
+        """Take the Gathers that repeat the heads of the key and the value, if both do alike."""
+        gathers = [node for value in sources if (node := single_use_producer(value, "Gather"))]
+        counts = {repeats_of(gather, self._facts) for gather in gathers}
+        keeps_heads = all(not order or order[1] == 1 for order in orders)
+        is_rank_4 = all(
+            self._facts[n.outputs[0]].rank == 4 for n in self.nodes if n.op_type == "MatMul"
+        )
+        if len(set(gathers)) != 2 or len(counts) != 1 or not keeps_heads or not is_rank_4:
+            return 1
+        if (repeats := counts.pop() or 1) > 1:
+            self.nodes += gathers
+        return repeats
 
     def _absorb_factor(self, chain: list[ir.Node]) -> bool:
         """If all that follows the product is a constant factor, take that into the scale."""

@@ -88,7 +88,9 @@ class PackConv(AnchorPass):
 
     def run_on(self, context: Context, scope: Scope) -> None:
         if self.regions and self.images is not False:
-            form_regions(context, scope, winograd=self.winograd is not False)
+            form_regions(
+                context, scope, winograd=self.winograd is not False, takes_all=bool(self.images)
+            )
         facts, lanes = context.facts, max(context.target.backend.lanes, 8)
         min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[self.winograd]
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]

@@ -8,19 +8,23 @@ pack-matmul stores the weights in panels, and moves the op into a function that 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.packing import PackedAnchor, pack
+from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands
-from graphpass.kernels.loop import MAX_RANK, Apply, Immediate, Instruction, Kernel, Load
-from graphpass.kernels.types import FLOAT, Scalar
+from graphpass.kernels.loop import MAX_RANK, Apply, Immediate, Instruction, Kernel
+from graphpass.kernels.types import BFLOAT16, FLOAT, FLOAT16, ElementType, Scalar
+from graphpass.ops import versions
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, option
 from graphpass.passes.weights import stored_weight
@@ -49,10 +53,14 @@ class MatMul(PackedAnchor):
     def variant(self) -> str:
         return "backwards" if self.runs_backwards else "forwards"
 
+    def parameters(self) -> dict[str, object]:
+        return super().parameters() | {"weight_type": self.layout.element.onnx.value}
+
     def with_epilogue(self, kernel: Kernel) -> MatMul:
-        stores = [store for output in kernel.outputs for store in output.stores]
-        loads = {r for r, item in enumerate(kernel.instructions) if isinstance(item, Load)}
-        if len(stores) != 1 or set(kernel.inputs) | {kernel.outputs[0].storage} != {FLOAT}:
+        stores = [store for _, store in kernel.stores]
+        loads = kernel.loads
+        types = {kernel.outputs[0].storage, *(load.storage for load in loads.values())}
+        if len(stores) != 1 or types != {FLOAT}:
             return self
         rectified = _operand_of_relu(kernel.instructions, stores[0].register)
         register = stores[0].register if rectified is None else rectified
@@ -79,14 +87,26 @@ def matmul_layout(depth: int, columns: int) -> Layout:
     return Layout((depth, columns)).in_panels((depth, columns), axis=1, order=(1, 0, 2))
 
 
+def holds_exactly(element: ElementType, weights: Array) -> bool:
+    """Compare bits, a piece at a time, as the first piece settles it for most weights."""
+    flat = weights.reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return all(
+            piece.astype(element.onnx.numpy()).astype(np.float32).tobytes() == piece.tobytes()
+            for piece in np.array_split(flat, math.ceil(flat.size / _CACHED_WEIGHTS))
+        )
+
+
 @dataclass(frozen=True)
 class PackMatMul(AnchorPass):
     """Give each matmul with constant weights a kernel, and store the weights as it reads them."""
 
     min_weights: int = option(4096, "leave smaller matrices to onnxruntime")
+    narrow: bool = option(True, "store large weights in 16 bits, if that holds each exactly")
 
     def run_on(self, context: Context, scope: Scope) -> None:
         anchors: dict[ir.Node, MatMul] = {}
+        layouts: dict[ir.Value, Layout] = {}
         earlier_readers: Counter[tuple[ir.Graph | None, ir.Value]] = Counter()
         for node in ir.traversal.RecursiveGraphIterator(scope.graph):
             # Branches can share a weight, so the graph that has it packs it for them all.
@@ -98,12 +118,22 @@ class PackMatMul(AnchorPass):
             # A recurrent layer reads one matrix again and again, and may not cache it all.
             turns = depth * columns > _CACHED_WEIGHTS and earlier_readers[reader] % 2 == 1
             earlier_readers[reader] += 1
-            layout = matmul_layout(depth, columns)
+            if (weight := operands(node)[1]) not in layouts:
+                layouts[weight] = self._layout(weight, depth, columns, scope.opset)
             anchors[node] = MatMul(
-                layout=layout, depth=depth, columns=columns, runs_backwards=turns
+                layout=layouts[weight], depth=depth, columns=columns, runs_backwards=turns
             )
         pack(context.model, scope, anchors, ties_embeddings=True)
         context.count("matmuls packed", len(anchors))
+        context.count("weights narrowed", sum(each.element != FLOAT for each in layouts.values()))
+
+    def _layout(self, weight: ir.Value, depth: int, columns: int, opset: int) -> Layout:
+        layout, stored = matmul_layout(depth, columns), constant_array(stored_weight(weight))
+        if self.narrow and stored is not None and stored.size >= _CACHED_WEIGHTS:
+            for element in [BFLOAT16, FLOAT16] if opset >= versions.BFLOAT16 else [FLOAT16]:
+                if holds_exactly(element, stored):
+                    return layout.converted(element)
+        return layout
 
     def _sizes(self, context: Context, node: ir.Node) -> tuple[int, int] | None:
         """Return the depth and the columns of a matmul that gains from a kernel."""

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from graphpass.backends.cpu.families.attention import FuseAttention
+from graphpass.backends.cpu.families.blockwise import FuseBlockwise
 from graphpass.backends.cpu.families.conv import PackConv
+from graphpass.backends.cpu.families.group_query import FuseGroupQuery
+from graphpass.backends.cpu.families.integer import PackInteger
 from graphpass.backends.cpu.families.matmul import PackMatMul
 from graphpass.backends.cpu.families.recurrence import FuseRecurrence
+from graphpass.backends.cpu.families.rotary import FuseRotary
+from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
+from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 
-_EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
+_ATTEND, _EPILOGUE, _GEMM = "attention/attend.c", "loops/epilogue.c", "gemm/gemm.c"
 _REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 
 FAMILIES = {
     # `fuse` finds these two. They have no anchor, and differ only in their generated half.
     "pointwise": Family("pointwise"),
-    "rows": Family("pointwise"),
-    "attention": Family("attention", {"attention": FuseAttention}, (_GEMM,)),
+    "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
+    "attention": Family("attention", {"attention": FuseAttention}, (_ATTEND, _GEMM)),
+    "rotary": Family("rotary", {"rotary": FuseRotary}),
     "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, (_GEMM,)),
     "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, _GEMM)),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, _GEMM)),
+    "selfattention": Family(
+        "selfattention", {"self-attention": FuseSelfAttention}, (_ATTEND, _EPILOGUE, _GEMM)
+    ),
+    "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, (_ATTEND, _GEMM)),
+    "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, _GEMM)),
+    # pack-integer finds both.
+    "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE,)),
+    "intconv": Family("intconv", {}, (_EPILOGUE,)),
     # pack-conv finds these too, so that its options hold for every convolution.
     "region": Family("region", {}, (_GEMM,), _REGION_PARTS),
 }

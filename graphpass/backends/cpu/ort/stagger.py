@@ -27,6 +27,7 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
 from graphpass.graph.walk import nested_graphs, operand, operands, users
+from graphpass.kernels.types import FLOAT, is_float
 from graphpass.ops.standard import standard_op
 
 _MAX_ROUNDS = 8
@@ -88,6 +89,9 @@ def _priority(calls: Sequence[ir.Node]) -> tuple[bool, int]:
 def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
     sizes = {value: _weight_bytes(calls, index) for index, value in enumerate(function.inputs)}
     for node in function:
+        if standard_op(node) == "Cast" and operand(node, 0) in sizes:
+            # A barrier takes only float32, so weights in 16 bits are widened in the first round.
+            sizes[node.outputs[0]] = sizes[operand(node, 0)]
         if standard_op(node) not in _UNPACKING:
             continue
         source, *settings = operands(node)
@@ -98,16 +102,16 @@ def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
 
 
 def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
-    """Return the size of what the calls pass as one argument, if it is always a stored weight."""
+    """Return the size in float32 of one argument of the calls, if it is always a weight."""
     total = 0
     for value in {operand(call, index) for call in calls}:
         tensor = constant_tensor(value)
-        if tensor is None or tensor.dtype != ir.DataType.FLOAT:
+        if tensor is None or not is_float(tensor.dtype):
             return 0
         # Functions that unpack one weight share the result, but only within a round.
         if len({user.op_type for user in users(value) if user.domain == GROUP_DOMAIN}) > 1:
             return 0
-        total += tensor.nbytes
+        total += tensor.size * FLOAT.bytes
     return total
 
 

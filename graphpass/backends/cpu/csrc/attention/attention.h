@@ -8,6 +8,7 @@ typedef struct {
   bool zeroes_nan;      /* whether a row of weights that is NaN becomes 0 */
   float scale;          /* of the query */
   bool has_score_ops;   /* whether f does anything */
+  int64_t repeats;      /* how many heads in a row share one of the key and the value */
 } gp_attention_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_attention)(gp_call *);

@@ -5,7 +5,7 @@
  * prefetcher then follows several streams at once, which is faster than asking for the lines. */
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/shuffle.h"
 #include "view.h"
 
 enum { GP_BAND = 4 }; /* the rows of a matrix that are added up at once */
@@ -32,19 +32,6 @@ GP_INLINE gp_f32 gp_read_part(const float *address, int64_t count) {
   GP_UNROLLED(lane, GP_LANES) x[lane] = lane < count ? address[lane] : 0;
   return x;
 #endif
-}
-
-/* Lane i is the sum of the lanes of vector i. */
-GP_INLINE gp_f32 gp_sums_of_lanes(gp_f32 *vectors) {
-  GP_UNROLLED(bit, __builtin_ctz(GP_LANES)) {
-    const gp_i32 blend = GP_LANE_NUMBERS + (GP_LANE_NUMBERS >> bit & 1) * GP_LANES;
-    GP_UNROLLED(i, GP_LANES >> (bit + 1)) {
-      gp_f32 kept = gp_pick(vectors[2 * i], vectors[2 * i + 1], blend);
-      gp_f32 swapped = gp_pick(vectors[2 * i + 1], vectors[2 * i], blend);
-      vectors[i] = kept + gp_pick(swapped, swapped, GP_LANE_NUMBERS ^ (1 << bit));
-    }
-  }
-  return vectors[0];
 }
 
 /* The lines are columns, and a band has one for each lane. A result is the dot product with one. */

@@ -106,10 +106,12 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   };
   gp_load_queries(a, block);
   for (int64_t r = 0; r < block->rows; r++) softmaxes[r] = gp_empty_softmax;
+  const int64_t last_seen = a->extras.past + block->index[1] + block->rows;
+  const int64_t keys = a->extras.is_causal ? gp_smaller(a->keys, last_seen) : a->keys;
   int64_t done = 0;
   do { /* Without keys, it runs once to write the zeros. */
     block->index[0] = done;
-    block->keys = gp_smaller(a->chunk, a->keys - done);
+    block->keys = gp_smaller(a->chunk, keys - done);
     scoring.right = key + done * a->depth;
     mixing.right = value + done * GP_PANEL;
     mixing.depth = block->keys;
@@ -124,8 +126,8 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       for (int64_t i = 0; i < a->width; i += GP_LANES) gp_write(own + i, gp_read(own + i) * factor);
     }
     done += block->keys;
-    gp_gemm(&mixing, block->rows, a->width, done < a->keys ? key + done * a->depth : key);
-  } while (done < a->keys);
+    gp_gemm(&mixing, block->rows, a->width, done < keys ? key + done * a->depth : key);
+  } while (done < keys);
   for (int64_t r = 0; r < block->rows; r++)
     gp_store_result(a, block, r, mixed + r * a->mixed_pitch, softmaxes[r].sum);
 }

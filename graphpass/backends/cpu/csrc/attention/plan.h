@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "attention/attention.h"
+#include "attention/attend.h"
 #include "gemm/gemm.h"
 #include "loops/sweep.h"
 #include "loops/workspace.h"
@@ -12,6 +12,7 @@
 typedef struct {
   const gp_call *call;
   const gp_attention_parameters *attention;
+  gp_attention_extras extras;
   atomic_bool is_out_of_memory;
   gp_operand query, key, value, result;
   gp_operand *loads; /* of f */

@@ -48,6 +48,20 @@ static float *gp_score(const gp_attention_plan *a, const gp_block *block) {
   return block->scores;
 }
 
+static void gp_mask(const gp_attention_plan *a, const gp_block *block, float *scores) {
+  const gp_attention_extras *extras = &a->extras;
+  for (int64_t r = 0; r < block->rows; r++, scores += a->scores_pitch) {
+    for (int64_t i = 0; extras->key_bias && i < block->keys; i += GP_LANES)
+      gp_write(scores + i, gp_read(scores + i) + gp_read(extras->key_bias + block->index[0] + i));
+    if (!extras->is_causal) continue;
+    const int64_t seen = extras->past + block->index[1] + r + 1 - block->index[0];
+    for (int64_t i = gp_larger(seen, 0) / GP_LANES * GP_LANES; i < block->keys; i += GP_LANES) {
+      const gp_bool is_seen = gp_lanes_between(0, gp_larger(seen - i, 0));
+      gp_write(scores + i, gp_select_f32(is_seen, gp_read(scores + i), gp_splat(-INFINITY)));
+    }
+  }
+}
+
 /* Returns the largest of `max` and the scores. Fills their last vector with -Inf. */
 static float gp_largest_score(float *scores, int64_t count, float max) {
   const int64_t whole = count / GP_LANES * GP_LANES;
@@ -83,6 +97,7 @@ static float gp_exponentiate(float *weights, const float *scores, int64_t count,
 static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softmax *softmaxes) {
   const int64_t pitch = a->scores_pitch;
   float *scores = gp_score(a, block);
+  if (a->extras.key_bias || a->extras.is_causal) gp_mask(a, block, scores);
   /* In loops of their own, the rows do not wait for each other. */
   for (int64_t r = 0; r < block->rows; r++)
     softmaxes[r].max = gp_largest_score(scores + r * pitch, block->keys, softmaxes[r].max);

@@ -46,24 +46,39 @@ typedef struct {
 
 #define GP_COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
-/* Lays the buffers out in order, from the start of a cache line. Returns whether there was the
- * memory. */
-static bool gp_workspace_open(gp_workspace *workspace, const gp_buffer *buffers, int count) {
+static int64_t gp_total_floats(const gp_buffer *buffers, int count) {
   int64_t floats = 0;
   for (int i = 0; i < count; i++) floats += gp_with_guard(buffers[i].floats);
-  float *next = workspace->stack;
-  workspace->heap = NULL;
-  if (floats > GP_STACK_FLOATS) {
-    workspace->heap = malloc(floats * sizeof(float) + GP_LINE_BYTES);
-    if (!workspace->heap) return false;
-    next = (float *)gp_round_up((uintptr_t)workspace->heap, GP_LINE_BYTES);
-  }
+  return floats;
+}
+
+static void gp_lay_out(float *next, const gp_buffer *buffers, int count) {
   for (int i = 0; i < count; i++) {
     float *start = next;
     memcpy(buffers[i].pointer, &start, sizeof start);
     next += gp_with_guard(buffers[i].floats);
     gp_poison(start + buffers[i].floats, next);
   }
+}
+
+/* A call keeps the buffers that its tasks share on the heap, as their own workspaces fill the
+ * stack. */
+typedef void *gp_heap;
+
+/* Lays the buffers out in order, from the start of a cache line. Returns whether there was the
+ * memory, which has to be freed. */
+static bool gp_heap_open(gp_heap *heap, const gp_buffer *buffers, int count) {
+  *heap = malloc(gp_total_floats(buffers, count) * sizeof(float) + GP_LINE_BYTES);
+  if (*heap) gp_lay_out((float *)gp_round_up((uintptr_t)*heap, GP_LINE_BYTES), buffers, count);
+  return *heap;
+}
+
+/* Does the same for a task, on the stack if the buffers are small. */
+static bool gp_workspace_open(gp_workspace *workspace, const gp_buffer *buffers, int count) {
+  if (gp_total_floats(buffers, count) > GP_STACK_FLOATS)
+    return gp_heap_open(&workspace->heap, buffers, count);
+  workspace->heap = NULL;
+  gp_lay_out(workspace->stack, buffers, count);
   return true;
 }
 

@@ -57,11 +57,15 @@ static bool gp_overlap(const gp_view *a, const gp_view *b) {
 
 /* Through IOBinding, a caller can give one buffer as an input and as an output. Kernels read an
  * element more than once, and after others were written, so such an input is copied first. */
-static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *output) {
+static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *output,
+                                       const gp_view *updated) {
   const gp_kernel *kernel = call->kernel;
   for (int i = 0; i < kernel->inputs.count; i++) {
     gp_view *input = &call->inputs[i];
     if (call->copies[i] || !gp_overlap(input, output) || !gp_bytes(input)) continue;
+    if (input == updated && input->data == output->data &&
+        gp_same_shape(&input->shape, &output->shape))
+      continue;
     char *copy = call->copy_of(call, input);
     if (!copy) return gp_out_of_memory(call);
     for (int k = 0; k < kernel->loads.count; k++)
@@ -74,8 +78,11 @@ static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *outpu
 }
 
 /* Gives data and strides to a view that has its shape. The loads must have been resolved. Inputs
- * may move, so a pointer to the data of one is taken only once all outputs are allocated. */
-static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *view) {
+ * may move, so a pointer to the data of one is taken only once all outputs are allocated.
+ *
+ * The input `updated` stays where it is if it is the very same tensor as the output. */
+static OrtStatus *gp_allocate_update(const gp_call *call, int index, gp_view *view,
+                                     const gp_view *updated) {
   OrtValue *value;
   int64_t dims[GP_MAX_RANK];
   int rank = view->shape.rank;
@@ -85,7 +92,11 @@ static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *vi
   view->item_bytes = call->kernel->outputs.items[index].type.bytes;
   gp_make_contiguous(view);
   ORT_TRY(call->api->GetTensorMutableData(value, (void **)&view->data));
-  return gp_copy_inputs_under(call, view);
+  return gp_copy_inputs_under(call, view, updated);
+}
+
+static OrtStatus *gp_allocate_output(const gp_call *call, int index, gp_view *view) {
+  return gp_allocate_update(call, index, view, NULL);
 }
 
 /* Gives the session's allocator, which the caller has to release. */
@@ -99,6 +110,11 @@ static OrtStatus *gp_open_allocator(const gp_call *call, OrtAllocator **allocato
 
 static const gp_view *gp_anchor_operand(const gp_call *call, int position) {
   return &call->inputs[call->kernel->operands.items[position]];
+}
+
+/* Returns NULL for an optional operand that is absent. slots.py has the other half. */
+static const gp_view *gp_operand_in_slot(const gp_call *call, int slot) {
+  return slot < 0 ? NULL : gp_anchor_operand(call, slot);
 }
 
 /* The view has a shape once the family has given it one. */

@@ -13,7 +13,8 @@ static inline bool gp_has_all(uint32_t bits, uint32_t wanted) { return (bits & w
 
 static inline bool gp_cpu_has(uint32_t features, uint32_t saved_registers) {
   uint32_t a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !gp_has_all(c, bit_OSXSAVE | bit_FMA)) return false;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !gp_has_all(c, bit_OSXSAVE | bit_FMA | bit_F16C))
+    return false;
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !gp_has_all(b, features)) return false;
   __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
   return gp_has_all(a, saved_registers);
@@ -24,4 +25,11 @@ static inline bool gp_cpu_has_avx2(void) { return gp_cpu_has(bit_AVX2, 0x06); }
 static inline bool gp_cpu_has_avx512(void) {
   return gp_cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ, 0xe6);
 }
+
+static inline bool gp_cpu_has_vnni(void) {
+  uint32_t a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && gp_has_all(c, bit_AVX512VNNI);
+}
+#else
+static inline bool gp_cpu_has_vnni(void) { return false; }
 #endif

@@ -48,7 +48,10 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   *result = state;
   if (!state) return api->CreateStatus(ORT_FAIL, "out of memory");
   long cores = sysconf(_SC_NPROCESSORS_ONLN);
-  *state = (gp_state){.api = api, .kernel = gp_kernel_of(op), .cores = cores < 1 ? 1 : cores};
+  *state = (gp_state){.api = api,
+                      .kernel = gp_kernel_of(op),
+                      .cores = cores < 1 ? 1 : cores,
+                      .has_vnni = gp_cpu_has_vnni()};
   return NULL;
 }
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "kernel.h"
-#include "simd/float16.h"
+#include "simd/narrow.h"
 #include "simd/transcendental.h"
 
 /* The vector at `i` comes after `done` elements. The last one overlaps the one before it, which is
@@ -78,29 +78,36 @@ GP_MEMORY(i64, int64_t)
 GP_MEMORY(raw8, uint8_t)
 GP_MEMORY(raw16, uint16_t)
 
-typedef uint16_t gp_stored_f16;
+#define GP_ITEM(item, stream, i) ((const item *)(stream).data + ((i) & (stream).mask))
 
-GP_INLINE gp_f32 gp_load_f16(gp_stream stream, int64_t i) {
-  return gp_from_f16(GP_CONVERT(gp_load_raw16(stream, i), i32));
+typedef uint16_t gp_stored_f16, gp_stored_bf16;
+
+GP_INLINE gp_f32 gp_load_f16(gp_stream s, int64_t i) {
+  return gp_read_f16(GP_ITEM(uint16_t, s, i));
+}
+GP_INLINE gp_f32 gp_load_bf16(gp_stream s, int64_t i) {
+  return gp_read_bf16(GP_ITEM(uint16_t, s, i));
+}
+
+/* Kernels only move this type, so there is nothing to round. */
+GP_INLINE void gp_store_bf16(gp_stream stream, int64_t i, gp_f32 x) {
+  gp_store_raw16(stream, i, GP_CONVERT((gp_i32)x >> 16, raw16));
 }
 
 GP_INLINE void gp_store_f16(gp_stream stream, int64_t i, gp_f32 x) {
   gp_store_raw16(stream, i, GP_CONVERT(gp_to_f16(x), raw16));
 }
 
-typedef uint8_t gp_stored_u8;
+typedef uint8_t gp_stored_u8, gp_stored_i8;
 
-/* gcc widens a vector of bytes one lane at a time, but vectorizes this loop. */
-GP_INLINE gp_i32 gp_load_u8(gp_stream stream, int64_t i) {
-  const gp_raw8 narrow = gp_load_raw8(stream, i);
-  gp_i32 wide;
-  GP_EACH_LANE(lane) wide[lane] = narrow[lane];
-  return wide;
-}
+GP_INLINE gp_i32 gp_load_u8(gp_stream s, int64_t i) { return gp_read_u8(GP_ITEM(uint8_t, s, i)); }
+GP_INLINE gp_i32 gp_load_i8(gp_stream s, int64_t i) { return (gp_load_u8(s, i) ^ 128) - 128; }
 
 GP_INLINE void gp_store_u8(gp_stream stream, int64_t i, gp_i32 x) {
   gp_store_raw8(stream, i, GP_CONVERT(x, raw8));
 }
+
+GP_INLINE void gp_store_i8(gp_stream stream, int64_t i, gp_i32 x) { gp_store_u8(stream, i, x); }
 
 typedef uint8_t gp_stored_bool;
 

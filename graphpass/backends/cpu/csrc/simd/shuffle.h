@@ -89,3 +89,29 @@ GP_INLINE void gp_copy_floats(float *restrict to, const float *restrict from, in
     for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
   }
 }
+
+/* Lane i is the sum of the lanes of vector i. */
+GP_INLINE gp_f32 gp_sums_of_lanes(gp_f32 *vectors) {
+  GP_UNROLLED(bit, __builtin_ctz(GP_LANES)) {
+    const gp_i32 blend = GP_LANE_NUMBERS + (GP_LANE_NUMBERS >> bit & 1) * GP_LANES;
+    GP_UNROLLED(i, GP_LANES >> (bit + 1)) {
+      gp_f32 kept = gp_pick(vectors[2 * i], vectors[2 * i + 1], blend);
+      gp_f32 swapped = gp_pick(vectors[2 * i + 1], vectors[2 * i], blend);
+      vectors[i] = kept + gp_pick(swapped, swapped, GP_LANE_NUMBERS ^ (1 << bit));
+    }
+  }
+  return vectors[0];
+}
+
+/* Lane i is lane `picks[i]` of x. Unlike those of `gp_pick`, the picks may vary. */
+GP_INLINE gp_f32 gp_look_up(gp_f32 x, gp_i32 picks) {
+#if defined(GP_X86) && GP_LANES == 16
+  return _mm512_permutexvar_ps((__m512i)picks, x);
+#elif defined(GP_X86)
+  return _mm256_permutevar8x32_ps(x, (__m256i)picks);
+#else
+  gp_f32 result;
+  GP_EACH_LANE(i) result[i] = x[picks[i]];
+  return result;
+#endif
+}

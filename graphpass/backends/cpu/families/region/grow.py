@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.families.region.layers import MIN_FILTERS
 from graphpass.backends.cpu.families.region.members import Member, Members
 from graphpass.backends.cpu.families.region.stages import Region
 from graphpass.backends.cpu.families.region.translate import translate
@@ -17,7 +18,6 @@ from graphpass.graph.partition import Partition
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, users
 from graphpass.kernels.anchor import ANCHOR
-from graphpass.backends.cpu.families.region.layers import MIN_FILTERS
 from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context
@@ -28,7 +28,7 @@ _MAX_SLIDING_TAPS = 7
 """A wider window is likely to span the image, as that of a text model does."""
 
 
-def form_regions(context: Context, scope: Scope, winograd: bool) -> None:
+def form_regions(context: Context, scope: Scope, winograd: bool, takes_all: bool) -> None:
     members = Members(context.facts, scope.opset, winograd)
     precomputed = constant_derived(scope.graph)
     for node in scope.graph:
@@ -42,7 +42,7 @@ def form_regions(context: Context, scope: Scope, winograd: bool) -> None:
     if not members.found:
         return
     for nodes in _regions(scope.graph, members.found, context.target.backend.limits.max_reads):
-        if _has_few_filters(nodes, context.facts):
+        if not takes_all and _has_few_filters(nodes, context.facts):
             continue
         _outline(context, scope, {node: members.found[node] for node in nodes})
         context.count("regions")

@@ -1,0 +1,170 @@
+/* The tensor is rounded or padded once. A task then takes its block a strip of columns at a time.
+ */
+#include "blockwise/blockwise.h"
+
+#include "blockwise/gemv.h"
+#include "blockwise/tiles.h"
+#include "simd/narrow.h"
+
+enum { GP_LEFT, GP_WEIGHTS, GP_SCALES, GP_ZEROS, GP_BIAS };
+enum { GP_MAX_UNPACKED_ROWS = 8 }; /* for more, it pays to write the weights out as floats */
+enum { GP_MAX_BLOCK = 256, GP_DEQUANTIZED_DEPTH = 2 * GP_MAX_BLOCK };
+
+#define GP_BY_TILES(b, ...)              \
+  for (int64_t row = 0; row < b.rows;) { \
+    const int64_t rest = b.rows - row;   \
+    if (rest >= GP_TILE_ROWS) {          \
+      const int rows = GP_TILE_ROWS;     \
+      __VA_ARGS__;                       \
+      row += rows;                       \
+    } else if (rest >= 2) {              \
+      const int rows = 2;                \
+      __VA_ARGS__;                       \
+      row += rows;                       \
+    } else {                             \
+      const int rows = 1;                \
+      __VA_ARGS__;                       \
+      row += rows;                       \
+    }                                    \
+  }
+
+GP_INLINE void gp_multiply_strip(const gp_blockwise_plan *w, const gp_strip *strip,
+                                 gp_result_block b, gp_gemm_args p, float *panels, int bits) {
+  if (w->op->rounds_left) {
+    gp_trace("blockwise/int8");
+    GP_WITH_DOT_FORM(w->form,
+                     GP_BY_TILES(b, gp_int8_tile(w, strip, &p, b.row, row, rows, bits, form)));
+    return;
+  }
+  if (w->plan.rows <= GP_MAX_UNPACKED_ROWS) {
+    gp_trace("blockwise/float");
+    GP_BY_TILES(b, gp_float_tile(w, strip, &p, b.row, row, rows, bits));
+    return;
+  }
+  gp_trace("blockwise/dequantized");
+  const int64_t block = w->op->block,
+                at_once = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / block, 1);
+  p.left_stride = w->blocks * block;
+  p.right = panels;
+  for (int64_t first = 0; first < w->blocks; first += at_once) {
+    const int64_t end = gp_smaller(first + at_once, w->blocks);
+    gp_dequantize(w, strip, first, end, panels, bits);
+    p.left = (const float *)w->plan.left + b.row * p.left_stride + first * block;
+    p.depth = (end - first) * block;
+    p.panel_stride = p.depth * GP_PANEL;
+    p.accumulates = first > 0;
+    gp_gemm(&p, b.rows, strip->columns,
+            (const float *)strip->next + first * w->block_words * GP_STRIP);
+  }
+}
+
+static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
+                                  float *scratch) {
+  const gp_blockwise_plan *w = (const gp_blockwise_plan *)m;
+  float *result = p.result, *panels = scratch + gp_strip_floats(w);
+  for (int64_t c = w->lanes ? gp_gemv_block(w, b, &p) : 0; c < b.columns; c += GP_STRIP) {
+    p.result = result + c;
+    const gp_strip strip =
+        gp_load_strip(w, b.column + c, gp_smaller(GP_STRIP, b.columns - c), scratch);
+    if (w->op->bits == 4) gp_multiply_strip(w, &strip, b, p, panels, 4);
+    else gp_multiply_strip(w, &strip, b, p, panels, 8);
+  }
+  for (int64_t r = 0; w->bias && r < b.rows; r++, result += p.result_stride) {
+    int64_t c = 0;
+    for (; c + GP_LANES <= b.columns; c += GP_LANES)
+      gp_write(result + c, gp_read(result + c) + gp_read(w->bias + b.column + c));
+    for (; c < b.columns; c++) result[c] += w->bias[b.column + c];
+  }
+}
+
+/* Returns the vector at `i`, once the even items of each 8 have gone before the odd ones. */
+GP_INLINE gp_f32 gp_evens_first(const float *items, int64_t i) {
+  const gp_i32 lane = GP_LANE_NUMBERS, evens = (lane & ~7) + (lane & 3) * 2;
+  if (GP_LANES >= 8) return gp_pick(gp_read(items + i), gp_splat(0), evens + (lane >> 2 & 1));
+  const gp_f32 low = gp_read(items + (i & ~7)), high = gp_read(items + (i | 4));
+  return i & 4 ? gp_pick(low, high, evens + 1) : gp_pick(low, high, evens);
+}
+
+/* Rounds as onnxruntime does, so that the largest item of the block becomes 127. */
+static void gp_round_block(const gp_blockwise_plan *w, const float *items, int64_t number) {
+  const int64_t block = w->op->block;
+  int8_t *to = (int8_t *)w->plan.left + number * block;
+  gp_f32 sizes = gp_splat(0), sums = gp_splat(0);
+  for (int64_t i = 0; i < block; i += GP_LANES)
+    sizes = gp_larger_of(gp_abs_f32(gp_read(items + i)), sizes);
+  const float largest = gp_max_of_lanes(sizes)[0], factor = largest ? 127 / largest : 0;
+  for (int64_t i = 0; i < block; i += GP_LANES) {
+    const gp_f32 x =
+        gp_round_f32((w->op->bits == 4 ? gp_evens_first(items, i) : gp_read(items + i)) * factor);
+    sums += x;
+    gp_write_low_bytes(to + i, __builtin_convertvector(x, gp_i32));
+  }
+  w->left_scales[number] = largest / 127;
+  w->left_sums[number] = gp_sum_of_lanes(sums)[0];
+}
+
+static void gp_prepare_rows(const gp_blockwise_plan *w, const float *left) {
+  const int64_t depth = w->plan.depth, block = w->op->block;
+  for (int64_t row = 0, number = 0; row < w->plan.rows; row++)
+    for (int64_t k = 0; k < depth; k += block, number++) {
+      const float *items = left + row * depth + k;
+      float padded[GP_MAX_BLOCK];
+      if (k + block > depth) {
+        memset(padded, 0, block * sizeof(float));
+        items = memcpy(padded, items, (depth - k) * sizeof(float));
+      }
+      if (w->op->rounds_left) gp_round_block(w, items, number);
+      else memcpy((float *)w->plan.left + number * block, items, block * sizeof(float));
+    }
+}
+
+static bool gp_has_size(const gp_view *optional, int64_t size) {
+  return !optional || gp_size(&optional->shape) == size;
+}
+
+OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
+  const gp_blockwise_parameters *op = call->kernel->parameters;
+  const gp_view *in[GP_BIAS + 1];
+  for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_operand_in_slot(call, op->slots[k]);
+  gp_blockwise_plan w = {
+      .plan.multiply = gp_multiply_blockwise,
+      .op = op,
+      .blocks = gp_divide_up(op->depth, op->block),
+      .block_words = op->block * op->bits / 32,
+      .form = gp_best_dot(call->state, op->bits == 4),
+  };
+  gp_matmul_plan *m = &w.plan;
+  if (!gp_size_product(m, in[GP_LEFT], op->depth, op->columns) ||
+      !gp_has_size(in[GP_WEIGHTS], m->columns * w.blocks * w.block_words * sizeof(int32_t)) ||
+      !gp_has_size(in[GP_SCALES], m->columns * w.blocks) || !gp_has_size(in[GP_BIAS], m->columns) ||
+      !gp_has_size(in[GP_ZEROS], m->columns * gp_divide_up(w.blocks * op->bits, 8)))
+    return gp_refuse(call, "the operands of a MatMulNBits do not fit");
+  ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
+  m->left = in[GP_LEFT]->data;
+  m->weights = in[GP_WEIGHTS]->data;
+  w.scales = (const float *)in[GP_SCALES]->data;
+  w.zeros = in[GP_ZEROS] ? (const uint8_t *)in[GP_ZEROS]->data : NULL;
+  w.bias = in[GP_BIAS] ? (const float *)in[GP_BIAS]->data : NULL;
+  const bool dequantizes = !op->rounds_left && m->rows > GP_MAX_UNPACKED_ROWS;
+  m->scratch_floats = gp_strip_floats(&w) + dequantizes * GP_DEQUANTIZED_DEPTH * GP_STRIP;
+
+  gp_heap heap = NULL;
+  if (op->rounds_left || op->depth % op->block) {
+    const int64_t blocks = m->rows * w.blocks;
+    const bool is_gemv = op->rounds_left && !w.zeros && m->rows <= GP_MAX_GEMV_ROWS;
+    const int64_t lanes = is_gemv * m->rows * gp_vectors_in_column(&w);
+    const gp_buffer buffers[] = {
+        {&w.lanes, lanes * sizeof(gp_row_lanes) / sizeof(float)},
+        {&m->left, blocks * op->block / (op->rounds_left ? sizeof(float) : 1)},
+        {&w.left_scales, blocks},
+        {&w.left_sums, blocks},
+    };
+    if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+    gp_prepare_rows(&w, (const float *)in[GP_LEFT]->data);
+    if (is_gemv) gp_spread_rows(&w);
+    else w.lanes = NULL;
+  }
+  OrtStatus *status = gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
+  free(heap);
+  return status;
+}

@@ -1,0 +1,13 @@
+/* onnxruntime's MatMulNBits. Each column of its weights is a run of blocks, and each block has a
+ * scale and a zero point. Of two weights in a byte, the earlier is in the low bits. */
+#pragma once
+
+#include "kernel.h"
+
+typedef struct {
+  int slots[5]; /* the tensor, the weights, the scales, the zero points and the bias */
+  int64_t depth, columns, bits, block;
+  bool rounds_left;
+} gp_blockwise_parameters;
+
+OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *);

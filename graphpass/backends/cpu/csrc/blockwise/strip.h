@@ -1,0 +1,99 @@
+/* A strip is a few vectors of columns, transposed so that each lane has a column of its own:
+ *
+ *     words    [block][word of the block][column]    a word is 8 or 4 weights in a row
+ *     scales   [block][column]
+ *     zeros    [block][column]                       as floats */
+#pragma once
+
+#include "blockwise/blockwise.h"
+#include "matmul/blocks.h"
+#include "simd/dot.h"
+#include "simd/shuffle.h"
+
+enum { GP_STRIP = GP_GEMM_PANELS * GP_PANEL, GP_STRIP_VECTORS = GP_STRIP / GP_LANES };
+
+typedef struct gp_row_lanes gp_row_lanes;
+
+typedef struct {
+  gp_matmul_plan plan;
+  const gp_blockwise_parameters *op;
+  int64_t blocks, block_words;
+  const float *scales, *bias;
+  const uint8_t *zeros;
+  gp_dot_form form;
+  /* The rounded rows have a scale and a sum for each block. */
+  float *left_scales, *left_sums;
+  gp_row_lanes *lanes; /* NULL unless gemv.h takes the rows */
+} gp_blockwise_plan;
+
+typedef struct {
+  float *words, *scales, *zeros;
+  int64_t zeros_step; /* is 0 where all blocks have the default */
+  int64_t columns;
+  const char *next; /* the weights of the next strip, and its scales */
+  const float *next_scales;
+} gp_strip;
+
+static int64_t gp_strip_floats(const gp_blockwise_plan *w) {
+  return w->blocks * (w->block_words + 2) * GP_STRIP;
+}
+
+/* Transposes `columns` runs of `length` words. The lanes beyond them repeat the last. */
+static void gp_transpose_runs(float *to, const float *from, int64_t length, int64_t columns) {
+  for (int64_t c = 0; c < GP_STRIP; c += GP_LANES) {
+    const float *runs[GP_LANES];
+    GP_UNROLLED(n, GP_LANES) runs[n] = from + gp_smaller(c + n, columns - 1) * length;
+    for (int64_t i = 0; i < length && length < GP_LANES; i++)
+      GP_UNROLLED(n, GP_LANES) memcpy(to + i * GP_STRIP + c + n, runs[n] + i, sizeof(float));
+    for (int64_t next = 0; next < length && length >= GP_LANES; next += GP_LANES) {
+      const int64_t i = gp_smaller(next, length - GP_LANES);
+      gp_f32 square[GP_LANES];
+      GP_UNROLLED(n, GP_LANES) square[n] = gp_read(runs[n] + i);
+      gp_transpose_vectors(square);
+      GP_UNROLLED(n, GP_LANES) gp_write(to + (i + n) * GP_STRIP + c, square[n]);
+    }
+  }
+}
+
+static void gp_load_zeros(const gp_blockwise_plan *w, const gp_strip *strip, int64_t column) {
+  const int64_t bits = w->op->bits, bytes = gp_divide_up(w->blocks * bits, 8);
+  for (int64_t c = 0; c < GP_STRIP; c++) {
+    if (!w->zeros) {
+      strip->zeros[c] = 1 << (bits - 1);
+      continue;
+    }
+    const uint8_t *own = w->zeros + (column + gp_smaller(c, strip->columns - 1)) * bytes;
+    for (int64_t b = 0; b < w->blocks; b++)
+      strip->zeros[b * GP_STRIP + c] = bits == 8 ? own[b] : own[b >> 1] >> (b & 1) * 4 & 15;
+  }
+}
+
+static gp_strip gp_load_strip(const gp_blockwise_plan *w, int64_t column, int64_t columns,
+                              float *scratch) {
+  const int64_t length = w->blocks * w->block_words;
+  const float *words = (const float *)w->plan.weights + column * length;
+  const float *scales = w->scales + column * w->blocks;
+  const gp_strip strip = {
+      .words = scratch,
+      .scales = scratch + length * GP_STRIP,
+      .zeros = scratch + (length + w->blocks) * GP_STRIP,
+      .zeros_step = w->zeros ? GP_STRIP : 0,
+      .columns = columns,
+      .next = (const char *)(words + GP_STRIP * length),
+      .next_scales = scales + GP_STRIP * w->blocks,
+  };
+  gp_transpose_runs(strip.words, words, length, columns);
+  gp_transpose_runs(strip.scales, scales, w->blocks, columns);
+  gp_load_zeros(w, &strip, column);
+  return strip;
+}
+
+/* The next strip lies right behind this one, so it is asked for in order, at the pace of this. */
+GP_INLINE void gp_prefetch_words(const gp_strip *strip, int64_t word) {
+  GP_UNROLLED(n, GP_GEMM_PANELS)
+    gp_prefetch(strip->next + (word * GP_GEMM_PANELS + n) * GP_LINE_BYTES);
+}
+
+GP_INLINE void gp_prefetch_scales(const gp_strip *strip, int64_t block) {
+  GP_UNROLLED(n, GP_GEMM_PANELS) gp_prefetch(strip->next_scales + block * GP_STRIP + n * GP_PANEL);
+}

@@ -1,0 +1,104 @@
+/* With zero points zx and zw, the sum over k of (x - zx) * (w - zw) is
+ *
+ *     dot(x, w) - zx * (sum(w) - depth * zw) - sum(x) * zw. */
+#include "intmatmul/intmatmul.h"
+
+#define GP_ITEMS_ARE_SIGNED 0
+#include "gemm/integer.h"
+#include "matmul/blocks.h"
+
+typedef struct {
+  gp_matmul_plan plan;
+  gp_dot_form form;
+  int64_t words;
+  int32_t zero;
+  int32_t *offsets, *ones, *weight_factors;
+  int32_t *row_sums; /* NULL where the weights' zero points are all 0 */
+} gp_intmatmul_plan;
+
+static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args to,
+                              float *scratch) {
+  const gp_intmatmul_plan *w = (const gp_intmatmul_plan *)m;
+  int32_t *terms = (int32_t *)scratch;
+  gp_integer_args p = {
+      .form = w->form,
+      .items = (const uint8_t *)m->left + b.row * w->words * GP_WORD,
+      .item_stride = w->words * GP_WORD,
+      .panel_stride = w->words * GP_PANEL,
+      .offsets = w->offsets,
+      .words = w->words,
+      .result_stride = to.result_stride,
+      .column_terms = w->zero ? terms : NULL,
+      .row_factors = w->row_sums ? w->row_sums + b.row : NULL,
+  };
+  const int64_t tiles = gp_divide_up(b.rows, GP_INTEGER_ROWS);
+  p.prefetch.step = gp_smaller(gp_divide_up(GP_GEMM_PANELS * GP_LINE_BYTES, tiles), GP_LINE_BYTES);
+  for (int64_t c = 0; c < b.columns; c += GP_GEMM_PANELS * GP_PANEL) {
+    const int64_t columns = gp_smaller(GP_GEMM_PANELS * GP_PANEL, b.columns - c);
+    p.vectors = (const int32_t *)m->weights + (b.column + c) * w->words;
+    p.column_factors = w->weight_factors + b.column + c;
+    p.result = to.result + c;
+    p.prefetch.next = (const char *)(p.vectors + columns * w->words);
+    if (w->zero) gp_sum_columns(p, w->ones, columns, terms);
+    for (int64_t i = 0; w->zero && i < gp_round_up(columns, GP_PANEL); i += GP_LANES) {
+      const gp_i32 centred =
+          gp_read_words(terms + i) + (int32_t)m->depth * gp_read_words(p.column_factors + i);
+      gp_write_words(terms + i, centred * -w->zero);
+    }
+    gp_integer_gemm(&p, b.rows, columns);
+  }
+}
+
+/* Copies the rows as unsigned bytes, padded with zeros to whole words. */
+static void gp_copy_rows(const gp_intmatmul_plan *w, uint8_t *to, const uint8_t *from,
+                         uint8_t flip) {
+  const int64_t depth = w->plan.depth, pitch = w->words * GP_WORD;
+  for (int64_t row = 0; row < w->plan.rows; row++, to += pitch, from += depth) {
+    int64_t k = 0;
+    for (; k + (int64_t)sizeof(gp_i32) <= depth; k += sizeof(gp_i32))
+      gp_write_words(to + k, gp_read_words(from + k) ^ flip * GP_ONES);
+    for (; k < pitch; k++) to[k] = k < depth ? from[k] ^ flip : 0;
+  }
+}
+
+OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
+  const gp_intmatmul_parameters *op = call->kernel->parameters;
+  const gp_view *left = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
+  const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
+  gp_intmatmul_plan w = {
+      .plan = {.multiply = gp_multiply_bytes, .scratch_floats = GP_GEMM_PANELS * GP_PANEL},
+      .form = gp_best_dot(call->state, op->has_small_weights),
+      .words = gp_divide_up(op->depth, GP_WORD),
+  };
+  gp_matmul_plan *m = &w.plan;
+  gp_zero_points zeros;
+  const int64_t padded = gp_round_up(op->columns, GP_PANEL);
+  if (!gp_size_product(m, left, op->depth, op->columns) ||
+      gp_size(&weights->shape) != w.words * GP_WORD * padded ||
+      !gp_find_zero_points(&zeros, call, op->slots, op->weights_were_unsigned, op->columns))
+    return gp_refuse(call, "the operands of a MatMulInteger do not fit");
+  ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
+
+  const bool copies = zeros.flip || op->depth % GP_WORD;
+  uint8_t *copy;
+  const gp_buffer buffers[] = {
+      {&copy, copies * m->rows * w.words}, {&w.offsets, w.words},  {&w.ones, w.words},
+      {&w.weight_factors, padded},         {&w.row_sums, m->rows},
+  };
+  gp_heap heap;
+  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  if (m->rows) gp_trace("intmatmul");
+  if (copies) gp_copy_rows(&w, copy, (const uint8_t *)left->data, zeros.flip);
+  m->left = copies ? copy : (uint8_t *)left->data;
+  m->weights = weights->data;
+  w.zero = zeros.of_tensor;
+  memset(w.ones, 1, w.words * GP_WORD);
+  for (int64_t k = 0; k < w.words; k++) w.offsets[k] = k * GP_PANEL;
+  memset(w.weight_factors + op->columns, 0, (padded - op->columns) * sizeof(int32_t));
+  if (!gp_list_weight_factors(&zeros, op->columns, w.weight_factors)) w.row_sums = NULL;
+  for (int64_t row = 0, pitch = w.words * GP_WORD; w.row_sums && row < m->rows; row++)
+    w.row_sums[row] = gp_sum_row((const uint8_t *)m->left + row * pitch, pitch);
+  OrtStatus *status = gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
+  free(heap);
+  return status;
+}

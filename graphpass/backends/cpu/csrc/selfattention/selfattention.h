@@ -1,0 +1,13 @@
+/* onnxruntime's Attention: a projection to queries, keys and values, and an attention of those. */
+#pragma once
+
+#include "gemm/panel.h"
+#include "kernel.h"
+
+typedef struct {
+  int slots[4]; /* the input, the weights, the bias and the mask */
+  int64_t depth, heads, width;
+  float scale, masked_score;
+} gp_selfattention_parameters;
+
+OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *);

@@ -1,0 +1,94 @@
+/* A dot product adds, to each lane, the products of its four unsigned and four signed bytes. Every
+ * form of it is exact. */
+#pragma once
+
+#include "kernel.h"
+#include "simd/vector.h"
+
+typedef enum {
+  GP_DOT_WIDENED, /* goes through 16-bit factors */
+  GP_DOT_PAIRS,   /* is faster, but only for bytes of which two products add up within 16 bits */
+  GP_DOT_VNNI,
+} gp_dot_form;
+
+enum { GP_ONES = 0x01010101 }; /* a dot product with it is the sum of the bytes */
+
+static gp_dot_form gp_best_dot(const gp_state *state, bool pairs_fit) {
+#if defined(GP_X86)
+  if (GP_LANES == 16 && state->has_vnni) return GP_DOT_VNNI;
+  if (pairs_fit) return GP_DOT_PAIRS;
+#endif
+  return GP_DOT_WIDENED;
+}
+
+/* Runs a statement in which `form` is a constant. */
+#if defined(GP_X86)
+#define GP_WITH_DOT_FORM(chosen, ...)                \
+  do {                                               \
+    if (GP_LANES == 16 && (chosen) == GP_DOT_VNNI) { \
+      const gp_dot_form form = GP_DOT_VNNI;          \
+      __VA_ARGS__;                                   \
+    } else if ((chosen) == GP_DOT_PAIRS) {           \
+      const gp_dot_form form = GP_DOT_PAIRS;         \
+      __VA_ARGS__;                                   \
+    } else {                                         \
+      const gp_dot_form form = GP_DOT_WIDENED;       \
+      __VA_ARGS__;                                   \
+    }                                                \
+  } while (0)
+#else
+#define GP_WITH_DOT_FORM(chosen, ...)        \
+  do {                                       \
+    const gp_dot_form form = GP_DOT_WIDENED; \
+    __VA_ARGS__;                             \
+  } while (0)
+#endif
+
+GP_INLINE gp_i32 gp_read_words(const void *address) {
+  gp_i32 x;
+  memcpy(&x, address, sizeof x);
+  return x;
+}
+
+GP_INLINE void gp_write_words(void *address, gp_i32 x) { memcpy(address, &x, sizeof x); }
+
+GP_INLINE gp_i32 gp_splat_word(const void *address) {
+  int32_t word;
+  memcpy(&word, address, sizeof word);
+  return (gp_i32){0} + word;
+}
+
+#if defined(GP_X86)
+#if GP_LANES == 16
+#define GP_X86_INTEGER(operation, a, b) (gp_i32) _mm512_##operation((__m512i)(a), (__m512i)(b))
+#else
+#define GP_X86_INTEGER(operation, a, b) (gp_i32) _mm256_##operation((__m256i)(a), (__m256i)(b))
+#endif
+
+typedef int16_t gp_shorts __attribute__((vector_size(sizeof(gp_i32))));
+typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))));
+
+GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
+  if (GP_LANES == 16 && form == GP_DOT_VNNI) {
+    /* As an intrinsic, it would need the whole unit compiled for CPUs that have it. */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+  }
+  if (form == GP_DOT_PAIRS) {
+    const gp_i32 pairs = GP_X86_INTEGER(maddubs_epi16, unsigned_bytes, signed_bytes);
+    sum += GP_X86_INTEGER(madd_epi16, pairs, (gp_shorts){0} + 1);
+  } else {
+    const gp_unsigned_shorts u = (gp_unsigned_shorts)unsigned_bytes;
+    const gp_shorts s = (gp_shorts)signed_bytes;
+    sum += GP_X86_INTEGER(madd_epi16, u & 0xff, s << 8 >> 8) +
+           GP_X86_INTEGER(madd_epi16, u >> 8, s >> 8);
+  }
+  __asm__("" : "+v"(sum)); /* or gcc puts off the sums, and spills their terms */
+  return sum;
+}
+#else
+GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
+  GP_UNROLLED(n, 4) sum += (unsigned_bytes >> 8 * n & 0xff) * (signed_bytes << (24 - 8 * n) >> 24);
+  return sum;
+}
+#endif

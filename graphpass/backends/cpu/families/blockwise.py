@@ -1,0 +1,80 @@
+"""The blockwise family is onnxruntime's MatMulNBits, whose weights have 4 or 8 bits.
+
+The weights stay as the op has them. onnxruntime rounds the activations only if it finds the weights
+to be constants, so ops that unpacked them would change the result wherever its optimizer is off.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
+from graphpass.graph.constants import constant_array, constant_tensor
+from graphpass.graph.scope import Scope
+from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.standard import attribute
+from graphpass.passes.base import Context
+
+_ATTRIBUTES = ("K", "N", "accuracy_level", "bits", "block_size")
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
+_INT8_ACCURACY = 4
+_MIN_LANES = 8
+"""On narrower vectors the kernel has no instruction for dot products, and onnxruntime may."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blockwise(SlottedAnchor):
+    """Its slots are a tensor, the weights, their scales, and perhaps zero points and a bias."""
+
+    family = "blockwise"
+
+    depth: int
+    columns: int
+    bits: int
+    block: int
+    rounds_left: bool
+    """Whether each block of the tensor is rounded to int8, as the accuracy level 4 allows."""
+
+    @property
+    def variant(self) -> str:
+        return "int8" if self.rounds_left else "float"
+
+
+@dataclass(frozen=True)
+class FuseBlockwise(OpPass):
+    """Give a kernel to onnxruntime's MatMulNBits, at the accuracy level that it asks for."""
+
+    op_types = frozenset({(CONTRIB_DOMAIN, "MatMulNBits")})
+
+    def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
+        require(
+            not (part := unhandled_part(node, 6, _ATTRIBUTES, {"weight_prepacked": 0})), part or ""
+        )
+        require(
+            context.target.backend.lanes >= _MIN_LANES, "quantized weights on this instruction set"
+        )
+        x, weights, scales, zeros, order, bias = inputs_by_slot(node, 6)
+        require_floats(context.facts, x, scales, bias)
+        require(order is None, "blocks in an order of their own")
+        stored = [constant_tensor(value) for value in (weights, zeros) if value is not None]
+        are_bytes = all(tensor and tensor.dtype == ir.DataType.UINT8 for tensor in stored)
+        require(are_bytes, "weights that are not constant bytes")
+        factors = constant_array(scales)
+        require(
+            factors is not None and np.isfinite(factors).all(),
+            "scales that are not finite constants",
+        )
+        anchor = Blockwise(
+            depth=attribute(node, "K", 0),
+            columns=attribute(node, "N", 0),
+            bits=attribute(node, "bits", 4),
+            block=attribute(node, "block_size", 0),
+            rounds_left=attribute(node, "accuracy_level", 0) == _INT8_ACCURACY,
+        )
+        is_usual = anchor.bits in (4, 8) and anchor.block in _BLOCK_SIZES
+        require(is_usual and min(anchor.depth, anchor.columns) > 0, "blocks of this size")
+        outline_anchor(context.model, scope, [node], anchor, [x, weights, scales, zeros, bias])

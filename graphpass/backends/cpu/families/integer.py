@@ -1,0 +1,169 @@
+"""The integer families multiply bytes exactly, and give the sums as floats to their epilogue.
+
+Dynamic quantization leaves this pattern, for a matmul or a convolution:
+
+    sums = MatMulInteger (x, w, x_zero, w_zero)
+    y = Cast <to = FLOAT> (sums)    ->    y = graphpass.intmatmul_0 (x, packed, x_zero, w_zero)
+
+The weights are stored as signed bytes, with four steps of the depth in each word.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.backends.cpu.families.windows import Padding, Window, window_of
+from graphpass.backends.cpu.family import OpPass, require
+from graphpass.backends.cpu.layouts import PANEL, Convert, Layout
+from graphpass.backends.cpu.packing import pack_operand
+from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
+from graphpass.backends.cpu.toolchain import AVX2, AVX512, host_has_vnni
+from graphpass.graph.constants import Array, constant_array
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, operands, sole_user
+from graphpass.kernels.loop import MAX_RANK
+from graphpass.kernels.types import element_type
+from graphpass.ops.standard import attribute, standard_op
+from graphpass.passes.base import Context
+
+_WORD = 4
+_BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
+_MAX_DEPTH = 2**16
+"""Up to here, a sum of bytes is exact as a float32."""
+_SMALL_WEIGHT = 64
+"""Two products of such a weight and any byte add up within 16 bits."""
+_MIN_WEIGHTS, _MIN_FILTERS = 4096, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerProduct(SlottedAnchor):
+    """Its slots are a tensor, the packed weights, and perhaps the zero point of each."""
+
+    layout: Layout
+    has_small_weights: bool
+
+    @property
+    def variant(self) -> str:
+        return "small" if self.has_small_weights else "full"
+
+    def parameters(self) -> dict[str, object]:
+        parameters = {n: value for n, value in super().parameters().items() if n != "layout"}
+        was_unsigned = any(isinstance(move, Convert) for move in self.layout.moves)
+        return parameters | {"weights_were_unsigned": was_unsigned}
+
+    def constants(self) -> dict[str, int]:
+        return {"GP_PANEL": PANEL}
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerMatMul(IntegerProduct):
+    family = "intmatmul"
+
+    depth: int
+    columns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerConv(IntegerProduct):
+    family = "intconv"
+
+    spatial_axes: int
+    channels: int
+    filters: int
+    window: Window
+
+    def parameters(self) -> dict[str, object]:
+        parameters = {n: value for n, value in super().parameters().items() if n != "window"}
+        own = ("size", "strides", "dilations", "pads_before", "pads_after")
+        return parameters | {name: getattr(self.window, name) for name in own}
+
+
+@dataclass(frozen=True)
+class PackInteger(OpPass):
+    """Give a kernel to each MatMulInteger and ConvInteger whose sums are cast to float32."""
+
+    op_types = frozenset({("", "MatMulInteger"), ("", "ConvInteger")})
+
+    def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
+        facts, cast = context.facts, sole_user(node.outputs[0])
+        is_cast = (
+            standard_op(cast) == "Cast" and cast and attribute(cast, "to") == ir.DataType.FLOAT
+        )
+        require(is_cast and cast and cast.graph is node.graph, "sums that stay integers")
+        x, weights = facts[operand(node, 0)], constant_array(node.inputs[1])
+        require(
+            x.dtype in _BYTES and 0 < (x.rank or 0) <= MAX_RANK,
+            "a tensor that is not known to be of bytes",
+        )
+        require(
+            weights is not None and weights.size and len(set(operands(node)[:2])) == 2,
+            "weights that are not constant",
+        )
+        assert cast is not None and weights is not None
+        zeros = [None if v is None else facts[v].shape for v in inputs_by_slot(node, 4)[2:] if v]
+        by_slot = inputs_by_slot(node, 4)
+        require(
+            all(shape is not None and len(shape) <= 1 for shape in zeros),
+            "zero points with several axes",
+        )
+        require(
+            by_slot[2] is None or facts[by_slot[2]].shape in ((), (1,)), "a zero point for each row"
+        )
+
+        is_unsigned = weights.dtype == np.uint8
+        layout = Layout(weights.shape, element=element_type(facts[operand(node, 1)].dtype))
+        if is_unsigned:
+            layout = layout.converted(element_type(ir.DataType.INT8), offset=-128)
+        offset = 128 if is_unsigned else 0
+        is_small = max(int(weights.max()) - offset, offset - int(weights.min())) <= _SMALL_WEIGHT
+        # Without VNNI, onnxruntime lets the sums of large signed weights saturate, so its results
+        # are not ours. For unsigned ones its matmul is exact, and the faster of the two.
+        lanes, is_conv = context.target.backend.lanes, node.op_type == "ConvInteger"
+        wins_anywhere = is_small or (is_conv and is_unsigned)
+        wins = (lanes == AVX512.lanes and _has_vnni()) or (lanes >= AVX2.lanes and wins_anywhere)
+        require(wins, "these weights on this instruction set")
+        anchor = (_conv if is_conv else _matmul)(node, weights, layout, is_small)
+        given = operand(node, 1)
+        call = outline_anchor(context.model, scope, [node, cast], anchor, by_slot)
+        pack_operand(context.model, scope, call, given, anchor.layout)
+
+
+_has_vnni = functools.cache(host_has_vnni)
+
+
+def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:
+    """Pack [depth, columns] as [panel, word, column in the panel, step in the word]."""
+    require(
+        weights.ndim == 2 and weights.shape[0] <= _MAX_DEPTH,
+        "weights that are no matrix of a usual depth",
+    )
+    (depth, columns), words = weights.shape, math.ceil(weights.shape[0] / _WORD)
+    require(weights.size >= _MIN_WEIGHTS and columns >= PANEL, "so small a matrix")
+    layout = layout.padded((depth, columns), axis=0, unit=_WORD)
+    layout = layout.in_panels((words, _WORD, columns), axis=2, order=(2, 0, 3, 1))
+    return IntegerMatMul(layout=layout, has_small_weights=is_small, depth=depth, columns=columns)
+
+
+def _conv(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:
+    """Pack [filter, channel, tap] as [filter, tap, channel], in whole words of channels."""
+    require(weights.ndim in (3, 4) and attribute(node, "group", 1) == 1, "groups, or three axes")
+    window, (filters, channels) = window_of(node, weights.shape[2:]), weights.shape[:2]
+    require(window.padding == Padding.EXPLICIT, "padding that depends on the size of the input")
+    taps = math.prod(window.size)
+    require(
+        filters >= _MIN_FILTERS and channels * taps <= _MAX_DEPTH, "filters of this number or size"
+    )
+    layout = layout.permuted((filters, channels, taps), (0, 2, 1))
+    return IntegerConv(
+        layout=layout.padded((filters, taps, channels), axis=2, unit=_WORD),
+        has_small_weights=is_small,
+        spatial_axes=weights.ndim - 2,
+        channels=channels,
+        filters=filters,
+        window=window,
+    )

@@ -1,0 +1,91 @@
+"""In grouped-query attention, several heads of the query share one of the key and the value.
+
+Exporters copy each shared head, which takes longer than the attention itself. As a Gather, the copy
+can move into the attention's group, whose kernel then does without it:
+
+    wide = Expand (Unsqueeze (key, 2), [1, 1, 2, 1, 1])
+    y = Reshape (wide, [batch, 4, keys, 64])    ->    y = Gather <axis = 1> (key, [0, 0, 1, 1])
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_array
+from graphpass.graph.edit import remove_orphans, replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, operands, users
+from graphpass.ops.purity import is_pure
+from graphpass.ops.standard import attribute, from_first, produced_by, standard_op
+from graphpass.passes.rewrite import single_use_producer
+from graphpass.shapes.analysis import Facts
+
+
+def gather_shared_heads(scope: Scope, facts: Facts) -> int:
+    """Return how many copies were rewritten."""
+    found = [(n, source) for n in scope.graph if (source := _repeated(n, facts)) is not None]
+    for reshape, source in found:
+        result, former = reshape.outputs[0], operands(reshape)
+        heads, copies = (_heads(value, facts) for value in (source, result))
+        for shape in [user for user in users(result) if _skips_the_heads(user, facts)]:
+            shape.replace_input_with(0, source)
+        builder = Builder(scope, before=reshape)
+        picks = builder.ints([head // (copies // heads) for head in range(copies)])
+        replace_node(scope, reshape, [builder.op("Gather", source, picks, axis=1)])
+        remove_orphans(former, is_pure)
+    return len(found)
+
+
+def repeats_of(gather: ir.Node, facts: Facts) -> int | None:
+    """Return how often a Gather repeats each head, if that is all it does."""
+    picks, source = constant_array(gather.inputs[1]), operand(gather, 0)
+    if picks is None or not (heads := _heads(source, facts)):
+        return None
+    repeats = picks.size // heads
+    is_of_heads = from_first(attribute(gather, "axis", 0), 4) == 1
+    return (
+        repeats if is_of_heads and np.array_equal(picks, np.arange(heads).repeat(repeats)) else None
+    )
+
+
+def _heads(value: ir.Value, facts: Facts) -> int:
+    """Return the heads of [batch, heads, keys, width], or 0 if they are not known."""
+    shape = facts[value].shape or ()
+    return shape[1] if len(shape) == 4 and isinstance(shape[1], int) else 0
+
+
+def _repeated(reshape: ir.Node, facts: Facts) -> ir.Value | None:
+    """Return the tensor whose heads the Reshape gives, each several times in a row."""
+    expand = (
+        single_use_producer(reshape.inputs[0], "Expand")
+        if standard_op(reshape) == "Reshape"
+        else None
+    )
+    unsqueeze = expand and produced_by(expand.inputs[0], "Unsqueeze")
+    if expand is None or unsqueeze is None or not _heads(source := operand(unsqueeze, 0), facts):
+        return None
+    batch, heads, keys, width = facts[source].shape or ()
+    repeats = _heads(reshape.outputs[0], facts) // _heads(source, facts)
+    is_repeat = (
+        repeats > 1
+        and facts[source].dtype == ir.DataType.FLOAT
+        and facts[unsqueeze.outputs[0]].shape == (batch, heads, 1, keys, width)
+        and facts[expand.outputs[0]].shape == (batch, heads, repeats, keys, width)
+    )
+    # Without keys, a 0 in the target copies the repeats, and the Reshape fails for any batch but 0.
+    wanted = (batch, heads * repeats, keys, width)
+    gives_heads = wanted in (facts[reshape.outputs[0]].shape, facts[operand(reshape, 1)].contents)
+    return source if is_repeat and gives_heads else None
+
+
+def _skips_the_heads(shape: ir.Node, facts: Facts) -> bool:
+    """Whether it is a Shape from which only the other sizes are picked."""
+    if standard_op(shape) != "Shape" or shape.attributes or shape.outputs[0].is_graph_output():
+        return False
+    picks = [
+        facts[operand(user, 1)].ints if standard_op(user) == "Gather" else None
+        for user in users(shape.outputs[0])
+    ]
+    return all(axes is not None and {1, -3}.isdisjoint(axes) for axes in picks)

@@ -1,0 +1,60 @@
+"""Many ops have optional inputs, and a call passes each value only once.
+
+So a family's C knows its operands by slots, and the anchor says where each slot's operand is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from graphpass.graph.constants import constant_array
+from graphpass.graph.outline import outline
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operands, optional_operand
+from graphpass.kernels.anchor import ANCHOR, Anchor
+from graphpass.kernels.loop import Kernel, Output
+from graphpass.kernels.types import element_type
+from graphpass.shapes.fact import Fact
+
+ABSENT = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlottedAnchor(Anchor):
+    slots: tuple[int, ...] = ()
+    """Each is a position among the operands of the call, or `ABSENT`."""
+
+    def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
+        if self.takes_epilogue:
+            return super().lower(body, facts)
+        inputs = tuple(element_type(facts[value].dtype) for value in body.inputs)
+        outputs = tuple(Output(element_type(facts[v].dtype), stores=()) for v in body.outputs)
+        return Kernel(inputs, (), outputs, anchor=self, operands=tuple(range(len(inputs))))
+
+
+def inputs_by_slot(node: ir.Node, count: int) -> list[ir.Value | None]:
+    return [optional_operand(node, index) for index in range(count)]
+
+
+def outline_anchor(
+    model: ir.Model,
+    scope: Scope,
+    nodes: Sequence[ir.Node],
+    anchor: SlottedAnchor,
+    by_slot: Sequence[ir.Value | None],
+) -> ir.Node:
+    """Move the nodes into a function, and return its call. Other operands have to be constants."""
+    embedded = {
+        (node, index): constant_array(value)
+        for node in nodes
+        for index, value in enumerate(node.inputs)
+        if value is not None and value not in by_slot
+    }
+    call = outline(model, scope, nodes, embedded, stem=anchor.family)
+    call.name = nodes[0].name or call.name
+    slots = tuple(ABSENT if value is None else operands(call).index(value) for value in by_slot)
+    ANCHOR.set(model.functions[call.op_identifier()], replace(anchor, slots=slots))
+    return call

@@ -1,0 +1,71 @@
+"""The ops that onnxruntime's own optimizer leaves in an encoder."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import normal, parse
+
+from graphpass import optimize
+
+PROJECTION = {"w": normal(40, 144) / 6, "b": normal(144)}
+
+
+def test_skip_norms_and_gelus(build):
+    text = """g (float[a,b,70] x, float[c,d,70] skip) => (y, sum, rms, bias_gelu, fast, quick) {
+        y, "", "", sum = com.microsoft.SkipLayerNormalization (x, skip, gain, "", bias)
+        rms = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.01> (x, x, gain)
+        product = MatMul (y, w) bias_gelu = com.microsoft.BiasGelu (product, bias)
+        plain = com.microsoft.Gelu (rms) fast = com.microsoft.FastGelu (plain, bias)
+        opposite = Neg (x) quick = com.microsoft.QuickGelu <alpha = 1.3> (opposite)
+    }"""
+    kernels = build(parse(text, gain=normal(70), bias=normal(70, seed=1), w=normal(70, 70) / 8))
+    assert kernels.ops == {"fused": 4, "matmul": 1}
+    for rows, items in itertools.product((1, 19), (1, 3)):
+        kernels.agree({"x": normal(3, rows, 70), "skip": normal(items, rows, 70, seed=1)})
+        assert {"rows", "pointwise", "matmul/forwards"} <= kernels.variants_run()
+
+
+@pytest.mark.parametrize("mask_dims", ["n", "n,m"])
+def test_self_attention(build, mask_dims):
+    text = f"""g (float[a,b,40] x, int32[{mask_dims}] mask) => (y) {{
+        y = com.microsoft.Attention <num_heads = 4> (x, w, b, mask) }}"""
+    kernels = build(parse(text, **PROJECTION))
+    assert kernels.ops == {"selfattention": 1}
+    for length in (1, 5, 17, 130):
+        masks = [[length, length // 2 + 1], [length, length, 0, length // 2]]
+        if mask_dims != "n":
+            masks = [(normal(2, length) > 0) | (np.arange(length) == 0), [[0], [1]]]
+        for mask in masks[: 1 if length == 1 else None]:
+            kernels.agree({"x": normal(2, length, 40), "mask": np.array(mask, np.int32)})
+            assert "selfattention/masked" in kernels.variants_run()
+    kernels.refuse(
+        {"x": normal(2, 5, 40), "mask": np.ones((3,) * len(mask_dims.split(",")), np.int32)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        (
+            "y = com.microsoft.Attention <num_heads = 4, unidirectional = 1> (x, w, b)",
+            "unidirectional",
+        ),
+        ('y = com.microsoft.Attention <num_heads = 4> (x, w, b, "", "", x)', "an input beyond"),
+        ("y, mean = com.microsoft.SkipLayerNormalization (x, x, b) z = Neg (mean)", "statistics"),
+        (
+            "y = com.microsoft.GroupQueryAttention <num_heads = 1, softcap = 5.0> (x)",
+            "softcap",
+        ),
+        (
+            'y = com.microsoft.MatMulNBits <K = 40, N = 1, block_size = 16> (x, w, b, "", b)',
+            "order",
+        ),
+    ],
+)
+def test_what_is_not_handled_is_left_alone(node, reason):
+    results = "y, z" if "z =" in node else "y"
+    model = parse(f"g (float[a,b,40] x) => ({results}) {{ {node} }}", **PROJECTION)
+    result = optimize(model, "out.onnx", arch="avx2", library=False, check=False)
+    remarks = [remark.reason for record in result.passes for remark in record.remarks]
+    assert result.groups == 0 and any(reason in remark for remark in remarks), remarks

@@ -1,0 +1,168 @@
+"""The families for quantized weights. A model has several independent nodes, to share a build."""
+
+import itertools
+
+import numpy as np
+import pytest
+from family_cases import integers
+from helpers import assert_same, normal, parse
+
+from graphpass import optimize
+from graphpass.backends.cpu.families import integer
+
+FULL_RANGE = {"uint8": (0, 255), "int8": (-128, 127)}
+
+
+def declared(dtype, shape, name):
+    return f"{dtype}[{','.join(map(str, shape))}] {name}"
+
+
+def extremes(dtype, *shape):
+    """Long runs of the least and the largest byte, which would saturate a sum in 16 bits."""
+    data = integers(dtype, *shape)
+    data[..., : shape[-1] // 2] = FULL_RANGE[dtype][1]
+    data[::3] = FULL_RANGE[dtype][0]
+    return data
+
+
+def centred(data, zero):
+    return data.astype(np.int64) - np.asarray(zero, np.int64)
+
+
+@pytest.mark.any_width
+def test_integer_matmuls_are_exact(build):
+    forms = [
+        ("uint8", extremes("int8", 131, 67), np.int8(0)),
+        ("uint8", extremes("uint8", 64, 113), integers("uint8", 113)),
+        ("int8", extremes("int8", 1027, 17), np.int8(-128)),
+        ("uint8", integers("int8", 256, 272, bits=7), integers("int8", 272, bits=3)),
+    ]
+    inputs, lines, weights = [], [], {}
+    for n, (dtype, w, zero) in enumerate(forms):
+        inputs += [declared(dtype, [f"a{n}", f"b{n}", len(w)], f"x{n}"), f"{dtype} z{n}"]
+        lines.append(f"s{n} = MatMulInteger (x{n}, w{n}, z{n}, v{n}) y{n} = Cast <to = 1> (s{n})")
+        weights |= {f"w{n}": w, f"v{n}": zero}
+    text = f"g ({', '.join(inputs)}) => (y0, y1, y2, y3) {{ {' '.join(lines)} }}"
+    kernels = build(parse(text, **weights))
+    assert kernels.ops == {"intmatmul": len(forms)}
+    for rows, end in itertools.product((0, 1, 2, 3, 9, 67), (0, 1)):
+        feed, exact = {}, []
+        for n, (dtype, w, zero) in enumerate(forms):
+            x, own = extremes(dtype, 2, rows, len(w)), np.array(FULL_RANGE[dtype][end], dtype)
+            feed |= {f"x{n}": x, f"z{n}": own}
+            exact.append((centred(x, own) @ centred(w, zero)).astype("f"))
+        for result, expected in zip(kernels.session.run(None, feed), exact, strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)
+        assert kernels.variants_run() == ({"intmatmul"} if rows else set())
+        np.testing.assert_array_equal(kernels.bodies.run(None, feed)[1], exact[1])
+
+
+CONVOLUTIONS = [
+    ((5, 3, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
+    ((19, 17, 1, 1), "strides = [1, 1]"),
+    ((8, 4, 1, 1), "strides = [2, 3]"),
+    ((33, 9, 3, 2), "pads = [2, 0, 1, 3], dilations = [2, 3]"),
+    ((4, 1, 2, 5), "pads = [0, 7, 1, 2], strides = [3, 2], dilations = [1, 2]"),
+]
+
+
+@pytest.mark.any_width
+def test_integer_convolutions_are_exact(build):
+    forms = [*CONVOLUTIONS, ((6, 10, 4), "pads = [3, 1], strides = [2]")]
+    inputs, lines, weights = ["uint8 zero"], [], {}
+    for n, (shape, window) in enumerate(forms):
+        sizes = [f"{axis}{n}" for axis in "hw"[: len(shape) - 2]]
+        inputs.append(declared("uint8", [f"n{n}", shape[1], *sizes], f"x{n}"))
+        lines.append(f"s{n} = ConvInteger <{window}> (x{n}, w{n}, zero, v{n})")
+        lines.append(f"f{n} = Cast <to = 1> (s{n}) y{n} = Add (f{n}, b{n})")
+        weights |= {f"w{n}": extremes("uint8", *shape), f"v{n}": np.uint8((0, 128, 255)[n % 3])}
+        weights[f"b{n}"] = normal(shape[0], *[1] * len(sizes)).round()
+    results = ", ".join(f"y{n}" for n in range(len(forms)))
+    kernels = build(
+        parse(f"g ({', '.join(inputs)}) => ({results}) {{ {' '.join(lines)} }}", **weights)
+    )
+    assert kernels.ops == {"intconv": len(forms)}
+    for items, sizes, zero in [
+        (1, (2, 1), 0),
+        (2, (9, 17), 255),
+        (1, (70, 67), 93),
+        (3, (3, 300), 1),
+    ]:
+        feed = {"zero": np.array(zero, np.uint8)}
+        for n, (shape, _) in enumerate(forms):
+            feed[f"x{n}"] = extremes("uint8", items, shape[1], *sizes[4 - len(shape) :])
+        expected = kernels.original.run(None, feed)
+        for session in (kernels.session, kernels.bodies):
+            for result, wanted in zip(session.run(None, feed), expected, strict=True):
+                np.testing.assert_array_equal(result, wanted, strict=True)
+        assert kernels.variants_run() == {"intconv"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "has_vnni", "dtype", "bits", "is_taken"),
+    [
+        ("avx512", True, "int8", 8, True),
+        ("avx512", False, "int8", 8, False),
+        ("avx2", True, "int8", 8, False),
+        ("avx2", True, "uint8", 8, False),
+        ("avx2", True, "int8", 7, True),
+        ("baseline", True, "int8", 7, False),
+    ],
+)
+def test_which_integer_matmuls_are_taken(monkeypatch, arch, has_vnni, dtype, bits, is_taken):
+    monkeypatch.setattr(integer, "_has_vnni", lambda: has_vnni)
+    text = "g (uint8[n,64] x) => (y) { s = MatMulInteger (x, w) y = Cast <to = 1> (s) }"
+    model = parse(text, w=integers(dtype, 64, 64, bits=bits))
+    result = optimize(model, "out.onnx", arch=arch, library=False, check=False)
+    assert ("MatMulInteger" not in result.ops_after) == is_taken
+
+
+def blockwise(forms, accuracy):
+    """Each form is the depth, the columns, the bits, the block and whether there is more."""
+    inputs, lines, weights = [], [], {}
+    for n, (depth, columns, bits, block, has_zeros) in enumerate(forms):
+        blocks = -(-depth // block)
+        weights[f"w{n}"] = extremes("uint8", columns, blocks, block * bits // 8)
+        weights[f"s{n}"] = normal(columns, blocks) / np.float32(2**bits * depth**0.5)
+        more = ""
+        if has_zeros:
+            weights[f"z{n}"] = integers("uint8", columns, -(-blocks * bits // 8))
+            weights[f"b{n}"] = normal(columns)
+            more = f', z{n}, "", b{n}'
+        sizes = f"K = {depth}, N = {columns}, bits = {bits}, block_size = {block}"
+        inputs.append(f"float[a{n},{depth}] x{n}")
+        lines.append(
+            f"p{n} = com.microsoft.MatMulNBits <{sizes}, accuracy_level = {accuracy}> "
+            f"(x{n}, w{n}, s{n}{more}) y{n} = Tanh (p{n})"
+        )
+    results = ", ".join(f"y{n}" for n in range(len(forms)))
+    return parse(f"g ({', '.join(inputs)}) => ({results}) {{ {' '.join(lines)} }}", **weights)
+
+
+BLOCKWISE = [
+    (576, 307, 4, 32, False),
+    (100, 49, 4, 16, True),
+    (16, 40, 4, 16, False),
+    (700, 65, 4, 256, False),
+    (130, 1, 4, 128, True),
+    (200, 97, 8, 64, False),
+    (96, 33, 8, 32, True),
+]
+
+
+@pytest.mark.any_width
+@pytest.mark.parametrize("accuracy", [0, 4])
+def test_blockwise_weights(build, accuracy):
+    kernels = build(blockwise(BLOCKWISE, accuracy))
+    assert kernels.ops == {"blockwise": len(BLOCKWISE)}
+    for rows in (1, 2, 3, 7, 9, 131):
+        feed = {f"x{n}": normal(rows, depth) for n, (depth, *_) in enumerate(BLOCKWISE)}
+        feed["x0"][0, :64] = 0
+        variants = (
+            {"int8", *["gemv"] * (rows <= 2)}
+            if accuracy
+            else {"float" if rows <= 8 else "dequantized"}
+        )
+        kernels.agree(feed, runs={f"blockwise/{variant}" for variant in variants})
+    empty = {f"x{n}": normal(0, depth) for n, (depth, *_) in enumerate(BLOCKWISE)}
+    assert_same(kernels.session.run(None, empty), kernels.original.run(None, empty))
