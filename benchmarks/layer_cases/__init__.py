@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from layer_cases import blocks, convolutions, sequences
+from layer_cases import blocks, convolutions, deployed, sequences
 from layer_cases.net import Net
 from layer_cases.sizes import Draw
 
@@ -52,6 +52,14 @@ KINDS: dict[str, tuple[Generator, int]] = {
     "textcnn": (blocks.textcnn, 3),
     "mlp": (blocks.mlp, 4),
     "transformer": (blocks.transformer, 5),
+    "halves": (deployed.halves, 6),
+    "blockwise": (deployed.blockwise, 10),
+    "intmatmul": (deployed.integer_matmul, 8),
+    "intconv": (deployed.integer_conv, 8),
+    "rotary": (deployed.rotary, 4),
+    "groupquery": (deployed.group_query, 6),
+    "selfattention": (deployed.self_attention, 4),
+    "skipnorm": (deployed.skip_norm, 4),
 }
 """Each kind has its generator, and its number of cases in a sweep of the default size."""
 

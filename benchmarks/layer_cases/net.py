@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 Array: TypeAlias = np.typing.NDArray[Any]
@@ -35,10 +36,24 @@ class _Normal:
     shape: Shape
     deviation: float = 1
     mean: float = 0
+    through: DTypeLike = np.float32
+    """Its numbers are rounded to this type."""
 
     def draw(self, random: np.random.Generator) -> Array:
         array = random.standard_normal(self.shape, np.float32)
-        return array * np.float32(self.deviation) + np.float32(self.mean)
+        array = array * np.float32(self.deviation) + np.float32(self.mean)
+        return array.astype(self.through).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    shape: Shape
+    dtype: type[np.integer]
+    bits: int
+
+    def draw(self, random: np.random.Generator) -> Array:
+        least = np.iinfo(self.dtype).min >> (8 - self.bits)
+        return random.integers(least, least + 2**self.bits, self.shape).astype(self.dtype)
 
 
 class Net:
@@ -48,7 +63,7 @@ class Net:
         self.seconds = 0.0
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
-        self._weights: dict[str, _Normal] = {}
+        self._weights: dict[str, _Normal | _Bytes] = {}
         self._inputs: dict[str, _Normal] = {}
         self._declared: list[onnx.ValueInfoProto] = []
         self._outputs: list[Value] = []
@@ -59,7 +74,9 @@ class Net:
         outputs = [_declare(value.name, [None] * len(value.shape)) for value in self._outputs]
         initializers = [*self._constants, *weights]
         graph = helper.make_graph(self._nodes, "net", self._declared, outputs, initializers)
-        opsets = [helper.make_opsetid("", _OPSET)]
+        domains = sorted({node.domain for node in self._nodes})
+        opsets = [helper.make_opsetid(domain, 1) for domain in domains if domain]
+        opsets.append(helper.make_opsetid("", _OPSET))
         return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
     def feed(self) -> dict[str, Array]:
@@ -81,27 +98,41 @@ class Net:
     def output(self, *values: Value) -> None:
         self._outputs += values
 
-    def weight(self, *shape: int, deviation: float = 0.1, mean: float = 0) -> Value:
-        name = f"w{len(self._weights)}"
-        self._weights[name] = _Normal(shape, deviation, mean)
-        return self._value(name, shape)
+    def weight(
+        self, *shape: int, deviation: float = 0.1, mean: float = 0, through: DTypeLike = np.float32
+    ) -> Value:
+        return self._weight(_Normal(shape, deviation, mean, through))
+
+    def bytes(self, *shape: int, dtype: type[np.integer] = np.uint8, bits: int = 8) -> Value:
+        return self._weight(_Bytes(shape, dtype, bits))
 
     def gain(self, *shape: int) -> Value:
         return self.weight(*shape, mean=1)
 
     def floats(self, value: float | Sequence[float]) -> Value:
-        return self._constant(np.array(value, np.float32))
+        return self.constant(np.array(value, np.float32))
 
     def integers(self, value: int | Sequence[int]) -> Value:
-        return self._constant(np.array(value, np.int64))
+        return self.constant(np.array(value, np.int64))
 
     def op(self, op: str, *inputs: Value, shape: Shape | None = None, **attributes: Any) -> Value:
         """By default the result has the broadcast shape of the inputs."""
         if shape is None:
             shape = np.broadcast_shapes(*(value.shape for value in inputs))
-        name = f"v{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, [v.name for v in inputs], [name], **attributes))
-        return self._value(name, shape)
+        return self.results(op, *inputs, shapes=[shape], **attributes)[0]
+
+    def results(
+        self, op: str, *inputs: Value, shapes: Sequence[Shape], **attributes: Any
+    ) -> list[Value]:
+        names = [f"v{len(self._nodes)}_{index}" for index in range(len(shapes))]
+        (domain, _, op_type), operands = op.rpartition("."), [value.name for value in inputs]
+        self._nodes.append(helper.make_node(op_type, operands, names, domain=domain, **attributes))
+        return list(map(self._value, names, shapes))
+
+    def product(self, op: str, x: Value, *others: Value, width: int, **attributes: Any) -> Value:
+        """The op multiplies each row of `x` by a matrix of this width."""
+        self.multiply(math.prod(x.shape) * width)
+        return self.op(op, x, *others, shape=(*x.shape[:-1], width), **attributes)
 
     def activate(self, x: Value, activation: str) -> Value:
         match activation:
@@ -150,7 +181,7 @@ class Net:
         spans = zip(sizes, before, after, halos, strict=True)
         shape = (batch, filters, *((n + b + a - halo - 1) // stride + 1 for n, b, a, halo in spans))
         depth = channels // groups * math.prod(taps)
-        self._multiply(math.prod(shape) * depth * (_UNBLOCKED_PRODUCT_COST if groups > 1 else 1))
+        self.multiply(math.prod(shape) * depth * (_UNBLOCKED_PRODUCT_COST if groups > 1 else 1))
         y = self.op(
             "Conv",
             x,
@@ -174,7 +205,7 @@ class Net:
         extra = (window - stride) % 2 if stride > 1 else 0
         shape = (batch, filters, *((n - 1) * stride + window - 2 * crop + extra for n in sizes))
         taps = [window] * len(sizes)
-        self._multiply(math.prod([*x.shape, filters, *taps]) * _UNBLOCKED_PRODUCT_COST)
+        self.multiply(math.prod([*x.shape, filters, *taps]) * _UNBLOCKED_PRODUCT_COST)
         depth = channels * (window / stride) ** len(sizes)
         y = self.op(
             "ConvTranspose",
@@ -192,13 +223,13 @@ class Net:
     def matmul(self, left: Value, right: Value) -> Value:
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         shape = (*batch, left.shape[-2], right.shape[-1])
-        self._multiply(math.prod(shape) * left.shape[-1])
+        self.multiply(math.prod(shape) * left.shape[-1])
         return self.op("MatMul", left, right, shape=shape)
 
     def linear(self, x: Value, width: int, activation: str = "linear", bias: bool = True) -> Value:
         depth = x.shape[-1]
         if bias and len(x.shape) == 2:
-            self._multiply(x.shape[0] * depth * width)
+            self.multiply(x.shape[0] * depth * width)
             weights = self.weight(width, depth, deviation=depth**-0.5), self.weight(width)
             y = self.op("Gemm", x, *weights, shape=(x.shape[0], width), transB=1)
         else:
@@ -211,7 +242,7 @@ class Net:
         batch, channels, *sizes = x.shape
         pad = (window - 1) // 2
         shape = (batch, channels, *((n + 2 * pad - window) // stride + 1 for n in sizes))
-        self._multiply(math.prod(shape) * window ** len(sizes) * _UNBLOCKED_PRODUCT_COST)
+        self.multiply(math.prod(shape) * window ** len(sizes) * _UNBLOCKED_PRODUCT_COST)
         return self.op(
             op,
             x,
@@ -256,10 +287,8 @@ class Net:
     def split(self, x: Value, count: int, axis: int = 1) -> list[Value]:
         shape = list(x.shape)
         shape[axis] //= count
-        names = [f"v{len(self._nodes)}_{index}" for index in range(count)]
         sizes = self.integers([shape[axis]] * count)
-        self._nodes.append(helper.make_node("Split", [x.name, sizes.name], names, axis=axis))
-        return [self._value(name, tuple(shape)) for name in names]
+        return self.results("Split", x, sizes, shapes=[tuple(shape)] * count, axis=axis)
 
     def reshape(self, x: Value, *target: int) -> Value:
         """As in ONNX, 0 keeps a dim and -1 takes what is left, so those can be dynamic."""
@@ -271,17 +300,22 @@ class Net:
     def transpose(self, x: Value, *order: int) -> Value:
         return self.op("Transpose", x, shape=tuple(x.shape[axis] for axis in order), perm=order)
 
-    def _constant(self, array: Array) -> Value:
+    def constant(self, array: Array) -> Value:
         name = f"c{len(self._constants)}"
         self._constants.append(numpy_helper.from_array(array, name))
         return Value(name, array.shape)
+
+    def multiply(self, products: int) -> None:
+        self.seconds += products * _SECONDS_PER_PRODUCT
 
     def _value(self, name: str, shape: Shape) -> Value:
         self.seconds += math.prod(shape) * _SECONDS_PER_ELEMENT
         return Value(name, shape)
 
-    def _multiply(self, products: int) -> None:
-        self.seconds += products * _SECONDS_PER_PRODUCT
+    def _weight(self, drawn: _Normal | _Bytes) -> Value:
+        name = f"w{len(self._weights)}"
+        self._weights[name] = drawn
+        return self._value(name, drawn.shape)
 
 
 def _declare(name: str, dims: Sequence[int | str | None]) -> onnx.ValueInfoProto:

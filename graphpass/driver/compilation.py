@@ -83,6 +83,8 @@ class Compilation:
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
         self.notes = list(self.source.notes)
+        if self.target.caveat:
+            self.notes.append(self.target.caveat)
 
     def run_passes(self) -> tuple[Context, tuple[PassRecord, ...]]:
         """The passes work in place, so this takes `original` away."""

@@ -15,6 +15,8 @@ from graphpass.backends.cpu.toolchain import host_arch
 HERE = Path(__file__).parent
 TAKES_BUILD = re.compile(r"^def test_\w+\(\s*build\b", re.MULTILINE)
 USING_KERNELS = [p for p in sorted(HERE.glob("*/test_*.py")) if TAKES_BUILD.search(p.read_text())]
+# Inline checks make the unrolled kernels several times as slow to compile.
+CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"
 
 
 def gcc_library(name):
@@ -27,7 +29,7 @@ def run_sanitized():
     if not shutil.which("gcc") or not Path(gcc_library("libasan.so")).is_absolute():
         pytest.skip("needs gcc with its AddressSanitizer")
     env = os.environ | {
-        "CC": "env -u LD_PRELOAD gcc -fsanitize=address",
+        "CC": f"env -u LD_PRELOAD gcc -fsanitize=address {CHECKS_AS_CALLS}",
         "LD_PRELOAD": f"{gcc_library('libasan.so')} {gcc_library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",
         "GRAPHPASS_TEST_ARCHES": os.environ.get("GRAPHPASS_TEST_ARCHES") or host_arch().name,

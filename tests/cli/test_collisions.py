@@ -28,7 +28,9 @@ def save(name, op="Tanh", seed=0, **options):
 
 
 def snapshot():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    """Python itself caches the bytecode of a plugin."""
+    files = [path for path in Path().rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    return {path: path.read_bytes() for path in files}
 
 
 def assert_refused(line, reason):

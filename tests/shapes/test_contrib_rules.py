@@ -58,11 +58,13 @@ def result_of(proto):
 @pytest.mark.parametrize(("node", "shape"), NODES.items(), ids=lambda text: text.split()[0])
 def test_rule(node, shape):
     inputs = "float[n,3,32] x, uint8[n,3,4,32] q, bool[32] flags"
-    model = parse(f"g ({inputs}) => (y) {{ y = {node} }}", **CONSTANTS)
+    results = "y, lengths" if "EmbedLayer" in node else "y"
+    model = parse(f"g ({inputs}) => (y) {{ {results} = {node} }}", **CONSTANTS)
     feed = {"x": normal(2, 3, 32), "q": integers("uint8", 2, 3, 4, 32), "flags": normal(32) > 0}
     assert_facts_hold(model, [feed])
     fact = result_of(model)
-    assert fact.dtype is not None and ",".join(map(str, fact.shape)) == shape
+    dims = [str(dim) if isinstance(dim, int) else "n" for dim in fact.shape]
+    assert fact.dtype is not None and ",".join(dims) == shape
 
 
 @pytest.mark.parametrize("family", ["blockwise", "groupquery", "selfattention"])

@@ -18,6 +18,8 @@ PANEL = 16
 
 Dims: TypeAlias = tuple[int, ...]
 
+_BYTE_VALUES = np.array([[1], [2**8], [2**16], [2**24]], np.int32)
+
 
 @dataclass(frozen=True)
 class Pad:
@@ -101,6 +103,34 @@ def _converted(builder: Builder, value: ir.Value, target: ElementType, offset: i
 
 
 @dataclass(frozen=True)
+class AppendSums:
+    """Below a matrix of int8, add four rows with the bytes of each column's sum, lowest first.
+
+    Each weight counts 128 more than it is, so that no sum is negative.
+    """
+
+    shape: Dims
+
+    @property
+    def result(self) -> Dims:
+        return self.shape[0] + len(_BYTE_VALUES), self.shape[1]
+
+    def on_array(self, array: Array) -> Array:
+        sums = array.sum(axis=0, dtype=np.int32) + 128 * len(array)
+        return np.concatenate([array, (sums // _BYTE_VALUES).astype(np.int8)])
+
+    def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
+        wide = builder.op("Cast", value, to=ir.DataType.INT32)
+        raised = builder.op("Add", wide, builder.scalar(128, ir.DataType.INT32))
+        sums = builder.op("MatMul", builder.constant(np.ones((1, self.shape[0]), np.int32)), raised)
+        shifted = builder.op("Div", sums, builder.constant(_BYTE_VALUES))
+        return builder.concat([value, builder.op("Cast", shifted, to=ir.DataType.INT8)], 0)
+
+    def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
+        return builder.slice(value, 0, 0, self.shape[0])
+
+
+@dataclass(frozen=True)
 class Layout:
     """A layout packs an array of weights, and builds the ops that unpack it again.
 
@@ -109,7 +139,7 @@ class Layout:
 
     shape: Dims
     """The weights have this shape in ONNX."""
-    moves: tuple[Pad | Permute | Convert, ...] = ()
+    moves: tuple[Pad | Permute | Convert | AppendSums, ...] = ()
     """Each first reshapes the weights to its own `shape`."""
     element: ElementType = FLOAT
     """The packed weights have this type."""
@@ -128,6 +158,9 @@ class Layout:
     def converted(self, target: ElementType, offset: int = 0) -> Layout:
         move = Convert(self._shapes[-1], self.element, target, offset)
         return replace(self, moves=(*self.moves, move), element=target)
+
+    def with_sums(self) -> Layout:
+        return replace(self, moves=(*self.moves, AppendSums(self._shapes[-1])))
 
     def padded(self, shape: Dims, axis: int, unit: int) -> Layout:
         """View the weights as `shape`, and make one axis a multiple of `unit`."""

@@ -37,7 +37,7 @@ class CudaBackend:
 
     provider = "cuda"
     version = f"cuda 1, cpu {CpuBackend.version}"
-    # A launch takes as long as a million elements do, and a thread has few registers.
+    # These are estimates: a launch costs what many elements do, and a thread has few registers.
     limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20)
 
     @property

@@ -57,6 +57,17 @@ def test_integer_matmuls_are_exact(build):
         np.testing.assert_array_equal(kernels.bodies.run(None, feed)[1], exact[1])
 
 
+@pytest.mark.any_width
+def test_shared_weights_get_their_sums_from_ops(build):
+    text = """g (uint8[n,131] x, uint8 z, int64[k] picks) => (y, rows) {
+        s = MatMulInteger (x, w, z) y = Cast <to = 1> (s) rows = Gather (w, picks) }"""
+    w, x = extremes("int8", 131, 67), integers("uint8", 3, 131)
+    kernels = build(parse(text, w=w))
+    y, _ = kernels.session.run(None, {"x": x, "z": np.array(200, "uint8"), "picks": np.array([1])})
+    np.testing.assert_array_equal(y, (centred(x, 200) @ w).astype("f"), strict=True)
+    assert kernels.variants_run() == {"intmatmul"}
+
+
 CONVOLUTIONS = [
     ((5, 3, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
     ((19, 17, 1, 1), "strides = [1, 1]"),

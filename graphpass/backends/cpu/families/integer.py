@@ -34,7 +34,7 @@ from graphpass.passes.base import Context
 _WORD = 4
 _BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 _MAX_DEPTH = 2**16
-"""Up to here, a sum of bytes is exact as a float32."""
+"""Up to here, a dot product of bytes fits in 32 bits."""
 _SMALL_WEIGHT = 64
 """Two products of such a weight and any byte add up within 16 bits."""
 _MIN_WEIGHTS, _MIN_FILTERS = 4096, 4
@@ -137,15 +137,18 @@ _has_vnni = functools.cache(host_has_vnni)
 
 
 def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:
-    """Pack [depth, columns] as [panel, word, column in the panel, step in the word]."""
+    """Pack [depth, columns] as [panel, word, column in the panel, step in the word].
+
+    A last word holds each column's sum, which the tensor's zero point multiplies.
+    """
     require(
         weights.ndim == 2 and weights.shape[0] <= _MAX_DEPTH,
         "weights that are no matrix of a usual depth",
     )
     (depth, columns), words = weights.shape, math.ceil(weights.shape[0] / _WORD)
     require(weights.size >= _MIN_WEIGHTS and columns >= PANEL, "so small a matrix")
-    layout = layout.padded((depth, columns), axis=0, unit=_WORD)
-    layout = layout.in_panels((words, _WORD, columns), axis=2, order=(2, 0, 3, 1))
+    layout = layout.padded((depth, columns), axis=0, unit=_WORD).with_sums()
+    layout = layout.in_panels((words + 1, _WORD, columns), axis=2, order=(2, 0, 3, 1))
     return IntegerMatMul(layout=layout, has_small_weights=is_small, depth=depth, columns=columns)
 
 

@@ -10,7 +10,7 @@
 enum {
   GP_MAX_GEMV_ROWS = 2,
   GP_GEMV_COLUMNS = 4,  /* they share the loads of the row */
-  GP_GEMV_AHEAD = 4096, /* the bytes by which the prefetches lead */
+  GP_GEMV_AHEAD = 8192, /* the bytes by which the prefetches lead */
 };
 
 /* This is what one vector of words meets in a rounded row. */

@@ -9,9 +9,10 @@
 #include "simd/dot.h"
 
 enum { GP_WORD = 4, GP_INTEGER_ROWS = GP_LANES == 16 ? 8 : 4 };
+enum { GP_MAX_PAIRED_ROWS = GP_INTEGER_ROWS / 2 }; /* for these, a whole tile repeats too many */
 
-/* The zero points come in as terms: a result is its dot product, plus a term of its row or of its
- * column, plus the product of a factor of each. Any of the four may be NULL. */
+/* The zero points come in as terms: a result is its dot product, plus a term of the weights, plus
+ * the product of a factor of its row and one of its column. */
 typedef struct {
   gp_dot_form form;
   const uint8_t *items;
@@ -22,8 +23,10 @@ typedef struct {
   int64_t words;
   float *result;
   int64_t result_stride;
-  const int32_t *row_terms, *column_terms, *row_factors, *column_factors;
-  gp_panel_prefetch prefetch; /* for each word of each tile in turn; unused with signed items */
+  const int32_t *row_factors, *column_factors; /* there are none if the first is NULL */
+  const int32_t *row_terms;                    /* with signed items; may be NULL */
+  const int32_t *column_terms;                 /* with unsigned items */
+  gp_panel_prefetch prefetch;                  /* for each word of each tile in turn */
 } gp_integer_args;
 
 /* Of its `height` rows, those beyond `rows` repeat the last. The sizes and the form are constants
@@ -39,10 +42,12 @@ GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int
     items[r] = p->items + (row + gp_smaller(r, rows - 1)) * p->item_stride;
     GP_UNROLLED(v, vectors) sums[r][v] = (gp_i32){0};
   }
+  const int lines = height <= 2 ? panels : 1;
   const int64_t step = p->prefetch.step;
   const char *next = p->prefetch.next + row / height * p->words * step;
   for (int64_t k = 0, words = p->words; k < words; k++, next += step) {
-    if (!GP_ITEMS_ARE_SIGNED && height > 1) gp_prefetch(next);
+    if (!GP_ITEMS_ARE_SIGNED)
+      GP_UNROLLED(n, lines) gp_prefetch(next + n * GP_LINE_BYTES);
     const int32_t *line = start + p->offsets[k];
     gp_i32 held[GP_GEMM_PANELS * GP_PANEL_VECTORS];
     GP_UNROLLED(v, vectors)
@@ -62,7 +67,7 @@ GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int
       const int64_t c = column + v * GP_LANES;
       gp_i32 sum = sums[r][v];
       if (GP_ITEMS_ARE_SIGNED && p->row_terms) sum += p->row_terms[row + r];
-      if (!GP_ITEMS_ARE_SIGNED && p->column_terms) sum += gp_read_words(p->column_terms + c);
+      if (!GP_ITEMS_ARE_SIGNED) sum += gp_read_words(p->column_terms + c);
       if (p->row_factors) sum += p->row_factors[row + r] * gp_read_words(p->column_factors + c);
       gp_write(result + v * GP_LANES, __builtin_convertvector(sum, gp_f32));
     }
@@ -76,8 +81,9 @@ GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int
                        gp_integer_microkernel(p, row, rows, column, height, panels, form));       \
   }
 
-GP_DEFINE_INTEGER_TILE(gp_integer_row, 1, 1)
 GP_DEFINE_INTEGER_TILE(gp_integer_wide_row, 1, GP_GEMM_PANELS)
+GP_DEFINE_INTEGER_TILE(gp_integer_pair, 2, 1)
+GP_DEFINE_INTEGER_TILE(gp_integer_wide_pair, 2, GP_GEMM_PANELS)
 GP_DEFINE_INTEGER_TILE(gp_integer_tile, GP_INTEGER_ROWS, 1)
 GP_DEFINE_INTEGER_TILE(gp_integer_wide_tile, GP_INTEGER_ROWS, GP_GEMM_PANELS)
 
@@ -87,24 +93,18 @@ static void gp_integer_gemm(const gp_integer_args *p, int64_t rows, int64_t colu
     const bool is_wide = columns - column > (GP_GEMM_PANELS - 1) * GP_PANEL;
     for (int64_t row = 0; row < rows;) {
       const int64_t rest = rows - row;
-      /* Two rows are faster one by one than in a tile that is mostly repeats. */
-      if (rest <= 2) (is_wide ? gp_integer_wide_row : gp_integer_row)(p, row++, 1, column);
-      else {
+      if (rest == 1 && is_wide) {
+        gp_integer_wide_row(p, row++, 1, column);
+      } else if (rest <= GP_MAX_PAIRED_ROWS) {
+        (is_wide ? gp_integer_wide_pair : gp_integer_pair)(p, row, rest, column);
+        row += 2;
+      } else {
         (is_wide ? gp_integer_wide_tile : gp_integer_tile)(p, row, rest, column);
         row += GP_INTEGER_ROWS;
       }
     }
     column += (is_wide ? GP_GEMM_PANELS : 1) * GP_PANEL;
   }
-}
-
-/* Leaves the sum of each column's bytes in `sums`. The `ones` are a row of items that are all 1. */
-static void gp_sum_columns(gp_integer_args p, const void *ones, int64_t columns, int32_t *sums) {
-  p = (gp_integer_args){p.form,         ones,      0,       p.vectors,
-                        p.panel_stride, p.offsets, p.words, (float *)sums};
-  gp_integer_gemm(&p, 1, columns);
-  for (int64_t c = 0; c < gp_round_up(columns, GP_PANEL); c += GP_LANES)
-    gp_write_words(sums + c, __builtin_convertvector(gp_read((float *)sums + c), gp_i32));
 }
 
 /* Returns the sum of a row of items. */
@@ -157,7 +157,10 @@ static bool gp_list_weight_factors(const gp_zero_points *zeros, int64_t count, i
   const int64_t step = view && gp_size(&view->shape) > 1;
   const uint8_t flip = zeros->weights_were_unsigned ? 128 : 0,
                 *bytes = view ? (uint8_t *)view->data : &none;
-  int32_t any = 0;
-  for (int64_t i = 0; i < count; i++) any |= factors[i] = -(int8_t)(bytes[i * step] ^ flip);
+  int32_t any = -(int8_t)(bytes[0] ^ flip);
+  int64_t i = 0;
+  for (; !step && i + GP_LANES <= count; i += GP_LANES)
+    gp_write_words(factors + i, (gp_i32){0} + any);
+  for (; i < count; i++) any |= factors[i] = -(int8_t)(bytes[i * step] ^ flip);
   return any;
 }

@@ -7,9 +7,8 @@
 
 enum {
   GP_SLAB_WORDS = 1 << 15,
-  GP_BAND_POSITIONS = 768,
+  GP_BAND_POSITIONS = 384,
   GP_FILTER_BLOCK = 2 * GP_INTEGER_ROWS,
-  GP_SHORT_WIDTH = 64,    /* the epilogue is faster on such rows once their waste is cut out */
   GP_INTEGER_SPEEDUP = 3, /* over a product of floats */
 };
 
@@ -23,16 +22,11 @@ static int64_t gp_block_pitch(const gp_intconv_plan *c) { return gp_odd_lines(c-
 static void gp_finish_filters(const gp_intconv_plan *c, float *block, int64_t item, int64_t filter,
                               int64_t filters, int64_t top, int64_t height) {
   const int64_t width = c->out[GP_X], block_pitch = gp_block_pitch(c);
-  const int64_t pitch = width < GP_SHORT_WIDTH ? width : c->pitch;
-  for (int64_t f = 0; f < filters && pitch != c->pitch; f++)
-    for (int64_t y = 1; y < height; y++)
-      memmove(block + f * block_pitch + y * pitch, block + f * block_pitch + y * c->pitch,
-              width * sizeof(float));
   gp_view view = {
       .data = (char *)block,
       .item_bytes = sizeof(float),
       .shape = {4, {width, height, filters, 1}},
-      .strides = {sizeof(float), pitch * sizeof(float), block_pitch * sizeof(float)},
+      .strides = {sizeof(float), c->pitch * sizeof(float), block_pitch * sizeof(float)},
   };
   int64_t start[GP_MAX_RANK] = {0, top, filter, item};
   if (c->op->spatial_axes == 1) {
@@ -42,6 +36,16 @@ static void gp_finish_filters(const gp_intconv_plan *c, float *block, int64_t it
     start[2] = item;
   }
   gp_finish_block(&c->epilogue, &view, start, 0, filters * height * width);
+}
+
+/* The sum of each window is its product with a filter of ones. */
+static void gp_sum_windows(const gp_intconv_plan *c, gp_integer_args p, int64_t positions,
+                           int32_t *sums) {
+  p.items = (const uint8_t *)c->ones;
+  p.result = (float *)sums;
+  gp_integer_gemm(&p, 1, positions);
+  for (int64_t i = 0; i < gp_round_up(positions, GP_PANEL); i += GP_LANES)
+    gp_write_words(sums + i, __builtin_convertvector(gp_read(p.result + i), gp_i32));
 }
 
 static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers *b,
@@ -63,7 +67,7 @@ static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers 
       .column_factors = b->window_sums,
   };
   gp_fill_slab(c, b->slab, b->line, item, top, height);
-  if (c->needs_window_sums) gp_sum_columns(p, c->ones, positions, b->window_sums);
+  if (c->needs_window_sums) gp_sum_windows(c, p, positions, b->window_sums);
   for (int64_t block = blocks * part / c->parts; block < blocks * (part + 1) / c->parts; block++) {
     const int64_t filter = block * GP_FILTER_BLOCK,
                   filters = gp_smaller(GP_FILTER_BLOCK, c->op->filters - filter);

@@ -12,39 +12,44 @@ typedef struct {
   gp_dot_form form;
   int64_t words;
   int32_t zero;
-  int32_t *offsets, *ones, *weight_factors;
+  int32_t *offsets, *weight_factors;
   int32_t *row_sums; /* NULL where the weights' zero points are all 0 */
 } gp_intmatmul_plan;
+
+/* The word after the depth has the sum of a column, with each weight raised by 128. */
+static void gp_find_column_terms(const gp_intmatmul_plan *w, const gp_integer_args *p,
+                                 int64_t columns, int32_t *terms) {
+  const int32_t raised = 128 * GP_WORD * w->words, depth = w->plan.depth;
+  for (int64_t c = 0; c < gp_round_up(columns, GP_PANEL); c += GP_LANES) {
+    const int32_t *panel = p->vectors + c / GP_PANEL * p->panel_stride;
+    const gp_i32 sums = gp_read_words(panel + w->words * GP_PANEL + c % GP_PANEL) - raised;
+    gp_write_words(terms + c, (sums + depth * gp_read_words(p->column_factors + c)) * -w->zero);
+  }
+}
 
 static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args to,
                               float *scratch) {
   const gp_intmatmul_plan *w = (const gp_intmatmul_plan *)m;
-  int32_t *terms = (int32_t *)scratch;
   gp_integer_args p = {
       .form = w->form,
       .items = (const uint8_t *)m->left + b.row * w->words * GP_WORD,
       .item_stride = w->words * GP_WORD,
-      .panel_stride = w->words * GP_PANEL,
+      .panel_stride = (w->words + 1) * GP_PANEL,
       .offsets = w->offsets,
       .words = w->words,
       .result_stride = to.result_stride,
-      .column_terms = w->zero ? terms : NULL,
+      .column_terms = (int32_t *)scratch,
       .row_factors = w->row_sums ? w->row_sums + b.row : NULL,
   };
-  const int64_t tiles = gp_divide_up(b.rows, GP_INTEGER_ROWS);
-  p.prefetch.step = gp_smaller(gp_divide_up(GP_GEMM_PANELS * GP_LINE_BYTES, tiles), GP_LINE_BYTES);
+  const int64_t tiles = b.rows > GP_MAX_PAIRED_ROWS ? gp_divide_up(b.rows, GP_INTEGER_ROWS) : 1;
+  p.prefetch.step = gp_divide_up(GP_GEMM_PANELS * GP_LINE_BYTES, tiles);
   for (int64_t c = 0; c < b.columns; c += GP_GEMM_PANELS * GP_PANEL) {
     const int64_t columns = gp_smaller(GP_GEMM_PANELS * GP_PANEL, b.columns - c);
-    p.vectors = (const int32_t *)m->weights + (b.column + c) * w->words;
+    p.vectors = (const int32_t *)m->weights + (b.column + c) * (w->words + 1);
     p.column_factors = w->weight_factors + b.column + c;
     p.result = to.result + c;
-    p.prefetch.next = (const char *)(p.vectors + columns * w->words);
-    if (w->zero) gp_sum_columns(p, w->ones, columns, terms);
-    for (int64_t i = 0; w->zero && i < gp_round_up(columns, GP_PANEL); i += GP_LANES) {
-      const gp_i32 centred =
-          gp_read_words(terms + i) + (int32_t)m->depth * gp_read_words(p.column_factors + i);
-      gp_write_words(terms + i, centred * -w->zero);
-    }
+    p.prefetch.next = (const char *)(p.vectors + columns * (w->words + 1));
+    gp_find_column_terms(w, &p, columns, (int32_t *)scratch);
     gp_integer_gemm(&p, b.rows, columns);
   }
 }
@@ -74,7 +79,7 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   gp_zero_points zeros;
   const int64_t padded = gp_round_up(op->columns, GP_PANEL);
   if (!gp_size_product(m, left, op->depth, op->columns) ||
-      gp_size(&weights->shape) != w.words * GP_WORD * padded ||
+      gp_size(&weights->shape) != (w.words + 1) * GP_WORD * padded ||
       !gp_find_zero_points(&zeros, call, op->slots, op->weights_were_unsigned, op->columns))
     return gp_refuse(call, "the operands of a MatMulInteger do not fit");
   ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
@@ -82,8 +87,10 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   const bool copies = zeros.flip || op->depth % GP_WORD;
   uint8_t *copy;
   const gp_buffer buffers[] = {
-      {&copy, copies * m->rows * w.words}, {&w.offsets, w.words},  {&w.ones, w.words},
-      {&w.weight_factors, padded},         {&w.row_sums, m->rows},
+      {&copy, copies * m->rows * w.words},
+      {&w.offsets, w.words},
+      {&w.weight_factors, padded},
+      {&w.row_sums, m->rows},
   };
   gp_heap heap;
   if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
@@ -92,7 +99,6 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   m->left = copies ? copy : (uint8_t *)left->data;
   m->weights = weights->data;
   w.zero = zeros.of_tensor;
-  memset(w.ones, 1, w.words * GP_WORD);
   for (int64_t k = 0; k < w.words; k++) w.offsets[k] = k * GP_PANEL;
   memset(w.weight_factors + op->columns, 0, (padded - op->columns) * sizeof(int32_t));
   if (!gp_list_weight_factors(&zeros, op->columns, w.weight_factors)) w.row_sums = NULL;

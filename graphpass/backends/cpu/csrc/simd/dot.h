@@ -71,7 +71,7 @@ typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))))
 GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
   if (GP_LANES == 16 && form == GP_DOT_VNNI) {
     /* As an intrinsic, it would need the whole unit compiled for CPUs that have it. */
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
   }
   if (form == GP_DOT_PAIRS) {

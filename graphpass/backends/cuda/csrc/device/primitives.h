@@ -95,7 +95,7 @@ GP_UNARY(sigmoid, f32, f32, __fdividef(1, 1 + expf(-x)))
 /* For a softmax, where the error of a weight counts only against the largest, which is 1. */
 GP_UNARY(exp_of_nonpositive, f32, f32, __expf(x))
 
-/* 1 + erf(x), as in a Gelu, which with `erff` would take longer than its memory traffic. It has the
+/* 1 + erf(x), as in a Gelu, in fewer instructions than `erff` takes. It has the
  * CPU's polynomial for log2(erfc(x)) / x. */
 GP_DEVICE float gp_erf_plus_one_f32(float x) {
   const float coefficients[] = {-3.8805993e-05f, 0.0003927814f, -0.0013226098f, -0.0010399284f,

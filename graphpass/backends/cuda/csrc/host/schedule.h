@@ -37,7 +37,7 @@ static bool gp_fits_narrow(const gp_sweep *sweep) {
   return true;
 }
 
-/* Narrow launches are several times as fast, so a sweep that is too large for one is cut in two.
+/* Narrow launches need far fewer instructions, so a sweep that is too large for one is cut in two.
  * Returns where to cut its outermost axis, or 0. */
 static int64_t gp_cut(const gp_sweep *sweep) {
   const int rank = sweep->shape.rank;
