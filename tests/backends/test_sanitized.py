@@ -1,7 +1,8 @@
-"""The tests that build kernels run again under AddressSanitizer, a file at a time."""
+"""The tests that build kernels run again under AddressSanitizer."""
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,9 @@ from graphpass.backends.cpu.toolchain import host_arch
 HERE = Path(__file__).parent
 TAKES_BUILD = re.compile(r"^def test_\w+\(\s*build\b", re.MULTILINE)
 USING_KERNELS = [p for p in sorted(HERE.glob("*/test_*.py")) if TAKES_BUILD.search(p.read_text())]
-# Inline checks make the unrolled kernels several times as slow to compile.
-CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"
+# Under -O2 and with inline checks, the unrolled kernels take far longer to compile.
+COMPILER = """unset LD_PRELOAD
+exec gcc -fsanitize=address --param=asan-instrumentation-with-call-threshold=0 "$@" -O1"""
 
 
 def gcc_library(name):
@@ -29,7 +31,7 @@ def run_sanitized():
     if not shutil.which("gcc") or not Path(gcc_library("libasan.so")).is_absolute():
         pytest.skip("needs gcc with its AddressSanitizer")
     env = os.environ | {
-        "CC": f"env -u LD_PRELOAD gcc -fsanitize=address {CHECKS_AS_CALLS}",
+        "CC": shlex.join(["sh", "-c", COMPILER, "gcc"]),
         "LD_PRELOAD": f"{gcc_library('libasan.so')} {gcc_library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0",
         "GRAPHPASS_TEST_ARCHES": os.environ.get("GRAPHPASS_TEST_ARCHES") or host_arch().name,
@@ -39,9 +41,11 @@ def run_sanitized():
     return lambda *command: subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("path", USING_KERNELS, ids=lambda path: path.name)
-def test_no_access_is_out_of_bounds(run_sanitized, path):
-    done = run_sanitized(sys.executable, "-m", "pytest", "-xqs", "--basetemp=inner", path)
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_no_access_is_out_of_bounds(run_sanitized, backend):
+    paths = [path for path in USING_KERNELS if path.parent.name == backend]
+    assert paths
+    done = run_sanitized(sys.executable, "-m", "pytest", "-xqs", "--basetemp=inner", *paths)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]
 
 

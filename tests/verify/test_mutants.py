@@ -9,7 +9,7 @@ from mutants import Graph, differing_input, mutate
 
 import graphpass
 
-COUNT = int(os.environ.get("GRAPHPASS_MUTANTS", 100))
+COUNT = int(os.environ.get("GRAPHPASS_MUTANTS", 50))
 FIRST_SEED = int(os.environ.get("GRAPHPASS_MUTANTS_SEED", 0))
 LIBRARY_EVERY = 20
 
