@@ -1,4 +1,6 @@
 import itertools
+import os
+import threading
 
 import numpy as np
 from helpers import normal, parse
@@ -107,3 +109,18 @@ def test_an_epilogue_hoists_too(build):
         kernels.variants_run()
         kernels.agree({"rows": normal(*rows), "gate": normal(*gate), "other": normal(*other)})
         assert "hoisted" in kernels.variants_run()
+
+
+def test_a_large_group_fits_the_stack_of_a_thread_of_musl(build):
+    shapes = {f"x{n}": (7, 1) if n % 2 else (1, 5) for n in range(120)}
+    inputs = ", ".join(f"float[{a},{b}] {name}" for name, (a, b) in shapes.items())
+    sums = " ".join(f"s{n} = Add (s{n - 1}, x{n})" for n in range(1, 120))
+    kernels = build(parse(f"g ({inputs}) => (s119) {{ s0 = Neg (x0) {sums} }}"))
+    feed = {name: normal(*shape) for name, shape in shapes.items()}
+    thread = threading.Thread(target=kernels.session.run, args=(None, feed))
+    # The sanitizer's own frames need more.
+    usual = threading.stack_size(0 if "ASAN_OPTIONS" in os.environ else 128 * 1024)
+    thread.start()
+    threading.stack_size(usual)
+    thread.join()
+    assert "pointwise/staged" in kernels.variants_run()

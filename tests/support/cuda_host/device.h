@@ -10,7 +10,7 @@
 #define __device__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static /* One block runs at a time. */
 
 #include "intrinsics.h"

@@ -48,7 +48,7 @@ typedef struct {
 static void gp_sweep_staged(const gp_sweep *sweep, int64_t position, int64_t end) {
   const gp_shape *shape = &sweep->shape;
   const int64_t length = shape->dims[0], wanted = gp_divide_up(end - position, GP_LANES);
-  const int64_t vectors = gp_smaller(wanted, GP_STAGE_VECTORS / sweep->count + 1);
+  const int64_t vectors = gp_smaller(wanted, gp_larger(GP_STAGE_VECTORS / sweep->count, 1));
   _Alignas(64) char buffers[sweep->count][vectors * GP_VECTOR_BYTES];
   gp_stream streams[sweep->count];
   gp_repetition held[sweep->count];

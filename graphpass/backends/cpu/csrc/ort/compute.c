@@ -16,12 +16,8 @@ static int gp_expected_threads(gp_state *state) {
   return calls % GP_CALLS_PER_PROBE ? seen : gp_smaller(2 * seen, state->cores);
 }
 
-OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
-  gp_state *state = opaque;
+static OrtStatus *gp_compute(gp_state *state, OrtKernelContext *context, gp_view *views) {
   const gp_kernel *kernel = state->kernel;
-  /* The fuser's limit on the operands of a group keeps these small enough for the stack. */
-  gp_view inputs[kernel->inputs.count + 1], loads[kernel->loads.count + 1],
-      stores[kernel->stores.count + 1];
   void *copies[kernel->inputs.count];
   memset(copies, 0, sizeof copies);
   gp_call call = {
@@ -30,9 +26,9 @@ OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
       .kernel = kernel,
       .threads = gp_expected_threads(state),
       .state = state,
-      .inputs = inputs,
-      .loads = loads,
-      .stores = stores,
+      .inputs = views,
+      .loads = views + kernel->inputs.count,
+      .stores = views + kernel->inputs.count + kernel->loads.count,
       .copies = copies,
       .copy_of = gp_copy_of,
   };
@@ -40,5 +36,22 @@ OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
   OrtStatus *status = kernel->run(&call);
   for (int i = 0; i < kernel->inputs.count; i++)
     if (copies[i]) free(copies[i]);
+  return status;
+}
+
+/* A thread may have only 128 KiB of stack, so the views of a large group go on the heap. */
+OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
+  enum { GP_STACK_VIEWS = 32 };
+  gp_state *state = opaque;
+  const gp_kernel *kernel = state->kernel;
+  const int count = kernel->inputs.count + kernel->loads.count + kernel->stores.count + 1;
+  if (count <= GP_STACK_VIEWS) {
+    gp_view views[count];
+    return gp_compute(state, context, views);
+  }
+  gp_view *views = malloc(count * sizeof *views);
+  if (!views) return gp_out_of_memory(&(gp_call){.api = state->api});
+  OrtStatus *status = gp_compute(state, context, views);
+  free(views);
   return status;
 }

@@ -4,17 +4,20 @@
 #pragma once
 
 enum {
-  GP_WIDEST_ACCESS = 16, /* in bytes */
-  GP_MAX_THREADS = 512,  /* in a block */
+  GP_WIDEST_ACCESS = 16,  /* in bytes */
+  GP_BLOCK_THREADS = 128, /* unless a row needs more */
+  GP_MAX_THREADS = 512,   /* in a block */
   GP_WARP = 32,
   GP_NARROW_RANK = 4, /* nearly every sweep collapses to this many axes */
   GP_WIDE_RANK = 12,
   /* A thread takes this many vectors, or single elements, so that several loads are in flight. */
   GP_MAP_VECTORS = 1,
-  GP_MAP_SCALARS = 4,
   GP_ROW_VECTORS = 2,
   GP_ROW_SCALARS = 8,
 };
+
+/* Many operands keep enough loads in flight by themselves, and leave few registers. */
+#define GP_MAP_SCALARS(operands) ((operands) <= 32 ? 4 : 1)
 
 /* A GPU has no integer division, so an axis carries the multiplier and the shift that stand for it.
  * `count` is of the elements, or of the rows if the kernel reduces them. Strides are in bytes. */

@@ -69,9 +69,11 @@ GP_DEVICE void gp_long_rows(gp_tile<Width, Lanes, Parts, 1> tile) {
   Kernel::run_in_loops(tile);
 }
 
-#define GP_ROWS_ENTRIES(kernel)                                                                  \
-  GP_ENTRY(kernel, vector, gp_narrow, gp_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>) \
-  GP_ENTRY(kernel, scalar, gp_narrow, gp_rows<kernel, gp_narrow, 1, GP_ROW_SCALARS>)             \
-  GP_ENTRY(kernel, long, gp_narrow,                                                              \
-           gp_long_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>)                       \
-  GP_ENTRY(kernel, wide, gp_wide, gp_long_rows<kernel, gp_wide, 1, 4>)
+#define GP_ROWS_ENTRIES(kernel)                                            \
+  GP_ENTRY(kernel, vector, GP_MAX_THREADS, gp_narrow,                      \
+           gp_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>)      \
+  GP_ENTRY(kernel, scalar, GP_MAX_THREADS, gp_narrow,                      \
+           gp_rows<kernel, gp_narrow, 1, GP_ROW_SCALARS>)                  \
+  GP_ENTRY(kernel, long, GP_MAX_THREADS, gp_narrow,                        \
+           gp_long_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>) \
+  GP_ENTRY(kernel, wide, GP_MAX_THREADS, gp_wide, gp_long_rows<kernel, gp_wide, 1, 4>)

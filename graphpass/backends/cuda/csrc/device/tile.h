@@ -142,8 +142,9 @@ struct gp_operands {
   typename Width::operand of[Count];
 };
 
-#define GP_ENTRY(kernel, variant, Width, ...)                                                     \
-  extern "C" __global__ void __launch_bounds__(GP_MAX_THREADS)                                    \
+/* Without the bound of one block, ptxas spills a few registers to make room for another. */
+#define GP_ENTRY(kernel, variant, threads, Width, ...)                                            \
+  extern "C" __global__ void __launch_bounds__(threads, 1)                                        \
       kernel##_##variant(const __grid_constant__ Width::space space,                              \
                          const __grid_constant__ gp_operands<Width, kernel::operands> operands) { \
     __VA_ARGS__({space, operands.of});                                                            \

@@ -6,8 +6,6 @@
 
 _Static_assert((int)GP_WIDE_RANK == GP_MAX_RANK, "a wide launch has to take any sweep");
 
-enum { GP_BLOCK_THREADS = 128 }; /* unless a row needs more */
-
 /* A kernel without reductions has all but the last. */
 typedef enum { GP_VECTOR, GP_SCALAR, GP_WIDE, GP_LONG, GP_ENTRIES } gp_entry;
 
@@ -63,8 +61,9 @@ static bool gp_fits_vectors(const gp_sweep *sweep, int lanes) {
 
 static gp_schedule gp_schedule_map(const gp_sweep *sweep, gp_entry entry, int lanes) {
   const int64_t count = gp_size(&sweep->shape);
-  const int64_t tiles[] = {
-      [GP_VECTOR] = lanes * GP_MAP_VECTORS, [GP_SCALAR] = GP_MAP_SCALARS, [GP_WIDE] = 1};
+  const int64_t tiles[] = {[GP_VECTOR] = lanes * GP_MAP_VECTORS,
+                           [GP_SCALAR] = GP_MAP_SCALARS(sweep->count),
+                           [GP_WIDE] = 1};
   return (gp_schedule){entry, count, gp_divide_up(count, tiles[entry] * GP_BLOCK_THREADS),
                        GP_BLOCK_THREADS, 1};
 }
