@@ -16,8 +16,12 @@ static int gp_expected_threads(gp_state *state) {
   return calls % GP_CALLS_PER_PROBE ? seen : gp_smaller(2 * seen, state->cores);
 }
 
+/* An anchor's result has a view after those of the inputs. */
+static int gp_input_views(const gp_kernel *kernel) { return kernel->inputs.count + 1; }
+
 static OrtStatus *gp_compute(gp_state *state, OrtKernelContext *context, gp_view *views) {
   const gp_kernel *kernel = state->kernel;
+  gp_view *loads = views + gp_input_views(kernel);
   void *copies[kernel->inputs.count];
   memset(copies, 0, sizeof copies);
   gp_call call = {
@@ -27,8 +31,8 @@ static OrtStatus *gp_compute(gp_state *state, OrtKernelContext *context, gp_view
       .threads = gp_expected_threads(state),
       .state = state,
       .inputs = views,
-      .loads = views + kernel->inputs.count,
-      .stores = views + kernel->inputs.count + kernel->loads.count,
+      .loads = loads,
+      .stores = loads + kernel->loads.count,
       .copies = copies,
       .copy_of = gp_copy_of,
   };
@@ -44,7 +48,7 @@ OrtStatus *GP_EXTERN(gp_op_compute)(void *opaque, OrtKernelContext *context) {
   enum { GP_STACK_VIEWS = 32 };
   gp_state *state = opaque;
   const gp_kernel *kernel = state->kernel;
-  const int count = kernel->inputs.count + kernel->loads.count + kernel->stores.count + 1;
+  const int count = gp_input_views(kernel) + kernel->loads.count + kernel->stores.count;
   if (count <= GP_STACK_VIEWS) {
     gp_view views[count];
     return gp_compute(state, context, views);
