@@ -11,9 +11,9 @@ def _case(name: str, image: tuple[int, ...], filters: int, size: int, stride: in
         scale = Mul (step, own) scaled = Mul (whole, scale) gate = Sigmoid (scaled)
         y = Mul (scaled, gate)
     """
-    constants = {"middle": np.array(131, np.uint8), "own": np.array(1e-3, np.float32)}
-    constants["w"] = integers("uint8", filters, image[1], size, size)
-    return Case(name, {"intconv"}, body, {"x": image}, constants)
+    w = integers("uint8", filters, image[1], size, size)
+    middle, own = np.array(131, np.uint8), np.array(1e-3, np.float32)
+    return Case(name, {"intconv"}, body, {"x": image}, {"w": w, "middle": middle, "own": own})
 
 
 CASES = [

@@ -46,13 +46,13 @@ def _scaled(net: Net, sums: Value, step: Value) -> Value:
 
 def integer_matmul(net: Net, draw: Draw) -> str:
     x, width = _tokens_and_width(net, draw)
-    dtype, bits = draw.of((np.int8, 7), (np.int8, 8), (np.uint8, 8))
+    dtype, bits = draw.of(("int8", 7), ("int8", 8), ("uint8", 8))
     items, step, zero = _quantized(net, x)
     weights = net.bytes(x.shape[-1], width, dtype=dtype, bits=bits)
     sums = net.product("MatMulInteger", items, weights, zero, width=width)
     after = draw.of("linear", "relu", "gelu")
     net.output(net.activate(net.op("Add", _scaled(net, sums, step), net.weight(width)), after))
-    return f"{spell(x.shape)}-to{width}-{np.dtype(dtype)}-{bits}bits-{after}"
+    return f"{spell(x.shape)}-to{width}-{dtype}-{bits}bits-{after}"
 
 
 def integer_conv(net: Net, draw: Draw) -> str:

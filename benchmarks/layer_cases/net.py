@@ -48,7 +48,7 @@ class _Normal:
 @dataclass(frozen=True)
 class _Bytes:
     shape: Shape
-    dtype: type[np.integer]
+    dtype: str
     bits: int
 
     def draw(self, random: np.random.Generator) -> Array:
@@ -103,7 +103,7 @@ class Net:
     ) -> Value:
         return self._weight(_Normal(shape, deviation, mean, through))
 
-    def bytes(self, *shape: int, dtype: type[np.integer] = np.uint8, bits: int = 8) -> Value:
+    def bytes(self, *shape: int, dtype: str = "uint8", bits: int = 8) -> Value:
         return self._weight(_Bytes(shape, dtype, bits))
 
     def gain(self, *shape: int) -> Value:
