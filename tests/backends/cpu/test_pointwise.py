@@ -112,7 +112,7 @@ def test_an_epilogue_hoists_too(build):
 
 
 def test_a_large_group_fits_the_stack_of_a_thread_of_musl(build):
-    shapes = {f"x{n}": (7, 1) if n % 2 else (1, 5) for n in range(120)}
+    shapes = {f"x{n}": (11, 1) if n % 2 else (1, 3) for n in range(120)}
     inputs = ", ".join(f"float[{a},{b}] {name}" for name, (a, b) in shapes.items())
     sums = " ".join(f"s{n} = Add (s{n - 1}, x{n})" for n in range(1, 120))
     kernels = build(parse(f"g ({inputs}) => (s119) {{ s0 = Neg (x0) {sums} }}"))
