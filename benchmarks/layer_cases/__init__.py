@@ -59,6 +59,7 @@ KINDS: dict[str, tuple[Generator, int]] = {
     "rotary": (deployed.rotary, 4),
     "groupquery": (deployed.group_query, 6),
     "selfattention": (deployed.self_attention, 4),
+    "multihead": (deployed.multi_head, 6),
     "skipnorm": (deployed.skip_norm, 4),
 }
 """Each kind has its generator, and its number of cases in a sweep of the default size."""

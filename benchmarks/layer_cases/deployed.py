@@ -105,6 +105,18 @@ def self_attention(net: Net, draw: Draw) -> str:
     return f"{spell(x.shape)}-h{heads}"
 
 
+def multi_head(net: Net, draw: Draw) -> str:
+    heads, depth = draw.of((2, 128), (4, 256), (12, 384), (12, 768), (16, 1024))
+    keys = draw.along(*TOKENS)
+    counts = draw.of(1, keys, keys), keys, keys
+    operands = [net.input((1, count, depth), draw.dynamic("batch")) for count in counts]
+    operands += draw.of([], [net.weight(3 * depth)])
+    shape = operands[0].shape
+    net.output(net.op("com.microsoft.MultiHeadAttention", *operands, shape=shape, num_heads=heads))
+    net.multiply(2 * counts[0] * keys * depth)
+    return f"h{heads}-q{counts[0]}-k{keys}-d{depth // heads}"
+
+
 def skip_norm(net: Net, draw: Draw) -> str:
     x = draw.tokens(net, draw.along(*TOKENS), draw.of(*WIDTHS))
     skip, form = net.input(x.shape, draw.dynamic("batch", "tokens")), draw.of("", "Simplified")

@@ -15,9 +15,8 @@ _SIMPLIFY = "inline,simplify,shape-prop,custom"
 _DIFFERENTIATE = (
     f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
 )
-_FAMILIES = (
-    "recurrence,attention,rotary,skip-norm,self-attention,group-query,blockwise,pack-integer"
-)
+_OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
+_FAMILIES = f"recurrence,attention,rotary,{_OF_RUNTIME},pack-integer"
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(

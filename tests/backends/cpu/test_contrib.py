@@ -44,9 +44,24 @@ def test_self_attention(build, mask_dims):
     )
 
 
+def test_multi_head_attention(build):
+    text = """g (float[a,b,36] q, float[c,d,36] k, float[e,f,20] v, int32[m,n] mask) => (y, z) {
+        y = com.microsoft.MultiHeadAttention <num_heads = 4> (q, k, v, b, mask)
+        z = com.microsoft.MultiHeadAttention <num_heads = 2, scale = 0.3> (q, k, k) }"""
+    kernels = build(parse(text, b=normal(92)))
+    assert kernels.ops == {"multihead": 2}
+    for queries, keys in itertools.product((1, 9, 50), (1, 17, 130)):
+        feed = {"q": normal(2, queries, 36, seed=1), "k": normal(2, keys, 36)}
+        mask = ((normal(2, keys) > 0) | (np.arange(keys) == 0)).astype(np.int32)
+        kernels.agree(feed | {"v": normal(2, keys, 20), "mask": mask})
+        assert {"multihead/biased", "multihead/plain"} <= kernels.variants_run()
+    kernels.refuse(feed | {"v": normal(2, 3, 20), "mask": mask})
+
+
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
+        ("y = com.microsoft.MultiHeadAttention <num_heads = 4> (x)", "an axis of their own"),
         (
             "y = com.microsoft.Attention <num_heads = 4, unidirectional = 1> (x, w, b)",
             "unidirectional",

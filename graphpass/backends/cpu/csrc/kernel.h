@@ -115,7 +115,7 @@ typedef struct {
   const OrtApi *api;
   const gp_kernel *kernel;
   int cores;
-  bool has_vnni; /* asking the CPU is too slow for each call, in a virtual machine */
+  bool has_dot_product; /* asking the CPU is too slow for each call, in a virtual machine */
   /* onnxruntime does not tell its number of threads, so a node counts those that work on it. */
   _Atomic int threads_seen;
   _Atomic unsigned calls;

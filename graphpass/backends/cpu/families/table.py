@@ -8,6 +8,7 @@ from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.families.group_query import FuseGroupQuery
 from graphpass.backends.cpu.families.integer import PackInteger
 from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.families.multi_head import FuseMultiHead
 from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.families.rotary import FuseRotary
 from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
@@ -29,6 +30,7 @@ FAMILIES = {
     "selfattention": Family(
         "selfattention", {"self-attention": FuseSelfAttention}, (_ATTEND, _EPILOGUE, _GEMM)
     ),
+    "multihead": Family("multihead", {"multi-head": FuseMultiHead}, (_ATTEND, _GEMM)),
     "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, (_ATTEND, _GEMM)),
     "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, _GEMM)),
     # pack-integer finds both.

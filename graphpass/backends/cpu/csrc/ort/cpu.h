@@ -26,10 +26,19 @@ static inline bool gp_cpu_has_avx512(void) {
   return gp_cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ, 0xe6);
 }
 
-static inline bool gp_cpu_has_vnni(void) {
+static inline bool gp_cpu_has_dot_product(void) {
   uint32_t a, b, c, d;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) && gp_has_all(c, bit_AVX512VNNI);
 }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static inline bool gp_cpu_has_dot_product(void) {
+  enum { GP_ASIMDDP = 1 << 20 }; /* older headers lack its name */
+  return getauxval(AT_HWCAP) & GP_ASIMDDP;
+}
+#elif defined(__aarch64__) && defined(__APPLE__)
+static inline bool gp_cpu_has_dot_product(void) { return true; }
 #else
-static inline bool gp_cpu_has_vnni(void) { return false; }
+static inline bool gp_cpu_has_dot_product(void) { return false; }
 #endif

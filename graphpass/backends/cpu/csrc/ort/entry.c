@@ -51,7 +51,7 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   *state = (gp_state){.api = api,
                       .kernel = gp_kernel_of(op),
                       .cores = cores < 1 ? 1 : cores,
-                      .has_vnni = gp_cpu_has_vnni()};
+                      .has_dot_product = gp_cpu_has_dot_product()};
   return NULL;
 }
 

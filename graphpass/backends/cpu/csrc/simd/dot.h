@@ -8,41 +8,39 @@
 typedef enum {
   GP_DOT_WIDENED, /* goes through 16-bit factors */
   GP_DOT_PAIRS,   /* is faster, but only for bytes of which two products add up within 16 bits */
-  GP_DOT_VNNI,
+  GP_DOT_NATIVE,  /* is an instruction of its own, in VNNI or in NEON's dot product extension */
 } gp_dot_form;
 
 enum { GP_ONES = 0x01010101 }; /* a dot product with it is the sum of the bytes */
 
-static gp_dot_form gp_best_dot(const gp_state *state, bool pairs_fit) {
 #if defined(GP_X86)
-  if (GP_LANES == 16 && state->has_vnni) return GP_DOT_VNNI;
-  if (pairs_fit) return GP_DOT_PAIRS;
+enum { GP_MAY_HAVE_DOT = GP_LANES == 16, GP_HAS_PAIRS = 1 };
+#elif defined(__aarch64__) && GP_LANES == 4
+#define GP_NEON
+enum { GP_MAY_HAVE_DOT = 1, GP_HAS_PAIRS = 0 };
+#else
+enum { GP_MAY_HAVE_DOT = 0, GP_HAS_PAIRS = 0 };
 #endif
-  return GP_DOT_WIDENED;
+
+static gp_dot_form gp_best_dot(const gp_state *state, bool pairs_fit) {
+  if (GP_MAY_HAVE_DOT && state->has_dot_product) return GP_DOT_NATIVE;
+  return GP_HAS_PAIRS && pairs_fit ? GP_DOT_PAIRS : GP_DOT_WIDENED;
 }
 
 /* Runs a statement in which `form` is a constant. */
-#if defined(GP_X86)
-#define GP_WITH_DOT_FORM(chosen, ...)                \
-  do {                                               \
-    if (GP_LANES == 16 && (chosen) == GP_DOT_VNNI) { \
-      const gp_dot_form form = GP_DOT_VNNI;          \
-      __VA_ARGS__;                                   \
-    } else if ((chosen) == GP_DOT_PAIRS) {           \
-      const gp_dot_form form = GP_DOT_PAIRS;         \
-      __VA_ARGS__;                                   \
-    } else {                                         \
-      const gp_dot_form form = GP_DOT_WIDENED;       \
-      __VA_ARGS__;                                   \
-    }                                                \
+#define GP_WITH_DOT_FORM(chosen, ...)                      \
+  do {                                                     \
+    if (GP_MAY_HAVE_DOT && (chosen) == GP_DOT_NATIVE) {    \
+      const gp_dot_form form = GP_DOT_NATIVE;              \
+      __VA_ARGS__;                                         \
+    } else if (GP_HAS_PAIRS && (chosen) == GP_DOT_PAIRS) { \
+      const gp_dot_form form = GP_DOT_PAIRS;               \
+      __VA_ARGS__;                                         \
+    } else {                                               \
+      const gp_dot_form form = GP_DOT_WIDENED;             \
+      __VA_ARGS__;                                         \
+    }                                                      \
   } while (0)
-#else
-#define GP_WITH_DOT_FORM(chosen, ...)        \
-  do {                                       \
-    const gp_dot_form form = GP_DOT_WIDENED; \
-    __VA_ARGS__;                             \
-  } while (0)
-#endif
 
 GP_INLINE gp_i32 gp_read_words(const void *address) {
   gp_i32 x;
@@ -69,7 +67,7 @@ typedef int16_t gp_shorts __attribute__((vector_size(sizeof(gp_i32))));
 typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))));
 
 GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
-  if (GP_LANES == 16 && form == GP_DOT_VNNI) {
+  if (GP_LANES == 16 && form == GP_DOT_NATIVE) {
     /* As an intrinsic, it would need the whole unit compiled for CPUs that have it. */
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
@@ -85,6 +83,23 @@ GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, 
   }
   __asm__("" : "+v"(sum)); /* or gcc puts off the sums, and spills their terms */
   return sum;
+}
+#elif defined(GP_NEON)
+GP_INLINE gp_i32 gp_signed_dot(gp_i32 sum, gp_i32 a, gp_i32 b, gp_dot_form form) {
+  if (form == GP_DOT_NATIVE) {
+    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+  }
+  const int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+  const int32x4_t low = vpaddlq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)));
+  return sum + (gp_i32)vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(x, y)));
+}
+
+/* NEON multiplies only bytes of one kind, so u * s is taken as (u - 128) * s - (-128) * s. */
+GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
+  const gp_i32 lowest = (gp_i32)vdupq_n_s8(-128);
+  sum -= gp_signed_dot((gp_i32){0}, lowest, signed_bytes, form);
+  return gp_signed_dot(sum, unsigned_bytes ^ lowest, signed_bytes, form);
 }
 #else
 GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {

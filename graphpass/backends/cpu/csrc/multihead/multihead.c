@@ -1,0 +1,68 @@
+/* This checks the shapes of a MultiHeadAttention, and adds its bias to copies of the operands. */
+#include "multihead/multihead.h"
+
+#include "attention/items.h"
+#include "loops/workspace.h"
+
+enum { GP_BIAS = GP_VALUE + 1, GP_MASK };
+
+static bool gp_measure_items(gp_items *items, const gp_view *const *operands) {
+  const gp_shape *query = &operands[GP_QUERY]->shape, *key = &operands[GP_KEY]->shape;
+  const gp_shape *value = &operands[GP_VALUE]->shape;
+  if (query->rank != 3 || !gp_equal_apart_from(query, key, 1) ||
+      !gp_equal_apart_from(key, value, 0) || query->dims[0] % items->heads ||
+      value->dims[0] % items->heads)
+    return false;
+  items->count = query->dims[2];
+  items->queries = query->dims[1];
+  items->keys = key->dims[1];
+  items->depth = query->dims[0] / items->heads;
+  items->width = value->dims[0] / items->heads;
+  items->pitches[GP_QUERY] = items->pitches[GP_KEY] = query->dims[0];
+  items->pitches[GP_VALUE] = items->pitches[GP_RESULT] = value->dims[0];
+  const gp_view *bias = operands[GP_BIAS];
+  return (!bias || gp_size(&bias->shape) == 2 * query->dims[0] + value->dims[0]) &&
+         (!items->mask || gp_mask_fits(&items->mask->shape, items->count, items->keys));
+}
+
+static void gp_add_bias(float *to, const gp_view *operand, const float *bias) {
+  const int64_t hidden = operand->shape.dims[0], size = gp_size(&operand->shape);
+  const float *from = (const float *)operand->data;
+  for (int64_t row = 0; row < size; row += hidden) {
+    int64_t i = 0;
+    for (; i + GP_LANES <= hidden; i += GP_LANES)
+      gp_write(to + row + i, gp_read(from + row + i) + gp_read(bias + i));
+    for (; i < hidden; i++) to[row + i] = from[row + i] + bias[i];
+  }
+}
+
+OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
+  const gp_multihead_parameters *p = call->kernel->parameters;
+  const gp_view *operands[GP_MASK + 1];
+  for (int k = 0; k <= GP_MASK; k++) operands[k] = gp_operand_in_slot(call, p->slots[k]);
+  gp_items items = {.heads = p->heads, .mask = operands[GP_MASK], .masked_score = p->masked_score};
+  if (!gp_measure_items(&items, operands))
+    return gp_refuse(call, "the operands of a MultiHeadAttention do not fit");
+  gp_view result = {.shape = operands[GP_QUERY]->shape};
+  result.shape.dims[0] = items.pitches[GP_RESULT];
+  ORT_TRY(gp_allocate_output(call, 0, &result));
+  items.data[GP_RESULT] = (float *)result.data;
+
+  const float *bias = operands[GP_BIAS] ? (const float *)operands[GP_BIAS]->data : NULL;
+  float *copies[GP_VALUE + 1];
+  gp_buffer buffers[GP_VALUE + 1];
+  for (int k = GP_QUERY; k <= GP_VALUE; k++)
+    buffers[k] = (gp_buffer){&copies[k], bias ? gp_size(&operands[k]->shape) : 0};
+  gp_heap heap;
+  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  gp_trace(bias ? "multihead/biased" : "multihead/plain");
+  for (int k = GP_QUERY; k <= GP_VALUE; k++) {
+    if (bias) gp_add_bias(copies[k], operands[k], bias + k * items.pitches[GP_QUERY]);
+    items.data[k] = bias ? copies[k] : (const float *)operands[k]->data;
+  }
+  const float scale = p->scale ? p->scale : 1 / sqrtf(items.depth);
+  const gp_attention_parameters attention = {.scale = scale, .repeats = 1};
+  OrtStatus *status = gp_attend_items(call, &attention, &items);
+  free(heap);
+  return status;
+}
