@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 @options.setting("strict", TABLE["strict"])
 @options.json_report
 @click.option("--junit", type=options.FILE, help="Write the results as JUnit XML.")
-@click.option("--markdown", type=options.FILE, help="Write the results as Markdown.")
+@options.markdown_report
 @options.common
 def check(
     reference: str,
@@ -97,19 +97,24 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
 
     from .summary import VERDICT_STYLES
 
+    titles = text.columns(report)
     for title, runs in text.by_inputs(report).items():
         rows = []
         for output in text.worst_by_output(runs):
-            name, verdict, *figures = text.cells(output)
+            name, verdict, *figures = text.cells(output, titles)
             style = VERDICT_STYLES[output.verdict]
             rows.append([plain(text.printable(name)), plain(verdict, style), *map(plain, figures)])
         if rows:
             screen.print(plain(text.printable(title), "bold"))
-            screen.print(terminal.table(text.COLUMNS, rows, left=2))
+            screen.print(terminal.table(titles, rows, left=2))
             screen.print()
     for output in text.failed_outputs(report):
         heading = f"absolute errors of {text.printable(output.name)}"
         screen.print(plain("\n  ".join([heading, *text.histogram_lines(output)]) + "\n"))
+    if report.layers:
+        screen.print(plain(f"where the error grows, of {len(report.layers)} inner values", "bold"))
+        screen.print(terminal.table(text.LAYER_COLUMNS, text.layer_rows(report), left=2))
+        screen.print()
     for placement in report.placements:
         screen.print(plain(text.printable(placement.summary()), "dim"))
     screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))

@@ -28,12 +28,14 @@ from .files import STANDARD_STREAM
 @options.settings_of("optimize")
 @options.remarks
 @options.json_report
+@options.markdown_report
 @click.option("-v", "--verbose", is_flag=True, help="Show each pass's nodes, time and changes.")
 @options.common
 def optimize(
     model: str,
     output: str | None,
     json_file: str | None,
+    markdown: str | None,
     remarks: bool,
     verbose: bool,
     quiet: bool,
@@ -44,15 +46,19 @@ def optimize(
     MODEL is binary ONNX, ONNX text or TorchScript IR; - reads it from stdin.
     """
     from graphpass.reports.json import fields_of, to_json
+    from graphpass.reports.markdown import to_markdown as check_as_markdown
 
     from .config import merge_settings
+    from .findings import to_markdown
     from .summary import show_optimization
 
     arguments, config = merge_settings("optimize", flags)
     to_stdout = (output or model) == STANDARD_STREAM
-    if to_stdout and json_file == STANDARD_STREAM:
-        raise click.UsageError("the model and the JSON report cannot both go to stdout")
-    arguments["reserved"] = files.reserve({"--json": json_file}, config, [model])
+    reports = {"--json": json_file, "--markdown": markdown}
+    if to_stdout and STANDARD_STREAM in reports.values():
+        kind = "JSON" if json_file == STANDARD_STREAM else "Markdown"
+        raise click.UsageError(f"the model and the {kind} report cannot both go to stdout")
+    arguments["reserved"] = files.reserve(reports, config, [model])
     with contextlib.ExitStack() as stack:
         if to_stdout:
             arguments = {"format": "text", **arguments, "library": False}
@@ -67,12 +73,16 @@ def optimize(
                 files.write_text(
                     json_file, to_json("optimize", {**fields, "reproducer": error.reproducer})
                 )
+            if markdown:
+                files.write_text(markdown, check_as_markdown(error.report))
             raise
         if to_stdout:
             _stream(result.output)
     if json_file:
         files.write_text(json_file, to_json("optimize", fields_of(result)))
-    screen = terminal.console(stderr=to_stdout or json_file == STANDARD_STREAM)
+    if markdown:
+        files.write_text(markdown, to_markdown(model, result))
+    screen = terminal.console(stderr=to_stdout or STANDARD_STREAM in reports.values())
     show_optimization(screen, model, result, was_kept=not to_stdout, verbose=verbose, why=remarks)
 
 

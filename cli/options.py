@@ -56,6 +56,8 @@ def _click_arguments(row: Row) -> dict[str, Any]:
             return {"is_flag": True, "default": None}
         case Kind.TEXT | Kind.LIST | Kind.PIPELINE:
             return {"type": click.Choice(row.choices) if row.choices else str}
+        case Kind.WHOLE if row.choices:
+            return {"type": click.Choice([int(choice) for choice in row.choices])}
         case Kind.WHOLE:
             return {"type": click.IntRange(row.minimum)}
         case Kind.NUMBER:
@@ -99,6 +101,7 @@ def _all(decorators: Sequence[_Decorator]) -> Callable[[_Command], _Command]:
 remarks = click.option("--remarks", is_flag=True, help="Say why ops were not batched or fused.")
 
 json_report = click.option("--json", "json_file", type=FILE, help="Write the results as JSON.")
+markdown_report = click.option("--markdown", type=FILE, help="Write the results as Markdown.")
 
 common = _all(
     [

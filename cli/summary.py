@@ -13,7 +13,8 @@ from graphpass import OptimizeResult, Verdict
 from graphpass.pipeline.manager import PassRecord
 from graphpass.reports.text import describe_processor, describe_shapes, printable
 
-from .terminal import duration, file_size, plain, table, warn
+from . import findings
+from .terminal import duration, plain, table, warn
 
 VERDICT_STYLES = {
     Verdict.MATCH: "green",
@@ -142,7 +143,10 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
     yield "groups", plain(f"{result.groups}{kernels}")
     for index, text in enumerate(_guard_lines(result)):
         yield ("", plain(text, "dim")) if index else ("guard", plain(text, "yellow"))
-    yield "size", plain(f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}")
+    if result.precision is not None:
+        yield "bits", plain(findings.describe_bits(result.precision))
+        yield from (("", plain(line, "dim")) for line in findings.precision_lines(result.precision))
+    yield "size", plain(findings.sizes(result))
     if result.check is None:
         yield "check", plain("skipped", "yellow")
     else:

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from graphpass.progress import Step
+
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.table import Table
     from rich.text import Text
 
 _UNBOUNDED_WIDTH = 10_000
+_BAR_WIDTH = 30
 
 
 def console(stderr: bool = False) -> Console:
@@ -66,7 +69,7 @@ def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
     if messages.is_terminal and not quiet:
         spinner = "line" if messages.options.ascii_only else "dots"
         with messages.status("starting", spinner=spinner) as status:
-            yield lambda activity: status.update(plain(activity))
+            yield lambda activity: status.update(_as_status(activity))
         return
     last = time.monotonic()
 
@@ -77,6 +80,17 @@ def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
             last = time.monotonic()
 
     yield log
+
+
+def _as_status(activity: str) -> RenderableType:
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    if not isinstance(activity, Step):
+        return plain(activity)
+    line = Table.grid(padding=(0, 1))
+    line.add_row(plain(activity), ProgressBar(activity.total, activity.done, width=_BAR_WIDTH))
+    return line
 
 
 def duration(seconds: float) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 Progress: TypeAlias = Callable[[str], None]
 """A function that is told each activity as it starts."""
@@ -11,3 +11,15 @@ Progress: TypeAlias = Callable[[str], None]
 
 def no_progress(activity: str) -> None:
     pass
+
+
+class Step(str):
+    """An activity that is one of a known number, so that a terminal can draw a bar."""
+
+    done: int
+    total: int
+
+    def __new__(cls, activity: str, done: int, total: int) -> Self:
+        step = super().__new__(cls, f"{activity} ({done + 1} of {total})")
+        step.done, step.total = done, total
+        return step

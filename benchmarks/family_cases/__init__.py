@@ -1,6 +1,6 @@
 """Each kernel family has a module here, with one list of cases.
 
-The tests check each case on every instruction set, and benchmarks/kernels.py times it.
+The tests check each case on every instruction set, and benchmarks/families.py times it.
 """
 
 from __future__ import annotations

@@ -34,6 +34,8 @@ def optimize(
     library: bool = True,
     arch: str | Iterable[str] = (),
     tune: bool = False,
+    precision: int = 32,
+    max_error: Bound | None = None,
     shapes: Shapes | None = None,
     dims: Mapping[str, int] | None = None,
     weights: PathLike | None = None,
@@ -81,6 +83,10 @@ def optimize(
         arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The
             default is this machine's. The target `"cuda"` also takes GPUs, such as `"sm_90"`.
         tune: Whether to time each pass's alternatives on this machine, and keep the fastest.
+        precision: With 16 or 8, layers multiply in as few bits as `max_error` allows. The result
+            is then checked even without `check`.
+        max_error: The relative L2 error that an output may have, in the form of `rtol`. The
+            default is 0.002 at a precision of 16, and 0.05 at 8.
         shapes: Shapes to fix, by the name of an input. A name in a shape is a dynamic dim.
         dims: Sizes to fix, by the name of a dynamic dim.
         weights: An .npz or .safetensors file with the weights of TorchScript IR.
@@ -203,6 +209,10 @@ def check(
     dtypes: Mapping[str, str] | None = None,
     rtol: Bound | None = None,
     atol: Bound | None = None,
+    max_error: Bound | None = None,
+    min_cosine: Bound | None = None,
+    top_k: Bound | None = None,
+    layers: bool = False,
     provider: str = "cpu",
     device: int = 0,
     tf32: bool = False,
@@ -218,7 +228,11 @@ def check(
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
     for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
-    someone else built it. `optimize` explains the other keywords.
+    someone else built it.
+
+    `max_error`, `min_cosine` and `top_k` judge whole outputs, for models that differ on purpose.
+    Without them or a tolerance, a model is held to the budget that it records. `layers` adds the
+    errors of inner values. `optimize` explains the other keywords.
     """
     return run_check(reference, candidate, settings_from(locals()))
 

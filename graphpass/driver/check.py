@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.backends.cpu.cache import library_path
@@ -21,10 +21,12 @@ from graphpass.errors import InputError, RunError
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
+from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.datasets import InputSource
 from graphpass.verify.feeds import read_cases, read_expected
 from graphpass.verify.inputs.generate import why_no_inputs
+from graphpass.verify.locate.growth import error_growth
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import (
     FrameworkReference,
@@ -33,7 +35,7 @@ from graphpass.verify.reference import (
     Reference,
     Tf32GoldenReference,
 )
-from graphpass.verify.report import CheckReport, Verdict, worst
+from graphpass.verify.report import CheckReport, LayerError, Verdict, worst
 
 
 def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Settings) -> CheckReport:
@@ -42,17 +44,21 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         raise InputError("the expected outputs are the reference, so give one model and no more")
     if has_golden and (candidate is not None or settings.inputs):
         raise InputError("a golden file holds the inputs and the reference, so give only one model")
+    if settings.layers and (has_golden or settings.expected):
+        raise InputError("stored outputs have no inner values, so --layers needs a second model")
     require_provider(settings)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         settings.progress("loading")
         opener = _Opener(settings, scratch, stack)
         first = opener.open(reference)
         place_reference(first.subject, settings, opener.notes)
-        truth = _reference_for(first.subject, settings, opener.notes)
-
         compared = []
         if candidate is not None:
             compared.append(opener.open(candidate, on_provider=True, is_second=True))
+        bounds = _bounds_for(
+            first.subject, (compared or [first])[0].subject, settings, opener.notes
+        )
+        truth = _reference_for(first.subject, bounds, settings, opener.notes)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
         )
@@ -70,6 +76,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
             Checker(truth, c.subject, c.library, settings.progress).check() for c in compared
         ]
         failure = reports[0].failure
+        layers = _layers(truth, compared[0], reports[0], settings) if settings.layers else ()
         if candidate is not None and failure is not None and failure.provider != truth.provider:
             original = opener.open(reference, on_provider=True).subject
             if Checker(truth, original, None, settings.progress).check().failure is not None:
@@ -87,11 +94,48 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
         left_out=tuple(dict.fromkeys(opener.left_out)),
         placements=tuple(placement for report in reports for placement in report.placements),
+        layers=layers,
     )
 
 
-def _reference_for(subject: ModelUnderTest, settings: Settings, notes: list[str]) -> Reference:
-    bounds = resolve.bounds_of(settings, subject.model)
+def _bounds_for(
+    reference: ModelUnderTest, candidate: ModelUnderTest, settings: Settings, notes: list[str]
+) -> Tolerance:
+    """The user's own bounds come before the budget that the candidate records."""
+    bounds = resolve.bounds_of(settings, reference.model)
+    if bounds.is_users or not (budget := recorded_budget(candidate.model, candidate.label)):
+        return bounds
+    errors = " or ".join(f"{error:g}" for error in sorted(set(budget.max_error.values())))
+    notes.append(
+        f"{candidate.label} differs on purpose, and is held to the error budget of {errors} that "
+        "it records. --max-error sets another"
+    )
+    return replace(bounds, budget=budget)
+
+
+def _layers(
+    truth: Reference, candidate: _Opened, report: CheckReport, settings: Settings
+) -> tuple[LayerError, ...]:
+    """Compare on the inputs that show a mismatch, or else on the first."""
+    assert isinstance(truth, LiveReference)
+    if not report.runs:
+        return ()
+    settings.progress("comparing inner values")
+    label = (report.failure or report.runs[0]).inputs
+    feed = next(case.feed for case in truth.expected if case.label == label)
+    setup = candidate.subject.setup
+    if candidate.library is not None and has_kernels_for(candidate.library, setup.provider):
+        setup = replace(setup, libraries=(*setup.libraries, candidate.library))
+    try:
+        models = truth.subject.model, candidate.subject.model
+        return error_growth(models, (truth.subject.setup, setup), feed)
+    except RunError:  # The report has that error.
+        return ()
+
+
+def _reference_for(
+    subject: ModelUnderTest, bounds: Tolerance, settings: Settings, notes: list[str]
+) -> Reference:
     if settings.golden is not None:
         golden = golden_files.load_golden(Path(settings.golden), bounds)
         return Tf32GoldenReference(golden, subject) if settings.tf32 else GoldenReference(golden)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,10 +87,14 @@ class Compilation:
         if self.target.caveat:
             self.notes.append(self.target.caveat)
 
+    @functools.cached_property
+    def original(self) -> ir.Model:
+        """It is loaded anew once the passes have taken it."""
+        return self.source.load()
+
     def run_passes(self) -> tuple[Context, tuple[PassRecord, ...]]:
-        """The passes work in place, so this takes `original` away."""
         context = Context(self.original, self.target)
-        del self.original
+        del self.original  # The passes work in place.
         return context, run_pipeline(context, self.pipeline, self.settings.progress)
 
     def stage(

@@ -34,6 +34,16 @@ def build_or_note(
         ) from error
 
 
+def library_for_host(kernels: Mapping[str, Kernel], backend: Backend, scratch: Path) -> Path:
+    """Build a library that this machine can load, whatever the user's is for."""
+    path = new_folder(scratch) / "kernels.so"
+    try:
+        backend.for_arches(()).build(kernels, path)
+    except CompilerError as error:
+        raise InputError(f"cannot build the kernels that have to be measured: {error}") from error
+    return loadable_copy(path, backend, scratch)
+
+
 def loadable_copy(library: Path, backend: Backend, scratch: Path) -> Path:
     """Return a library that was just built, or a copy of it if it cannot be loaded where it is."""
     with contextlib.suppress(InputError):

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphpass.backends.cpu.families.conv import PackConv
+from graphpass.backends.cpu.narrow import Narrow
 from graphpass.driver.compilation import GROUP, Compilation, op_counts
 from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
-from graphpass.driver.output_check import OutputCheck, claim_reproducer
+from graphpass.driver.output_check import OutputCheck, Retry, claim_reproducer
+from graphpass.driver.precision.probe import with_pass
+from graphpass.driver.precision.report import PrecisionReport
+from graphpass.driver.precision.search import Search, can_be_narrow
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import staging_folder
-from graphpass.pipeline.manager import PassRecord
+from graphpass.passes.precision import WIDE, Mark
+from graphpass.pipeline.manager import NamedPass, PassRecord
+from graphpass.verify.compare.budget import Budget, record_budget
 from graphpass.verify.report import CheckReport, Verdict
+
+_NO_WINOGRAD = "Winograd's convolutions failed the check, so direct ones replace them"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,49 +52,83 @@ class OptimizeResult:
     check: CheckReport | None
     latency: Latency | None
     notes: tuple[str, ...]
+    precision: PrecisionReport | None = None
+    """It is there if fewer than 32 bits were asked for."""
 
 
 def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
-    if settings.strict and not settings.check:
-        raise InputError("a check cannot be both strict and skipped")
-    conv_options = settings.options.get("pack-conv", {})
-    result = _attempt(model, output, settings, may_retry="winograd" not in conv_options)
-    if result is not None:
-        return result
-    options = {**settings.options, "pack-conv": {**conv_options, "winograd": False}}
-    result = _attempt(model, output, replace(settings, options=options), may_retry=False)
-    assert result is not None
-    note = "Winograd's convolutions failed the check, so direct ones replace them"
-    return replace(result, notes=(*result.notes, note))
-
-
-def _attempt(
-    model: ModelLike, output: PathLike | None, settings: Settings, may_retry: bool
-) -> OptimizeResult | None:
-    """With `may_retry`, return None if the check fails and Winograd's rounding may be why."""
     with scratch_folder() as scratch:
-        job = Compilation(model, settings, scratch)
-        destination = destination_for(job.source.origin, output, settings.format)
-        destination.claim(job.claims, "the optimized model")
+        return Optimization(model, output, settings, scratch).run()
+
+
+class Optimization:
+    def __init__(
+        self, model: ModelLike, output: PathLike | None, settings: Settings, scratch: Path
+    ) -> None:
+        if settings.strict and not settings.check:
+            raise InputError("a check cannot be both strict and skipped")
+        self._is_timed = settings.check and settings.measure
+        if settings.precision != WIDE:  # A model outside its budget is never written.
+            settings = replace(settings, check=True)
+        self._job = job = Compilation(model, settings, scratch)
+        self._destination = destination_for(job.source.origin, output, settings.format)
+        self._destination.claim(job.claims, "the optimized model")
         if settings.check and settings.reproducer:
             claim_reproducer(Path(settings.reproducer), job.claims)
-        ops_before = op_counts(job.original)
-        if settings.tune:
+        self._ops_before = op_counts(job.original)
+
+    def run(self) -> OptimizeResult:
+        job = self._job
+        is_narrow = job.settings.precision != WIDE and can_be_narrow(job)
+        if job.settings.tune:
             job.pipeline, changes = Tuner(job).fastest()
             job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
+        return self._within_budget() if is_narrow else self._with_same_results()
 
+    def _with_same_results(self) -> OptimizeResult:
+        job = self._job
+        if job.settings.precision != WIDE and job.settings.max_error is None:
+            job.bounds = replace(job.bounds, budget=Budget())
+        may_retry = "winograd" not in job.settings.options.get("pack-conv", {})
+        if (result := self._attempt(Retry.WINOGRAD if may_retry else Retry.NEVER)) is None:
+            job.pipeline = [_without_winograd(entry) for entry in job.pipeline]
+            job.notes.append(
+                "Winograd's convolutions failed the check, so direct ones replace them"
+            )
+            result = self._attempt(Retry.NEVER)
+        assert result is not None
+        return result
+
+    def _within_budget(self) -> OptimizeResult:
+        job, pipeline = self._job, self._job.pipeline
+        with contextlib.ExitStack() as stack:
+            search = Search(job, stack)
+            for plan in search.plans():
+                marks = {key: Mark(bits) for key, bits in plan.items()}
+                job.pipeline = with_pass(pipeline, Narrow(_marks=marks))
+                result = self._attempt(Retry.BUDGET) if plan else self._with_same_results()
+                if result is not None:
+                    return replace(result, precision=search.report(marks, result.check))
+        raise AssertionError("the last plan has no narrow layer")
+
+    def _attempt(self, retry: Retry) -> OptimizeResult | None:
+        """Return None if the check fails in a way that `retry` allows for."""
+        job, settings, destination = self._job, self._job.settings, self._destination
         with staging_folder(destination.model) as staging:
             context, records = job.run_passes()
             kernels = context.kernels
+            if retry is Retry.BUDGET:
+                record_budget(context.model, settings.precision, job.bounds.budget)
+            elif not any(kernel.variant.endswith("/winograd") for kernel in kernels.values()):
+                retry = Retry.NEVER
             staged = job.stage(context.model, kernels, destination, staging)
             del context  # the guard and the check load copies of their own
-            cases = cases_to_time(job) if settings.check and settings.measure else []
+            cases = cases_to_time(job) if self._is_timed else []
             slow_kernels: tuple[SlowKernel, ...] = ()
             if cases and staged.library and settings.provider == job.target.backend.provider:
                 # The guard comes first, so that the check sees the library that is written.
                 staged, slow_kernels = Guard(job, staged, kernels, cases).run()
-            may_retry &= any(kernel.variant.endswith("/winograd") for kernel in kernels.values())
-            report = OutputCheck(job, staged).run(may_retry) if settings.check else None
+            report = OutputCheck(job, staged).run(retry) if settings.check else None
             if report is not None and report.verdict == Verdict.MISMATCH:
                 return None
             latency = measure_latency(job, staged, cases) if cases else None
@@ -94,20 +138,26 @@ def _attempt(
             bytes_after = sum(f.stat().st_size for f in staged.files)
             job.publish([staged])
 
-    return OptimizeResult(
-        output=destination.model,
-        data=destination.data if len(staged.files) > 1 else None,
-        library=staged.published_library,
-        arch=",".join(staged.arches) or None,
-        ops_before=ops_before,
-        ops_after=staged.ops,
-        groups=staged.ops.get(GROUP, 0),
-        kernels=staged.kernels,
-        slow_kernels=slow_kernels,
-        bytes_before=bytes_before,
-        bytes_after=bytes_after,
-        passes=records,
-        check=report,
-        latency=latency,
-        notes=tuple(job.notes),
-    )
+        return OptimizeResult(
+            output=destination.model,
+            data=destination.data if len(staged.files) > 1 else None,
+            library=staged.published_library,
+            arch=",".join(staged.arches) or None,
+            ops_before=self._ops_before,
+            ops_after=staged.ops,
+            groups=staged.ops.get(GROUP, 0),
+            kernels=staged.kernels,
+            slow_kernels=slow_kernels,
+            bytes_before=bytes_before,
+            bytes_after=bytes_after,
+            passes=records,
+            check=report,
+            latency=latency,
+            notes=tuple(dict.fromkeys(job.notes)),
+        )
+
+
+def _without_winograd(entry: NamedPass) -> NamedPass:
+    if not isinstance(entry.action, PackConv):
+        return entry
+    return replace(entry, action=replace(entry.action, winograd=False))

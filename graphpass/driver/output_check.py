@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -37,18 +38,28 @@ def _only_library_fails(report: CheckReport) -> bool:
     return {run.library for run in report.runs if run.verdict == Verdict.MISMATCH} == {True}
 
 
+class Retry(enum.Enum):
+    """What the caller would do without, if the check fails."""
+
+    NEVER = enum.auto()
+    WINOGRAD = enum.auto()
+    BUDGET = enum.auto()
+
+
 class OutputCheck:
     def __init__(self, job: Compilation, staged: StagedModel) -> None:
         self._job, self._staged = job, staged
 
-    def run(self, may_retry: bool = False) -> CheckReport:
+    def run(self, retry: Retry = Retry.NEVER) -> CheckReport:
         """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
 
-        If the caller `may_retry` with other kernels, a mismatch of the library alone is returned.
+        A mismatch that the caller can `retry` is returned.
         """
         with self._job.reference() as reference:
             report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
-            if may_retry and _only_library_fails(report):
+            if retry is Retry.WINOGRAD and _only_library_fails(report):
+                return report
+            if retry is Retry.BUDGET and report.failure and report.failure.error is None:
                 return report
             if report.verdict == Verdict.MISMATCH:
                 if not _only_library_fails(report) and self._provider_differs(reference):

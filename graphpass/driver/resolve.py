@@ -16,7 +16,10 @@ from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.spec import Catalog
 from graphpass.pipeline.targets import target_for
 from graphpass.runtime.setup import PROVIDERS, SessionSetup
+from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.tolerance import Tolerance
+
+_DEFAULT_ERRORS = {32: None, 16: 0.002, 8: 0.05}
 
 
 def target_of(settings: Settings) -> Target:
@@ -72,7 +75,17 @@ def bounds_of(settings: Settings, model: ir.Model) -> Tolerance:
     """Return a tolerance that holds only the user's own bounds."""
     outputs = [value.name or "" for value in model.graph.outputs]
     rtol, atol = _by_output(settings.rtol, outputs), _by_output(settings.atol, outputs)
-    return Tolerance(rtol=rtol, atol=atol)
+    gates = (settings.max_error, settings.min_cosine, settings.top_k)
+    max_error, min_cosine, top_k = (_by_output(bound, outputs) for bound in gates)
+    if any(cosine > 1 for cosine in min_cosine.values()):
+        raise InputError("no cosine is over 1")
+    if any(k < 1 or k % 1 for k in top_k.values()):
+        raise InputError("--top-k takes a whole number, from 1 on")
+    if settings.precision not in _DEFAULT_ERRORS:
+        raise InputError(f"the precision has to be 32, 16 or 8, not {settings.precision!r}")
+    if (default := _DEFAULT_ERRORS[settings.precision]) is not None:
+        max_error.setdefault(None, default)
+    return Tolerance(rtol=rtol, atol=atol, budget=Budget(max_error, min_cosine, top_k))
 
 
 def _by_output(bound: Bound | None, outputs: list[str]) -> dict[str | None, float]:

@@ -104,6 +104,10 @@ class Settings:
     tune: bool = _row(
         False, Kind.SWITCH, "optimize", "--tune",
         "Time each pass's alternatives on this machine, and keep the fastest.")
+    precision: int = _row(
+        32, Kind.WHOLE, "optimize", "--precision",
+        "32 (default) keeps the results. 16 and 8 multiply in as few bits as --max-error allows.",
+        choices=("32", "16", "8"))
 
     # What is written
     format: str | None = _row(
@@ -183,6 +187,20 @@ class Settings:
     atol: Bound | None = _row(
         None, Kind.BOUNDS, "optimize check", "--atol",
         "Use this absolute tolerance in place of the measured one.", metavar="[OUTPUT=]X")
+    max_error: Bound | None = _row(
+        None, Kind.BOUNDS, "optimize check", "--max-error",
+        "Allow this relative L2 error. Default: 0.002 at --precision 16, 0.05 at 8, and in check "
+        "the budget that the model records.", metavar="[OUTPUT=]E")
+    min_cosine: Bound | None = _row(
+        None, Kind.BOUNDS, "check", "--min-cosine",
+        "Allow any difference that leaves this cosine similarity.", metavar="[OUTPUT=]C")
+    top_k: Bound | None = _row(
+        None, Kind.BOUNDS, "check", "--top-k",
+        "Allow any difference that leaves each row's largest element among its K largest.",
+        metavar="[OUTPUT=]K")
+    layers: bool = _row(
+        False, Kind.FLAG, "check", "--layers",
+        "List how the error grows through the graph, worst first.", in_config=False)
     expected: Sequence[InputSource] = _row(
         (), Kind.ARRAYS, "check", "--expected",
         "Compare with the outputs that another framework gave for --inputs, in the same forms.",

@@ -70,6 +70,9 @@ class Builder:
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return self.op("Concat", *values, axis=axis)
 
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self.op("Reshape", value, self.ints(shape))
+
     def split(self, value: ir.Value, axis: int, sizes: Sequence[int]) -> Sequence[ir.Value]:
         if self.scope.opset >= SPLIT_BY_INPUT_SINCE:
             return self.split_by(value, axis, self.ints(sizes), len(sizes))

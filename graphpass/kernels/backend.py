@@ -55,6 +55,9 @@ class Backend(Protocol):
     def lanes(self) -> int:
         """The floats in a vector, on the narrowest of the instruction sets that it builds for."""
 
+    @property
+    def gains_by_narrow_products(self) -> bool: ...
+
     def for_arches(self, names: Sequence[str]) -> Backend:
         """Return a back end for these instruction sets, or with none, for this machine's."""
 

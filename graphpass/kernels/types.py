@@ -46,6 +46,7 @@ ELEMENT_TYPES = (
     # Their arithmetic wraps around, or rounds, where that of a register does not.
     ElementType("u8", ir.DataType.UINT8, Scalar.I32, is_computed=False),
     ElementType("i8", ir.DataType.INT8, Scalar.I32, is_computed=False),
+    ElementType("i16", ir.DataType.INT16, Scalar.I32, is_computed=False),
     ElementType("bf16", ir.DataType.BFLOAT16, Scalar.F32, is_computed=False),
 )
 """The hand-written half has no such table: the description of each kernel carries its rows."""

@@ -7,6 +7,7 @@ from graphpass.autodiff.differentiate import Differentiate
 from graphpass.autodiff.inline_regions import InlineRegions
 from graphpass.backends.cpu.families.table import FAMILY_PASSES
 from graphpass.backends.cpu.float16 import WidenFloat16
+from graphpass.backends.cpu.narrow import Narrow
 from graphpass.backends.cpu.ort.steer import Steer
 from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
@@ -48,6 +49,7 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "differentiate": Differentiate,
     "inline-regions": InlineRegions,
     "widen-float16": WidenFloat16,
+    "narrow": Narrow,
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,

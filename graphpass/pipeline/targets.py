@@ -21,7 +21,8 @@ _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},widen-float16,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},insert-expands,lower",
+    f"{_SIMPLIFY},widen-float16,narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},"
+    "insert-expands,lower",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from graphpass.reports.text import (
-    COLUMNS,
     cells,
+    columns,
     describe_mode,
     histogram_lines,
     printable,
@@ -30,7 +30,7 @@ def to_junit(report: CheckReport) -> str:
             ElementTree.SubElement(case, "failure", message=printable(describe_failure(run)))
         elif run.verdict == Verdict.INCONCLUSIVE:
             ElementTree.SubElement(case, "skipped", message="inconclusive")
-        ElementTree.SubElement(case, "system-out").text = _details(run)
+        ElementTree.SubElement(case, "system-out").text = _details(run, columns(report))
     suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
@@ -43,11 +43,11 @@ def to_junit(report: CheckReport) -> str:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _details(run: Run) -> str:
+def _details(run: Run, titles: tuple[str, ...]) -> str:
     lines = []
     for output in run.outputs:
         lines.append(
-            ", ".join(f"{c}: {v}" for c, v in zip(COLUMNS, cells(output), strict=True) if v)
+            ", ".join(f"{c}: {v}" for c, v in zip(titles, cells(output, titles), strict=True) if v)
         )
         lines += histogram_lines(output)
     return "\n".join(map(printable, lines))

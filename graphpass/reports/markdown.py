@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Sequence
 
 from graphpass.reports import text
 from graphpass.verify.report import CheckReport
 
 
 def to_markdown(report: CheckReport) -> str:
-    lines = [f"## graphpass check: {report.verdict}", "", _code(report.summary()), ""]
+    lines = [f"## graphpass check: {report.verdict}", "", code(report.summary()), ""]
     if remarks := text.remarks(report):
-        lines += [*(f"- {_code(remark)}" for remark in remarks), ""]
+        lines += [*(f"- {code(remark)}" for remark in remarks), ""]
+    titles = text.columns(report)
     for title, runs in text.by_inputs(report).items():
-        lines += [_code(title), "", _row(text.COLUMNS), _row(["---"] * len(text.COLUMNS))]
-        for output in text.worst_by_output(runs):
-            name, *figures = text.cells(output)
-            lines.append(_row([_code(name).replace("|", "\\|"), *figures]))
-        lines.append("")
+        rows = (text.cells(output, titles) for output in text.worst_by_output(runs))
+        lines += [code(title), "", *table(titles, rows)]
+    if report.layers:
+        lines += [
+            "Where the error grows:",
+            "",
+            *table(text.LAYER_COLUMNS, text.layer_rows(report), 2),
+        ]
     for output in text.failed_outputs(report):
         histogram = text.histogram_lines(output)
-        lines += [f"Absolute errors of {_code(output.name)}:", "", "```", *histogram, "```", ""]
+        lines += [f"Absolute errors of {code(output.name)}:", "", "```", *histogram, "```", ""]
     return "\n".join(lines)
 
 
-def _row(cells: tuple[str, ...] | list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> list[str]:
+    """Return its lines, and an empty one. The first `names` columns hold text from a model."""
+    lines = [titles, ["---"] * len(titles)]
+    for row in rows:
+        lines.append([*(code(name).replace("|", "\\|") for name in row[:names]), *row[names:]])
+    return [*(f"| {' | '.join(cells)} |" for cells in lines), ""]
 
 
-def _code(content: str) -> str:
+def code(content: str) -> str:
     """A code span, in which nothing is a link, a mention or markup."""
     content = text.printable(content)
     fence = "`" * (1 + max(map(len, re.findall("`+", content)), default=0))

@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict
 
-COLUMNS = ("output", "verdict", "max abs", "max rel", "off", "cosine", "noise")
+LAYER_COLUMNS = ("value", "op", "error", "growth")
 
+_COLUMNS = ("output", "verdict", "max abs", "max rel", "off", "cosine", "noise")
+_BUDGET_COLUMNS = ("output", "verdict", "max abs", "error", "budget", "cosine")
+_SHOWN_LAYERS = 20
 _SEPARATE_SETS = 3
 _NAMED_SHAPES = 6
 
@@ -40,12 +43,28 @@ def remarks(report: CheckReport) -> list[str]:
     return [*(placement.summary() for placement in report.placements), *report.notes]
 
 
-def cells(output: Difference) -> list[str]:
-    noise = "" if output.noise is None else f"{output.noise:.1e}"
-    if output.problem is not None and output.share_off == 1:
-        return [output.name, output.verdict, "", "", "", "", noise]
-    figures = [f"{output.max_abs:.1e}", f"{output.max_rel:.1e}", f"{output.share_off:.2%}"]
-    return [output.name, output.verdict, *figures, f"{output.cosine:.6f}", noise]
+def columns(report: CheckReport) -> tuple[str, ...]:
+    return _BUDGET_COLUMNS if report.judged_by_budget() else _COLUMNS
+
+
+def cells(output: Difference, titles: Sequence[str]) -> list[str]:
+    known = {"output": output.name, "verdict": str(output.verdict)}
+    for title, figure in {"noise": output.noise, "error": output.error}.items():
+        known[title] = "" if figure is None else f"{figure:.1e}"
+    if output.budget is not None:
+        known["budget"] = f"{output.budget:g}"
+    if output.problem is None or output.share_off != 1:
+        known |= {"max abs": f"{output.max_abs:.1e}", "max rel": f"{output.max_rel:.1e}"}
+        known |= {"off": f"{output.share_off:.2%}", "cosine": f"{output.cosine:.6f}"}
+    return [known.get(title, "") for title in titles]
+
+
+def layer_rows(report: CheckReport) -> list[list[str]]:
+    """The inner values at which the error grows most. The JSON report has all."""
+    return [
+        [layer.value, layer.op_type, f"{layer.error:.1e}", f"{layer.growth:+.1e}"]
+        for layer in report.layers[:_SHOWN_LAYERS]
+    ]
 
 
 def worst_by_output(runs: Sequence[Run]) -> list[Difference]:
@@ -53,7 +72,7 @@ def worst_by_output(runs: Sequence[Run]) -> list[Difference]:
     severity = [Verdict.MATCH, Verdict.INCONCLUSIVE, Verdict.MISMATCH].index
     outputs = sorted(
         (output for run in runs for output in run.outputs),
-        key=lambda output: (severity(output.verdict), output.max_rel),
+        key=lambda output: (severity(output.verdict), output.error or output.max_rel),
     )
     worst = {output.name: output for output in outputs}
     return [worst[name] for name in dict.fromkeys(o.name for run in runs for o in run.outputs)]

@@ -18,7 +18,14 @@ import onnxruntime as ort
 from graphpass.errors import InputError, LoadError, RunError
 from graphpass.runtime import cuda
 from graphpass.runtime.bounds import Bounds, bounded
-from graphpass.runtime.profiles import Event, Workload, by_op_type, by_workload
+from graphpass.runtime.profiles import (
+    Event,
+    Shape,
+    Workload,
+    by_op_type,
+    by_workload,
+    result_shapes,
+)
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
@@ -84,18 +91,21 @@ class Engine:
         return cuda.placement(self._sessions[number])
 
     def profile(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
-        return by_op_type(_profiled(setup, feed, runs), runs)
+        return by_op_type(_profiled(setup, [feed] * runs), runs)
 
     def workloads(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[Workload, float]:
-        return by_workload(_profiled(setup, feed, runs), runs)
+        return by_workload(_profiled(setup, [feed] * runs), runs)
+
+    def result_shapes(self, setup: SessionSetup, feeds: Sequence[Feed]) -> dict[str, list[Shape]]:
+        return result_shapes(_profiled(setup, feeds))
 
 
-def _profiled(setup: SessionSetup, feed: Feed, runs: int) -> list[Event]:
+def _profiled(setup: SessionSetup, feeds: Sequence[Feed]) -> list[Event]:
     with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
         options = _options(setup)
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
         session = _start(setup, options)
-        for _ in range(runs):
+        for feed in feeds:
             _run(session, feed)
         events: list[Event] = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
     return events

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 Event: TypeAlias = Mapping[str, Any]
+Shape: TypeAlias = tuple[int, ...]
 
 
 class Argument(NamedTuple):
@@ -53,6 +54,15 @@ def by_workload(events: Sequence[Event], runs: int) -> dict[Workload, float]:
         workload: statistics.median_low(samples) * len(samples) / runs
         for workload, samples in durations.items()
     }
+
+
+def result_shapes(events: Sequence[Event]) -> dict[str, list[Shape]]:
+    """For each node by its name: the shape of its first result, each time that it ran."""
+    shapes: dict[str, list[Shape]] = defaultdict(list)
+    for event in _of_nodes(events):
+        for tensor in event["args"].get("output_type_shape", ())[:1]:
+            shapes[event["name"].removesuffix("_kernel_time")] += map(tuple, tensor.values())
+    return dict(shapes)
 
 
 def _of_nodes(events: Sequence[Event]) -> Iterator[Event]:

@@ -19,7 +19,7 @@ from typing import Any, Self
 from graphpass import limits
 from graphpass.errors import DeviceFaultError, GraphpassError, RunError
 from graphpass.runtime.bounds import Bounds
-from graphpass.runtime.profiles import Workload
+from graphpass.runtime.profiles import Shape, Workload
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing
 
@@ -164,4 +164,10 @@ def workloads(setup: SessionSetup, feed: Feed, runs: int = 2) -> dict[Workload, 
 def profile(setup: SessionSetup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
     """For each op type: how many nodes ran, and their seconds in a typical run."""
     result: dict[str, tuple[int, float]] = _worker().call("profile", _anchored(setup), feed, runs)
+    return result
+
+
+def result_shapes(setup: SessionSetup, feeds: Sequence[Feed]) -> dict[str, list[Shape]]:
+    """For each node by its name: the shape of its first result, each time that it ran."""
+    result: dict[str, list[Shape]] = _worker().call("result_shapes", _anchored(setup), feeds)
     return result

@@ -219,6 +219,8 @@ class Checker:
 
 
 def _may_be_noise(wrong: Difference) -> bool:
+    if wrong.error is not None:  # A budget allows for no noise.
+        return False
     if wrong.misplaced:
         return True
     return wrong.noise is not None and not noise_hides_errors(wrong.noise)

@@ -97,6 +97,10 @@ class LiveReference(Reference):
         self._candidates = [candidate.model]
         return interface_differences(self.subject.model, candidate.model)
 
+    def forget_candidate(self) -> None:
+        """Generate inputs for the reference alone."""
+        self._candidates = []
+
     @cached_property
     def expected(self) -> dict[Case, Feed]:
         subject = self.subject
@@ -152,7 +156,7 @@ class LiveReference(Reference):
             yield from ((Origin.EXTRA, *outcome) for outcome in (*basic, *further))
 
     def _max_scale(self) -> float:
-        if self.tolerance.rtol or self.tolerance.atol:
+        if self.tolerance.is_users:
             return 1  # The user's bounds were chosen for inputs of an ordinary size.
         return _MAX_HALF_SCALE if self.tolerance.narrow else math.inf
 
@@ -180,7 +184,9 @@ class LiveReference(Reference):
         ours = varying_outputs(self.subject.model)
         return list(dict.fromkeys([*ours, *varying_outputs(candidate.model)]))
 
-    def segments(self, candidate: ModelUnderTest) -> Segments:
+    def segments(self, candidate: ModelUnderTest) -> Segments | None:
+        if self.tolerance.budget:  # Every narrow layer would count as the start of a fault.
+            return None
         return Segments(self.subject.model, candidate.model, self.subject.setup, self.tolerance)
 
     def inner_values(

@@ -43,6 +43,22 @@ class Difference:
     """`max_rel` of the reference against itself, with its data nudged by one ulp."""
     histogram: tuple[tuple[float, int], ...] = ()
     """If elements are off: bounds on the absolute error, and how many lie up to each."""
+    error: float | None = None
+    """Where a budget decides: the relative L2 error, or the share of integers that differ."""
+    budget: float | None = None
+    """The largest `error` that passes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    """An inner value that two models both have, each computed from the inputs."""
+
+    value: str
+    node: str
+    op_type: str
+    error: float
+    growth: float
+    """How much larger the error is than in the compared values that it is computed from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +102,8 @@ class CheckReport:
     """The kernel libraries that were found and not checked."""
     placements: tuple[Placement, ...] = ()
     """There is one for each model that ran on CUDA, and another if it did so with its library."""
+    layers: tuple[LayerError, ...] = ()
+    """If they were asked for, these come with the largest growth first."""
 
     @property
     def passed(self) -> bool:
@@ -96,6 +114,12 @@ class CheckReport:
         """The run that tells most about a mismatch."""
         failed = [run for run in self.runs if run.verdict == Verdict.MISMATCH]
         return next((run for run in failed if run.divergence), failed[0] if failed else None)
+
+    def judged_by_budget(self) -> dict[str, Difference]:
+        """For each output that a budget covers, the comparison with the largest error."""
+        judged = [output for run in self.runs for output in run.outputs if output.error is not None]
+        worst = {o.name: o for o in sorted(judged, key=lambda output: output.error or 0.0)}
+        return {output.name: worst[output.name] for output in judged}
 
     def summary(self) -> str:
         """The verdict and its grounds, in a sentence or two."""
@@ -122,6 +146,9 @@ class CheckReport:
                 "the outputs alone are inconclusive, as rounding changes them too much"
             )
         outputs = (o for run in self.runs for o in run.outputs if o.verdict == Verdict.MATCH)
+        if judged := self.judged_by_budget():
+            errors = (output.error or 0.0 for output in judged.values())
+            return f"match within the budget {scope}; largest error {max(errors):.1e}"
         error = max((output.max_rel for output in outputs), default=0.0)
         return f"match {scope}; largest relative error {error:.1e}"
 

@@ -13,7 +13,7 @@ from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.build import build_library
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.ort.fusions import fused_by_runtime
-from graphpass.backends.cpu.toolchain import ARCHES, Arch, host_arch
+from graphpass.backends.cpu.toolchain import ARCHES, AVX2, Arch, host_arch
 from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
@@ -37,6 +37,10 @@ class CpuBackend:
     @functools.cached_property
     def lanes(self) -> int:
         return min(arch.lanes for arch in self.arches or [host_arch()])
+
+    @property
+    def gains_by_narrow_products(self) -> bool:
+        return any(arch.lanes >= AVX2.lanes for arch in self.arches or [host_arch()])
 
     def for_arches(self, names: Sequence[str]) -> CpuBackend:
         for name in names:

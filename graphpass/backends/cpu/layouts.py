@@ -9,9 +9,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.rounding import CONSTANTS, Round
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.kernels.types import FLOAT, ElementType
+from graphpass.passes.precision import WIDE
 
 PANEL = 16
 """A panel is this many columns wide, on every instruction set. The C calls it `GP_PANEL`."""
@@ -139,7 +141,7 @@ class Layout:
 
     shape: Dims
     """The weights have this shape in ONNX."""
-    moves: tuple[Pad | Permute | Convert | AppendSums, ...] = ()
+    moves: tuple[Pad | Permute | Convert | AppendSums | Round, ...] = ()
     """Each first reshapes the weights to its own `shape`."""
     element: ElementType = FLOAT
     """The packed weights have this type."""
@@ -151,6 +153,25 @@ class Layout:
     def packed_shape(self) -> Dims:
         shape = self._shapes[-1]
         return (math.prod(shape),) if self.is_flat else shape
+
+    @property
+    def bits(self) -> int:
+        """It is 32 unless the weights are rounded for a narrow product."""
+        return min((move.bits for move in self.moves if isinstance(move, Round)), default=WIDE)
+
+    def constants(self) -> dict[str, int]:
+        """Return the constants of the C that it relies on, with their values."""
+        panel = {} if self.panel_width is None else {"GP_PANEL": self.panel_width}
+        return panel | (CONSTANTS if self.bits < WIDE else {})
+
+    def rounded(self, move: Round) -> Layout:
+        return replace(self, moves=(*self.moves, move), element=move.element)
+
+    def rounded_in_panels(self, shape: tuple[int, int, int], bits: int) -> Layout:
+        """Pack [matrix, depth, column] as [panel, matrix and line, column, item in the word]."""
+        move = Round(shape, bits)
+        matrices, lines, columns, items = move.result
+        return self.rounded(move).in_panels((matrices * lines, columns, items), 1, (1, 0, 2, 3))
 
     def permuted(self, shape: Dims, order: Dims) -> Layout:
         return replace(self, moves=(*self.moves, Permute(shape, order)))
@@ -185,17 +206,17 @@ class Layout:
     def build_pack(self, builder: Builder, weights: ir.Value) -> ir.Value:
         """Build the ops that do what `pack` does."""
         for move in self.moves:
-            weights = move.on_value(builder, _reshaped(builder, weights, move.shape))
-        return _reshaped(builder, weights, self.packed_shape) if self.is_flat else weights
+            weights = move.on_value(builder, builder.reshape(weights, move.shape))
+        return builder.reshape(weights, self.packed_shape) if self.is_flat else weights
 
     def build_unpack(self, builder: Builder, packed: ir.Value) -> ir.Value:
         """Build the ops that give the weights back as ONNX has them."""
         if self.is_flat:
-            packed = _reshaped(builder, packed, self._shapes[-1])
+            packed = builder.reshape(packed, self._shapes[-1])
         for move, earlier in reversed(list(zip(self.moves, self._shapes, strict=False))):
             packed = move.undo(builder, packed)
             if earlier != move.shape:
-                packed = _reshaped(builder, packed, earlier)
+                packed = builder.reshape(packed, earlier)
         return packed
 
     @property
@@ -205,7 +226,3 @@ class Layout:
 
     def __str__(self) -> str:
         return f"{self.element.name}{list(self.shape)} as {list(self.packed_shape)}"
-
-
-def _reshaped(builder: Builder, value: ir.Value, shape: Dims) -> ir.Value:
-    return builder.op("Reshape", value, builder.ints(shape))

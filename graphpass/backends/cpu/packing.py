@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from graphpass.backends.cpu.layouts import Layout
-from graphpass.backends.cpu.tied_embeddings import look_up_in_panels, lookups_of
+from graphpass.backends.cpu.tied_embeddings import look_up_in_halves, look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.outline import new_function
@@ -23,6 +23,7 @@ from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import dependencies, operand, operands
 from graphpass.kernels.anchor import ANCHOR, Anchor
 from graphpass.ops.purity import is_pure
+from graphpass.passes.precision import WIDE
 from graphpass.passes.weights import is_weight_of, weight_reader
 
 
@@ -36,7 +37,7 @@ class PackedAnchor(Anchor):
         return {name: value for name, value in super().parameters().items() if name != "layout"}
 
     def constants(self) -> dict[str, int]:
-        return {} if self.layout.panel_width is None else {"GP_PANEL": self.layout.panel_width}
+        return self.layout.constants()
 
 
 Fallback = Callable[[Builder, ir.Node, list[ir.Value]], ir.Value]
@@ -66,7 +67,11 @@ def pack(
     functions: dict[tuple[ir.Graph | None, PackedAnchor, int], ir.Function] = {}
     for (weight, layout), nodes in readers.items():
         builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]))
-        if ties_embeddings and (lookups := lookups_of(weight, nodes, scope)):
+        lookups = lookups_of(weight, nodes, scope) if ties_embeddings else []
+        if layout.bits < WIDE:
+            packed = _stored(builder, weight, layout)
+            look_up_in_halves(scope, lookups)
+        elif lookups:
             layout = replace(layout, is_flat=True)
             packed = _stored(builder, weight, layout)
             for gather in lookups:
@@ -101,7 +106,7 @@ def pack_argument(
     """Have a function take its input `weights` packed, from its only call."""
     position = function.inputs.index(weights)
     given, builder = operand(call, position), Builder(scope, before=call)
-    if is_weight_of(given, [call]):
+    if layout.bits < WIDE or is_weight_of(given, [call]):
         call.replace_input_with(position, _stored(builder, given, layout))
     else:
         call.replace_input_with(position, layout.build_pack(builder, given))

@@ -5,15 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.halves import exact_half
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
+from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import nested_graphs, operand, users
 from graphpass.kernels.types import FLOAT
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, produced_by, standard_op
-from graphpass.passes.weights import stored_weight
+from graphpass.passes.weights import stored_weight, weight_reader
 
 
 def lookups_of(weight: ir.Value, matmuls: list[ir.Node], scope: Scope) -> list[ir.Node]:
@@ -53,3 +55,16 @@ def look_up_in_panels(scope: Scope, gather: ir.Node, flat: ir.Value, layout: Lay
     if layout.element != FLOAT:
         found = builder.op("Cast", found, to=ir.DataType.FLOAT)
     replace_node(scope, gather, [found])
+
+
+def look_up_in_halves(scope: Scope, gathers: list[ir.Node]) -> None:
+    """Beside rounded panels the lookups need a table of their own, in 16 bits if that is exact."""
+    table = operand(gathers[0], 0) if gathers else None
+    if table is None or (half := exact_half((read := weight_reader(table))(), scope.opset)) is None:
+        return
+    tensor = derived_tensor(lambda: read().astype(half.onnx.numpy()), half.onnx, read().shape)
+    halves = Builder(scope).constant(tensor)
+    for gather in gathers:
+        builder = Builder(scope.around(gather), before=gather)
+        found = builder.op("Gather", halves, operand(gather, 1))
+        replace_node(builder.scope, gather, [builder.op("Cast", found, to=ir.DataType.FLOAT)])

@@ -36,6 +36,7 @@ class CudaBackend:
     cpu: CpuBackend = CpuBackend()  # noqa: RUF009 (it is frozen)
 
     provider = "cuda"
+    gains_by_narrow_products = False
     version = f"cuda 1, cpu {CpuBackend.version}"
     # These are estimates: a launch costs what many elements do, and a thread has few registers.
     limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from graphpass.graph.constants import Array
+from graphpass.verify.compare.budget import Budget, least_cosine, relative_error
 from graphpass.verify.compare.results import form_problem, numbers
 from graphpass.verify.compare.scale import local_sizes
 from graphpass.verify.compare.tolerance import (
@@ -47,6 +48,8 @@ class _Errors:
 def compare(
     name: str, expected: Any, actual: Any, tolerance: Tolerance, noise: Noise | None = None
 ) -> Difference:
+    if tolerance.budget.covers(name):
+        return _within_budget(name, expected, actual, tolerance)
     given = tolerance.given(name)
     level = None if given or noise is None else noise.size
     if (problem := form_problem(expected, actual)) is not None:
@@ -90,6 +93,34 @@ def compare(
     )
 
 
+def error_of(expected: Any, actual: Any) -> float:
+    """Return what a budget bounds. It is infinite if the forms, or the NaNs and Infs, differ."""
+    if form_problem(expected, actual) is not None:
+        return math.inf
+    want, got, misplaced = _finite(numbers(expected), numbers(actual))
+    return math.inf if misplaced.size else relative_error(want, got)
+
+
+def _within_budget(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
+    budget, given = tolerance.budget, tolerance.given(name)
+    by_element = compare(name, expected, actual, replace(tolerance, budget=Budget()))
+    found = replace(by_element, error=error_of(expected, actual), budget=budget.error_allowed(name))
+    if found.problem is not None or (given and found.verdict == Verdict.MISMATCH):
+        return found
+    want, got, _ = _finite(numbers(expected), numbers(actual))
+    problem = budget.breach(name, want, got)
+    problem = problem or budget.breach_of_ranks(name, numbers(expected), numbers(actual))
+    return replace(
+        found,
+        verdict=Verdict.MATCH if problem is None else Verdict.MISMATCH,
+        problem=problem,
+        cosine=least_cosine(want, got),
+        share_off=0.0,
+        tolerance=None,
+        histogram=(),
+    )
+
+
 def distance(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Noise:
     if form_problem(expected, actual) is not None:
         return Noise(math.inf)
@@ -100,14 +131,18 @@ def distance(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Noi
     return Noise(float(errors.relative.max(initial=0)), frozenset(errors.misplaced.tolist()))
 
 
+def _finite(expected: Array, actual: Array) -> tuple[Array, Array, Array]:
+    """Put zeros where either is not finite. Also return the flat indices that differ there."""
+    if expected.dtype.kind != "f" or (finite := np.isfinite(expected) & np.isfinite(actual)).all():
+        return expected, actual, np.zeros(0, np.int64)
+    is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    misplaced = np.flatnonzero(~finite & ~is_same)
+    return np.where(finite, expected, 0), np.where(finite, actual, 0), misplaced
+
+
 def _errors(expected: Array, actual: Array, floor: float) -> _Errors:
-    shape, expected, actual = expected.shape, expected.ravel(), actual.ravel()
-    misplaced = np.zeros(0, np.int64)
-    is_float = expected.dtype.kind == "f"
-    if is_float and not (finite := np.isfinite(expected) & np.isfinite(actual)).all():
-        is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
-        misplaced = np.flatnonzero(~finite & ~is_same)
-        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+    shape, is_float = expected.shape, expected.dtype.kind == "f"
+    expected, actual, misplaced = _finite(expected.ravel(), actual.ravel())
     wide: Any = np.float32 if expected.dtype in (np.float16, np.float32) else np.float64
     want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
     with np.errstate(over="ignore", invalid="ignore"):

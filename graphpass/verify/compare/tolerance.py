@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.walk import all_nodes, nested_graphs, operand
 from graphpass.shapes.analysis import Facts
+from graphpass.verify.compare.budget import Budget
 from graphpass.verify.dataflow import downstream
 
 NOISE_FACTOR = 8
@@ -54,8 +55,14 @@ class Tolerance:
     rtol: Mapping[str | None, float] = field(default_factory=dict)
     """The user's own bounds by output, where None stands for every output."""
     atol: Mapping[str | None, float] = field(default_factory=dict)
+    budget: Budget = field(default_factory=Budget)
+    """It decides on the outputs that it covers, together with any of those bounds."""
     stored_sizes: Mapping[str, int] = field(default_factory=dict)
     """The size of the float type in which another framework saved each output."""
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.rtol or self.atol or self.budget)
 
     def given(self, name: str) -> tuple[float, float] | None:
         """The user's rtol and atol for an output, which replace everything else."""

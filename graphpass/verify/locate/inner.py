@@ -14,6 +14,7 @@ from graphpass.errors import RunError
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import dependencies, nested_graphs, subgraphs
 from graphpass.runtime.setup import SessionSetup
+from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.dataflow import varying_values
@@ -45,7 +46,7 @@ class InnerValues:
         )
         self._setup, self._setups, self._cases = reference.setup, setups, cases[:_MAX_CASES]
         # Without the floor, a small value counts wherever its measured noise allows.
-        self._tolerance = replace(tolerance, saturates=False, rtol={}, atol={})
+        self._tolerance = replace(tolerance, saturates=False, rtol={}, atol={}, budget=Budget())
         self._runs_alike = (
             reference.setup.provider == candidate.setup.provider
             and reference.model.opset_imports.get("") == candidate.model.opset_imports.get("")

@@ -11,7 +11,7 @@ The attention pass moves the ops into a group, with the transposes and scales ar
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -31,6 +31,7 @@ from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context
+from graphpass.passes.precision import WIDE, take_bits
 from graphpass.passes.rewrite import single_use_producer
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
@@ -56,6 +57,7 @@ class Attention(Anchor):
     """Whether f does anything."""
     repeats: int = 1
     """This many heads in a row share each head of the key and the value."""
+    bits: int = WIDE
 
     @property
     def variant(self) -> str:
@@ -116,11 +118,22 @@ class FuseAttention(AnchorPass):
             embedded |= {
                 (n, 1): constant_array(n.inputs[1]) for n in region if n.op_type == "Gather"
             }
+            anchor = replace(anchor, bits=take_bits(softmax, least=16))
             call = outline(context.model, scope, region, embedded, stem="attention")
             ANCHOR.set(context.model.functions[call.op_identifier()], anchor)
             context.count("attentions")
         if softmaxes:
             sort_nodes(scope.graph)
+
+
+def attention_nodes(softmax: ir.Node, facts: Facts, opset: int) -> list[ir.Node]:
+    """Return the nodes of the attention around a Softmax in any order, if a kernel takes it."""
+    match = _Match(softmax, facts, opset)
+    try:
+        match.anchor()
+    except UnsupportedError:
+        return []
+    return match.nodes
 
 
 class _Match:

@@ -23,12 +23,14 @@ from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
+from graphpass.backends.cpu.rounding import Round
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, option
+from graphpass.passes.precision import WIDE, take_bits
 from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
@@ -64,11 +66,16 @@ class Conv(PackedAnchor):
 
     @property
     def variant(self) -> str:
+        if self.layout.bits < WIDE:
+            return f"int{self.layout.bits}"
         if self.flush_subnormals:
             return "flushed"
         if self.use_winograd:
             return "winograd"
         return "direct" if self.in_panels else "by-filter"
+
+    def parameters(self) -> dict[str, object]:
+        return super().parameters() | {"bits": self.layout.bits}
 
 
 @dataclass(frozen=True)
@@ -125,9 +132,13 @@ def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
-    conv = _with_packed_weights(_describe(node, tuple(weights.shape.numpy())))
+    conv = _describe(node, tuple(weights.shape.numpy()))
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
+    bits = take_bits(operand(node, 1), least=16) if conv.groups == 1 else WIDE
+    conv = _with_packed_weights(conv, bits)
+    if bits < WIDE:
+        return conv
     if has_subnormals(node):
         return replace(conv, flush_subnormals=True)
     return replace(conv, use_winograd=_gains_by_winograd(conv, min_saved))
@@ -160,7 +171,7 @@ def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
     )
 
 
-def _with_packed_weights(conv: Conv) -> Conv:
+def _with_packed_weights(conv: Conv, bits: int) -> Conv:
     """Pack [group, filter, depth] as [group, panel, depth, filter in the panel]."""
     layout, groups, filters = conv.layout, conv.groups, conv.out_channels // conv.groups
     if conv.is_transposed:
@@ -169,9 +180,14 @@ def _with_packed_weights(conv: Conv) -> Conv:
         by_phase = (groups, conv.in_channels // groups, filters, ky // sy, sy, kx // sx, sx)
         layout = layout.permuted(by_phase, (0, 2, 4, 6, 1, 3, 5))
         filters *= sy * sx
+    depth = math.prod(layout.shape) // groups // filters
+    if bits < WIDE:
+        channels, taps = conv.in_channels, depth // conv.in_channels
+        layout = layout.permuted((filters, channels, taps), (0, 2, 1))
+        rows = Round((filters * taps, channels, 1), bits, as_rows=True)
+        return replace(conv, layout=layout.rounded(rows))
     if filters < _MIN_PANEL_FILTERS:
         return replace(conv, layout=layout)
-    depth = math.prod(layout.shape) // groups // filters
     layout = layout.in_panels((groups, filters, depth), axis=1, order=(0, 1, 3, 2))
     return replace(conv, layout=layout, in_panels=True)
 

@@ -8,25 +8,24 @@ pack-matmul stores the weights in panels, and moves the op into a function that 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.halves import exact_half
 from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.packing import PackedAnchor, pack
-from graphpass.graph.constants import Array, constant_array
+from graphpass.graph.constants import constant_array
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands
 from graphpass.kernels.loop import MAX_RANK, Apply, Immediate, Instruction, Kernel
-from graphpass.kernels.types import BFLOAT16, FLOAT, FLOAT16, ElementType, Scalar
-from graphpass.ops import versions
+from graphpass.kernels.types import FLOAT, Scalar
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, option
+from graphpass.passes.precision import WIDE, take_bits
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import static_size
 
@@ -51,10 +50,13 @@ class MatMul(PackedAnchor):
 
     @property
     def variant(self) -> str:
+        if self.layout.bits < WIDE:
+            return f"int{self.layout.bits}"
         return "backwards" if self.runs_backwards else "forwards"
 
     def parameters(self) -> dict[str, object]:
-        return super().parameters() | {"weight_type": self.layout.element.onnx.value}
+        of_layout = {"weight_type": self.layout.element.onnx.value, "bits": self.layout.bits}
+        return super().parameters() | of_layout
 
     def with_epilogue(self, kernel: Kernel) -> MatMul:
         stores = [store for _, store in kernel.stores]
@@ -82,19 +84,11 @@ def _operand_of_relu(instructions: Sequence[Instruction], register: int) -> int 
     return x if is_test and instructions[zero] == Immediate(Scalar.F32, 0) else None
 
 
-def matmul_layout(depth: int, columns: int) -> Layout:
+def matmul_layout(depth: int, columns: int, bits: int = WIDE) -> Layout:
     """Pack [depth, columns] as [panel, depth, column in the panel]."""
+    if bits < WIDE:
+        return Layout((depth, columns)).rounded_in_panels((1, depth, columns), bits)
     return Layout((depth, columns)).in_panels((depth, columns), axis=1, order=(1, 0, 2))
-
-
-def holds_exactly(element: ElementType, weights: Array) -> bool:
-    """Compare bits, a piece at a time, as the first piece settles it for most weights."""
-    flat = weights.reshape(-1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return all(
-            piece.astype(element.onnx.numpy()).astype(np.float32).tobytes() == piece.tobytes()
-            for piece in np.array_split(flat, math.ceil(flat.size / _CACHED_WEIGHTS))
-        )
 
 
 @dataclass(frozen=True)
@@ -128,12 +122,12 @@ class PackMatMul(AnchorPass):
         context.count("weights narrowed", sum(each.element != FLOAT for each in layouts.values()))
 
     def _layout(self, weight: ir.Value, depth: int, columns: int, opset: int) -> Layout:
-        layout, stored = matmul_layout(depth, columns), constant_array(stored_weight(weight))
-        if self.narrow and stored is not None and stored.size >= _CACHED_WEIGHTS:
-            for element in [BFLOAT16, FLOAT16] if opset >= versions.BFLOAT16 else [FLOAT16]:
-                if holds_exactly(element, stored):
-                    return layout.converted(element)
-        return layout
+        layout = matmul_layout(depth, columns, take_bits(weight))
+        stored = constant_array(stored_weight(weight))
+        if not self.narrow or layout.bits < WIDE or stored is None or stored.size < _CACHED_WEIGHTS:
+            return layout
+        half = exact_half(stored, opset)
+        return layout if half is None else layout.converted(half)
 
     def _sizes(self, context: Context, node: ir.Node) -> tuple[int, int] | None:
         """Return the depth and the columns of a matmul that gains from a kernel."""

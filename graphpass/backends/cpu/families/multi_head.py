@@ -1,6 +1,6 @@
 """The multi-head family is onnxruntime's MultiHeadAttention, in an encoder or as cross-attention.
 
-y = MultiHeadAttention (query, key, value)    ->    y = graphpass.multihead_0 (query, key, value)
+y = MultiHeadAttention (q, k, v)    ->    y = graphpass.multihead_0 (q, k, v)
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from graphpass.graph.walk import is_used
 from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
+from graphpass.passes.precision import take_bits
 
 _SLOTS, _BIAS = 5, 3
 _ATTRIBUTES = ("mask_filter_value", "num_heads", "scale")
@@ -32,6 +33,7 @@ class MultiHead(SlottedAnchor):
     scale: float
     """0 stands for one over the root of a head's depth."""
     masked_score: float
+    bits: int
 
     @property
     def variant(self) -> str:
@@ -61,5 +63,6 @@ class FuseMultiHead(OpPass):
             heads=heads,
             scale=attribute(node, "scale", 0.0),
             masked_score=attribute(node, "mask_filter_value", -10000.0),
+            bits=take_bits(node, least=16),
         )
         outline_anchor(context.model, scope, [node], anchor, by_slot)

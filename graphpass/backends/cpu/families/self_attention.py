@@ -22,6 +22,7 @@ from graphpass.graph.walk import is_used
 from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
+from graphpass.passes.precision import take_bits
 
 _ATTRIBUTES = ("mask_filter_value", "num_heads", "qkv_hidden_sizes", "scale")
 _DEFAULTS = dict.fromkeys(["do_rotary", "past_present_share_buffer", "unidirectional"], 0)
@@ -41,6 +42,7 @@ class SelfAttention(SlottedAnchor):
     scale: float
     masked_score: float
     """It is added to the scores of the keys that the mask hides."""
+    bits: int
 
     @property
     def variant(self) -> str:
@@ -86,6 +88,8 @@ class FuseSelfAttention(OpPass):
             width=width,
             scale=attribute(node, "scale", 0.0) or width**-0.5,
             masked_score=attribute(node, "mask_filter_value", -10000.0),
+            bits=take_bits(weights),
         )
         call = outline_anchor(context.model, scope, [node], anchor, by_slot)
-        pack_operand(context.model, scope, call, weights, matmul_layout(depth, columns))
+        layout = matmul_layout(depth, columns, anchor.bits)
+        pack_operand(context.model, scope, call, weights, layout)

@@ -15,29 +15,31 @@ from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
 from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 
-_ATTEND, _EPILOGUE, _GEMM = "attention/attend.c", "loops/epilogue.c", "gemm/gemm.c"
+_EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
+_PRODUCTS = (_GEMM, "narrow/product.c", "narrow/rounding.c")
+_ATTEND = ("attention/attend.c", *_PRODUCTS)
 _REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 
 FAMILIES = {
     # `fuse` finds these two. They have no anchor, and differ only in their generated half.
     "pointwise": Family("pointwise"),
     "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
-    "attention": Family("attention", {"attention": FuseAttention}, (_ATTEND, _GEMM)),
+    "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
     "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, (_GEMM,)),
-    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, _GEMM)),
-    "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, _GEMM)),
+    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, *_PRODUCTS)),
+    "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, *_PRODUCTS)),
     "selfattention": Family(
-        "selfattention", {"self-attention": FuseSelfAttention}, (_ATTEND, _EPILOGUE, _GEMM)
+        "selfattention", {"self-attention": FuseSelfAttention}, (_EPILOGUE, *_ATTEND)
     ),
-    "multihead": Family("multihead", {"multi-head": FuseMultiHead}, (_ATTEND, _GEMM)),
-    "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, (_ATTEND, _GEMM)),
+    "multihead": Family("multihead", {"multi-head": FuseMultiHead}, _ATTEND),
+    "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, _ATTEND),
     "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, _GEMM)),
     # pack-integer finds both.
     "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE,)),
     "intconv": Family("intconv", {}, (_EPILOGUE,)),
     # pack-conv finds these too, so that its options hold for every convolution.
-    "region": Family("region", {}, (_GEMM,), _REGION_PARTS),
+    "region": Family("region", {}, _PRODUCTS, _REGION_PARTS),
 }
 
 FAMILY_PASSES = {name: kind for family in FAMILIES.values() for name, kind in family.passes.items()}

@@ -9,6 +9,7 @@ typedef struct {
   float scale;          /* of the query */
   bool has_score_ops;   /* whether f does anything */
   int64_t repeats;      /* how many heads in a row share one of the key and the value */
+  int bits;             /* with fewer than 32, the products of many queries have 16 */
 } gp_attention_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_attention)(gp_call *);

@@ -21,19 +21,6 @@ typedef struct {
   int64_t result_stride;
 } gp_gemv_args;
 
-/* Reads `count` floats, fewer than a vector, and nothing beyond them. The other lanes are 0. */
-GP_INLINE gp_f32 gp_read_part(const float *address, int64_t count) {
-#if defined(GP_X86) && GP_LANES == 16
-  return _mm512_maskz_loadu_ps((1 << count) - 1, address);
-#elif defined(GP_X86)
-  return _mm256_maskload_ps(address, (__m256i)gp_lanes_between(0, count));
-#else
-  gp_f32 x;
-  GP_UNROLLED(lane, GP_LANES) x[lane] = lane < count ? address[lane] : 0;
-  return x;
-#endif
-}
-
 /* The lines are columns, and a band has one for each lane. A result is the dot product with one. */
 static void gp_gemv_by_columns(const gp_gemv_args *p) {
   const int64_t depth = p->depth, whole = depth / GP_LANES * GP_LANES;

@@ -2,60 +2,16 @@
  * at a time through both products, so only that block's scores are ever in memory. */
 #pragma once
 
+#include "attention/panels.h"
 #include "attention/softmax.h"
-#include "simd/shuffle.h"
 
 enum {
   GP_QUERY_BLOCK = 48,  /* each pass over the packed key and value serves this many queries */
   GP_PACKED_KEYS = 512, /* the largest chunk */
-  GP_PACKED_BAND = 4,   /* the rows that are packed side by side */
 };
 
 _Static_assert(GP_QUERY_BLOCK % GP_GEMM_ROWS == 0, "a block of queries is whole tiles");
-
-/* Packs any part of one panel, an item at a time. Columns that the matrix lacks become 0. */
-static void gp_pack_edge(float *to, const float *from, const gp_operand *operand, int64_t rows,
-                         int64_t columns) {
-  const int64_t down = gp_step(operand, 1), across = gp_step(operand, 0);
-  for (int64_t r = 0; r < rows; r++, to += GP_PANEL, from += down) {
-    memset(to, 0, GP_PANEL * sizeof(float));
-    gp_copy_floats(to, from, across, columns);
-  }
-}
-
-/* The matrix is read along its dense lines, a band of them at a time. */
-static void gp_pack_panels(float *panels, const float *matrix, const gp_operand *operand,
-                           int64_t rows, int64_t columns) {
-  const int64_t down = gp_step(operand, 1), across = gp_step(operand, 0);
-  const int64_t whole = columns / GP_PANEL * GP_PANEL;
-  int64_t done = 0;
-  if (across == 1) {
-    for (; done + GP_PACKED_BAND <= rows; done += GP_PACKED_BAND)
-      for (int64_t c = 0; c < whole; c += GP_PANEL)
-        GP_UNROLLED(n, GP_PACKED_BAND) {
-          const float *from = matrix + (done + n) * down + c;
-          GP_UNROLLED(v, GP_PANEL_VECTORS)
-            gp_write(panels + c * rows + (done + n) * GP_PANEL + v * GP_LANES,
-                     gp_read(from + v * GP_LANES));
-        }
-  } else if (down == 1) {
-    done = rows / GP_LANES * GP_LANES;
-    for (int64_t c = 0; c < whole; c += GP_LANES) {
-      float *to = panels + c / GP_PANEL * GP_PANEL * rows + c % GP_PANEL;
-      for (int64_t r = 0; r < done; r += GP_LANES) {
-        gp_f32 square[GP_LANES];
-        GP_UNROLLED(n, GP_LANES) square[n] = gp_read(matrix + (c + n) * across + r);
-        gp_transpose_vectors(square);
-        GP_UNROLLED(n, GP_LANES) gp_write(to + (r + n) * GP_PANEL, square[n]);
-      }
-    }
-  }
-  for (int64_t c = 0; done < rows && c < whole; c += GP_PANEL)
-    gp_pack_edge(panels + c * rows + done * GP_PANEL, matrix + c * across + done * down, operand,
-                 rows - done, GP_PANEL);
-  if (whole < columns)
-    gp_pack_edge(panels + whole * rows, matrix + whole * across, operand, rows, columns - whole);
-}
+_Static_assert((int)GP_PACKED_KEYS <= GP_MOST_SHORTS_IN_BLOCK, "a chunk is one narrow block");
 
 /* With few keys, reading the queries and writing the results takes as long as the products. So the
  * block's results and the next block's queries are fetched meanwhile. */
@@ -82,15 +38,16 @@ static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block,
 }
 
 /* Takes the block's queries through every chunk of the packed key and value. */
-static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const float *key,
-                             const float *value, float *mixed) {
+static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
+                             float *mixed) {
+  const int64_t key_lines = gp_key_lines(a);
   gp_softmax softmaxes[GP_QUERY_BLOCK], before[GP_QUERY_BLOCK];
   gp_prefetcher prefetcher;
   gp_plan_prefetch(a, block, &prefetcher);
   gp_gemm_args scoring = {
       .left = block->queries,
       .left_stride = a->depth,
-      .panel_stride = a->depth * GP_PANEL,
+      .panel_stride = key_lines * GP_PANEL,
       .depth = a->depth,
       .result = block->weights,
       .result_stride = a->scores_pitch,
@@ -99,7 +56,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   gp_gemm_args mixing = {
       .left = block->weights,
       .left_stride = a->scores_pitch,
-      .panel_stride = a->keys * GP_PANEL,
+      .panel_stride = gp_value_lines(a, a->keys) * GP_PANEL,
       .result = mixed,
       .result_stride = a->mixed_pitch,
       .prefetcher = &prefetcher,
@@ -112,11 +69,12 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   do { /* Without keys, it runs once to write the zeros. */
     block->index[0] = done;
     block->keys = gp_smaller(a->chunk, keys - done);
-    scoring.right = key + done * a->depth;
-    mixing.right = value + done * GP_PANEL;
+    scoring.right = panels->key + done * key_lines;
+    mixing.right = panels->value + gp_value_lines(a, done) * GP_PANEL;
     mixing.depth = block->keys;
     mixing.accumulates = done > 0;
-    gp_gemm(&scoring, block->rows, block->keys, mixing.right);
+    gp_multiply_panels(a, panels, scoring, gp_key_format(a), block->rows, block->keys,
+                       mixing.right);
     if (done > 0) memcpy(before, softmaxes, sizeof before);
     gp_weigh(a, block, softmaxes);
     for (int64_t r = 0; done > 0 && r < block->rows; r++) {
@@ -126,7 +84,9 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       for (int64_t i = 0; i < a->width; i += GP_LANES) gp_write(own + i, gp_read(own + i) * factor);
     }
     done += block->keys;
-    gp_gemm(&mixing, block->rows, a->width, done < keys ? key + done * a->depth : key);
+    const float *after = panels->key + (done < keys ? done * key_lines : 0);
+    gp_multiply_panels(a, panels, mixing, gp_value_format(block->keys), block->rows, a->width,
+                       after);
   } while (done < keys);
   for (int64_t r = 0; r < block->rows; r++)
     gp_store_result(a, block, r, mixed + r * a->mixed_pitch, softmaxes[r].sum);
@@ -137,14 +97,19 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
   const int64_t keys = gp_round_up(a->keys, GP_PANEL);
   const int64_t rows = gp_smaller(a->queries, GP_QUERY_BLOCK);
   gp_block block;
-  float *key, *value, *mixed;
+  gp_panels panels;
+  float *mixed;
+  const int64_t wide = gp_larger(a->depth * GP_PANEL, a->chunk * a->mixed_pitch);
+  const int64_t rounded = rows * gp_larger(gp_key_lines(a), 1 + a->chunk / 2) + GP_NARROW_SLACK;
   const gp_buffer sizes[] = {
-      {.pointer = &key, .floats = keys * a->depth},
-      {.pointer = &value, .floats = keys * a->mixed_pitch},
+      {.pointer = &panels.key, .floats = keys * gp_key_lines(a)},
+      {.pointer = &panels.value, .floats = gp_value_lines(a, keys) * a->mixed_pitch},
+      {.pointer = &panels.wide, .floats = gp_rounds(a) * wide},
       {.pointer = &block.weights, .floats = rows * a->scores_pitch},
       {.pointer = &block.scores, .floats = a->attention->has_score_ops * rows * a->scores_pitch},
       {.pointer = &mixed, .floats = rows * a->mixed_pitch},
       {.pointer = &block.queries, .floats = gp_round_up(rows * a->depth, GP_LANES)},
+      {.pointer = &panels.rows, .floats = gp_rounds(a) * rounded},
   };
   gp_workspace workspace;
   if (!gp_workspace_open(&workspace, sizes, GP_COUNT_OF(sizes))) {
@@ -161,11 +126,11 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
     block.rows = gp_smaller(GP_QUERY_BLOCK, a->queries - block.index[1]);
     const float *own_key = gp_matrix(a, &a->key, block.index);
     const float *own_value = gp_matrix(a, &a->value, block.index);
-    if (own_key != packed_key) gp_pack_panels(key, own_key, &a->key, a->depth, a->keys);
-    if (own_value != packed_value) gp_pack_panels(value, own_value, &a->value, a->keys, a->width);
+    if (own_key != packed_key) gp_pack_key(a, &panels, own_key);
+    if (own_value != packed_value) gp_pack_value(a, &panels, own_value);
     packed_key = own_key;
     packed_value = own_value;
-    gp_attend_packed(a, &block, key, value, mixed);
+    gp_attend_packed(a, &block, &panels, mixed);
   }
   gp_workspace_close(&workspace);
 }
@@ -174,6 +139,7 @@ static OrtStatus *gp_run_packed(gp_attention_plan *a) {
   gp_trace(a->attention->has_score_ops ? "attention/scored" : "attention/plain");
   a->chunk = gp_part_size(gp_larger(a->keys, 1), GP_PACKED_KEYS, GP_PANEL);
   a->scores_pitch = gp_odd_lines(a->chunk);
+  if (gp_rounds(a)) gp_trace("attention/int16");
   if (a->keys > a->chunk) gp_trace("attention/chunked");
   gp_job job = {
       .run = gp_packed_blocks,

@@ -17,11 +17,13 @@
  *     winograd   The slab and the filters are transformed first, and the results after: winograd.h.
  *     tiny       The positions would not fill a vector, so their windows are gathered for gp_gemm.
  *     by-filter  A group has too few filters for a panel, as in a depthwise convolution.
+ *     int16      The slab is rounded, as the filters are, for a narrow product: rounded.h.
  *     flushed    Subnormals are taken for zero where that cannot matter: subnormals.h.
  *
  * Where Winograd or flushing cannot vouch for a block, it is computed again directly. */
 #include "conv/conv.h"
 
+#include "conv/rounded.h"
 #include "conv/winograd.h"
 #include "loops/workspace.h"
 #include "simd/subnormals.h"
@@ -32,6 +34,7 @@ typedef struct {
   int32_t *offsets; /* into the slab, for each step of the depth */
   float *planes, *products, *winograd_weights, *zeros; /* for Winograd */
   int32_t *winograd_offsets;
+  float *rounded;
 } gp_conv_buffers;
 
 static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_tile *w, int64_t filters,
@@ -124,6 +127,10 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
       .result_stride = c->span,
       .prefetcher = prefetcher,
   };
+  if (gp_is_narrow(c->conv->bits)) {
+    w.slab = buffers->rounded;
+    return gp_convolve_rounded(c, &w, first, filters, positions);
+  }
   int64_t tile =
       c->conv->in_panels ? GP_CONV_FILTERS * GP_STRIP : GP_LONE_FILTER_VECTORS * GP_LANES;
   if (prefetcher->count)
@@ -261,6 +268,8 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   int64_t planes = products * c->inputs * c->winograd.plane;
   const gp_buffer sizes[] = {
       {.pointer = &buffers->slab, .floats = slab},
+      {.pointer = &buffers->rounded,
+       .floats = gp_is_narrow(c->conv->bits) ? gp_rounded_size(c) : 0},
       {.pointer = &buffers->planes, .floats = planes},
       {.pointer = &buffers->products, .floats = products * c->block_filters * c->winograd.span},
       {.pointer = &buffers->winograd_weights,
@@ -276,6 +285,7 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   if (!gp_workspace_open(workspace, sizes, GP_COUNT_OF(sizes))) return false;
 
   if (!c->is_tiny) gp_list_offsets(c, buffers->offsets);
+  if (gp_is_narrow(c->conv->bits)) gp_list_blocks(c, buffers->offsets);
   if (c->winograd.run) {
     gp_winograd_list_offsets(c, buffers->winograd_offsets);
     /* As in the slab, the lanes beyond the box get zeros. */
@@ -302,6 +312,7 @@ static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
       if (c->is_tiny) gp_gather_windows(c, &box, buffers.slab);
       else gp_fill_slab(c, &box, buffers.slab);
       if (c->winograd.run) gp_winograd_transform_input(c, &box, buffers.slab, buffers.planes);
+      if (gp_is_narrow(c->conv->bits)) gp_round_slab(c, buffers.slab, buffers.rounded);
     }
     int64_t last_filter = gp_smaller(box.filter + c->part_filters, c->filters);
     for (int64_t filter = box.filter, filters; filter < last_filter; filter += filters) {
@@ -338,7 +349,10 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   c.filters = conv->out_channels / conv->groups * y->phases * x->phases;
   c.depth = c.inputs * y->taps * x->taps;
   int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
-  if (gp_size(&weights->shape) != conv->groups * stored_filters * c.depth ||
+  if (gp_is_narrow(conv->bits))
+    c.narrowing = gp_narrowing_of(call->state, gp_stored_format(conv->bits, c.inputs));
+  int64_t words = gp_is_narrow(conv->bits) ? gp_filter_words(&c) : c.depth;
+  if (gp_bytes(weights) != conv->groups * stored_filters * words * (int64_t)sizeof(float) ||
       (bias && gp_size(&bias->shape) != conv->out_channels))
     return gp_refuse(call, "the weights of a convolution do not fit it");
 

@@ -5,6 +5,7 @@
 #include "conv/conv.h"
 #include "conv/microkernel.h"
 #include "loops/epilogue.h"
+#include "narrow/product.h"
 
 enum { GP_Y, GP_X };
 
@@ -48,9 +49,10 @@ typedef struct {
   int64_t span; /* of one filter's results, in which the rows of the box are `pitch` apart */
   int64_t block_filters, part_filters, slice_depth;
   gp_winograd_plan winograd;
-  float least_safe_sum; /* see subnormals.h; 0 if they are not flushed */
-  bool is_tiny;         /* too few positions to fill a vector, which then runs along the filters */
-  gp_shape grid;        /* of the parts: filters, the box on each axis, groups and the batch */
+  gp_narrowing narrowing; /* of each tap, if the products are narrow */
+  float least_safe_sum;   /* see subnormals.h; 0 if they are not flushed */
+  bool is_tiny;  /* too few positions to fill a vector, which then runs along the filters */
+  gp_shape grid; /* of the parts: filters, the box on each axis, groups and the batch */
 } gp_conv_plan;
 
 /* A part of the work is a box of positions, in one item and one group, from one filter on. */
@@ -190,7 +192,8 @@ static int64_t gp_plan_parts(const gp_call *call, gp_conv_plan *c, int64_t items
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
   /* Filters go in whole output channels, and in whole panels. */
   int64_t groups = c->conv->groups, phases = y->phases * x->phases, unit = phases;
-  while (c->conv->in_panels && unit % GP_PANEL) unit += phases;
+  const int tile = c->conv->in_panels ? GP_PANEL : gp_is_narrow(c->conv->bits) ? GP_GEMM_ROWS : 1;
+  while (unit % tile) unit += phases;
   int64_t area = y->positions * x->positions,
           boxes = gp_larger(items, 1) * groups * y->boxes * x->boxes;
   double products = (double)items * groups * c->filters * c->depth * gp_larger(area, 4);
@@ -201,7 +204,7 @@ static int64_t gp_plan_parts(const gp_call *call, gp_conv_plan *c, int64_t items
                y->boxes * x->boxes == 1;
   int64_t most = c->is_tiny ? c->filters : GP_BLOCK_FLOATS / gp_larger(c->slice_depth, c->span);
   c->block_filters =
-      gp_part_size(c->part_filters, gp_larger(most, c->conv->in_panels ? 2 * GP_PANEL : 1), unit);
+      gp_part_size(c->part_filters, gp_larger(most, tile > 1 ? 2 * GP_PANEL : 1), unit);
   c->grid = (gp_shape){
       .rank = 5,
       .dims = {gp_divide_up(c->filters, c->part_filters), x->boxes, y->boxes, groups, items},

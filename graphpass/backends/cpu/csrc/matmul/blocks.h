@@ -6,6 +6,7 @@
 #include "gemm/gemm.h"
 #include "loops/epilogue.h"
 #include "loops/workspace.h"
+#include "narrow/product.h"
 
 enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_SLICE_DEPTH = 512 };
 
@@ -18,6 +19,8 @@ typedef struct gp_matmul_plan gp_matmul_plan;
 struct gp_matmul_plan {
   /* Computes a block into the result of `p`, whose bias and bounds it applies. */
   void (*multiply)(const gp_matmul_plan *, gp_result_block, gp_gemm_args p, float *scratch);
+  /* If not NULL, it fills the scratch once for all the blocks that have the same rows. */
+  void (*load_rows)(const gp_matmul_plan *, gp_result_block, float *scratch);
   int64_t scratch_floats;
   gp_epilogue epilogue;
   const void *left, *weights;
@@ -26,9 +29,24 @@ struct gp_matmul_plan {
   int64_t block_rows, block_columns, slice_depth;
   int64_t blocks;
   bool runs_backwards;
+  gp_narrowing narrowing;     /* if the weights are rounded */
   float *output;              /* NULL unless the microkernel can do the epilogue */
   const float *bias, *bounds; /* what it then applies, or NULL */
 };
+
+/* Returns NULL for a small result, for which prefetching costs more than it saves. */
+static gp_prefetcher *gp_prefetch_epilogue(const gp_matmul_plan *m, gp_result_block b,
+                                           gp_prefetcher *prefetcher) {
+  enum { GP_PREFETCHED_FLOATS = 1 << 18 };
+  if (m->rows * m->columns <= GP_PREFETCHED_FLOATS || !m->epilogue.dense_count) return NULL;
+  const gp_footprint footprint = {
+      .length = b.columns, .rows = b.rows, .row_stride = m->columns, .planes = 1};
+  const int64_t results = b.rows * gp_round_up(b.columns, GP_PANEL);
+  gp_prefetch_reset(prefetcher);
+  gp_prefetch_operands(&m->epilogue, prefetcher, b.row * m->columns + b.column, footprint);
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  return prefetcher;
+}
 
 static void gp_direct_block(const gp_matmul_plan *m, gp_result_block b, float *scratch) {
   gp_trace("matmul/direct");
@@ -72,12 +90,14 @@ static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
     return;
   }
   int64_t across = gp_divide_up(m->columns, m->block_columns);
-  for (int64_t turn = first; turn < end; turn++) {
+  for (int64_t turn = first, loaded = -1; turn < end; turn++) {
     int64_t number = m->runs_backwards ? m->blocks - 1 - turn : turn;
     gp_result_block b = {.row = number / across * m->block_rows,
                          .column = number % across * m->block_columns};
     b.rows = gp_smaller(m->block_rows, m->rows - b.row);
     b.columns = gp_smaller(m->block_columns, m->columns - b.column);
+    if (m->load_rows && b.row != loaded) m->load_rows(m, b, scratch);
+    loaded = b.row;
     if (gp_is_direct(m, b.columns)) gp_direct_block(m, b, scratch);
     else gp_buffered_block(m, b, block, scratch);
   }

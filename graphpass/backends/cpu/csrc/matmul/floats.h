@@ -3,9 +3,6 @@
 
 #include "matmul/blocks.h"
 
-/* For a smaller result, prefetching costs more than it saves. */
-enum { GP_PREFETCHED_FLOATS = 1 << 18 };
-
 /* The last slice of the depth also applies the bias and the bounds of `p`. */
 static void gp_multiply_floats(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
                                float *scratch) {
@@ -13,14 +10,7 @@ static void gp_multiply_floats(const gp_matmul_plan *m, gp_result_block b, gp_ge
   const float *weights = (const float *)m->weights + b.column * m->depth, *bias = p.bias,
               *bounds = p.bounds;
   gp_prefetcher prefetcher;
-  gp_prefetch_reset(&prefetcher);
-  gp_footprint footprint = {
-      .length = b.columns, .rows = b.rows, .row_stride = m->columns, .planes = 1};
-  if (m->rows * m->columns > GP_PREFETCHED_FLOATS)
-    gp_prefetch_operands(&m->epilogue, &prefetcher, b.row * m->columns + b.column, footprint);
-  if (prefetcher.count)
-    gp_prefetch_set_rate(&prefetcher,
-                         gp_divide_up(b.rows * padded, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  gp_prefetcher *const for_epilogue = gp_prefetch_epilogue(m, b, &prefetcher);
   p.left_stride = m->depth;
   p.panel_stride = m->depth * GP_PANEL;
   for (int64_t k = 0; k < m->depth; k += p.depth) {
@@ -31,7 +21,7 @@ static void gp_multiply_floats(const gp_matmul_plan *m, gp_result_block b, gp_ge
     p.accumulates = k > 0;
     p.bias = is_last ? bias : NULL;
     p.bounds = is_last ? bounds : NULL;
-    p.prefetcher = is_last && prefetcher.count ? &prefetcher : NULL;
+    p.prefetcher = is_last ? for_epilogue : NULL;
     const float *after = is_last ? weights + padded * m->depth : p.right + p.depth * GP_PANEL;
     gp_gemm(&p, b.rows, b.columns, after);
   }

@@ -3,6 +3,7 @@
 
 #include "matmul/floats.h"
 #include "matmul/halves.h"
+#include "matmul/rounded.h"
 
 /* What the epilogue adds is a bias only if it turns out to be one row. */
 static void gp_plan_direct_writes(gp_matmul_plan *m, const gp_call *call) {
@@ -25,9 +26,9 @@ OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_view *left = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
   gp_matmul_plan m = {.multiply = gp_multiply_floats, .runs_backwards = matmul->runs_backwards};
   if (!gp_size_product(&m, left, matmul->depth, matmul->columns) ||
-      gp_size(&weights->shape) != m.depth * gp_round_up(m.columns, GP_PANEL))
+      !gp_choose_bits(&m, call, matmul->bits, weights))
     return gp_refuse(call, "the operands of a MatMul do not fit");
-  if (matmul->weight_type != ORT_FLOAT) {
+  if (matmul->weight_type == ORT_FLOAT16 || matmul->weight_type == ORT_BFLOAT16) {
     m.multiply = matmul->weight_type == ORT_BFLOAT16 ? gp_multiply_bf16 : gp_multiply_f16;
     m.scratch_floats = m.rows > GP_MAX_STREAMED_ROWS ? GP_HALVES_SCRATCH : 0;
   }

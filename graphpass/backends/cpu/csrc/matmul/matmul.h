@@ -2,12 +2,12 @@
  */
 #pragma once
 
-#include "gemm/panel.h"
-#include "kernel.h"
+#include "narrow/format.h"
 
 typedef struct {
   int64_t depth, columns;
   int weight_type; /* by its number in ONNX */
+  int bits;        /* of the products */
   bool runs_backwards;
   /* A plain epilogue has one store, and does no more than add its other load and take a Relu. */
   bool is_plain, adds, has_relu;

@@ -8,6 +8,7 @@ typedef struct {
   int64_t heads;
   float scale; /* 0 stands for one over the root of a head's depth */
   float masked_score;
+  int bits;
 } gp_multihead_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *);

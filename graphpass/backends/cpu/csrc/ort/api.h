@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { ORT_API_VERSION = 17 }; /* the first with KernelContext_ParallelFor */
-enum { ORT_FLOAT = 1, ORT_INT8 = 3, ORT_BFLOAT16 = 16 }; /* element types */
+enum { ORT_FLOAT = 1, ORT_INT8 = 3, ORT_FLOAT16 = 10, ORT_BFLOAT16 = 16 }; /* element types */
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
 enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0 };
 

@@ -4,8 +4,11 @@
 static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
   const gp_stage *stage = step->stage;
   gp_measure_window(step);
+  if (gp_rounds(step))
+    step->narrowing =
+        gp_narrowing_of(call->state, gp_stored_format(stage->bits, gp_source(step)->channels));
   const char *problem =
-      gp_measure_layer(step, call, stage->groups, gp_depth(step), stage->channels / stage->groups);
+      gp_measure_layer(step, call, stage->groups, gp_lines(step), stage->channels / stage->groups);
   if (problem) return problem;
   step->splits_channels = stage->groups == 1;
   step->scratch_floats = gp_plan_scratch(step).end;

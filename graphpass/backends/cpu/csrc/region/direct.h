@@ -10,6 +10,7 @@ enum {
   GP_BLOCK_FLOATS = 1 << 12, /* shallow windows come in larger blocks, up to this size */
   GP_DIRECT_DEPTH = 384,
   GP_SHORT_RUN = 32,
+  GP_ROUNDED_ROWS = 8, /* of the result; each such part rounds the source under its halo again */
   GP_CACHED_BLOCK = 1 << 14, /* the groups of a smaller one need no prefetching */
 };
 
@@ -19,6 +20,14 @@ static int64_t gp_group_channels(const gp_step *step) {
 
 static int64_t gp_depth(const gp_step *step) {
   return gp_taps(&step->stage->window) * gp_group_channels(step);
+}
+
+static bool gp_rounds(const gp_step *step) { return gp_is_narrow(step->stage->bits); }
+
+/* Returns the lines in a panel of the weights. */
+static int64_t gp_lines(const gp_step *step) {
+  if (!gp_rounds(step)) return gp_depth(step);
+  return gp_taps(&step->stage->window) * gp_panel_lines(&step->narrowing.format);
 }
 
 static bool gp_is_pointwise(const gp_step *step) {
@@ -32,7 +41,7 @@ static int64_t gp_run_taps(const gp_step *step) {
   const gp_window *window = &step->stage->window;
   const int64_t channels = gp_group_channels(step);
   const bool is_contiguous = window->dilations[GP_X] * gp_source(step)->pitch == channels;
-  return is_contiguous && channels < GP_SHORT_RUN ? window->size[GP_X] : 1;
+  return is_contiguous && channels < GP_SHORT_RUN && !gp_rounds(step) ? window->size[GP_X] : 1;
 }
 
 static int64_t gp_run_count(const gp_step *step) {
@@ -43,9 +52,27 @@ static int64_t gp_block_rows(const gp_step *step) {
   return gp_round_up(gp_larger(GP_DIRECT_ROWS, GP_BLOCK_FLOATS / gp_depth(step)), GP_GEMM_ROWS);
 }
 
+/* Returns for how many pixels of the result the source is rounded at a time. */
+static int64_t gp_part_pixels(const gp_step *step) {
+  const int64_t width = step->image.size[GP_X];
+  if (gp_is_pointwise(step)) return gp_block_rows(step);
+  const int64_t least = step->stage->window.size[GP_Y] > 1 ? GP_ROUNDED_ROWS : 1;
+  return gp_larger(gp_divide_up(gp_block_rows(step), width), least) * width;
+}
+
+/* Returns a bound on the pixels of the source under such a part, which may span several items. */
+static int64_t gp_rounded_pixels(const gp_step *step) {
+  if (gp_is_pointwise(step)) return gp_part_pixels(step);
+  const gp_window *window = &step->stage->window;
+  const int64_t rows = gp_part_pixels(step) / step->image.size[GP_X] + 1;
+  const int64_t items = rows / step->image.size[GP_Y] + 2, stride = window->strides[GP_Y];
+  const int64_t read = rows * stride + items * (gp_extent(window, GP_Y) + stride);
+  return gp_smaller(read, gp_rows(gp_source(step))) * gp_source(step)->size[GP_X];
+}
+
 /* These are the parts of the scratch, by where they start. The table of runs comes first. */
 typedef struct {
-  int64_t zeros, copies, results, end;
+  int64_t zeros, copies, results, rounded, end;
 } gp_direct_scratch;
 
 static gp_direct_scratch gp_plan_scratch(const gp_step *step) {
@@ -54,7 +81,9 @@ static gp_direct_scratch gp_plan_scratch(const gp_step *step) {
   gp_direct_scratch s = {.zeros = rows * gp_run_count(step) * sizeof(float *) / sizeof(float)};
   s.copies = s.zeros + taps * gp_source(step)->channels;
   s.results = gp_round_up(s.copies + (taps > 1 ? rows * gp_depth(step) : 0), GP_LINE_FLOATS);
-  s.end = s.results + (groups > 1 ? rows * filters : 0);
+  s.end = s.rounded = s.results + (groups > 1 ? rows * filters : 0);
+  if (gp_rounds(step))
+    s.end += gp_rounded_pixels(step) * gp_row_words(&step->narrowing.format) + GP_NARROW_SLACK;
   return s;
 }
 
@@ -170,7 +199,7 @@ static gp_prefetcher *gp_prefetch_group(const gp_piece *piece, gp_range pixels, 
 static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t group, gp_runs runs,
                               float *spare) {
   const gp_step *step = piece->step;
-  const int64_t depth = gp_depth(step), filters = step->image.channels / step->stage->groups;
+  const int64_t depth = gp_lines(step), filters = step->image.channels / step->stage->groups;
   const int64_t channel = group * gp_group_channels(step), first = piece->channels.first;
   const int64_t filter = group * filters + first;
   gp_gemm_args p = {
@@ -193,6 +222,7 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
     p.depth /= runs.count;
   }
   const int64_t rows = gp_length(pixels), columns = gp_smaller(filters, gp_length(piece->channels));
+  if (gp_rounds(step)) return gp_narrow_gemm(&p, &step->narrowing, rows, columns);
   const int64_t padded = gp_round_up(columns, GP_COLUMN_UNIT);
   if (filter + padded <= gp_round_up(step->image.channels, GP_COLUMN_UNIT))
     return gp_multiply(&p, rows, columns);
@@ -206,7 +236,7 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
     memcpy(to + row * piece->result.pitch, p.result + row * padded, columns * sizeof(float));
 }
 
-static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
+static void gp_convolve_blocks(const gp_piece *piece, gp_range pixels) {
   const gp_step *step = piece->step;
   const gp_direct_scratch s = gp_plan_scratch(step);
   const int64_t block = gp_part_size(gp_length(pixels), gp_block_rows(step), GP_GEMM_ROWS);
@@ -217,5 +247,30 @@ static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
     const gp_runs runs = has_runs ? gp_list_runs(piece, own, &s) : (gp_runs){0};
     for (int64_t group = 0; group < step->stage->groups; group++)
       gp_convolve_block(piece, own, group, runs, piece->scratch + s.results);
+  }
+}
+
+/* A narrow convolution reads a rounded copy of the source, a part at a time. */
+static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
+  const gp_step *step = piece->step;
+  if (!gp_rounds(step)) return gp_convolve_blocks(piece, pixels);
+  const gp_narrow_format *format = &step->narrowing.format;
+  gp_trace(format->bits == 8 ? "region/int8" : "region/int16");
+  const int64_t width = piece->result.size[GP_X], pitch = gp_row_words(format);
+  const int64_t unit = gp_is_pointwise(step) ? GP_GEMM_ROWS : width;
+  const int64_t part = gp_part_size(gp_length(pixels), gp_part_pixels(step), unit);
+  float *rounded = piece->scratch + gp_plan_scratch(step).rounded;
+  gp_piece on_rounded = *piece;
+  on_rounded.source.pitch = pitch;
+  for (int64_t first = pixels.first; first < pixels.end; first += part) {
+    const gp_range own = {first, gp_smaller(first + part, pixels.end)};
+    const gp_range rows = {own.first / width, gp_divide_up(own.end, width)};
+    const gp_range read = gp_is_pointwise(step)
+                              ? own
+                              : gp_pixels_of(&piece->source, gp_rows_under_windows(step, rows));
+    gp_round_rows(rounded, pitch, gp_pixel(&piece->source, 0, read.first), piece->source.pitch,
+                  gp_length(read), format);
+    on_rounded.source.data = (float *)((uintptr_t)rounded - read.first * pitch * sizeof(float));
+    gp_convolve_blocks(&on_rounded, own);
   }
 }

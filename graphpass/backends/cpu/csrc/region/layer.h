@@ -28,7 +28,7 @@ static const float *gp_bounds(const gp_step *step) {
   return bounds[0] == -INFINITY && bounds[1] == INFINITY ? NULL : bounds;
 }
 
-/* The weights have to be `matrices` of this depth and these columns, each in panels. */
+/* The weights have to be `matrices` in panels, each with these columns and `depth` lines. */
 static const char *gp_measure_layer(gp_step *step, const gp_call *call, int64_t matrices,
                                     int64_t depth, int64_t columns) {
   const gp_indices operands = step->stage->operands;
@@ -37,7 +37,7 @@ static const char *gp_measure_layer(gp_step *step, const gp_call *call, int64_t 
   step->tensor = &call->inputs[operands.items[0]];
   step->bias = operands.count > 1 ? &call->inputs[operands.items[1]] : NULL;
   step->weights = matrices * depth * gp_round_up(columns, GP_PANEL);
-  if (gp_size(&step->tensor->shape) != step->weights ||
+  if (gp_bytes(step->tensor) != step->weights * (int64_t)sizeof(float) ||
       (step->bias && gp_size(&step->bias->shape) != step->image.channels))
     return "the weights of a convolution do not fit it";
   step->cost = depth;

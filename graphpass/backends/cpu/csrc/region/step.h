@@ -2,7 +2,7 @@
  * the step and computes pieces of its image. */
 #pragma once
 
-#include "gemm/gemm.h"
+#include "narrow/product.h"
 #include "ort/call.h"
 #include "region/region.h"
 
@@ -50,6 +50,7 @@ struct gp_step {
   gp_image image;
   int64_t pads[2];
   const gp_view *tensor, *bias; /* the tensor is the weights, or what is imported or exported */
+  gp_narrowing narrowing;       /* of each tap, if the products are narrow */
 
   /* `measure` also leaves these for the planning of chains. */
   int64_t cost;         /* of one element, in multiply-adds */

@@ -12,7 +12,8 @@
  *       compute each tile again directly whose pixels differ too much in size
  *
  * The model stores the taps. Their transforms are four times as large, and reading those from
- * memory would take longer than making them. */
+ * memory would take longer than making them. Narrow taps are widened first, as rounding both
+ * transforms would cost more than narrow products save. */
 #pragma once
 
 #include "region/direct.h"
@@ -100,30 +101,52 @@ GP_INLINE void gp_interpolate(gp_f32 y[GP_TILE], const gp_f32 m[GP_PATCH]) {
   y[3] = gp_add_times(gp_add_times(m[5], a * GP_A2 * GP_A, odd_a), b * GP_B2 * GP_B, odd_b);
 }
 
-/* `to` gets the panels of these filters, for these channels. */
-GP_OUT_OF_LINE void gp_transform_weights(const gp_step *step, const gp_winograd_plan *w,
-                                         gp_range filters, gp_range channels, float *to) {
-  const int64_t tap = w->channels * GP_PANEL, count = gp_length(channels) * GP_PANEL;
-  const int64_t stride = w->weights_stride;
-  for (int64_t filter = filters.first; filter < filters.end; filter += GP_PANEL, to += count) {
-    const float *from = gp_weights(step) + filter * 9 * w->channels + channels.first * GP_PANEL;
-    for (int64_t i = 0; i < count; i += GP_LANES) {
-      gp_f32 columns[3][GP_PATCH], g[3], line[GP_PATCH];
-      GP_UNROLLED(x, 3) {
-        GP_UNROLLED(y, 3) g[y] = gp_read(from + (3 * y + x) * tap + i);
-        gp_evaluate_taps(columns[x], g);
-      }
-      float *plane = to + i;
-      GP_UNROLLED(y, GP_PATCH) {
-        GP_UNROLLED(x, 3) g[x] = columns[x][y];
-        gp_evaluate_taps(line, g);
-        GP_UNROLLED(x, GP_PATCH) {
-          gp_write(plane, line[x]);
-          plane += stride;
-          GP_OPAQUE(plane);
-        }
+/* Transforms `count` floats of each of the nine taps, which are `tap` floats apart. */
+GP_OUT_OF_LINE void gp_transform_taps(float *to, int64_t stride, const float *from, int64_t tap,
+                                      int64_t count) {
+  for (int64_t i = 0; i < count; i += GP_LANES) {
+    gp_f32 columns[3][GP_PATCH], g[3], line[GP_PATCH];
+    GP_UNROLLED(x, 3) {
+      GP_UNROLLED(y, 3) g[y] = gp_read(from + (3 * y + x) * tap + i);
+      gp_evaluate_taps(columns[x], g);
+    }
+    float *plane = to + i;
+    GP_UNROLLED(y, GP_PATCH) {
+      GP_UNROLLED(x, 3) g[x] = columns[x][y];
+      gp_evaluate_taps(line, g);
+      GP_UNROLLED(x, GP_PATCH) {
+        gp_write(plane, line[x]);
+        plane += stride;
+        GP_OPAQUE(plane);
       }
     }
+  }
+}
+
+/* Returns the floats from one tap of a panel to the next, as the model stores them. */
+static int64_t gp_tap_floats(const gp_step *step) { return gp_lines(step) / 9 * GP_PANEL; }
+
+static void gp_transform_narrow_taps(float *to, int64_t stride, const gp_step *step,
+                                     const float *panel, gp_range channels) {
+  enum { GP_WIDENED_CHANNELS = 8, GP_WIDENED = GP_WIDENED_CHANNELS * GP_PANEL };
+  _Alignas(GP_LINE_BYTES) float taps[9 * GP_WIDENED];
+  const int64_t tap = gp_tap_floats(step);
+  for (int64_t c = channels.first; c < channels.end; c += GP_WIDENED_CHANNELS, to += GP_WIDENED) {
+    const int64_t count = gp_smaller(GP_WIDENED_CHANNELS, channels.end - c);
+    for (int t = 0; t < 9; t++)
+      gp_widen_panel(taps + t * GP_WIDENED, panel + t * tap, c, count, &step->narrowing.format);
+    gp_transform_taps(to, stride, taps, GP_WIDENED, count * GP_PANEL);
+  }
+}
+
+/* `to` gets the panels of these filters, for these channels. */
+static void gp_transform_weights(const gp_step *step, const gp_winograd_plan *w, gp_range filters,
+                                 gp_range channels, float *to) {
+  const int64_t tap = gp_tap_floats(step), count = gp_length(channels) * GP_PANEL;
+  const float *panel = gp_weights(step) + filters.first * gp_lines(step);
+  for (int64_t f = filters.first; f < filters.end; f += GP_PANEL, panel += 9 * tap, to += count) {
+    if (gp_rounds(step)) gp_transform_narrow_taps(to, w->weights_stride, step, panel, channels);
+    else gp_transform_taps(to, w->weights_stride, panel + channels.first * GP_PANEL, tap, count);
   }
 }
 
@@ -241,11 +264,12 @@ static gp_footprint gp_next_taps(const gp_piece *piece, const gp_winograd_plan *
                                  gp_range channels) {
   const bool is_last_slice = channels.end == w->channels;
   const int64_t filter = is_last_slice ? filters.end : filters.first;
-  const int64_t channel = is_last_slice ? 0 : channels.end, tap = w->channels * GP_PANEL;
+  const int64_t channel = is_last_slice ? 0 : channels.end, tap = gp_tap_floats(piece->step);
   const int64_t count = gp_smaller(GP_WINOGRAD_FILTERS, piece->channels.end - filter);
   return (gp_footprint){
-      .start = gp_weights(piece->step) + filter * 9 * w->channels + channel * GP_PANEL,
-      .length = gp_smaller(w->slice, w->channels - channel) * GP_PANEL,
+      .start =
+          gp_weights(piece->step) + filter * gp_lines(piece->step) + channel * tap / w->channels,
+      .length = gp_smaller(w->slice, w->channels - channel) * tap / w->channels,
       .rows = 9 * gp_divide_up(count, GP_PANEL),
       .row_stride = tap,
       .planes = 1,
@@ -349,9 +373,17 @@ static const gp_operation gp_winograd = {
     .compute = gp_compute_winograd,
 };
 
+/* Returns the cost of a direct product, over that of floats. A narrow one ends each block. */
+static double gp_product_cost(const gp_step *step) {
+  enum { GP_BLOCK_COST = 4 };
+  const gp_narrow_format *format = &step->narrowing.format;
+  return gp_rounds(step) ? (format->words + GP_BLOCK_COST) / (double)format->items : 1;
+}
+
 /* Each cost is that of one transform of a vector, in multiply-adds. */
 static bool gp_winograd_pays(const gp_step *step) {
   enum { GP_PATCH_COST = 300, GP_TILE_COST = 200, GP_WEIGHTS_COST = GP_LANES == 16 ? 200 : 120 };
+  enum { GP_WIDENING_COST = 40 };
   const gp_image *image = &step->image;
   const double channels = gp_source(step)->channels,
                filters = gp_round_up(image->channels, GP_LANES);
@@ -359,8 +391,9 @@ static bool gp_winograd_pays(const gp_step *step) {
                        gp_divide_up(image->size[GP_X], GP_TILE);
   const double per_tile = (GP_POINTS * channels + GP_TILE_COST) * filters +
                           GP_PATCH_COST * gp_round_up(channels, GP_LANES);
-  return tiles * per_tile + GP_WEIGHTS_COST * channels * filters <
-         9 * gp_pixel_count(image) * channels * filters;
+  const double widening = gp_rounds(step) ? GP_WIDENING_COST : 0;
+  return tiles * per_tile + (GP_WEIGHTS_COST + widening) * channels * filters <
+         9 * gp_pixel_count(image) * channels * filters * gp_product_cost(step);
 }
 
 /* Makes a dense step that has been measured one of Winograd's. */

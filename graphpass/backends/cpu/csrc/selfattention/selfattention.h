@@ -1,12 +1,12 @@
 /* onnxruntime's Attention: a projection to queries, keys and values, and an attention of those. */
 #pragma once
 
-#include "gemm/panel.h"
-#include "kernel.h"
+#include "narrow/format.h"
 
 typedef struct {
   int slots[4]; /* the input, the weights, the bias and the mask */
   int64_t depth, heads, width;
+  int bits; /* of the projection; the attention has no fewer than 16 */
   float scale, masked_score;
 } gp_selfattention_parameters;
 

@@ -63,6 +63,15 @@ GP_INLINE gp_i32 gp_splat_word(const void *address) {
 #define GP_X86_INTEGER(operation, a, b) (gp_i32) _mm256_##operation((__m256i)(a), (__m256i)(b))
 #endif
 
+/* Left to itself, gcc moves the sums of a tile that fills the registers to the stack. */
+#define GP_MULTIPLY_AND_ADD(multiply, add, sum, a, b)             \
+  do {                                                            \
+    gp_i32 product;                                               \
+    __asm__ volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" \
+                     : "+v"(sum), "=v"(product)                   \
+                     : "v"(a), "v"(b));                           \
+  } while (0)
+
 typedef int16_t gp_shorts __attribute__((vector_size(sizeof(gp_i32))));
 typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))));
 
@@ -107,3 +116,17 @@ GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, 
   return sum;
 }
 #endif
+
+/* Adds, to each lane, the products of its two signed halves. */
+GP_INLINE gp_i32 gp_dot_of_shorts(gp_i32 sum, gp_i32 a, gp_i32 b, gp_dot_form form) {
+#if defined(GP_X86)
+  if (GP_LANES == 16 && form == GP_DOT_NATIVE) {
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+  GP_MULTIPLY_AND_ADD("vpmaddwd", "vpaddd", sum, a, b);
+  return sum;
+#else
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}

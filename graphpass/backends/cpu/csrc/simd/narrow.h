@@ -67,3 +67,25 @@ GP_INLINE void gp_write_low_bytes(void *address, gp_i32 x) {
 #endif
   memcpy(address, &bytes, GP_LANES);
 }
+
+/* Each lane has to hold a signed number of 16 bits. */
+GP_INLINE void gp_write_shorts(void *address, gp_i32 x) {
+#if defined(GP_X86) && GP_LANES == 8
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+#else
+  const GP_VECTOR(int16_t) shorts = __builtin_convertvector(x, GP_VECTOR(int16_t));
+#endif
+  memcpy(address, &shorts, sizeof shorts);
+}
+
+/* For sizes under 2^22, it rounds to the nearest, and a tie to the even one. */
+GP_INLINE gp_i32 gp_nearest_integer(gp_f32 x) {
+#if defined(GP_X86) && GP_LANES == 16
+  return (gp_i32)_mm512_cvtps_epi32(x);
+#elif defined(GP_X86)
+  return (gp_i32)_mm256_cvtps_epi32(x);
+#else
+  return (gp_i32)(x + 0x1.8p23f) - (gp_i32)gp_splat(0x1.8p23f);
+#endif
+}

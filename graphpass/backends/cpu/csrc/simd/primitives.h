@@ -109,6 +109,16 @@ GP_INLINE void gp_store_u8(gp_stream stream, int64_t i, gp_i32 x) {
 
 GP_INLINE void gp_store_i8(gp_stream stream, int64_t i, gp_i32 x) { gp_store_u8(stream, i, x); }
 
+typedef uint16_t gp_stored_i16;
+
+GP_INLINE gp_i32 gp_load_i16(gp_stream s, int64_t i) {
+  return gp_read_u16(GP_ITEM(uint16_t, s, i)) << 16 >> 16;
+}
+
+GP_INLINE void gp_store_i16(gp_stream stream, int64_t i, gp_i32 x) {
+  gp_store_raw16(stream, i, GP_CONVERT(x, raw16));
+}
+
 typedef uint8_t gp_stored_bool;
 
 GP_INLINE gp_bool gp_load_bool(gp_stream stream, int64_t i) { return gp_load_u8(stream, i) != 0; }

@@ -144,6 +144,19 @@ GP_INLINE gp_bool gp_lanes_between(int64_t first, int64_t end) {
   return (lanes >= (int32_t)first) & (lanes < (int32_t)(end < GP_LANES ? end : GP_LANES));
 }
 
+/* Reads `count` floats, fewer than a vector, and nothing beyond them. The other lanes are 0. */
+GP_INLINE gp_f32 gp_read_part(const float *address, int64_t count) {
+#if defined(GP_X86) && GP_LANES == 16
+  return _mm512_maskz_loadu_ps((1 << count) - 1, address);
+#elif defined(GP_X86)
+  return _mm256_maskload_ps(address, (__m256i)gp_lanes_between(0, count));
+#else
+  gp_f32 x;
+  GP_UNROLLED(lane, GP_LANES) x[lane] = lane < count ? address[lane] : 0;
+  return x;
+#endif
+}
+
 /* Lane i is lane `picks[i]` of a and b in a row. The picks are constants wherever this is inlined.
  */
 GP_INLINE gp_f32 gp_pick(gp_f32 a, gp_f32 b, gp_i32 picks) {

@@ -17,6 +17,7 @@ from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.walk import operand, operands, users
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute
+from graphpass.passes.precision import WIDE, take_bits
 from graphpass.shapes.analysis import Facts
 
 UNBOUNDED = (-math.inf, math.inf)
@@ -44,7 +45,11 @@ def convolution(node: ir.Node, facts: Facts, winograd: bool) -> tuple[Stage, Lay
     else:
         kind, channels, filters = Kind.DENSE, weights.shape[1] * groups, weights.shape[0]
         by_group = (groups, filters // groups, channels // groups, taps)
-        layout = layout.in_panels(by_group, axis=1, order=(0, 1, 4, 3, 2))
+        if groups == 1 and (bits := take_bits(operand(node, 1))) < WIDE:
+            layout = layout.permuted(by_group[1:], (2, 1, 0))
+            layout = layout.rounded_in_panels((taps, channels, filters), bits)
+        else:
+            layout = layout.in_panels(by_group, axis=1, order=(0, 1, 4, 3, 2))
 
     in_vector = filters if kind == Kind.DEPTHWISE else filters // groups
     if in_vector < MIN_FILTERS and (facts[node.outputs[0]].shape or ())[2:] != (1, 1):
@@ -52,7 +57,7 @@ def convolution(node: ir.Node, facts: Facts, winograd: bool) -> tuple[Stage, Lay
     if any(facts[bias].shape != (filters,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
     stage = Stage(kind=kind, channels=filters, window=window, groups=groups, bounds=UNBOUNDED)
-    if has_subnormals(node):
+    if layout.bits == WIDE and has_subnormals(node):
         stage = replace(stage, largest_weight=max(float(np.abs(weights).max()), 1.0))
     elif winograd and kind == Kind.DENSE and groups == 1 and channels >= _MIN_WINOGRAD_CHANNELS:
         fits = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
@@ -66,7 +71,7 @@ def product(node: ir.Node) -> tuple[Stage, Layout, int]:
     stage = Stage(
         kind=Kind.DENSE, channels=columns, window=Window(size=(1, 1)), groups=1, bounds=UNBOUNDED
     )
-    return stage, matmul_layout(depth, columns), depth
+    return stage, matmul_layout(depth, columns, take_bits(operand(node, 1))), depth
 
 
 def _weights(node: ir.Node, rank: int) -> Array:

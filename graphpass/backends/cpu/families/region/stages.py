@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.windows import HeightWidth, Window
 from graphpass.backends.cpu.family import Structs
-from graphpass.backends.cpu.layouts import PANEL, Layout
+from graphpass.backends.cpu.layouts import Layout
 from graphpass.kernels.anchor import Anchor
 from graphpass.kernels.loop import Kernel, Output
-from graphpass.kernels.types import FLOAT
+from graphpass.kernels.types import FLOAT, element_type
 from graphpass.shapes.fact import Fact
 
 
@@ -68,6 +68,7 @@ class Stage:
     operands: tuple[int, ...] = ()
     groups: int = 0
     bounds: tuple[float, float] | None = None
+    bits: int = 0
     use_winograd: bool = False
     largest_weight: float = 0.0
     scales: HeightWidth | None = None
@@ -98,16 +99,18 @@ class Region(Anchor):
         return {"stages": Structs("gp_stage", [stage.members() for stage in self.stages])}
 
     def constants(self) -> dict[str, int]:
-        return {"GP_PANEL": PANEL}
+        return {name: n for layout in self.layouts for name, n in layout.constants().items()}
 
     def inner_kernels(self) -> list[Kernel]:
         return [stage.formula for stage in self.stages if stage.formula is not None]
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         outputs = (Output(FLOAT, stores=()),) * len(body.outputs)
-        return Kernel((FLOAT,) * len(body.inputs), (), outputs, anchor=self)
+        inputs = tuple(element_type(facts[value].dtype) for value in body.inputs)
+        return Kernel(inputs, (), outputs, anchor=self)
 
     def __str__(self) -> str:
         counts = Counter(stage.kind.name.lower() for stage in self.stages)
+        counts.update(f"int{stage.bits}" for stage in self.stages if stage.bits)
         listed = ", ".join(f"{kind}={count}" for kind, count in counts.items())
         return f"{self.family}/{self.variant} ({listed})"

@@ -25,6 +25,7 @@ GP_ELEMENT(i64, long long, i64, x, x)
 GP_ELEMENT(bool, unsigned char, bool, x != 0, x)
 GP_ELEMENT(u8, unsigned char, i32, x, x)
 GP_ELEMENT(i8, signed char, i32, x, x)
+GP_ELEMENT(i16, short, i32, x, x)
 GP_ELEMENT(bf16, unsigned short, f32, __uint_as_float(x << 16), __float_as_uint(x) >> 16)
 
 #define GP_UNARY(name, type, result, expression) \

@@ -1,4 +1,4 @@
-"""Times each case of the kernel families: python benchmarks/kernels.py [FAMILY...]
+"""Times each case of the kernel families: python benchmarks/families.py [FAMILY...]
 
 Each speed-up is over the original under ORT_ENABLE_ALL, with the three timed in turn.
 """

@@ -1,0 +1,70 @@
+/* In a narrow convolution the filters are the rows of the product, and the positions its columns.
+ * The slab is rounded along its channels, so that each position has a scale of its own. */
+#pragma once
+
+#include "conv/slab.h"
+
+static int64_t gp_tap_count(const gp_conv_plan *c) {
+  return c->axes[GP_Y].taps * c->axes[GP_X].taps;
+}
+
+static int64_t gp_filter_words(const gp_conv_plan *c) {
+  return gp_tap_count(c) * gp_row_words(&c->narrowing.format);
+}
+
+/* Returns the floats that each phase of the stride has in the rounded slab. */
+static int64_t gp_rounded_phase(const gp_conv_plan *c) {
+  return gp_panel_lines(&c->narrowing.format) * c->plane;
+}
+
+/* A tile reads up to a panel beyond the last position. */
+static int64_t gp_rounded_size(const gp_conv_plan *c) {
+  return c->axes[GP_Y].planes * c->axes[GP_X].planes * gp_rounded_phase(c) + GP_PANEL;
+}
+
+/* Takes the offset of each tap in the slab, and leaves that of each block in the rounded one. */
+static void gp_list_blocks(const gp_conv_plan *c, int32_t *offsets) {
+  const gp_narrow_format *format = &c->narrowing.format;
+  const int64_t phase = c->inputs * c->plane;
+  for (int64_t tap = gp_tap_count(c) - 1; tap >= 0; tap--) {
+    const int64_t first = offsets[tap] / phase * gp_rounded_phase(c) + offsets[tap] % phase;
+    for (int64_t b = 0; b < format->blocks; b++)
+      offsets[tap * format->blocks + b] = first + b * (1 + format->words) * c->plane;
+  }
+}
+
+static void gp_round_slab(const gp_conv_plan *c, const float *slab, float *rounded) {
+  for (int64_t n = c->axes[GP_Y].planes * c->axes[GP_X].planes; n > 0; n--) {
+    gp_round_columns(rounded, c->plane, slab, c->plane, c->plane, &c->narrowing.format);
+    slab += c->inputs * c->plane;
+    rounded += gp_rounded_phase(c);
+  }
+  memset(rounded, 0, GP_PANEL * sizeof(float));
+}
+
+/* The tile has the rounded slab, and the offsets of its blocks. */
+static void gp_convolve_rounded(const gp_conv_plan *c, const gp_conv_tile *w, int64_t filter,
+                                int64_t filters, int64_t positions) {
+  gp_trace("conv/int16");
+  const gp_gemm_args p = {
+      .left = c->weights + filter * gp_filter_words(c),
+      .left_stride = gp_filter_words(c),
+      .right = w->slab,
+      .panel_stride = GP_PANEL,
+      .result = w->result,
+      .result_stride = w->result_stride,
+      .accumulates = true,
+      .prefetcher = w->prefetcher,
+  };
+  if (p.prefetcher->count)
+    gp_prefetch_set_rate(
+        p.prefetcher, gp_divide_up(filters * positions, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  gp_narrowing narrowing = c->narrowing;
+  narrowing.format.blocks *= gp_tap_count(c);
+  narrowing.line_stride = c->plane;
+  narrowing.offsets = w->offsets;
+  for (int64_t f = 0; f < filters; f++)
+    for (int64_t i = 0; i < gp_round_up(positions, GP_COLUMN_UNIT); i += GP_LANES)
+      gp_write(w->result + f * w->result_stride + i, gp_splat(w->bias[f]));
+  gp_narrow_gemm(&p, &narrowing, filters, positions);
+}

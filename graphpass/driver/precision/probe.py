@@ -1,0 +1,193 @@
+"""A probe is the model with a switch for each form of each layer, and with its real kernels.
+
+    y = MatMul (x, w)    ->    y = If (layer_0_16) { MatMul (x, w as 16 bits) }
+                                   else { If (layer_0_8) { ... } else { MatMul (x, w) } }
+
+So one session tells the error of any choice of forms, at the cost of one run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.backends.cpu.narrow import NO_KERNEL, TOO_SMALL, Layer, Narrow, layers_of
+from graphpass.driver import resolve
+from graphpass.driver.compilation import Compilation
+from graphpass.driver.libraries import library_for_host
+from graphpass.driver.scratch import new_folder
+from graphpass.formats.load import load_model
+from graphpass.formats.save import save_model
+from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
+from graphpass.graph.edit import remove_nodes, replace_node
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand
+from graphpass.passes.base import Context, Pass
+from graphpass.passes.precision import MARK, Mark
+from graphpass.pipeline.manager import NamedPass, run_pipeline
+from graphpass.runtime.sessions import result_shapes
+from graphpass.runtime.setup import Feed
+from graphpass.verify.dataflow import size_sources
+from graphpass.verify.model_under_test import ModelUnderTest
+
+Plan: TypeAlias = Mapping[str, int]
+"""It has the bits of each narrow layer, by the layer's key."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What is known of a layer once the probe is built."""
+
+    name: str
+    op_type: str
+    depth: int
+    has_winograd: bool
+    forms: tuple[int, ...]
+    obstacle: str | None
+
+
+def with_pass(pipeline: Sequence[NamedPass], action: Pass) -> list[NamedPass]:
+    """Put a pass in the place of `narrow`."""
+    return [replace(e, action=action) if isinstance(e.action, Narrow) else e for e in pipeline]
+
+
+class Probe:
+    def __init__(self, job: Compilation) -> None:
+        settings = job.settings
+        settings.progress("building every form of each layer")
+        switches = _AddSwitches(settings.precision)
+        context = Context(job.source.load(), job.target)
+        run_pipeline(context, with_pass(job.pipeline, switches))
+        self.layers = switches.candidates()
+        self._switches, self._sites = list(switches.marks), switches.sites
+
+        path = new_folder(job.scratch) / "probe.onnx"
+        save_model(context.model, path, external=True)
+        setup = resolve.reference_setup(settings, path)
+        if context.kernels:
+            library = library_for_host(context.kernels, job.target.backend, job.scratch)
+            setup = replace(setup, libraries=(*setup.libraries, library))
+        self.subject = ModelUnderTest("the probe", setup, load_model(path), job.scratch)
+
+    def run(self, feed: Feed, plan: Plan) -> Feed:
+        return self.subject.run(self._with_switches(feed, plan))
+
+    def multiply_adds(self, feeds: Sequence[Feed]) -> dict[str, float]:
+        """Count them for each layer that has a switch, over all of the feeds."""
+        shapes = result_shapes(self.subject.setup, [self._with_switches(f, {}) for f in feeds])
+        work = dict.fromkeys(self._sites.values(), 0.0)
+        for site, key in self._sites.items():
+            for shape in shapes.get(site, ()):
+                # An attention is taken to have as many keys as queries.
+                work[key] += math.prod(shape) * (self.layers[key].depth or 2 * max(shape[:-1]))
+        return work
+
+    def _with_switches(self, feed: Feed, plan: Plan) -> Feed:
+        states = {_switch(key, n): np.array(plan.get(key) == n) for key, n in self._switches}
+        return feed | states
+
+
+def _switch(key: str, bits: int) -> str:
+    return f"graphpass.{key}_{bits}"
+
+
+@dataclass
+class _AddSwitches(Pass):
+    least_bits: int
+    marks: dict[tuple[str, int], Mark] = field(default_factory=dict)
+    sites: dict[str, str] = field(default_factory=dict)
+    """It has the key of the layer behind each outermost If, by the name of that."""
+    _found: dict[str, Candidate] = field(default_factory=dict)
+
+    def candidates(self) -> dict[str, Candidate]:
+        """Return the layers with those of their forms that a kernel has taken."""
+        layers = {}
+        for key, layer in self._found.items():
+            forms = tuple(bits for bits in layer.forms if self.marks[key, bits].taken == bits)
+            obstacle = None if forms else layer.obstacle or NO_KERNEL
+            layers[key] = replace(layer, forms=forms, obstacle=obstacle)
+        return layers
+
+    def run(self, context: Context) -> None:
+        deciding, layers = size_sources(context.model), layers_of(context)
+        for key, layer in layers.items():
+            forms = tuple(bits for bits in layer.forms if bits >= self.least_bits)
+            obstacle = None if forms else layer.obstacle or TOO_SMALL
+            if forms and any(nodes[-1].outputs[0] in deciding for _, nodes in layer.sites):
+                forms, obstacle = (), "its result decides a size, which any error could change"
+            self._found[key] = Candidate(
+                layer.name, layer.op_type, layer.depth, layer.has_winograd, forms, obstacle
+            )
+        for key, layer in layers.items():
+            self._add_to(context, key, layer)
+        context.facts.refresh()
+
+    def _add_to(self, context: Context, key: str, layer: Layer) -> None:
+        forms = []
+        for bits in self._found[key].forms:
+            mark = self.marks[key, bits] = Mark(bits)
+            switch = ir.val(_switch(key, bits), ir.DataType.BOOL, ())
+            context.model.graph.inputs.append(switch)
+            forms.append(_Form(switch, mark, _marked_copy(layer, mark)))
+        for scope, nodes in layer.sites if forms else ():
+            result = _choice(Builder(scope, before=nodes[-1]), layer, nodes, forms)
+            node = result.producer()
+            assert node is not None and node.name
+            self.sites[node.name] = key
+            replace_node(scope, nodes[-1], [result])
+            remove_nodes(scope.graph, nodes[:-1])
+            context.count("switches")
+
+
+@dataclass(frozen=True)
+class _Form:
+    switch: ir.Value
+    mark: Mark
+    weight: ir.Value | None
+
+
+def _marked_copy(layer: Layer, mark: Mark) -> ir.Value | None:
+    if not isinstance(layer.holder, ir.Value):
+        return None
+    tensor, graph = constant_tensor(layer.holder), layer.holder.graph
+    assert tensor is not None and graph is not None
+    copy = Builder(replace(layer.sites[0][0], graph=graph)).constant(tensor)
+    MARK.set(copy, mark)
+    return copy
+
+
+def _choice(
+    builder: Builder, layer: Layer, nodes: Sequence[ir.Node], forms: Sequence[_Form]
+) -> ir.Value:
+    """Build the layer in the first of the forms whose switch is on, or else wide."""
+    if not forms:
+        return _copy(builder, layer, nodes, None)
+    then, otherwise = _branch(builder.scope), _branch(builder.scope)
+    then.scope.graph.outputs.append(_copy(then, layer, nodes, forms[0]))
+    otherwise.scope.graph.outputs.append(_choice(otherwise, layer, nodes, forms[1:]))
+    graphs = {"then_branch": then.scope.graph, "else_branch": otherwise.scope.graph}
+    return builder.op("If", forms[0].switch, **graphs)
+
+
+def _branch(scope: Scope) -> Builder:
+    return Builder(replace(scope, graph=ir.Graph([], [], nodes=[], name="branch")))
+
+
+def _copy(builder: Builder, layer: Layer, nodes: Sequence[ir.Node], form: _Form | None) -> ir.Value:
+    copies: dict[ir.Value | None, ir.Value] = {}
+    if form is not None and form.weight is not None:
+        given = operand(nodes[0], 1)
+        turn = None if given is layer.holder else given.producer()
+        copies[given] = builder.like(turn, [form.weight]).outputs[0] if turn else form.weight
+    for node in nodes:
+        copy = builder.like(node, [copies.get(value, value) for value in node.inputs])
+        copies |= dict(zip(node.outputs, copy.outputs, strict=True))
+        if form is not None and node is layer.holder:
+            MARK.set(copy, form.mark)
+    return copies[nodes[-1].outputs[0]]

@@ -1,0 +1,32 @@
+"""What `--precision` has done, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPrecision:
+    """It is one attention, or all the products with one weight, by the name of the first."""
+
+    name: str
+    op_type: str
+    bits: int
+    share: float | None
+    """Its part of the multiply-adds, among the layers that can be narrow."""
+    reason: str | None
+    """Why it has more bits than were asked for."""
+    budget_used: float | None
+    """The share of the budget that it alone would use with fewer, if that was measured."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionReport:
+    bits: int
+    max_error: dict[str, float]
+    errors: dict[str, float]
+    """The largest of each output, over all runs of the check. It is empty if no layer is narrow."""
+    chosen_on: tuple[str, ...]
+    held_out: tuple[str, ...]
+    """These sets of inputs were only checked."""
+    layers: tuple[LayerPrecision, ...]
