@@ -92,9 +92,7 @@ class Optimization:
         may_retry = "winograd" not in job.settings.options.get("pack-conv", {})
         if (result := self._attempt(Retry.WINOGRAD if may_retry else Retry.NEVER)) is None:
             job.pipeline = [_without_winograd(entry) for entry in job.pipeline]
-            job.notes.append(
-                "Winograd's convolutions failed the check, so direct ones replace them"
-            )
+            job.notes.append(_NO_WINOGRAD)
             result = self._attempt(Retry.NEVER)
         assert result is not None
         return result

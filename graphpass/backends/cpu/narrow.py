@@ -16,7 +16,7 @@ import onnx_ir as ir
 from graphpass.backends.cpu.families.attention import attention_nodes
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import optional_operand
+from graphpass.graph.walk import is_used, optional_operand
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, standard_op
@@ -72,6 +72,8 @@ def _layers_in(scope: Scope, facts: Facts) -> Iterator[Layer]:
     for node in position:
         op_type, given = standard_op(node) or contrib_op(node), optional_operand(node, 1)
         weight = None if given is None else stored_weight(given)
+        if any(map(is_used, node.outputs[1:])):  # An attention that returns its keys has no kernel.
+            continue
         if op_type == "Softmax" and (nodes := attention_nodes(node, facts, scope.opset)):
             site = scope, sorted(nodes, key=position.__getitem__)
             yield Layer(_name(node), "attention", node, [site])

@@ -62,9 +62,7 @@ class Search:
         try:
             self._work = self._probe.multiply_adds([case.feed for case in self._chosen_on])
         except RunError as error:
-            raise InternalError(
-                f"the model with every form of a layer fails: {error}"
-            ) from error
+            raise InternalError(f"the model with every form of a layer fails: {error}") from error
         layers = {k: layer for k, layer in self._probe.layers.items() if self._work.get(k)}
         self._chooser = Chooser(
             forms={key: layer.forms for key, layer in layers.items() if layer.forms},

@@ -28,7 +28,7 @@ from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
 from graphpass.graph.walk import nested_graphs, operand, operands, users
 from graphpass.kernels.types import FLOAT, is_float
-from graphpass.ops.standard import standard_op
+from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 
 _MAX_ROUNDS = 8
 """onnxruntime stops after ten, and its fusions need some once the weights are constants."""
@@ -38,6 +38,7 @@ _HUGE_BYTES = 2**25
 """glibc maps a block of this size on its own, and cannot reuse the heap's free space for it."""
 _MIN_OPSET = 12
 """onnxruntime does not remove every older Dropout."""
+_ROUNDED = (ir.DataType.INT8, ir.DataType.INT16)
 _UNPACKING = ("Transpose", "Reshape", "Slice")
 
 
@@ -87,18 +88,34 @@ def _priority(calls: Sequence[ir.Node]) -> tuple[bool, int]:
 
 
 def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
-    sizes = {value: _weight_bytes(calls, index) for index, value in enumerate(function.inputs)}
+    """A barrier takes only float32, so narrower weights are widened in the first round."""
+    sizes: dict[ir.Value | None, int] = {
+        value: _weight_bytes(calls, index) for index, value in enumerate(function.inputs)
+    }
+    tensors = zip(function.inputs, map(constant_tensor, operands(calls[0])), strict=True)
+    narrow = {value for value, tensor in tensors if tensor and tensor.dtype != FLOAT.onnx}
     for node in function:
-        if standard_op(node) == "Cast" and operand(node, 0) in sizes:
-            # A barrier takes only float32, so weights in 16 bits are widened in the first round.
-            sizes[node.outputs[0]] = sizes[operand(node, 0)]
-        if standard_op(node) not in _UNPACKING:
+        if not node.inputs or (size := sizes.get(node.inputs[0], 0)) < _MIN_WEIGHT_BYTES:
             continue
-        source, *settings = operands(node)
-        size = sizes.get(source, 0)
-        if size >= _MIN_WEIGHT_BYTES and all(constant_tensor(v) is not None for v in settings):
+        source, *others = operands(node)
+        if standard_op(node) == "Cast" and attribute(node, "to") == FLOAT.onnx:
+            sizes[node.outputs[0]] = size
+        elif standard_op(node) in _UNPACKING and all(constant_tensor(v) for v in others):
+            if _is_header(node):
+                continue
+            sizes[node.outputs[0]] = size
+            if source in narrow:
+                narrow.add(node.outputs[0])
+            else:
+                yield _Copy(function, node, size)
+        elif standard_op(node) == "Mul" and produced_by(source, "Cast"):  # It scales integers.
             sizes[node.outputs[0]] = size
             yield _Copy(function, node, size)
+
+
+def _is_header(node: ir.Node) -> bool:
+    """Whether it cuts a single line, as that of the scales, from rounded weights."""
+    return node.op_type == "Slice" and constant_ints(node, "ends", 2) == [1]
 
 
 def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
@@ -106,7 +123,7 @@ def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
     total = 0
     for value in {operand(call, index) for call in calls}:
         tensor = constant_tensor(value)
-        if tensor is None or not is_float(tensor.dtype):
+        if tensor is None or not (is_float(tensor.dtype) or tensor.dtype in _ROUNDED):
             return 0
         # Functions that unpack one weight share the result, but only within a round.
         if len({user.op_type for user in users(value) if user.domain == GROUP_DOMAIN}) > 1:

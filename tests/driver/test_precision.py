@@ -1,0 +1,174 @@
+"""`--precision` stays within its budget, and says what it did."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import normal, open_session, parse
+from helpers import run_in_process as run
+
+import graphpass
+from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.driver.precision import search
+from graphpass.driver.precision.choose import Chooser
+from graphpass.progress import Step, no_progress
+from graphpass.verify.compare.budget import relative_error
+
+SQUARE = normal(96, 96) / 10
+# The two halves of `twins` cancel in `touchy`, but their errors do not.
+TWINS = np.concatenate([SQUARE, SQUARE + normal(96, 96, seed=1) / 400], axis=1)
+MODEL = parse(
+    """g (float[n,96] x) => (float[n,96] y, float[n,96] touchy) {
+    [first] a = MatMul (x, w0) b = Tanh (a) [second] y = Gemm <transB = 1> (b, w1)
+    [twins] both = MatMul (x, twins) left, right = Split <axis = 1, num_outputs = 2> (both)
+    touchy = Sub (left, right) }""",
+    w0=normal(96, 96, seed=2) / 10,
+    w1=normal(96, 96, seed=3) / 10,
+    twins=TWINS,
+)
+SETS = [{"x": normal(24, 96, seed=seed)} for seed in (4, 5)]
+
+
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "gains_by_narrow_products", True)
+
+
+def optimize(model=MODEL, **options):
+    return graphpass.optimize(model, "out.onnx", **{"inputs": SETS, "measure": False} | options)
+
+
+def bits_of(result):
+    return {layer.name: layer.bits for layer in result.precision.layers}
+
+
+@pytest.mark.parametrize(("precision", "budget", "twins"), [(16, 0.002, 32), (8, 0.05, 16)])
+def test_a_sensitive_layer_stays_wider(precision, budget, twins):
+    steps = []
+    result = optimize(precision=precision, progress=steps.append)
+    assert bits_of(result) == {"first": precision, "second": precision, "twins": twins}
+    report = result.precision
+    assert "too much error" in report.layers[2].reason and report.layers[2].budget_used > 1
+    assert report.layers[2].share == pytest.approx(0.5)
+    assert len(report.chosen_on) == len(report.held_out) == 1
+    assert 0 < report.errors["y"] <= report.max_error["y"] == budget
+    assert [step.done for step in steps if isinstance(step, Step)] == [0, 1, 2]
+    assert result.bytes_after < result.bytes_before
+    fresh = {"x": normal(50, 96, seed=6)}
+    for library in (None, result.library):
+        outputs = (
+            s.run(None, fresh) for s in (open_session(MODEL), open_session("out.onnx", library))
+        )
+        assert max(map(relative_error, *outputs)) <= budget
+    assert Path("out.onnx").read_bytes() == Path(optimize(precision=precision).output).read_bytes()
+
+
+def test_the_command_line_and_a_later_check():
+    onnx.save(MODEL, "in.onnx")
+    np.savez("x.npz", **SETS[0])
+    flags = "--inputs x.npz --max-error touchy=0.9 --json r.json --markdown r.md --no-check"
+    done = run("optimize", "in.onnx", "--precision", "8", *flags.split())
+    assert done.returncode == 0 and "8 in 3 layers (100% of the multiply-adds)" in done.out
+    assert "match within the budget on 2 input sets" in done.out
+    report = json.loads(Path("r.json").read_text())["precision"]
+    assert report["max_error"] == {"y": 0.05, "touchy": 0.9}
+    assert report["held_out"] == ["x.npz, rolled"]
+    assert "| `touchy` | " in Path("r.md").read_text()
+
+    done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--layers")
+    assert done.returncode == 0 and "held to the error budget of 0.05 or 0.9" in done.err
+    assert done.out.partition("growth\n")[2].startswith("touchy")
+    done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--max-error", "0.05")
+    assert done.returncode == 1 and "'touchy'" in done.out and "over the budget of 0.05" in done.out
+
+
+def test_inputs_that_it_did_not_choose_by_count():
+    text = "g (float[n,96] x, float[n,96] base) => (y) { p = MatMul (x, w) y = Sub (p, base) }"
+    x = normal(24, 96)
+    sets = [{"x": x, "base": 0 * x}, {"x": x, "base": 0.9 * x @ SQUARE}]
+    assert set(bits_of(optimize(parse(text, w=SQUARE), precision=8, inputs=sets)).values()) == {16}
+
+
+def test_a_model_outside_its_budget_is_not_written(monkeypatch):
+    monkeypatch.setattr(search, "_LIMITS", (1e9, 0.85))
+    monkeypatch.setattr(search, "_HELD_OUT_LIMIT", 1e9)
+    assert bits_of(optimize(precision=8))["twins"] == 16
+
+
+def test_a_budget_that_no_layer_fits_gives_the_same_results():
+    result = optimize(precision=16, max_error={"y": 1e-5, "touchy": 1e-4})
+    assert set(bits_of(result).values()) == {32} and result.check.passed
+    assert not onnx.load("out.onnx").metadata_props
+
+
+def test_generated_inputs_are_called_weak():
+    result = optimize(precision=16, inputs=())
+    assert bits_of(result)["first"] == 16 and any("weak evidence" in note for note in result.notes)
+
+
+def test_why_layers_stay_wide():
+    model = parse(
+        """g (float[n,96] x, bool flag) => (ramp, small, y) {
+        [length] p = MatMul (x, w) top = ReduceMax <keepdims = 0> (p) end = Ceil (top)
+        ramp = Range (zero, end, one)
+        [tiny] small = MatMul (x, few)
+        y = If (flag) <then_branch = t () => (a) { [taken] a = MatMul (x, u) },
+                       else_branch = e () => (b) { [skipped] b = MatMul (x, v) }> }""",
+        **{name: normal(96, 96, seed=seed) for seed, name in enumerate("wuv")},
+        few=normal(96, 8),
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    result = optimize(model, precision=16, inputs=[s | {"flag": np.array(True)} for s in SETS])
+    reasons = {layer.name: layer.reason for layer in result.precision.layers}
+    assert reasons.pop("taken") is None and bits_of(result)["taken"] == 16
+    expected = {"length": "decides a size", "tiny": "too few channels", "skipped": "does not run"}
+    assert all(expected[name] in reason for name, reason in reasons.items()) and len(reasons) == 3
+
+
+def test_an_attention_and_a_convolution_are_layers():
+    model = parse(
+        """g (float[1,64,8,8] x) => (y) {
+        [conv] image = Conv (x, w) tokens = Reshape (image, shape)
+        key = Transpose <perm = [0,2,1]> (tokens)
+        scores = MatMul (tokens, key) [attend] p = Softmax (scores) y = MatMul (p, tokens) }""",
+        w=normal(96, 64, 1, 1) / 32,
+        shape=np.array([1, 96, 64]),
+    )
+    result = optimize(model, precision=8, inputs={"x": normal(1, 64, 8, 8)})
+    assert bits_of(result) == {"conv": 8, "attend": 16}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": 4}, "32, 16 or 8"),
+        ({"precision": 16, "target": "portable"}, "target cpu"),
+        ({"precision": 16, "skip": "narrow"}, "the pass narrow"),
+        ({"precision": 16, "max_error": {"z": 1}}, "no output 'z'"),
+        ({"precision": 16, "max_error": -1}, "not negative"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(graphpass.InputError, match=message):
+        optimize(**options)
+    assert not Path("out.onnx").exists()
+
+
+def test_a_cpu_that_gains_nothing_keeps_the_results(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "gains_by_narrow_products", False)
+    result = optimize(precision=8)
+    assert "keeps 32 bits" in result.notes[0] and not result.check.judged_by_budget()
+
+
+def test_the_budget_goes_to_the_layers_that_save_most_for_their_error():
+    errors = {"large": 0.6, "small": 0.5, "cheap": 0.1, "broken": np.inf}
+
+    def measure(plan):
+        return np.linalg.norm([errors[layer] / (60 if n == 16 else 1) for layer, n in plan.items()])
+
+    gains = {"large": 10, "small": 1, "cheap": 1, "broken": 100}
+    chooser = Chooser(dict.fromkeys(errors, (16, 8)), gains, measure, no_progress)
+    assert chooser.plan_within(0.7) == {"large": 8, "small": 16, "cheap": 8}
