@@ -27,7 +27,7 @@ _OP_ROWS = 12
 @options.json_report
 @options.common
 def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: Any) -> None:
-    """Time models side by side under ORT_ENABLE_ALL, with and without their libraries."""
+    """Time models, or folders of them, under ORT_ENABLE_ALL, with and without their libraries."""
     from graphpass.reports.json import to_json
 
     from .config import merge_settings

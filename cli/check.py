@@ -40,7 +40,7 @@ def check(
     quiet: bool,
     **flags: Any,
 ) -> Exit:
-    """Compare two models, and say where a difference starts.
+    """Compare two models, or two folders of them, and say where a difference starts.
 
     With one model: compare it with expected or golden outputs, with itself on another provider,
     or with itself and its kernel library.
@@ -97,6 +97,9 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
 
     from .summary import VERDICT_STYLES
 
+    if report.models:
+        _show_models(screen, report)
+        return
     titles = text.columns(report)
     for title, runs in text.by_inputs(report).items():
         rows = []
@@ -118,5 +121,19 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
     for placement in report.placements:
         screen.print(plain(text.printable(placement.summary()), "dim"))
     screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))
+    for note in report.notes:
+        terminal.warn(note)
+
+
+def _show_models(screen: Console, report: graphpass.CheckReport) -> None:
+    from .summary import VERDICT_STYLES
+
+    rows = (
+        [plain(name), plain(part.summary(), VERDICT_STYLES[part.verdict])]
+        for name, part in report.models.items()
+    )
+    screen.print(terminal.table(["model", "check"], rows, left=2))
+    screen.print()
+    screen.print(plain(report.summary(), VERDICT_STYLES[report.verdict]))
     for note in report.notes:
         terminal.warn(note)

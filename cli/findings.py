@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from graphpass import OptimizeResult
+from graphpass.driver.libraries import Library
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
 from graphpass.reports.markdown import code, table
 
@@ -26,6 +27,11 @@ def speedup(result: OptimizeResult) -> float | None:
 
 def sizes(result: OptimizeResult) -> str:
     return f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}"
+
+
+def describe_library(library: Library) -> str:
+    status = "checked" if library.was_run else "only built, and not run"
+    return f"{library.path} for {library.arch.replace(',', ', ')}: {status}"
 
 
 def describe_bits(report: PrecisionReport) -> str:
@@ -75,6 +81,7 @@ def to_markdown(model: str, result: OptimizeResult) -> str:
     lines.append(f"- Check: {code(result.check.summary()) if result.check else 'skipped'}")
     if (report := result.precision) is not None:
         lines.append(f"- Bits: {describe_bits(report)}")
+    lines += [f"- {code(describe_library(library))}" for library in result.libraries]
     lines += [*(f"- {code(note)}" for note in result.notes), ""]
     if report is not None and report.errors:
         lines += table(ERROR_COLUMNS, error_rows(report))

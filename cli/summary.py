@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphpass import OptimizeResult, Verdict
+from graphpass import FolderResult, OptimizeResult, Verdict
+from graphpass.driver.libraries import Library
 from graphpass.pipeline.manager import PassRecord
 from graphpass.reports.text import describe_processor, describe_shapes, printable
 
@@ -31,33 +32,85 @@ _NAMED_KERNELS = 5
 def show_optimization(
     screen: Console, model: str, result: OptimizeResult, was_kept: bool, verbose: bool, why: bool
 ) -> None:
-    if verbose:
-        screen.print(pass_table(result.passes))
-        screen.print()
-    if why:
-        for line in remark_lines(result.passes):
-            screen.print(plain(line))
+    _show_passes(screen, result, verbose, why)
     screen.print(_op_table(result))
     screen.print()
     for title, content in _findings(result, was_kept):
         screen.print(plain(f"{title:8}", "dim"), content)
     if was_kept and not result.output.name.endswith(("txt", "text")):
         library = f", library={str(result.library)!r}" if result.library else ""
+        library = ", trust_library=True" if result.libraries else library
         if "sm_" in (result.arch or ""):
             library += ", providers=['CUDAExecutionProvider']"
         screen.print(plain("\n  import graphpass", "cyan"))
         screen.print(
             plain(f"  session = graphpass.session({str(result.output)!r}{library})", "cyan")
         )
-    for note in result.notes:
+    for note in _warnings(model, result):
         warn(note)
+
+
+def show_folder(screen: Console, result: FolderResult, verbose: bool, why: bool) -> None:
+    rows = []
+    for name, own in result.models.items():
+        if verbose or why:
+            screen.print(plain(name, "bold"))
+            _show_passes(screen, own, verbose, why)
+        rows.append(_folder_row(name, own))
+    columns = ["model", "check", "error", "nodes", "kernels", "size", "latency", "speed-up"]
+    screen.print(table(columns, rows, left=2))
+    screen.print()
+    for title, content in _library_lines(result.libraries):
+        screen.print(plain(f"{title:8}", "dim"), content)
+    library = f", with {result.library.name} for {result.arch}" if result.library else ""
+    screen.print(plain(f"{'wrote':8}", "dim"), plain(f"{result.output}{library}"))
+    screen.print(plain("\n  import graphpass", "cyan"))
+    call = f"graphpass.session_options({str(result.output)!r}, trust_library=True)"
+    screen.print(plain(f"  options = {call}", "cyan"))
+    for name, own in result.models.items():
+        for note in _warnings(name, own):
+            warn(f"{name}: {note}")
+
+
+def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
+    check, latency, speedup = result.check, result.latency, findings.speedup(result)
+    outputs = [o for run in check.runs for o in run.outputs] if check and check.passed else []
+    errors = [output.max_rel if output.error is None else output.error for output in outputs]
+    return [
+        name,
+        plain(check.verdict, VERDICT_STYLES[check.verdict]) if check else "skipped",
+        f"{max(errors):.1e}" if errors else "",
+        f"{sum(result.ops_before.values())} -> {sum(result.ops_after.values())}",
+        str(result.kernels - len(result.slow_kernels)),
+        findings.sizes(result),
+        duration(latency.original) if latency else "",
+        f"{speedup:.2f}x" if speedup else "",
+    ]
+
+
+def _show_passes(screen: Console, result: OptimizeResult, verbose: bool, why: bool) -> None:
+    if verbose:
+        screen.print(pass_table(result.passes))
+        screen.print()
+    if why:
+        for line in remark_lines(result.passes):
+            screen.print(plain(line))
+
+
+def _library_lines(libraries: Sequence[Library]) -> Iterator[tuple[str, Text]]:
+    for index, library in enumerate(libraries):
+        style = "" if library.was_run else "yellow"
+        yield "" if index else "built", plain(findings.describe_library(library), style)
+
+
+def _warnings(model: str, result: OptimizeResult) -> Iterator[str]:
+    yield from result.notes
     if result.check is None:
         return
     if result.check.verdict != Verdict.UNCHECKED:
-        for note in result.check.notes:
-            warn(note)
+        yield from result.check.notes
     else:
-        warn(
+        yield (
             f"the output is UNCHECKED, because {result.check.notes[0]}\n"
             f"With --strict, an unchecked {model} is an error"
         )
@@ -118,7 +171,7 @@ def _guard_lines(result: OptimizeResult) -> Iterator[str]:
     slow = result.slow_kernels
     if not slow:
         return
-    if result.library is None:
+    if result.library is None and not result.libraries:
         yield "wrote no library, as the function bodies are faster"
     else:
         yield f"left out {len(slow)} of {result.kernels} kernels, whose function bodies are faster"
@@ -164,6 +217,7 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
         yield "latency", line
         setting = f"{describe_processor(latency.provider, latency.threads)}, ORT_ENABLE_ALL"
         yield "", plain(f"{setting}, {describe_shapes(latency.shapes)}"[:90], "dim")
+    yield from _library_lines(result.libraries)
     if was_kept:
-        files = result.output, result.data, result.library
+        files = result.output, result.data, None if result.libraries else result.library
         yield "wrote", plain(", ".join(str(file) for file in files if file))

@@ -9,14 +9,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphpass.api.commands import bench, check, dump, grad, optimize, save_golden
+    from graphpass.api.commands import (
+        bench,
+        check,
+        dump,
+        grad,
+        optimize,
+        optimize_folder,
+        save_golden,
+    )
     from graphpass.api.executor import Call, Executor
     from graphpass.api.plugins import Pass, PassContext
-    from graphpass.api.session import session
+    from graphpass.api.session import session, session_options
     from graphpass.driver.bench import Benchmark
     from graphpass.driver.dump import Stage
     from graphpass.driver.grad import GradResult
     from graphpass.driver.optimize import OptimizeResult
+    from graphpass.driver.optimize_folder import FolderResult
     from graphpass.errors import GraphpassError, InputError, InternalError
     from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
@@ -27,6 +36,7 @@ __all__ = [
     "Call",
     "CheckReport",
     "Executor",
+    "FolderResult",
     "GradResult",
     "GraphpassError",
     "InputError",
@@ -42,16 +52,27 @@ __all__ = [
     "dump",
     "grad",
     "optimize",
+    "optimize_folder",
     "save_golden",
     "session",
+    "session_options",
 ]
 
 # Importing onnx and onnxruntime takes a second, which `graphpass --help` must not.
 _HOMES = {
-    "api.commands": ("bench", "check", "dump", "grad", "optimize", "save_golden"),
+    "api.commands": (
+        "bench",
+        "check",
+        "dump",
+        "grad",
+        "optimize",
+        "optimize_folder",
+        "save_golden",
+    ),
     "api.executor": ("Call", "Executor"),
     "api.plugins": ("Pass", "PassContext"),
-    "api.session": ("session",),
+    "api.session": ("session", "session_options"),
+    "driver.optimize_folder": ("FolderResult",),
     "driver.bench": ("Benchmark",),
     "driver.dump": ("Stage",),
     "driver.grad": ("GradResult",),

@@ -13,13 +13,26 @@ def no_progress(activity: str) -> None:
     pass
 
 
+def within(progress: Progress, part: str) -> Progress:
+    """Say of each activity which part of the work it belongs to."""
+
+    def report(activity: str) -> None:
+        if isinstance(activity, Step):
+            progress(Step(f"{part}: {activity.activity}", activity.done, activity.total))
+        else:
+            progress(f"{part}: {activity}")
+
+    return report
+
+
 class Step(str):
     """An activity that is one of a known number, so that a terminal can draw a bar."""
 
+    activity: str
     done: int
     total: int
 
     def __new__(cls, activity: str, done: int, total: int) -> Self:
         step = super().__new__(cls, f"{activity} ({done + 1} of {total})")
-        step.done, step.total = done, total
+        step.activity, step.done, step.total = activity, done, total
         return step

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphpass.driver.bench import Benchmark, run_bench
 from graphpass.driver.check import run_check, run_save_golden
+from graphpass.driver.compare_folders import bench_folders, check_folders, folders_among
 from graphpass.driver.dump import Stage, run_dump
 from graphpass.driver.grad import GradResult, run_grad
 from graphpass.driver.optimize import OptimizeResult, run_optimize
+from graphpass.driver.optimize_folder import FolderResult, run_optimize_folder
 from graphpass.driver.settings import Bound, PathLike, Shapes, settings_from
 from graphpass.driver.source import ModelLike
 from graphpass.pipeline.options import OptionValue
@@ -33,6 +36,7 @@ def optimize(
     format: str | None = None,
     library: bool = True,
     arch: str | Iterable[str] = (),
+    platform: str | Iterable[str] = (),
     tune: bool = False,
     precision: int = 32,
     max_error: Bound | None = None,
@@ -82,6 +86,8 @@ def optimize(
         library: Whether to build the kernel library. The model also runs without it.
         arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The
             default is this machine's. The target `"cuda"` also takes GPUs, such as `"sm_90"`.
+        platform: The systems to build a library for, with zig, such as `"linux-arm64"` and
+            `"windows-x64"`. The default is one library for this machine.
         tune: Whether to time each pass's alternatives on this machine, and keep the fastest.
         precision: With 16 or 8, layers multiply in as few bits as `max_error` allows. The result
             is then checked even without `check`.
@@ -124,6 +130,19 @@ def optimize(
         InputError: The model, a file or an option cannot be used. Nothing is written.
     """
     return run_optimize(model, output, settings_from(locals()))
+
+
+def optimize_folder(
+    folder: PathLike, output: PathLike | None = None, **keywords: Any
+) -> FolderResult:
+    """Optimize every `.onnx` file under a folder, by default into `FOLDER.opt`.
+
+    The output keeps the layout and the other files, has one library for all models, and appears
+    whole or not at all. It takes the keywords of `optimize`. Each model gets the inputs, shapes
+    and bounds that fit it.
+    """
+    inspect.signature(optimize).bind(folder, output, **keywords)
+    return run_optimize_folder(folder, output, settings_from(keywords))
 
 
 def grad(
@@ -213,6 +232,7 @@ def check(
     min_cosine: Bound | None = None,
     top_k: Bound | None = None,
     layers: bool = False,
+    require_kernels: bool = False,
     provider: str = "cpu",
     device: int = 0,
     tf32: bool = False,
@@ -228,13 +248,17 @@ def check(
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
     for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
-    someone else built it.
+    someone else built it. `require_kernels` raises `InputError` if the kernels would not run.
+    Folders are compared model by model.
 
     `max_error`, `min_cosine` and `top_k` judge whole outputs, for models that differ on purpose.
     Without them or a tolerance, a model is held to the budget that it records. `layers` adds the
     errors of inner values. `optimize` explains the other keywords.
     """
-    return run_check(reference, candidate, settings_from(locals()))
+    settings = settings_from(locals())
+    if folders := folders_among([reference] if candidate is None else [reference, candidate]):
+        return check_folders(folders, settings)
+    return run_check(reference, candidate, settings)
 
 
 def save_golden(
@@ -275,6 +299,10 @@ def bench(
 ) -> list[Benchmark]:
     """Time models in turn under ORT_ENABLE_ALL, for about `seconds` on each set of inputs.
 
-    `by_op` adds the time by op type. `optimize` and `check` explain the other keywords.
+    Folders are timed model by model. `by_op` adds the time by op type.
+    `optimize` and `check` explain the other keywords.
     """
-    return run_bench(models, settings_from(locals()))
+    settings, models = settings_from(locals()), list(models)
+    if folders := folders_among(models):
+        return bench_folders(folders, settings)
+    return run_bench(models, settings)

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from graphpass.autodiff.split import Half, split_forward_backward
+from graphpass.backends.cpu.platforms import library_path
 from graphpass.driver import resolve
 from graphpass.driver.libraries import build_or_note
 from graphpass.driver.scratch import scratch_folder, temporary_directory
@@ -57,7 +58,7 @@ class Plan:
         self._threads, self._engine, self._lock = threads, Engine(), threading.Lock()
         self._folder = temporary_directory()  # it holds the data file while the plan lives
         model = Path(self._folder.name, "plan.onnx")
-        libraries = _build_kernels(forward, model.with_suffix(".so"), spec.provider)
+        libraries = _build_kernels(forward, library_path(model), spec.provider)
         save_model(forward.model, model)
         self._inputs = {value.name or "" for value in forward.model.graph.inputs}
         self._engine.open(0, SessionSetup(model, libraries, True, threads, spec.provider))

@@ -1,4 +1,4 @@
-"""Running an optimized model with its kernels."""
+"""Running optimized models with their kernels."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from graphpass.backends.cpu.cache import find_library, library_path
 from graphpass.backends.cuda.build import has_kernels_for
-from graphpass.driver.libraries import cpu_only_note
+from graphpass.driver.folders import models_under
+from graphpass.driver.libraries import cpu_only_note, no_kernels_note
+from graphpass.driver.lookup import examine_library, find_library, groups_in_file
 from graphpass.errors import InputError, RunError
-from graphpass.runtime.engine import InferenceSession, SessionOptions, names_cuda, user_session
+from graphpass.runtime.engine import (
+    InferenceSession,
+    SessionOptions,
+    names_cuda,
+    register_library,
+    user_session,
+)
 
 
 def session(
@@ -21,31 +28,82 @@ def session(
     library: str | os.PathLike[str] | None = None,
     options: SessionOptions | None = None,
     providers: Sequence[str | tuple[str, dict[str, Any]]] = (),
+    trust_library: bool = False,
+    require_kernels: bool | None = None,
 ) -> InferenceSession:
     """Open an onnxruntime session, with the model's kernel library registered.
 
     `providers` is what onnxruntime takes under that name. The default is the CPU.
 
-    A library is native code. The one beside the model loads unasked only if this user's graphpass
-    built it. Name it as `library` to load it wherever it came from.
+    A library is native code. The model's own loads unasked only if this user's graphpass built it.
+    `trust_library` loads it wherever it came from, and so does naming it as `library`.
+
+    Where the kernels would not run, this warns and says why. With `require_kernels=True` it raises
+    `InputError` instead, and with `False` it is silent.
     """
-    path, named = Path(model), library
+    path = Path(model)
     for file in filter(None, (path, library)):
         if not Path(file).is_file():
             raise InputError(f"{file}: there is no such file")
-    if library is None:
-        library, foreign = find_library(path, trust_any=False)
-        if foreign is not None:
-            warnings.warn(
-                f"{foreign} was not built by this user's graphpass, so the model runs without "
-                f"its kernels. To load it, pass library={str(foreign)!r}",
-                stacklevel=2,
-            )
-    chosen = None if library is None else Path(library)
-    if chosen is not None and names_cuda(providers) and not has_kernels_for(chosen, "cuda"):
-        warnings.warn(cpu_only_note(Path(named or library_path(path))), stacklevel=2)
-        chosen = None
+    options = options or SessionOptions()
+    provider = "cuda" if names_cuda(providers) else "cpu"
+    _register([path], options, library, provider, trust_library, require_kernels)
     try:
-        return user_session(path, chosen, options, providers)
+        return user_session(path, options, providers)
     except RunError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def session_options(
+    path: str | os.PathLike[str],
+    *,
+    options: SessionOptions | None = None,
+    trust_library: bool = False,
+    require_kernels: bool | None = None,
+) -> SessionOptions:
+    """Return options with the kernels of a model, or of all the models under a folder.
+
+    They serve any number of sessions on the CPU. Given `options`, it adds to those.
+    `session` explains the other keywords.
+    """
+    if not Path(path).exists():
+        raise InputError(f"{path}: there is no such file or folder")
+    models = models_under(Path(path)) if Path(path).is_dir() else [Path(path)]
+    options = options or SessionOptions()
+    _register(models, options, None, "cpu", trust_library, require_kernels)
+    return options
+
+
+def _register(
+    models: Sequence[Path],
+    options: SessionOptions,
+    named: str | os.PathLike[str] | None,
+    provider: str,
+    trust_any: bool,
+    is_required: bool | None,
+) -> None:
+    groups = {model: groups_in_file(model) for model in models}
+    if is_required and not any(groups.values()):
+        raise InputError(no_kernels_note(models[0]))
+    problems = []
+    for model, own in groups.items():
+        if named is None:
+            found = find_library(model, own, trust_any)
+        else:
+            found = examine_library(Path(named), own, trust_any=True)
+        if found.is_untrusted:
+            problems.append(f"{found.problem}. trust_library=True loads it")
+        elif found.path is None or found.loadable is None:
+            problems += filter(None, [found.problem])
+        elif not has_kernels_for(found.loadable, provider):
+            problems.append(cpu_only_note(found.path))
+        elif not register_library(found.loadable, options):
+            problems.append(
+                f"{found.path} cannot share its options with another library of graphpass's first "
+                "release. Optimize one of the models again"
+            )
+    for problem in dict.fromkeys(problems):
+        if is_required:
+            raise InputError(f"the kernels would not run: {problem}")
+        if is_required is None:
+            warnings.warn(f"the model runs without its kernels: {problem}", stacklevel=3)

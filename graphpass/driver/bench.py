@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.cache import library_path
 from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import cpu_only_note, left_out_note, library_for
+from graphpass.driver.libraries import cpu_only_note, library_for
 from graphpass.driver.providers import require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
@@ -93,13 +92,12 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
 def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Contender]:
     """Yield the model alone, and then with its library if it has one."""
     yield _Contender(source.label, False, resolve.timing_setup(settings, source.path))
-    library, left_out = library_for(source, model, settings.trust_library)
-    if library is not None and has_kernels_for(library, settings.provider):
-        yield _Contender(source.label, True, resolve.timing_setup(settings, source.path, library))
-    elif library is not None and source.origin is not None:
-        warnings.warn(cpu_only_note(library_path(source.origin)), stacklevel=4)
-    if left_out is not None:
-        warnings.warn(left_out_note(left_out), stacklevel=4)
+    found = library_for(source, model, settings.trust_library)
+    if found.loadable is not None and has_kernels_for(found.loadable, settings.provider):
+        setup = resolve.timing_setup(settings, source.path, found.loadable)
+        yield _Contender(source.label, True, setup)
+    elif found.path is not None:
+        warnings.warn(found.problem or cpu_only_note(found.path), stacklevel=4)
 
 
 def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.backends.cpu.cache import library_path
 from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import cpu_only_note, left_out_note, library_for
+from graphpass.driver.libraries import cpu_only_note, library_for, no_kernels_note
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
@@ -55,9 +54,11 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         compared = []
         if candidate is not None:
             compared.append(opener.open(candidate, on_provider=True, is_second=True))
-        bounds = _bounds_for(
-            first.subject, (compared or [first])[0].subject, settings, opener.notes
-        )
+        judged = (compared or [first])[0]
+        if settings.require_kernels and (judged.why_no_kernels or judged.library is None):
+            problem = judged.why_no_kernels or no_kernels_note(judged.subject.label)
+            raise InputError(f"the kernels would not run: {problem}")
+        bounds = _bounds_for(first.subject, judged.subject, settings, opener.notes)
         truth = _reference_for(first.subject, bounds, settings, opener.notes)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
@@ -188,6 +189,7 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
 class _Opened:
     subject: ModelUnderTest
     library: Path | None
+    why_no_kernels: str | None
 
 
 class _Opener:
@@ -206,11 +208,13 @@ class _Opener:
         require_support(model, source.label)
         setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
         setup = setup_for(self._settings, source.path)
-        library, left_out = library_for(source, model, self._settings.trust_library)
-        if left_out is not None:
-            self.left_out.append(left_out)
-            self.notes.append(left_out_note(left_out))
-        if library and source.origin and not has_kernels_for(library, setup.provider):
-            self.notes.append(cpu_only_note(library_path(source.origin)))
+        found = library_for(source, model, self._settings.trust_library)
+        problem = found.problem
+        if found.path and found.loadable and not has_kernels_for(found.loadable, setup.provider):
+            problem = cpu_only_note(found.path)
+        if found.path is not None and problem is not None:
+            self.notes.append(problem)
+        if found.path is not None and found.loadable is None:
+            self.left_out.append(found.path)
         subject = ModelUnderTest(source.label, setup, model, self._scratch)
-        return _Opened(self._stack.enter_context(subject), library)
+        return _Opened(self._stack.enter_context(subject), found.loadable, problem)

@@ -11,6 +11,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, Kind, PathLike, Settings
 from graphpass.errors import InputError
@@ -53,7 +54,7 @@ class FileClaims:
         if path.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
         require_folder(path)
-        if path.is_file() and ".so" in (path.suffix, path.resolve().suffix):
+        if path.is_file() and LIBRARY_SUFFIXES & {path.suffix, path.resolve().suffix}:
             raise InputError(f"{path} is a library, and would be replaced. {_WAY_OUT}")
         refuse_if_needed(path)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +18,7 @@ from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.destination import Destination
-from graphpass.driver.libraries import build_or_note, cpu_only_note, loadable_copy
-from graphpass.driver.neighbours import model_that_needs
+from graphpass.driver.libraries import build_or_note, cpu_only_note, loadable_copy, platforms_of
 from graphpass.driver.providers import place_reference, require_provider
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
@@ -27,6 +27,7 @@ from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.staging import publish
 from graphpass.formats.text.save import save_text
+from graphpass.graph.domains import is_group_domain, move_to_own_domain, qualified
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.loop import Kernel
@@ -57,6 +58,8 @@ class StagedModel:
     """A binary copy, if onnxruntime cannot open the staged model. Otherwise it is that one."""
     loadable: Path | None
     """The library, at a path from which the check can load it."""
+    domain: str
+    """That of its groups."""
 
     @property
     def published_library(self) -> Path | None:
@@ -106,12 +109,16 @@ class Compilation:
     ) -> StagedModel:
         """Write a model and build its library, and see that they may replace what is there."""
         self.settings.progress("writing")
+        domain = GROUP_DOMAIN
         if kernels:
             stagger_unpacking(model)
+            domain = move_to_own_domain(model, kernels)
         files, runnable = self._save(model, destination, staging)
         self.settings.progress(f"compiling {len(kernels)} kernels")
         path = staging / destination.library.name
-        wanted = kernels if self.settings.library else {}
+        # With platforms, the library for this machine is only there to be checked.
+        is_wanted = self.settings.check if platforms_of(self.target.backend) else True
+        wanted = qualified(kernels, domain) if self.settings.library and is_wanted else {}
         arches = build_or_note(wanted, path, self.target.backend, self.notes)
         library = path if arches else None
         if library and not has_kernels_for(library, self.settings.provider):
@@ -125,6 +132,7 @@ class Compilation:
             arches=tuple(arches),
             ops=op_counts(model),
             kernels=len(kernels),
+            domain=domain,
             runnable=runnable,
             loadable=self._loadable(path, destination) if arches and self.settings.check else None,
         )
@@ -152,16 +160,13 @@ class Compilation:
             place_reference(original, settings, self.notes)
             yield LiveReference(original, self.cases, tolerance, settings.seed)
 
-    def publish(self, models: Sequence[StagedModel]) -> None:
-        """Move the files into their folder. An earlier library goes, unless a model needs it."""
-        files, outdated = [], []
+    def publish(self, models: Sequence[StagedModel], others: Sequence[Path] = ()) -> None:
+        """Move the files into their folder, with these other libraries. Earlier ones go."""
+        files, earlier = list(others), []
         for staged in models:
-            place = staged.destination
-            if staged.library:
-                files.append(staged.library)
-            elif model_that_needs(place.library, replaced=[place.model]) is None:
-                outdated.append(place.library)
-            files += staged.files
+            files += filter(None, [staged.library, *staged.files])
+            earlier += staged.destination.earlier_libraries()
+        outdated = [path for path in earlier if path.name not in {file.name for file in files}]
         publish(files, models[0].destination.model.parent, outdated)
 
     def _save(
@@ -187,7 +192,7 @@ class Compilation:
 
     def _loadable(self, library: Path, destination: Destination) -> Path:
         loadable = loadable_copy(library, self.target.backend, self.scratch)
-        if loadable != library and is_path_for_runtime(library):
+        if loadable != library and is_path_for_runtime(library) and sys.platform == "linux":
             self.notes.append(
                 f"{destination.library} cannot be loaded where it is, as its folder is mounted "
                 "noexec. The check used a copy"
@@ -197,5 +202,5 @@ class Compilation:
 
 def op_counts(model: ir.Model) -> dict[str, int]:
     nodes = (node for graph in nested_graphs(model.graph) for node in graph)
-    counts = Counter(GROUP if node.domain == GROUP_DOMAIN else node.op_type for node in nodes)
+    counts = Counter(GROUP if is_group_domain(node.domain) else node.op_type for node in nodes)
     return dict(counts.most_common())

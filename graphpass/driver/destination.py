@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.backends.cpu.build import is_kernel_library
-from graphpass.backends.cpu.cache import library_path
+from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES, Platform, library_path, library_paths
 from graphpass.driver.claims import FileClaims, refuse_if_needed, require_folder
+from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, PathLike
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
@@ -28,23 +30,29 @@ class Destination:
     def data(self) -> Path:
         return data_path(self.model)
 
-    def claim(self, claims: FileClaims, role: str) -> None:
-        """Claim all three paths, although it is not yet known which will be written."""
+    def claim(self, claims: FileClaims, role: str, platforms: Iterable[Platform] = ()) -> None:
+        """Claim all its paths, although it is not yet known which will be written."""
         for path in (self.model, self.data):
             if path.exists() and not path.is_file():
                 raise InputError(f"cannot write {path}: it is not a regular file")
-        if self.model == self.library:
-            problem = "the suffix .so is that of the kernel library"
+        if self.model.suffix in LIBRARY_SUFFIXES:
+            problem = f"the suffix {self.model.suffix} is that of the kernel library"
             raise InputError(f"cannot write {self.model}: {problem}")
         claims.add_output(self.model, role)
         claims.add_output(self.data, f"the data file of {role}")
-        claims.add_output(self.library, f"the kernel library of {role}")
         refuse_if_needed(self.model)
-        if self.library.exists() and not is_kernel_library(self.library):
-            raise InputError(
-                f"{self.library} is not a library of graphpass, and would be replaced. "
-                "Choose another output name"
-            )
+        for library in (self.library, *(library_path(self.model, each) for each in platforms)):
+            claims.add_output(library, f"the kernel library of {role}")
+            if library.exists() and not is_kernel_library(library):
+                raise InputError(
+                    f"{library} is not a library of graphpass, and would be replaced. "
+                    "Choose another output name"
+                )
+
+    def earlier_libraries(self) -> list[Path]:
+        """Return those of an earlier run that no other model needs."""
+        ours = filter(is_kernel_library, library_paths(self.model))
+        return [path for path in ours if model_that_needs(path, [self.model]) is None]
 
 
 def destination_for(

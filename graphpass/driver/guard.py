@@ -16,10 +16,10 @@ from pathlib import Path
 from graphpass.driver import race
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.isolation import Isolator, Suspect
-from graphpass.driver.libraries import build_or_note, loadable_copy
+from graphpass.driver.libraries import build_or_note, loadable_copy, scratch_library
 from graphpass.driver.resolve import timing_setup
-from graphpass.driver.scratch import new_folder
 from graphpass.errors import RunError
+from graphpass.graph.domains import qualified
 from graphpass.kernels.loop import Kernel
 from graphpass.runtime.sessions import Session
 from graphpass.verify.feeds import Case
@@ -105,8 +105,10 @@ class Guard:
         return True
 
     def _build(self, kernels: Mapping[str, Kernel]) -> Path | None:
-        job, path = self._job, new_folder(self._job.scratch) / "kernels.so"
-        if not build_or_note(kernels, path, job.target.backend, job.notes):
+        job, path = self._job, scratch_library(self._job.scratch)
+        if not build_or_note(
+            qualified(kernels, self._staged.domain), path, job.target.backend, job.notes
+        ):
             return None
         return loadable_copy(path, job.target.backend, job.scratch)
 

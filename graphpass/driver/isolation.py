@@ -21,7 +21,7 @@ from graphpass.driver import race
 from graphpass.errors import RunError
 from graphpass.formats.load import load_model
 from graphpass.graph.constants import Array, constant_tensor
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import dependencies, nested_graphs, operands
 from graphpass.ops.purity import is_pure
 from graphpass.runtime.profiles import Argument, Workload
@@ -64,7 +64,7 @@ class Isolator:
         for graph in nested_graphs(self._model.graph):
             self._folded.update(v for v in graph.initializers.values() if not v.is_graph_input())
             for node in graph:
-                if node.domain == GROUP_DOMAIN:
+                if is_group_domain(node.domain):
                     self._calls[node.op_type].append(node)
                 elif is_pure(node) and self._folded.issuperset(dependencies(node)):
                     self._folded.update(node.outputs)

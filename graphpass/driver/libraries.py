@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.cache import find_library
+from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.platforms import Platform, host_platform, library_path, native_suffix
+from graphpass.driver.lookup import Found, find_library, groups_of
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
+from graphpass.driver.settings import Settings
 from graphpass.driver.source import Source
 from graphpass.errors import InputError
-from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Library:
+    """A library that was built for a platform."""
+
+    path: Path
+    platform: str
+    arch: str
+    was_run: bool
+    """Whether the check ran it. If not, it ran the same kernels as built for this machine."""
+
+
+def scratch_library(scratch: Path) -> Path:
+    return new_folder(scratch) / f"kernels{native_suffix()}"
 
 
 def build_or_note(
@@ -36,7 +54,7 @@ def build_or_note(
 
 def library_for_host(kernels: Mapping[str, Kernel], backend: Backend, scratch: Path) -> Path:
     """Build a library that this machine can load, whatever the user's is for."""
-    path = new_folder(scratch) / "kernels.so"
+    path = scratch_library(scratch)
     try:
         backend.for_arches(()).build(kernels, path)
     except CompilerError as error:
@@ -49,21 +67,51 @@ def loadable_copy(library: Path, backend: Backend, scratch: Path) -> Path:
     with contextlib.suppress(InputError):
         if is_path_for_runtime(found := backend.loadable(library)):
             return found
-    return backend.loadable(shutil.copyfile(library, new_folder(scratch) / "kernels.so"))
+    return backend.loadable(shutil.copyfile(library, scratch_library(scratch)))
 
 
-def library_for(
-    source: Source, model: ir.Model, trust_any: bool
-) -> tuple[Path | None, Path | None]:
-    """Return the kernel library to load for a model, or else the one that was left out."""
-    if source.origin is None or GROUP_DOMAIN not in model.opset_imports:
-        return None, None
-    return find_library(source.origin, trust_any)
+def cross_build(
+    kernels: Mapping[str, Kernel], stem: Path, backend: Backend, settings: Settings
+) -> list[Library]:
+    """Build a library for each of the back end's platforms, named after `stem`."""
+    libraries, has_run_on = [], host_platform() if settings.check else None
+    for system in platforms_of(backend) if kernels else ():
+        assert isinstance(backend, CpuBackend)
+        settings.progress(f"compiling for {system.name}")
+        path = library_path(stem, system)
+        try:
+            arch = ",".join(backend.build_for(system, kernels, path))
+        except CompilerError as error:
+            problem = f"cannot build the kernels for {system.name}: {error}"
+            raise InputError(f"{problem}. Nothing was written") from error
+        libraries.append(
+            Library(path=path, platform=system.name, arch=arch, was_run=system == has_run_on)
+        )
+    return libraries
 
 
-def left_out_note(library: Path) -> str:
-    reason = "because this user's graphpass did not build it"
-    return f"{library} was left out, {reason}. --trust-library loads it"
+def for_this_machine(libraries: Iterable[Library]) -> tuple[Path | None, str]:
+    """Return the path and the instruction sets of the one that it can load."""
+    host = host_platform()
+    own = next((each for each in libraries if host and each.platform == host.name), None)
+    return (None, "") if own is None else (own.path, own.arch)
+
+
+def platforms_of(backend: Backend) -> tuple[Platform, ...]:
+    return backend.platforms if isinstance(backend, CpuBackend) else ()
+
+
+def library_for(source: Source, model: ir.Model, trust_any: bool) -> Found:
+    if source.origin is None:
+        return Found()
+    found = find_library(source.origin, groups_of(model.functions.values()), trust_any)
+    if found.is_untrusted:
+        return replace(found, problem=f"{found.problem}. --trust-library loads it")
+    return found
+
+
+def no_kernels_note(model: Path | str) -> str:
+    return f"{model} has no kernels. `graphpass optimize` gives a model some"
 
 
 def cpu_only_note(library: Path) -> str:

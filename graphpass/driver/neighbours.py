@@ -10,14 +10,14 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphpass.backends.cpu.cache import library_path
+from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES, folder_stem, library_paths
 from graphpass.driver.model_formats import format_of, read_contents
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError
 from graphpass.formats import wire
 from graphpass.formats.text.decode import may_be_text
 from graphpass.formats.weights import data_files
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 _TEXT_HEADER = re.compile(rb"\s*<\s*ir_version")
@@ -47,16 +47,17 @@ def _files_beside(file: Path) -> Iterator[Path]:
 
 
 def _has_kernels_in(other: Path, library: Path) -> bool:
-    its_own = library_path(other)
-    if not (its_own.exists() and its_own.samefile(library) and _looks_like_model(other)):
+    its_own = [*library_paths(other), *library_paths(folder_stem(other.parent))]
+    is_its_own = any(path.exists() and path.samefile(library) for path in its_own)
+    if not (is_its_own and _looks_like_model(other)):
         return False
     code = library.read_bytes()
     functions = _load(other).functions.values()
-    return any(f.domain == GROUP_DOMAIN and f.name.encode() in code for f in functions)
+    return any(is_group_domain(f.domain) and f.name.encode() in code for f in functions)
 
 
 def _has_weights_in(other: Path, data: Path) -> bool:
-    if data.suffix == ".so" or not _looks_like_model(other):
+    if data.suffix in LIBRARY_SUFFIXES or not _looks_like_model(other):
         return False
     # Most models do not even mention the name, and that is quick to see.
     with other.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.narrow import Narrow
-from graphpass.driver.compilation import GROUP, Compilation, op_counts
+from graphpass.driver.claims import refuse_if_needed
+from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
 from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
+from graphpass.driver.libraries import Library, cross_build, for_this_machine, platforms_of
 from graphpass.driver.output_check import OutputCheck, Retry, claim_reproducer
 from graphpass.driver.precision.probe import with_pass
 from graphpass.driver.precision.report import PrecisionReport
@@ -22,6 +25,8 @@ from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import staging_folder
+from graphpass.graph.domains import qualified
+from graphpass.kernels.loop import Kernel
 from graphpass.passes.precision import WIDE, Mark
 from graphpass.pipeline.manager import NamedPass, PassRecord
 from graphpass.verify.compare.budget import Budget, record_budget
@@ -54,17 +59,30 @@ class OptimizeResult:
     notes: tuple[str, ...]
     precision: PrecisionReport | None = None
     """It is there if fewer than 32 bits were asked for."""
+    libraries: tuple[Library, ...] = ()
+    """There is one for each platform that was asked for. `library` is then this machine's."""
 
 
 def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
+    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
+        raise InputError(f"{model} is a folder. `optimize_folder` takes those")
     with scratch_folder() as scratch:
         return Optimization(model, output, settings, scratch).run()
 
 
 class Optimization:
     def __init__(
-        self, model: ModelLike, output: PathLike | None, settings: Settings, scratch: Path
+        self,
+        model: ModelLike,
+        output: PathLike | None,
+        settings: Settings,
+        scratch: Path,
+        keeps_libraries: bool = True,
     ) -> None:
+        """Without `keeps_libraries`, the caller is going to build its own from `ops`."""
+        self.ops: dict[str, Kernel] = {}
+        """These are the kernels that the guard has left, by their qualified names."""
+        self._keeps_libraries = keeps_libraries
         if settings.strict and not settings.check:
             raise InputError("a check cannot be both strict and skipped")
         self._is_timed = settings.check and settings.measure
@@ -72,7 +90,7 @@ class Optimization:
             settings = replace(settings, check=True)
         self._job = job = Compilation(model, settings, scratch)
         self._destination = destination_for(job.source.origin, output, settings.format)
-        self._destination.claim(job.claims, "the optimized model")
+        self._destination.claim(job.claims, "the optimized model", platforms_of(job.target.backend))
         if settings.check and settings.reproducer:
             claim_reproducer(Path(settings.reproducer), job.claims)
         self._ops_before = op_counts(job.original)
@@ -134,13 +152,19 @@ class Optimization:
                 job.notes.append(slower_note(job, latency))
             bytes_before = sum(f.stat().st_size for f in job.source.files or [job.source.path])
             bytes_after = sum(f.stat().st_size for f in staged.files)
-            job.publish([staged])
+            kept = kernels.keys() - {kernel.name for kernel in slow_kernels}
+            self.ops = qualified({name: kernels[name] for name in kept}, staged.domain)
+            libraries = self._publish(staged, staging)
 
+        library, arch = staged.published_library, ",".join(staged.arches)
+        if platforms_of(job.target.backend) or not self._keeps_libraries:
+            library, arch = for_this_machine(libraries)
         return OptimizeResult(
             output=destination.model,
             data=destination.data if len(staged.files) > 1 else None,
-            library=staged.published_library,
-            arch=",".join(staged.arches) or None,
+            library=library,
+            arch=arch or None,
+            libraries=libraries,
             ops_before=self._ops_before,
             ops_after=staged.ops,
             groups=staged.ops.get(GROUP, 0),
@@ -153,6 +177,18 @@ class Optimization:
             latency=latency,
             notes=tuple(dict.fromkeys(job.notes)),
         )
+
+    def _publish(self, staged: StagedModel, staging: Path) -> tuple[Library, ...]:
+        job, model = self._job, self._destination.model
+        if self._keeps_libraries and not platforms_of(job.target.backend):
+            job.publish([staged])
+            return ()
+        ops = self.ops if self._keeps_libraries else {}
+        built = cross_build(ops, staging / model.name, job.target.backend, job.settings)
+        for library in built:
+            refuse_if_needed(model.with_name(library.path.name), library.path, [model])
+        job.publish([replace(staged, library=None)], [library.path for library in built])
+        return tuple(replace(each, path=model.with_name(each.path.name)) for each in built)
 
 
 def _without_winograd(entry: NamedPass) -> NamedPass:

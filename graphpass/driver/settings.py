@@ -123,6 +123,10 @@ class Settings:
         (), Kind.LIST, _BUILD, "--arch",
         "Build for any of avx512, avx2 and baseline. Default: this machine's. "
         "The target cuda also takes GPUs, such as sm_90.", metavar="LIST")
+    platform: Sequence[str] = _row(
+        (), Kind.NAMES, "optimize", "--platform",
+        "Build a library with zig for each of these: linux-x64, linux-arm64, linux-musl-x64, "
+        "macos-arm64, macos-x64, windows-x64. Default: one for this machine.", metavar="LIST")
 
     # What the model's file does not say
     shapes: Shapes = _row(
@@ -172,6 +176,9 @@ class Settings:
     trust_library: bool = _row(
         False, Kind.FLAG, "check bench", "--trust-library",
         "Load a model's kernel library even if someone else built it.", runs_code=True)
+    require_kernels: bool = _row(
+        False, Kind.FLAG, "check", "--require-kernels",
+        "Exit with 2 if the kernels would not run here, and say why.")
 
     # The check
     check: bool = _row(
@@ -246,6 +253,6 @@ def settings_from(arguments: Mapping[str, Any]) -> Settings:
         elif isinstance(default, Mapping):
             value = value or default
         given[name] = value
-    if given.get("target") == "cuda" and given.get("provider") == "cpu":
+    if given.get("target") == "cuda" and given.get("provider", "cpu") == "cpu":
         given["provider"] = "cuda"  # A check on the CPU alone would pass its GPU kernels unseen.
     return Settings(**given)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from graphpass.backends.cpu.platforms import library_path
 from graphpass.driver.bench import typical_case
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.resolve import timing_setup
@@ -96,8 +97,8 @@ class Tuner:
         libraries = self._setup.libraries
         if context.kernels:
             backend = self._job.target.backend
-            backend.build(context.kernels, folder / "model.so")
-            libraries = (*libraries, backend.loadable(folder / "model.so"))
+            backend.build(context.kernels, library := library_path(folder / "model.onnx"))
+            libraries = (*libraries, backend.loadable(library))
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
     def _speedup(

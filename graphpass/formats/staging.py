@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,15 +34,36 @@ def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ())
 
     It is away while the others change, so that even a kill never pairs it with another run's.
     """
-    for path in staged:
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
+    _flush(staged)
     targets = [folder / path.name for path in staged]
     moves = list(zip(staged, targets, strict=True))
     if displaced := [path for path in (*targets[:-1], *outdated) if os.path.lexists(path)]:
         aside = Path(tempfile.mkdtemp(dir=staged[0].parent, prefix=_EARLIER))
         earlier = [*filter(os.path.lexists, targets[-1:]), *displaced]
         moves[:0] = [(path, aside / path.name) for path in earlier]
+    _move_all(moves)
+
+
+def publish_folder(staged: Path, output: Path) -> None:
+    """Put a folder from within a staging folder in the place of `output`."""
+    _flush(path for path in staged.rglob("*") if path.is_file() and not path.is_symlink())
+    moves = [(staged, output)]
+    if output.exists():
+        moves.insert(0, (output, staged.with_name(_EARLIER)))
+    _move_all(moves)
+
+
+def is_staging_folder(path: Path) -> bool:
+    return path.match(f"{_PREFIX}{'?' * 8}")
+
+
+def _flush(files: Iterable[Path]) -> None:
+    for path in files:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
     with _uninterrupted():
         for done, (source, target) in enumerate(moves):
             try:

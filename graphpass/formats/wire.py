@@ -64,6 +64,12 @@ def without_weights(data: Buffer) -> tuple[bytes, dict[str, Span]]:
     return b"".join(parts), spans
 
 
+def without_graph(data: Buffer) -> bytes:
+    """Return the model with only its functions, imports and the like, or raise `ValueError`."""
+    fields = _fields(data, 0, len(data))
+    return b"".join(data[field.start : field.end] for field in fields if field.number != GRAPH)
+
+
 def _graph_field(data: Buffer, field: _Field, spans: dict[str, Span]) -> bytes:
     if field.number == INITIALIZER and field.end - field.payload > LARGE_BYTES:
         raw = [f for f in _fields(data, field.payload, field.end) if f.number == RAW_DATA]

@@ -20,7 +20,7 @@ class Pins:
     """This maps a dynamic dim's name to its size."""
 
 
-def _dim_names(model: ir.Model) -> set[str]:
+def dim_names(model: ir.Model) -> set[str]:
     dims = (dim for value in model.graph.inputs for dim in value.shape or ())
     return {dim.value for dim in dims if isinstance(dim, ir.SymbolicDim) and dim.value}
 
@@ -38,7 +38,7 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}. {suggestion(name, inputs)}")
         was_resized |= _pin_shape(inputs[name], sizes)
-    known = _dim_names(model)
+    known = dim_names(model)
     for name, size in pins.dims.items():
         if name not in known:
             raise InputError(f"no input has a dim {name!r}. {suggestion(name, sorted(known))}")

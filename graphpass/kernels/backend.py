@@ -37,7 +37,8 @@ class FusionLimits:
 class Backend(Protocol):
     """Decides what gets a kernel on one kind of hardware, and turns the kernels into a library.
 
-    The mappings of kernels are by the name of the function that each stands in for.
+    The mappings of kernels are by the name of the function that each stands in for. A name may
+    have its domain before it.
     """
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_scalar
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import nested_graphs, optional_operand, subgraphs
 from graphpass.ops.standard import standard_op
 
@@ -20,7 +20,7 @@ _RANDOM_OPS = frozenset(
     }
 )
 
-_EFFECT_FREE_DOMAINS = frozenset({"", "ai.onnx.ml", GROUP_DOMAIN})
+_EFFECT_FREE_DOMAINS = frozenset({"", "ai.onnx.ml"})
 
 
 def is_random(node: ir.Node) -> bool:
@@ -40,4 +40,6 @@ def is_pure(node: ir.Node) -> bool:
 def is_removable(node: ir.Node) -> bool:
     """Tell whether the node can go when nothing reads it. An unknown op may have side effects."""
     inner = (n for body in subgraphs(node) for graph in nested_graphs(body) for n in graph)
-    return all(n.domain in _EFFECT_FREE_DOMAINS for n in (node, *inner))
+    return all(
+        n.domain in _EFFECT_FREE_DOMAINS or is_group_domain(n.domain) for n in (node, *inner)
+    )

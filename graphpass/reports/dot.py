@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_scalar, constant_tensor
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import operands, subgraphs
 from graphpass.reports.text import printable
 
@@ -54,7 +54,7 @@ class _Drawing:
     def nodes(self, graph: ir.Graph, sources: dict[ir.Value, str], labelled: bool) -> None:
         for node in graph:
             group = self._model.functions.get(node.op_identifier())
-            if group is not None and node.domain == GROUP_DOMAIN:
+            if group is not None and is_group_domain(node.domain):
                 self._group(node, group, sources)
             elif node.op_type != "Constant":
                 self._op(node, sources, labelled)

@@ -1,4 +1,4 @@
-"""A check as JUnit XML: a test case for each run."""
+"""A check as JUnit XML: a suite for each model, and a test case for each run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,15 @@ from graphpass.verify.report import CheckReport, Run, Verdict, describe_failure
 
 
 def to_junit(report: CheckReport) -> str:
-    suite = ElementTree.Element("testsuite", name="graphpass check")
+    root = ElementTree.Element("testsuites")
+    for name, part in (report.models or {"graphpass check": report}).items():
+        root.append(_suite(printable(name), part))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _suite(title: str, report: CheckReport) -> ElementTree.Element:
+    suite = ElementTree.Element("testsuite", name=title)
     interface = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="interface")
     if report.interface:
         ElementTree.SubElement(interface, "failure", message=printable(report.summary()))
@@ -37,10 +45,7 @@ def to_junit(report: CheckReport) -> str:
     suite.set("errors", "0")
     if lines := remarks(report):
         ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
-    root = ElementTree.Element("testsuites")
-    root.append(suite)
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+    return suite
 
 
 def _details(run: Run, titles: tuple[str, ...]) -> str:

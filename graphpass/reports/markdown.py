@@ -11,6 +11,19 @@ from graphpass.verify.report import CheckReport
 
 def to_markdown(report: CheckReport) -> str:
     lines = [f"## graphpass check: {report.verdict}", "", code(report.summary()), ""]
+    for name, part in report.models.items():
+        lines += [
+            f"### {code(name)}: {part.verdict}",
+            "",
+            code(part.summary()),
+            "",
+            *_details(part),
+        ]
+    return "\n".join(lines if report.models else [*lines, *_details(report)])
+
+
+def _details(report: CheckReport) -> list[str]:
+    lines = []
     if remarks := text.remarks(report):
         lines += [*(f"- {code(remark)}" for remark in remarks), ""]
     titles = text.columns(report)
@@ -26,7 +39,7 @@ def to_markdown(report: CheckReport) -> str:
     for output in text.failed_outputs(report):
         histogram = text.histogram_lines(output)
         lines += [f"Absolute errors of {code(output.name)}:", "", "```", *histogram, "```", ""]
-    return "\n".join(lines)
+    return lines
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> list[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import hashlib
 import json
 import re
 import tempfile
@@ -33,18 +35,36 @@ InferenceSession: TypeAlias = ort.InferenceSession
 SessionOptions: TypeAlias = ort.SessionOptions
 
 _FATAL_ONLY = 4
+_FIRST_DOMAIN = "graphpass"
 _CPU = "CPUExecutionProvider"
 
 
 def user_session(
-    model: Path, library: Path | None, options: SessionOptions | None, providers: Sequence[Any]
+    model: Path, options: SessionOptions, providers: Sequence[Any]
 ) -> InferenceSession:
     """A session with the caller's options and providers, by default on the CPU."""
-    options = options or ort.SessionOptions()
-    _register([library] if library else [], options)
     if names_cuda(providers):
         cuda.preload()
     return _open(str(model), options, providers or [_CPU])
+
+
+def register_library(library: Path, options: SessionOptions) -> bool:
+    """Return False for a second library of the first release, as those all have one domain."""
+    if b"graphpass_kernel_library_1" in (code := library.read_bytes()):
+        digest = hashlib.sha256(code).hexdigest()
+        with contextlib.suppress(RuntimeError):  # There is no such entry.
+            return bool(options.get_session_config_entry(_FIRST_DOMAIN) == digest)
+        options.add_session_config_entry(_FIRST_DOMAIN, digest)
+    _register([library], options)
+    return True
+
+
+def runs_on_this_cpu(library: Path) -> bool:
+    """One that does not load, or cannot say, is left for onnxruntime to judge."""
+    try:
+        return bool(ctypes.CDLL(str(library.absolute())).graphpass_runs_on_this_cpu())
+    except (OSError, AttributeError):
+        return True
 
 
 def names_cuda(providers: Sequence[Any]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx
 import onnx_ir as ir
 
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import defined_values, dependencies, subgraphs
 from graphpass.runtime.sessions import run_once
 from graphpass.runtime.setup import Feed, SessionSetup
@@ -59,7 +59,7 @@ class Fragment:
     def _functions(self) -> list[ir.Function]:
         called = {node.op_identifier() for node in self.nodes}
         is_flat = not any(map(subgraphs, self.nodes)) and all(
-            d in ("", GROUP_DOMAIN) for d, _, _ in called
+            not d or is_group_domain(d) for d, _, _ in called
         )
         return [f for name, f in self.model.functions.items() if name in called or not is_flat]
 

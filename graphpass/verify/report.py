@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphpass.errors import GraphpassError
@@ -104,6 +104,8 @@ class CheckReport:
     """There is one for each model that ran on CUDA, and another if it did so with its library."""
     layers: tuple[LayerError, ...] = ()
     """If they were asked for, these come with the largest growth first."""
+    models: dict[str, CheckReport] = field(default_factory=dict, hash=False)
+    """A check of folders has a report for each model, by its path within them."""
 
     @property
     def passed(self) -> bool:
@@ -123,6 +125,11 @@ class CheckReport:
 
     def summary(self) -> str:
         """The verdict and its grounds, in a sentence or two."""
+        if self.models:
+            name, decisive = next(e for e in self.models.items() if e[1].verdict == self.verdict)
+            if self.passed:
+                return f"match for {len(self.models)} model{'s' * (len(self.models) > 1)}"
+            return f"{name}: {decisive.summary()}"
         if self.interface:
             return f"the interfaces differ: {'; '.join(self.interface)}"
         if (failure := self.failure) is not None:

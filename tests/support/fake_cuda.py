@@ -144,7 +144,7 @@ class Session:
     def get_provider_graph_assignment_info(self):
         nodes = [n for p in self._real.get_provider_graph_assignment_info() for n in p.get_nodes()]
         for node in nodes:
-            is_cpu_group = node.domain == "graphpass" and self._has_cpu_groups
+            is_cpu_group = node.domain.startswith("graphpass") and self._has_cpu_groups
             provider = CPU if is_cpu_group or node.op_type in _NOT_ON_CUDA else CUDA
             yield SimpleNamespace(ep_name=provider, get_nodes=lambda node=node: [node])
 

@@ -70,7 +70,9 @@ def optimize_and_compare(model, feeds, threads=1, **options):
 
 def op_counts(path="out.onnx"):
     nodes = onnx.load(path).graph.node
-    return Counter("group" if node.domain == "graphpass" else node.op_type for node in nodes)
+    return Counter(
+        "group" if node.domain.startswith("graphpass") else node.op_type for node in nodes
+    )
 
 
 def run_cli(*arguments, stdin=b"", env=None):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -13,12 +14,23 @@ from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.build import build_library
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.ort.fusions import fused_by_runtime
-from graphpass.backends.cpu.toolchain import ARCHES, AVX2, Arch, host_arch
+from graphpass.backends.cpu.platforms import PLATFORMS, Platform, host_platform
+from graphpass.backends.cpu.toolchain import (
+    ARCHES,
+    AVX2,
+    AVX512,
+    BASELINE,
+    Arch,
+    cross_compiler,
+    host_arch,
+)
 from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.support import why_unsupported
 from graphpass.shapes.analysis import Facts
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,9 @@ class CpuBackend:
     """Implements `Backend` with C that onnxruntime's CPU provider calls as custom ops."""
 
     arches: tuple[Arch, ...] = ()
-    """With none, it builds for this machine."""
+    """With none, it builds for this machine, or for each platform's usual ones."""
+    platforms: tuple[Platform, ...] = ()
+    """The model has to suit all of them. With none, it is for this machine."""
 
     provider = "cpu"
     # Raise it when a kernel would give other results for the same description and weights.
@@ -36,18 +50,27 @@ class CpuBackend:
 
     @functools.cached_property
     def lanes(self) -> int:
-        return min(arch.lanes for arch in self.arches or [host_arch()])
+        return min(arch.lanes for arches in self._arches_by_platform() for arch in arches)
 
     @property
     def gains_by_narrow_products(self) -> bool:
-        return any(arch.lanes >= AVX2.lanes for arch in self.arches or [host_arch()])
+        return all(AVX2 in arches or AVX512 in arches for arches in self._arches_by_platform())
 
     def for_arches(self, names: Sequence[str]) -> CpuBackend:
-        for name in names:
-            if name not in ARCHES:
-                hint = suggestion(name, ARCHES)
-                raise InputError(f"there is no instruction set {name!r}. {hint}")
-        return CpuBackend(tuple(ARCHES[name] for name in names))
+        return CpuBackend(_named(names, ARCHES, "instruction set"))
+
+    def for_platforms(self, names: Sequence[str]) -> CpuBackend:
+        platforms = _named(names, PLATFORMS, "platform")
+        for system in platforms:
+            cross_compiler(system)  # Without zig, it fails before the work.
+        return replace(self, platforms=platforms)
+
+    def _arches_by_platform(self) -> list[Sequence[Arch]]:
+        return [self._arches_on(each) for each in self.platforms] or [self.arches or [host_arch()]]
+
+    def _arches_on(self, system: Platform) -> Sequence[Arch]:
+        """On an x86-64 without AVX2, onnxruntime's own kernels are likely to be the faster."""
+        return (self.arches or (AVX512, AVX2)) if system.is_x64 else (BASELINE,)
 
     def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
         return why_unsupported(node, facts, opset)  # the C has every primitive of the kernel IR
@@ -59,7 +82,23 @@ class CpuBackend:
         return emit_library(kernels)
 
     def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
-        return [arch.name for arch in build_library(kernels, path, self.arches)]
+        """Where this machine is among the platforms, it builds the very library for that."""
+        if (host := host_platform()) in self.platforms:
+            assert host is not None
+            return self.build_for(host, kernels, path)
+        arches = () if self.platforms else self.arches
+        return [arch.name for arch in build_library(kernels, path, arches)]
+
+    def build_for(self, system: Platform, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
+        arches = build_library(kernels, path, self._arches_on(system), system=system)
+        return [arch.name for arch in arches]
 
     def loadable(self, library: Path) -> Path:
         return cache.loadable(library)
+
+
+def _named(names: Sequence[str], known: Mapping[str, _T], kind: str) -> tuple[_T, ...]:
+    for name in names:
+        if name not in known:
+            raise InputError(f"there is no {kind} {name!r}. {suggestion(name, known)}")
+    return tuple(known[name] for name in dict.fromkeys(names))

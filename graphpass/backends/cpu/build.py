@@ -12,12 +12,14 @@ from pathlib import Path
 from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.families.table import FAMILIES
+from graphpass.backends.cpu.platforms import Platform
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
     Compiler,
     best_arch,
     build_folder,
+    cross_compiler,
     find_compiler,
 )
 from graphpass.kernels.loop import Kernel
@@ -58,10 +60,11 @@ def build_library(
     path: Path,
     arches: Iterable[Arch] = (),
     devices: Sequence[DeviceOps] = (),
+    system: Platform | None = None,
 ) -> list[Arch]:
     """Write the library, by default for this machine, or raise `CompilerError`."""
-    compiler = find_compiler()
-    macros = compiler.host_macros()
+    compiler = find_compiler() if system is None else cross_compiler(system)
+    macros = compiler.host_macros() if system is None else compiler.macros()
     wanted = set(arches) or {best_arch(macros)}
     chosen = [arch for arch in ARCHES.values() if arch in wanted]
     entry = [
@@ -82,6 +85,7 @@ def build_library(
     with build_folder() as folder:
         build = _Build(compiler, macros, folder, files)
         shutil.copyfile(build.library(units, ["-lm", "-ldl"] if devices else ["-lm"]), path)
+    cache.trim()
     return chosen
 
 
@@ -98,7 +102,7 @@ def sources_for(kernels: Iterable[Kernel]) -> list[str]:
 
 def is_kernel_library(path: Path) -> bool:
     """Whether the file is the output of some build, and so may be replaced by another."""
-    return path.is_file() and b"graphpass_kernel_library_" in path.read_bytes()
+    return path.is_file() and cache.LIBRARY_MARK in path.read_bytes()
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ class _Build:
                 objects = [path.name for path in pool.map(self._object, units)]
             return ["-shared", *objects, *linked]
 
-        return self._cached(units, ".so", link)
+        return self._cached(units, self._compiler.suffix, link)
 
     def _object(self, unit: _Unit) -> Path:
         def compile_(name: str) -> list[str]:
@@ -140,7 +144,7 @@ class _Build:
         key = hashlib.sha256(f"{self._setting}{subject!r}".encode()).hexdigest()
         path = self._folder / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}{suffix}"
         if (cached := cache.lookup(key)) is not None:
-            shutil.copyfile(cached, path)
+            path.write_bytes(cached)
         else:
             self._compiler.make(path, prepare(path.name))
             cache.store(key, path)

@@ -7,57 +7,117 @@ Each is stored under the hash of its bytes; a recipe file points from a build's 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 from graphpass.errors import InputError
 
+LIBRARY_MARK = b"graphpass_kernel_library_"
 
-def lookup(key: str) -> Path | None:
-    """Return the file that the build with this key gave."""
+_DEFAULT_MEGABYTES = 1000
+_RECIPE, _BUILT_HERE = ".recipe", ".built"
+_SUFFIX = ".dll" if sys.platform == "win32" else ""
+"""Windows would add it to the name of a library that has none."""
+_UNUSABLE = (OSError, ValueError, RuntimeError)
+"""Without a cache that works, builds are only repeated."""
+
+
+def lookup(key: str) -> bytes | None:
+    """Return what the build with this key gave."""
     try:
-        return _intact((_folder() / f"{key}.recipe").read_text("ascii"))
-    except (OSError, ValueError, RuntimeError):
+        recipe = _folder() / f"{key}{_RECIPE}"
+        digest = recipe.read_text("ascii")
+        data = _entry(digest).read_bytes()
+        _touch(recipe, _entry(digest))
+    except _UNUSABLE:
         return None
+    return data if _digest(data) == digest else None
 
 
-def library_path(model: Path) -> Path:
-    return model.with_suffix(".so")
+def store(key: str, built: Path) -> None:
+    with contextlib.suppress(*_UNUSABLE):
+        data = built.read_bytes()
+        _write(_entry(_digest(data)), data)
+        _write(_folder() / f"{key}{_RECIPE}", _digest(data).encode())
 
 
-def find_library(model: Path, trust_any: bool) -> tuple[Path | None, Path | None]:
-    """Return the library to load for a model, and the one beside it if that is not trusted."""
-    beside = library_path(model)
-    if not beside.is_file():
-        return None, None
-    # The cached copy is loaded, because the other could change after it was hashed.
-    own = _cached_copy(beside)
-    if own is None and not trust_any:
-        return None, beside
-    return _first_executable([own, beside] if trust_any else [own]), None
+def trim() -> None:
+    """Drop what was used least recently, down to the limit. A library leaves its hash behind."""
+    room = _limit()
+    with contextlib.suppress(*_UNUSABLE):
+        entries = [(entry.stat(), Path(entry)) for entry in os.scandir(_folder())]
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            room -= status.st_size
+            if room >= 0 or path.suffix == _BUILT_HERE:
+                continue
+            with contextlib.suppress(OSError):  # Another run may have dropped it, or be using it.
+                if LIBRARY_MARK in path.read_bytes():
+                    path.with_suffix(_BUILT_HERE).touch()
+                path.unlink()
+
+
+def own_copy(library: Path) -> Path | None:
+    """Return the cache's copy of a library, if this user's graphpass has built it.
+
+    That is the one to load. The other could change after it was hashed, and a process that has
+    loaded a path once gets the same code from it ever after.
+    """
+    try:
+        data = library.read_bytes()
+        copy = _entry(_digest(data))
+        if copy.with_suffix(_BUILT_HERE).exists() and not copy.exists():
+            _write(copy, data)
+        if copy.read_bytes() != data:
+            return None
+    except _UNUSABLE:
+        return None
+    _touch(copy)
+    return copy
 
 
 def loadable(library: Path) -> Path:
-    """Return the library that was just built, or its cached copy if its folder is noexec."""
-    return library if _is_executable(library) else _first_executable([_cached_copy(library)])
+    """Return the library that was just built, or its cached copy if it is no place to load from.
+
+    Windows cannot remove a library that is loaded.
+    """
+    if sys.platform != "win32" and _is_executable(library):
+        return library
+    return _first_executable(own_copy(library), library)
 
 
-def _cached_copy(library: Path) -> Path | None:
+def trusted_copy(library: Path, trust_any: bool) -> Path | None:
+    """Return a path that always holds these bytes, unless the library may not be loaded."""
+    if (own := own_copy(library)) is not None and (_is_executable(own) or not trust_any):
+        return _first_executable(own)
+    return _first_executable(_private_copy(library), library) if trust_any else None
+
+
+def _private_copy(library: Path) -> Path | None:
     try:
-        return _intact(_digest(library.read_bytes()))
-    except (OSError, RuntimeError):
+        data = library.read_bytes()
+        copy = Path(_private_folder().name, _digest(data), library.name)
+        if not copy.exists():
+            copy.parent.mkdir(exist_ok=True)
+            _write(copy, data)
+    except OSError:
         return None
+    return copy
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="graphpass-", ignore_cleanup_errors=True)
 
 
 def _is_executable(path: Path) -> bool:
     return sys.platform != "linux" or not os.statvfs(path).f_flag & os.ST_NOEXEC
 
 
-def _first_executable(copies: Iterable[Path | None]) -> Path:
+def _first_executable(*copies: Path | None) -> Path:
     for path in copies:
         if path is not None and _is_executable(path):
             return path
@@ -67,12 +127,11 @@ def _first_executable(copies: Iterable[Path | None]) -> Path:
     )
 
 
-def store(key: str, built: Path) -> None:
-    # Without a writable cache, builds are only repeated.
-    with contextlib.suppress(OSError, RuntimeError):
-        data = built.read_bytes()
-        _write(_folder() / _digest(data), data)
-        _write(_folder() / f"{key}.recipe", _digest(data).encode())
+def _limit() -> int:
+    megabytes = os.environ.get("GRAPHPASS_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise InputError(f"GRAPHPASS_CACHE_MB has to be a whole number, not {megabytes!r}")
+    return int(megabytes) * 10**6
 
 
 def _folder() -> Path:
@@ -91,9 +150,14 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _intact(digest: str) -> Path | None:
-    path = _folder() / digest
-    return path if _digest(path.read_bytes()) == digest else None
+def _entry(digest: str) -> Path:
+    return _folder() / f"{digest}{_SUFFIX}"
+
+
+def _touch(*paths: Path) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # A cache in a read-only image still serves.
+            os.utime(path)
 
 
 def _write(path: Path, data: bytes) -> None:

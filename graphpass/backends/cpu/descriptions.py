@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.family import Structs
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import split_qualified
 from graphpass.kernels.loop import Kernel, Load, Output
 from graphpass.kernels.types import ElementType
 
@@ -18,10 +18,11 @@ _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 def describe_library(ops: Mapping[str, Kernel], op_macro: str) -> Iterator[str]:
     """`ops` has a kernel for the name of each function. Functions may share one."""
     yield "static const gp_op ops[] = {"
-    yield from (f'    {op_macro}("{name}", {ops[name].name}),' for name in sorted(ops))
+    for key in sorted(ops, key=split_qualified):
+        domain, name = split_qualified(key)
+        yield f'    {op_macro}("{domain}", "{name}", {ops[key].name}),'
     yield "};"
-    library = c_struct(domain=f'"{GROUP_DOMAIN}"', ops=c_struct(count=len(ops), items="ops"))
-    yield f"const gp_library GP_EXTERN(gp_library) = {library};"
+    yield f"const gp_library GP_EXTERN(gp_library) = {c_struct(count=len(ops), items='ops')};"
 
 
 def describe_kernel(kernel: Kernel, own_fields: Mapping[str, object]) -> Iterator[str]:

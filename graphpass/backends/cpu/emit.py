@@ -72,7 +72,7 @@ def _inner_definition(kernel: Kernel) -> Iterator[str]:
     """The family's header says how a row function becomes what its C calls."""
     yield from _RowFunction(kernel, is_inner=True).lines()
     streams = len(kernel.loads) + len(kernel.stores)
-    yield f"GP_DEFINE_INNER({kernel.name}_inner, {kernel.name}_row, {streams})\n"
+    yield f"GP_DEFINE_INNER({kernel.name}_inner, {kernel.name}_inner_row, {streams})\n"
 
 
 def _definition(kernel: Kernel) -> Iterator[str]:
@@ -93,7 +93,8 @@ class _RowFunction:
     """Streams are numbered as the hand-written half expects: loads, stores, then hoisted values."""
 
     def __init__(self, kernel: Kernel, *, is_inner: bool = False) -> None:
-        self._kernel, self._name = kernel, kernel.name
+        # One library may have the same kernel as an inner one and as an op.
+        self._kernel, self._name = kernel, f"{kernel.name}_inner" if is_inner else kernel.name
         self._streams = {register: index for index, register in enumerate(kernel.loads)}
         # An inner kernel has one caller, which hoists nothing and gains from inlining it.
         self._hoistable = {} if is_inner else hoistable(kernel)

@@ -12,9 +12,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphpass.backends.cpu.platforms import Platform, native_suffix
+from graphpass.errors import InputError
 from graphpass.kernels.backend import CompilerError, NoCompilerError
 
 _HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
@@ -47,6 +49,7 @@ class Compiler:
     command: tuple[str, ...]
     baseline_flags: tuple[str, ...] = ()
     """What keeps a compiler that targets its host by default from doing so."""
+    suffix: str = field(default_factory=native_suffix)
 
     def run(self, arguments: Sequence[str], folder: str | None = None) -> str:
         name = shlex.join(self.command)
@@ -75,11 +78,13 @@ class Compiler:
 
     def host_macros(self) -> str:
         """Return the predefined macros, which tell the version and the CPU's features."""
-        query = ["-dM", "-E", "-x", "c", "-"]
         try:
-            return self.run(["-march=native", *query])
+            return self.macros("-march=native")
         except CompilerError:  # not every compiler knows `native` on every CPU
-            return self.run(query)
+            return self.macros()
+
+    def macros(self, *flags: str) -> str:
+        return self.run([*flags, "-dM", "-E", "-x", "c", "-"])
 
 
 def best_arch(macros: str) -> Arch:
@@ -107,8 +112,6 @@ def host_has_vnni() -> bool:
 
 def find_compiler() -> Compiler:
     """Find a compiler that works. None stands in for `$CC`, which may be a cross-compiler."""
-    if sys.platform == "win32":
-        raise NoCompilerError("kernels cannot be built on Windows")
     failures = []
     for command in _candidates():
         try:
@@ -132,11 +135,25 @@ def _candidates() -> Iterator[tuple[str, ...]]:
             )
         yield (str(Path(path).absolute()), *configured[1:])
         return
-    for name in ("cc", "gcc", "clang"):
+    # On Windows, gcc misaligns wide vectors on the stack, and clang needs Microsoft's headers.
+    for name in () if sys.platform == "win32" else ("cc", "gcc", "clang"):
         if (path := shutil.which(name)) is not None:
             yield (str(Path(path).absolute()),)
-    if importlib.util.find_spec("ziglang"):
-        yield (sys.executable, "-m", "ziglang", "cc")
+    if (zig := _zig()) is not None:
+        yield zig
+
+
+def _zig() -> tuple[str, ...] | None:
+    package = importlib.util.find_spec("ziglang")
+    folders = package.submodule_search_locations if package else None
+    path = shutil.which("zig", path=os.pathsep.join(folders)) if folders else shutil.which("zig")
+    return None if path is None else (str(Path(path).absolute()), "cc")
+
+
+def cross_compiler(system: Platform) -> Compiler:
+    if (zig := _zig()) is None:
+        raise InputError(f"building for {system.name} takes zig: run `pip install ziglang`")
+    return Compiler((*zig, "-target", system.zig_target), ("-mcpu=baseline", "-s"), system.suffix)
 
 
 @functools.cache
@@ -146,7 +163,7 @@ def _proven(command: tuple[str, ...]) -> Compiler:
     compiler = Compiler(command, ("-mcpu=baseline",) if is_zig else ())
     with build_folder() as folder:
         (folder / "probe.c").write_text("#include <stdlib.h>\nint probe;\n")
-        compiler.make(folder / "probe.so", ["-shared", "-fPIC", "probe.c", "-lm"])
+        compiler.make(folder / f"probe{compiler.suffix}", ["-shared", "-fPIC", "probe.c", "-lm"])
     return compiler
 
 

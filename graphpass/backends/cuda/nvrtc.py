@@ -41,10 +41,11 @@ def compile_all(sources: Sequence[str], architectures: Sequence[str]) -> list[li
 
         def cached(source: str, architecture: str) -> bytes:
             key = hashlib.sha256(f"{setting}{architecture}{source}".encode()).hexdigest()
-            if (path := cache.lookup(key)) is None:
-                (path := folder / key).write_bytes(compile_one(source, architecture).code)
-                cache.store(key, path)
-            return path.read_bytes()
+            if (code := cache.lookup(key)) is None:
+                code = compile_one(source, architecture).code
+                (folder / key).write_bytes(code)
+                cache.store(key, folder / key)
+            return code
 
         jobs = [[pool.submit(cached, source, name) for name in architectures] for source in sources]
         return [[job.result() for job in of_source] for of_source in jobs]

@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphpass.backends.cpu.platforms import library_path
 from graphpass.formats.arrays import write_arrays
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.fragments import Fragment
@@ -29,7 +30,7 @@ class Reproducer:
             (folder / f"{name}.onnx").write_bytes(proto.SerializeToString())
         write_arrays(folder / "inputs.npz", {n: a for n, a in self.known.items() if n in reads})
         if library is not None:
-            shutil.copyfile(library, folder / "candidate.so")
+            shutil.copyfile(library, library_path(folder / "candidate.onnx"))
 
     @staticmethod
     def command(setup: SessionSetup) -> str:

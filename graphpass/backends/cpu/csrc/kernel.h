@@ -12,7 +12,11 @@
 #define GP_SUFFIXED(name, arch) GP_PASTE(name, arch)
 #define GP_EXTERN(name) GP_SUFFIXED(name, GP_ARCH)
 
+#if defined(_WIN32)
+#define GP_EXPORTED __declspec(dllexport)
+#else
 #define GP_EXPORTED __attribute__((visibility("default")))
+#endif
 
 /* In a build with -DGP_TRACING, a test can ask which algorithms have run: see ort/entry.c. */
 #if defined(GP_TRACING)
@@ -100,14 +104,11 @@ typedef struct {
 
 typedef struct {
   OrtCustomOp ort;
-  const char *name;
+  const char *domain, *name;
   const gp_kernel *kernel;
 } gp_op;
 
-typedef struct {
-  const char *domain;
-  GP_LIST(gp_op) ops;
-} gp_library;
+typedef GP_LIST(gp_op) gp_library; /* the ops of each domain lie together */
 
 OrtStatus *GP_EXTERN(gp_op_compute)(void *state, OrtKernelContext *);
 
@@ -131,25 +132,26 @@ int gp_op_default(const OrtCustomOp *, size_t);
 OrtStatus *gp_op_create(const OrtCustomOp *, const OrtApi *, const OrtKernelInfo *, void **);
 void gp_op_destroy(void *);
 
-#define GP_OP_WITH(op_name, op_kernel, provider, create, compute, destroy) \
-  {                                                                        \
-    .name = op_name, .kernel = &op_kernel,                                 \
-    .ort = {                                                               \
-        .version = ORT_API_VERSION,                                        \
-        .GetName = gp_op_name,                                             \
-        .GetExecutionProviderType = provider,                              \
-        .GetInputType = gp_op_input_type,                                  \
-        .GetInputTypeCount = gp_op_input_count,                            \
-        .GetOutputType = gp_op_output_type,                                \
-        .GetOutputTypeCount = gp_op_output_count,                          \
-        .KernelDestroy = destroy,                                          \
-        .GetInputCharacteristic = gp_op_default,                           \
-        .GetOutputCharacteristic = gp_op_default,                          \
-        .GetInputMemoryType = gp_op_default,                               \
-        .CreateKernelV2 = create,                                          \
-        .KernelComputeV2 = compute,                                        \
-    }                                                                      \
+#define GP_OP_WITH(op_domain, op_name, op_kernel, provider, create, compute, destroy) \
+  {                                                                                   \
+    .domain = op_domain, .name = op_name, .kernel = &op_kernel,                       \
+    .ort = {                                                                          \
+        .version = ORT_API_VERSION,                                                   \
+        .GetName = gp_op_name,                                                        \
+        .GetExecutionProviderType = provider,                                         \
+        .GetInputType = gp_op_input_type,                                             \
+        .GetInputTypeCount = gp_op_input_count,                                       \
+        .GetOutputType = gp_op_output_type,                                           \
+        .GetOutputTypeCount = gp_op_output_count,                                     \
+        .KernelDestroy = destroy,                                                     \
+        .GetInputCharacteristic = gp_op_default,                                      \
+        .GetOutputCharacteristic = gp_op_default,                                     \
+        .GetInputMemoryType = gp_op_default,                                          \
+        .CreateKernelV2 = create,                                                     \
+        .KernelComputeV2 = compute,                                                   \
+    }                                                                                 \
   }
 
-#define GP_OP(name, kernel) \
-  GP_OP_WITH(name, kernel, gp_op_provider, gp_op_create, GP_EXTERN(gp_op_compute), gp_op_destroy)
+#define GP_OP(domain, name, kernel)                                                        \
+  GP_OP_WITH(domain, name, kernel, gp_op_provider, gp_op_create, GP_EXTERN(gp_op_compute), \
+             gp_op_destroy)

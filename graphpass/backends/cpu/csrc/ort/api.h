@@ -52,11 +52,15 @@ typedef struct {
   void (*ReleaseMemoryInfo)(OrtMemoryInfo *);
   ORT_SKIP_TO(99, 94);
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorInfo *);
-  ORT_SKIP_TO(132, 99);
+  ORT_SKIP_TO(130, 99);
+  OrtStatus *(*AddSessionConfigEntry)(OrtSessionOptions *, const char *key, const char *value);
+  ORT_SKIP_TO(132, 130);
   void (*ReleaseAllocator)(OrtAllocator *);
   ORT_SKIP_TO(193, 132);
   OrtStatus *(*KernelContext_GetGPUComputeStream)(const OrtKernelContext *, void **stream);
-  ORT_SKIP_TO(253, 193);
+  ORT_SKIP_TO(237, 193);
+  OrtStatus *(*HasSessionConfigEntry)(const OrtSessionOptions *, const char *key, int *has);
+  ORT_SKIP_TO(253, 237);
   OrtStatus *(*KernelContext_GetAllocator)(const OrtKernelContext *, const OrtMemoryInfo *,
                                            OrtAllocator **);
   ORT_SKIP_TO(274, 253);

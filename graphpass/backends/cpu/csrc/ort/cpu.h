@@ -1,8 +1,19 @@
-/* These functions tell which instruction sets this CPU and its operating system can run. */
+/* These functions tell what this CPU and its operating system can run, and on how many cores. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
+
+#if defined(_WIN32)
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+static inline long gp_core_count(void) { return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+#else
+#include <unistd.h>
+
+static inline long gp_core_count(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
+#endif
 
 static inline bool gp_cpu_has_baseline(void) { return true; }
 

@@ -1,13 +1,13 @@
 /* The library's entry point, and the callbacks through which onnxruntime sees a kernel. */
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
 #include "kernel.h"
 #include "ort/cpu.h"
 
 /* Tells a library of ours, and its format, from any other file with the same name. */
-GP_EXPORTED const char graphpass_kernel_library_1 = 1;
+GP_EXPORTED const char graphpass_kernel_library_2 = 1;
 
 #define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
 GP_ARCHES(GP_DECLARE)
@@ -20,6 +20,9 @@ static const gp_library *gp_best_library(void) {
   GP_ARCHES(GP_TRY)
   return NULL;
 }
+
+/* Lets a caller tell why the function bodies would run. */
+GP_EXPORTED int graphpass_runs_on_this_cpu(void) { return gp_best_library() != NULL; }
 
 static const gp_kernel *gp_kernel_of(const OrtCustomOp *op) { return ((const gp_op *)op)->kernel; }
 
@@ -47,7 +50,7 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   gp_state *state = malloc(sizeof *state);
   *result = state;
   if (!state) return api->CreateStatus(ORT_FAIL, "out of memory");
-  long cores = sysconf(_SC_NPROCESSORS_ONLN);
+  const long cores = gp_core_count();
   *state = (gp_state){.api = api,
                       .kernel = gp_kernel_of(op),
                       .cores = cores < 1 ? 1 : cores,
@@ -57,25 +60,37 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
 
 void gp_op_destroy(void *state) { free(state); }
 
-static OrtStatus *gp_add_ops(const OrtApi *api, OrtCustomOpDomain *domain,
+static OrtStatus *gp_add_ops(const OrtApi *api, OrtCustomOpDomain *domain, const char *name,
                              const gp_library *library) {
-  for (int i = 0; i < library->ops.count; i++)
-    ORT_TRY(api->CustomOpDomain_Add(domain, &library->ops.items[i].ort));
+  for (const gp_op *op = library->items; op < library->items + library->count; op++)
+    if (!strcmp(op->domain, name)) ORT_TRY(api->CustomOpDomain_Add(domain, &op->ort));
   return NULL;
+}
+
+/* onnxruntime refuses a domain that the options have already. Its name is a hash of its kernels, so
+ * an earlier library has the same ones, and has left an entry that says so. */
+static OrtStatus *gp_add_domain(const OrtApi *api, OrtSessionOptions *options, const char *name,
+                                const gp_library *library) {
+  int is_there;
+  ORT_TRY(api->HasSessionConfigEntry(options, name, &is_there));
+  if (is_there) return NULL;
+  /* The domain must outlive every session, and no callback tells when that is. */
+  OrtCustomOpDomain *domain;
+  ORT_TRY(api->CreateCustomOpDomain(name, &domain));
+  ORT_TRY(gp_add_ops(api, domain, name, library));
+#define GP_ADD(device) ORT_TRY(gp_add_ops(api, domain, name, &gp_library_##device));
+  GP_DEVICES(GP_ADD)
+  ORT_TRY(api->AddCustomOpDomain(options, domain));
+  return api->AddSessionConfigEntry(options, name, "registered");
 }
 
 /* Where nothing is registered, onnxruntime runs the function bodies in the model. */
 GP_EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
   const OrtApi *api = base->GetApi(ORT_API_VERSION);
   const gp_library *library = gp_best_library();
-  if (!api || !library) return NULL;
-  /* The domain must outlive every session, and no callback tells when that is. */
-  OrtCustomOpDomain *domain;
-  ORT_TRY(api->CreateCustomOpDomain(library->domain, &domain));
-  ORT_TRY(gp_add_ops(api, domain, library));
-#define GP_ADD(device) ORT_TRY(gp_add_ops(api, domain, &gp_library_##device));
-  GP_DEVICES(GP_ADD)
-  return api->AddCustomOpDomain(options, domain);
+  for (int i = 0; api && library && i < library->count; i++)
+    ORT_TRY(gp_add_domain(api, options, library->items[i].domain, library));
+  return NULL;
 }
 
 #if defined(GP_TRACING)

@@ -15,5 +15,6 @@ OrtStatus *gp_cuda_create(const OrtCustomOp *, const OrtApi *, const OrtKernelIn
 OrtStatus *gp_cuda_compute(void *, OrtKernelContext *);
 void gp_cuda_destroy(void *);
 
-#define GP_CUDA_OP(name, kernel) \
-  GP_OP_WITH(name, kernel, gp_cuda_provider, gp_cuda_create, gp_cuda_compute, gp_cuda_destroy)
+#define GP_CUDA_OP(domain, name, kernel)                                              \
+  GP_OP_WITH(domain, name, kernel, gp_cuda_provider, gp_cuda_create, gp_cuda_compute, \
+             gp_cuda_destroy)

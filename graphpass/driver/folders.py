@@ -1,0 +1,100 @@
+"""What a folder of models holds, and which of the settings are for each of its models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from graphpass.driver.settings import TABLE, Kind, Settings
+from graphpass.errors import InputError
+from graphpass.formats.load import load_model
+from graphpass.formats.staging import is_staging_folder
+from graphpass.frontends.pins import dim_names
+from graphpass.verify.datasets import InputSource
+from graphpass.verify.feeds import read_cases
+
+_FOR_ONE_MODEL = ("outputs", "start_at", "weights", "dtypes", "format", "golden", "expected")
+_BY_NAME = [
+    name for name, row in TABLE.items() if row.kind in (Kind.SHAPES, Kind.DIMS, Kind.BOUNDS)
+]
+
+
+def is_folder(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) and Path(given).is_dir()
+
+
+def entries_under(folder: Path) -> Iterator[Path]:
+    """Yield all files, folders and links, each folder before its contents. No link is followed."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}") from error
+    for path in paths:
+        if is_staging_folder(path):
+            continue
+        yield path
+        if path.is_dir() and not path.is_symlink():
+            yield from entries_under(path)
+
+
+def is_model(path: Path) -> bool:
+    """macOS leaves a file `._NAME` beside each that it copies to another file system."""
+    return path.suffix.lower() == ".onnx" and path.is_file() and not path.name.startswith("._")
+
+
+def models_under(folder: Path) -> list[Path]:
+    if not (models := list(filter(is_model, entries_under(folder)))):
+        raise InputError(f"{folder} has no model in it: no file there ends in .onnx")
+    return models
+
+
+def settings_by_model(paths: Sequence[Path], settings: Settings) -> dict[Path, Settings]:
+    """Give each model the inputs, shapes and bounds that it has the names for.
+
+    This loads them all, so that a broken one shows before any work.
+    """
+    for name in _FOR_ONE_MODEL:
+        if getattr(settings, name):
+            raise InputError(f"{TABLE[name].flag} is for one model, and not for a folder")
+    models = {path: load_model(path) for path in paths}
+    own = {path: _settings_for(model, settings) for path, model in models.items()}
+    for name in _BY_NAME:
+        given = getattr(settings, name)
+        for key in given if isinstance(given, Mapping) else ():
+            if not any(key in getattr(each, name) for each in own.values()):
+                raise InputError(f"{TABLE[name].flag}: no model in the folder has {key!r}")
+    for source in settings.inputs:
+        if not any(source is taken for each in own.values() for taken in each.inputs):
+            reasons = (
+                f"{path.name}: {_why_unfit([source], model)}" for path, model in models.items()
+            )
+            raise InputError(f"a set of inputs fits no model in the folder. {'. '.join(reasons)}")
+    return own
+
+
+def _settings_for(model: ir.Model, settings: Settings) -> Settings:
+    known: dict[Kind, Container[str | None]] = {
+        Kind.SHAPES: {value.name for value in model.graph.inputs},
+        Kind.DIMS: dim_names(model),
+        Kind.BOUNDS: {"*", *(value.name for value in model.graph.outputs)},
+    }
+    changes: dict[str, Any] = {}
+    for name in _BY_NAME:
+        if isinstance(given := getattr(settings, name), Mapping):
+            changes[name] = {key: given[key] for key in given if key in known[TABLE[name].kind]}
+    if _why_unfit(settings.inputs, model):  # Single arrays make a set only together.
+        changes["inputs"] = tuple(s for s in settings.inputs if not _why_unfit([s], model))
+    return replace(settings, **changes)
+
+
+def _why_unfit(sources: Sequence[InputSource], model: ir.Model) -> str | None:
+    try:
+        read_cases(sources, model)
+    except InputError as error:
+        return str(error)
+    return None
