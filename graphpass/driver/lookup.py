@@ -78,7 +78,7 @@ def find_library(model: Path, groups: Groups, trust_any: bool) -> Found:
 def examine_library(path: Path, groups: Groups, trust_any: bool) -> Found:
     loadable = trusted_copy(path, trust_any)
     if loadable is None:
-        problem = f"{path} was left out, because this user's graphpass did not build it"
+        problem = f"{path} was left out, as it was not built by this user's graphpass"
         return Found(path, problem=problem, is_untrusted=True)
     if _is_ours(loadable) and not _serves(loadable, groups):
         return Found(path, problem=f"{path} is stale: it was built for another model")

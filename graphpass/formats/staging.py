@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,10 +49,10 @@ def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ())
 def publish_folder(staged: Path, output: Path) -> None:
     """Put a folder from within a staging folder in the place of `output`."""
     _flush(path for path in staged.rglob("*") if path.is_file() and not path.is_symlink())
-    moves = [(staged, output)]
-    if output.exists():
-        moves.insert(0, (output, staged.with_name(_EARLIER)))
-    _move_all(moves)
+    if not output.exists():
+        _move_all([(staged, output)])
+    elif not _exchange(staged, output):
+        _move_all([(output, staged.with_name(_EARLIER)), (staged, output)])
 
 
 def is_staging_folder(path: Path) -> bool:
@@ -61,6 +63,13 @@ def _flush(files: Iterable[Path]) -> None:
     for path in files:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, which only some of Linux's file systems can do."""
+    here, exchange = -100, 2  # These are AT_FDCWD and RENAME_EXCHANGE.
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and not rename(here, bytes(first), here, bytes(second), exchange)
 
 
 def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:

@@ -97,7 +97,7 @@ def test_a_checkpoint_a_folder_and_a_missing_file():
         archive.writestr("archive/data.pkl", b"")
     for name, cause in (
         ("model.pt", "PyTorch"),
-        (".git", "directory"),
+        (".git", "has no model"),
         ("none.onnx", "No such file"),
     ):
         done = run("optimize", name)

@@ -51,7 +51,7 @@ def files():
     shutil.copy(SAMPLES / "linear_activation_plugin.py", "plugin.py")
     Path("script.txt").write_text(TORCHSCRIPT)
     np.savez("weights.npz", w=normal(512))
-    Path("ops.dll").write_text("native code")
+    Path("ops.bin").write_text("native code")
     Path("graphpass.toml").write_text("seed = 1")
     Path("inputs.toml").write_text('inputs = ["in.npz"]')
     Path("link").symlink_to("in.npz")
@@ -70,7 +70,7 @@ INPUTS = [
     ("m.onnx --inputs x=x.npy", "x.npy"),
     ("m.onnx --inputs sets", "sets/test_data_set_0/input_0.pb"),
     ("m.onnx --config inputs.toml", "in.npz"),
-    ("m.onnx --custom-ops ops.dll", "ops.dll"),
+    ("m.onnx --custom-ops ops.bin", "ops.bin"),
     ("script.txt --weights weights.npz", "weights.npz"),
 ]
 

@@ -221,15 +221,15 @@ OrtStatus *GP_EXTERN(gp_run_recurrence)(gp_call *call) {
 
   int64_t members = gp_plan_tiles(&r), claim_bytes = r.team.items * sizeof(gp_counter);
   r.pitch = gp_odd_lines(r.cell->hidden);
-  int64_t state_bytes = 2 * r.cell->states * r.batch * r.pitch * sizeof(float);
-  r.team.claims = aligned_alloc(GP_LINE_BYTES, claim_bytes + state_bytes);
-  if (!r.team.claims) return gp_out_of_memory(call);
+  int64_t state_floats = 2 * r.cell->states * r.batch * r.pitch;
+  gp_buffer buffers[] = {{&r.team.claims, claim_bytes / sizeof(float)}, {&r.states, state_floats}};
+  gp_heap heap;
+  if (!gp_heap_open(&heap, buffers, 2)) return gp_out_of_memory(call);
   memset(r.team.claims, 0, claim_bytes);
-  r.states = (float *)(r.team.claims + r.team.items);
 
   gp_trace("recurrence/tiled");
   gp_job job = {.run = gp_run_member, .argument = &r, .items = members, .tasks = members};
   OrtStatus *status = gp_in_parallel(call, job);
-  free(r.team.claims);
+  free(heap);
   return status || gp_team_is_done(&r.team) ? status : gp_out_of_memory(call);
 }

@@ -5,10 +5,17 @@
  * everything. */
 #pragma once
 
-#include <sched.h>
 #include <stdatomic.h>
 
 #include "view.h"
+
+#if defined(_WIN32)
+__declspec(dllimport) int SwitchToThread(void); /* windows.h would take many names of ours */
+#define gp_yield SwitchToThread
+#else
+#include <sched.h>
+#define gp_yield sched_yield
+#endif
 
 enum { GP_SPINS_BEFORE_YIELD = 1 << 10 };
 
@@ -38,7 +45,7 @@ static bool gp_team_claim(gp_team *team, int64_t round, int64_t item) {
 static int64_t gp_team_wait(gp_team *team, int64_t round) {
   for (int64_t spins = 0; team->finished.count < (round + 1) * team->items; spins++) {
     /* The thread that is at the last item may be waiting for this core. */
-    if (spins > GP_SPINS_BEFORE_YIELD) sched_yield();
+    if (spins > GP_SPINS_BEFORE_YIELD) gp_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif

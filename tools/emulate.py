@@ -1,0 +1,150 @@
+"""Runs cross-built kernels in another platform's onnxruntime, under wine or qemu-user.
+
+    python tools/emulate.py windows-x64
+    python tools/emulate.py linux-arm64
+
+It optimizes a folder with the cases of every kernel family here, and holds each against its
+original there. After that, FOLDER/python starts that platform's Python, with pytest installed.
+
+It needs an x86-64 Linux with micromamba and ziglang, and wine or qemu-aarch64. For Arm it takes
+the C library from Debian's libc6-arm64-cross.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import graphpass
+
+ROOT = Path(__file__).absolute().parents[1]
+MAX_ERROR = 1e-4
+PYTHON = "3.11"
+"""Later ones ask Windows about itself in a way that wine 8 cannot answer."""
+
+_PIP = (sys.executable, "-m", "pip", "install", "--quiet")
+_PACKAGES = ("charset-normalizer", "click", "numpy", "onnx", "onnx-ir", "onnxruntime", "rich")
+_WINE_OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"
+# onnxruntime reads this file, and qemu-user would show it the host's.
+_CPUINFO = "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU part\t: 0xd03\n\n"
+
+
+def install(prefix: Path, subdir: str, site: str, tags: list[str], extra: list[str]) -> None:
+    conda = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge"]
+    subprocess.run([*conda, "--platform", subdir, f"python={PYTHON}"], check=True)
+    pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
+    pip = [*_PIP, "--only-binary", ":all:"]
+    pip += ["--python-version", PYTHON, *(f"--platform={tag}" for tag in tags)]
+    subprocess.run(
+        [*pip, "--target", str(prefix / site), *pinned, "pytest-xdist", *extra], check=True
+    )
+
+
+def windows_python(prefix: Path) -> str:
+    """Later versions of safetensors call a function that wine 8 lacks."""
+    extra = ["safetensors==0.4.2", "colorama", "ziglang"]
+    install(prefix, "win-64", "Lib/site-packages", ["win_amd64"], extra)
+    wine = [
+        f"WINEPREFIX={prefix / 'wine'}",
+        "WINEDEBUG=-all",
+        f"WINEDLLOVERRIDES={_WINE_OVERRIDES}",
+    ]
+    return f'exec env {shlex.join([*wine, "wine", str(prefix / "python.exe")])} "$@"'
+
+
+def arm_python(prefix: Path) -> str:
+    tags = [f"manylinux_2_{minor}_aarch64" for minor in range(17, 35)]
+    site = f"lib/python{PYTHON}/site-packages"
+    install(prefix, "linux-aarch64", site, [*tags, "manylinux2014_aarch64"], ["safetensors"])
+    root = prefix / "root"
+    shutil.copytree("/usr/aarch64-linux-gnu/lib", root / "lib")
+    (root / "proc").mkdir()
+    (root / "proc/cpuinfo").write_text("".join(map(_CPUINFO.format, range(os.cpu_count() or 1))))
+    # With this script as sys.executable, the processes that Python starts are emulated too.
+    qemu = ["env", f"PYTHONHOME={prefix}", "qemu-aarch64", "-L", str(root)]
+    return f'exec {shlex.join(qemu)} -0 "$0" {shlex.quote(str(prefix / "bin/python"))} "$@"'
+
+
+def write_cases(folder: Path) -> None:
+    sys.path.insert(0, str(ROOT / "benchmarks"))
+    from family_cases import cases_of
+
+    from graphpass.backends.cpu.families.table import FAMILIES
+
+    folder.mkdir()
+    for family in FAMILIES:
+        for index, case in enumerate(cases_of(family)):
+            if not case.options:
+                onnx.save(case.model(), folder / f"{family}-{index}.onnx")
+                np.savez(folder / f"{family}-{index}.npz", allow_pickle=False, **case.feed())
+
+
+def compare(originals: Path, optimized: Path) -> int:
+    """This half runs on the other platform."""
+    ort.set_default_logger_severity(3)
+    options = graphpass.session_options(optimized, trust_library=True, require_kernels=True)
+    errors = []
+    for path in sorted(originals.glob("*.onnx")):
+        if not onnx.load(optimized / path.name).functions:
+            continue
+        feed = dict(np.load(path.with_suffix(".npz")))
+        expected = ort.InferenceSession(path).run(None, feed)[0]
+        result = ort.InferenceSession(optimized / path.name, options).run(None, feed)[0]
+        errors.append(np.abs(result - expected).max() / np.abs(expected).max())
+        print(f"{path.stem:20}{errors[-1]:.1e}", flush=True)
+    wrong = sum(not error <= MAX_ERROR for error in errors)
+    print(f"onnxruntime {ort.__version__}: {wrong} of {len(errors)} models are wrong")
+    return int(wrong > 0 or not errors)
+
+
+def main() -> int:
+    setups = {"windows-x64": windows_python, "linux-arm64": arm_python}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("platform", choices=setups)
+    parser.add_argument("--folder", type=Path, help="default: build/PLATFORM")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.inside:
+        return compare(Path("cases"), Path("optimized"))
+
+    folder = (arguments.folder or ROOT / "build" / arguments.platform).absolute()
+    if not (python := folder / "python").exists():
+        command = setups[arguments.platform](folder / "prefix")
+        search = f"PYTHONSAFEPATH=1 PYTHONPATH={shlex.quote(str(folder / 'package'))}"
+        python.write_text(f"#!/bin/sh\nexport {search}\n{command}\n")
+        python.chmod(0o755)
+    for name in ("package", "cases", "optimized"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    subprocess.run([*_PIP, "--no-deps", "--target", str(folder / "package"), str(ROOT)], check=True)
+    write_cases(folder / "cases")
+    graphpass.optimize_folder(
+        folder / "cases", folder / "optimized", platform=arguments.platform, check=False
+    )
+    # Under wine, Python starts only if its standard streams are pipes.
+    command_line = [str(python), __file__, arguments.platform, "--inside"]
+    done = subprocess.run(
+        command_line,
+        cwd=folder,
+        input="",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    print(done.stdout, end="")
+    return done.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
