@@ -40,6 +40,8 @@ def show_optimization(
     if was_kept and not result.output.name.endswith(("txt", "text")):
         library = f", library={str(result.library)!r}" if result.library else ""
         library = ", trust_library=True" if result.libraries else library
+        if result.kernels and not library:
+            library = ", require_kernels=False"
         if "sm_" in (result.arch or ""):
             library += ", providers=['CUDAExecutionProvider']"
         screen.print(plain("\n  import graphpass", "cyan"))

@@ -23,6 +23,7 @@ from graphpass.backends.cpu.platforms import (
 )
 from graphpass.formats import wire
 from graphpass.graph.domains import is_group_domain
+from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.runtime.engine import runs_on_this_cpu
 
 Groups: TypeAlias = frozenset[tuple[str, str]]
@@ -108,7 +109,9 @@ def _is_ours(library: Path) -> bool:
 
 
 def _serves(library: Path, groups: Groups) -> bool:
-    """The guard may have left out all but one of the kernels."""
+    """The guard may have left out any of the kernels."""
     code = library.read_bytes()
     domains = {domain for domain, _ in groups if f"{domain}\0".encode() in code}
+    if domains - {GROUP_DOMAIN}:  # Such a domain is a hash of the kernels' names.
+        return True
     return any(domain in domains and name.encode() in code for domain, name in groups)

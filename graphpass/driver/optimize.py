@@ -25,7 +25,7 @@ from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import staging_folder
-from graphpass.graph.domains import qualified
+from graphpass.graph.domains import PLACEHOLDER, qualified
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.precision import WIDE, Mark
 from graphpass.pipeline.manager import NamedPass, PassRecord
@@ -82,6 +82,8 @@ class Optimization:
         """Without `keeps_libraries`, the caller is going to build its own from `ops`."""
         self.ops: dict[str, Kernel] = {}
         """These are the kernels that the guard has left, by their qualified names."""
+        self.placeholder: dict[str, Kernel] = {}
+        """If the guard has left none, this op shows that a shared library is not stale."""
         self._keeps_libraries = keeps_libraries
         if settings.strict and not settings.check:
             raise InputError("a check cannot be both strict and skipped")
@@ -154,6 +156,8 @@ class Optimization:
             bytes_after = sum(f.stat().st_size for f in staged.files)
             kept = kernels.keys() - {kernel.name for kernel in slow_kernels}
             self.ops = qualified({name: kernels[name] for name in kept}, staged.domain)
+            if kernels and not kept:
+                self.placeholder = qualified({PLACEHOLDER: kernels[min(kernels)]}, staged.domain)
             libraries = self._publish(staged, staging)
 
         library, arch = staged.published_library, ",".join(staged.arches)

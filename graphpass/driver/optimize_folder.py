@@ -59,7 +59,8 @@ def run_optimize_folder(
     own_settings = settings_by_model([source / model for model in copy.models], settings)
 
     with staging_folder(place) as staging:
-        staged, ops, results = staging / "new", dict[str, Kernel](), {}
+        staged, results = staging / "new", {}
+        ops, placeholders = dict[str, Kernel](), dict[str, Kernel]()
         copy.make_folders(staged)
         for model, (path, own) in zip(copy.models, own_settings.items(), strict=True):
             own = replace(own, progress=within(settings.progress, model.as_posix()))
@@ -67,6 +68,9 @@ def run_optimize_folder(
                 job = Optimization(path, staged / model, own, scratch, keeps_libraries=False)
                 results[model] = job.run()
             ops |= job.ops if settings.library else {}
+            placeholders |= job.placeholder
+        if ops:
+            ops |= placeholders
         settings.progress(f"compiling {len(set(ops.values()))} kernels")
         libraries = cross_build(ops, folder_stem(staged), backend, settings)
         library, arch = for_this_machine(libraries)
@@ -91,7 +95,7 @@ def run_optimize_folder(
                 result,
                 output=target / model,
                 data=result.data and target / model.with_name(result.data.name),
-                library=shared if result.kernels else None,
+                library=shared if result.kernels > len(result.slow_kernels) else None,
                 arch=arch or None,
             )
             for model, result in results.items()

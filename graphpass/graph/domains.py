@@ -16,6 +16,9 @@ import onnx_ir as ir
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import all_nodes
 
+PLACEHOLDER = "no_kernels"
+"""No group has this name, so such an op is never called."""
+
 _T = TypeVar("_T")
 _GROUP_DOMAINS = re.compile(rf"{GROUP_DOMAIN}(\.k[0-9a-f]{{12}})?")
 

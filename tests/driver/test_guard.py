@@ -117,6 +117,18 @@ def test_if_all_lose_there_is_no_library(clock):
     assert sorted(os.listdir()) == [".git", "model.onnx", "out.onnx", "report.json"]
 
 
+def test_a_folders_library_is_not_stale_for_a_model_whose_kernels_all_lose(clock):
+    Path("in").mkdir()
+    onnx.save(MODEL, "in/a.onnx")
+    onnx.save(parse("g (float[n,64] z) => (v) { t = Tanh (z) v = Neg (t) }"), "in/b.onnx")
+    clock.alone = {"fused": 3}
+    result = graphpass.optimize_folder("in", "out")
+    assert [model.library for model in result.models.values()] == [result.library, None]
+    assert kernels_that_run(Path("out/b.onnx"), [result.library], {"z": normal(4, 64)}) == set()
+    graphpass.session_options("out", require_kernels=True)
+    assert graphpass.check("in", "out", require_kernels=True).passed
+
+
 def test_a_kernel_that_wins_among_its_neighbours_stays(clock):
     clock.alone, clock.within = {"fused": 3}, {"fused": 0.9}
     assert left_out() == []

@@ -4,7 +4,7 @@ import platform
 
 import numpy as np
 import pytest
-from helpers import normal, parse
+from helpers import normal, optimize_and_compare, parse
 from random_regions import random_network
 
 import graphpass
@@ -284,3 +284,12 @@ def test_random_networks(build, seed):
     assert kernels.ops["region"] >= 1
     for batch, height, width in [(1, 4, 4), (3, 8, 12), (1, 76, 52)]:
         kernels.agree({"x": normal(batch, channels, height, width)})
+
+
+def test_one_formula_serves_within_a_region_and_as_an_op():
+    text = """g (float[1,5,h,v] x, float[1,20,h,v] z) => (y, u) {
+        c = Conv (x, w) s = Sigmoid (c) m = Mul (c, s) y = Conv (m, last)
+        t = Sigmoid (z) u = Mul (z, t) }"""
+    model = parse(text, w=weights(20, 5, 1, 1), last=weights(20, 20, 1, 1))
+    result = optimize_and_compare(model, [{"x": normal(1, 5, 9, 9), "z": normal(1, 20, 9, 9)}])
+    assert result.kernels == 2
