@@ -11,7 +11,9 @@ from helpers import run_in_process as run
 from kernel_runs import kernels_run
 
 import graphpass
+from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.platforms import PLATFORMS, host_platform
+from graphpass.backends.cpu.toolchain import AVX2, cross_compiler
 
 MODEL = parse("g (float[n,64] x) => (float[n,64] y) { a = Tanh (x) b = Mul (a, x) y = Sub (b, a) }")
 HEADERS = {
@@ -25,15 +27,15 @@ HEADERS = {
 """Each is how the file starts, where it names its processor, and by which number."""
 
 
-def test_each_platform_gets_a_library_and_the_session_finds_its_own():
-    assert HEADERS.keys() == PLATFORMS.keys()
+# zig compiles a whole C runtime before it first links for Windows.
+@pytest.mark.parametrize("with_windows", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_platform_gets_a_library_and_the_session_finds_its_own(with_windows):
+    names = [name for name in PLATFORMS if with_windows or name != "windows-x64"]
     graphpass.optimize(MODEL, "out.onnx", check=False)
-    result = graphpass.optimize(MODEL, "out.onnx", platform=list(PLATFORMS), measure=False)
+    result = graphpass.optimize(MODEL, "out.onnx", platform=names, measure=False)
     assert not Path("out.so").exists()
-    for library, (name, (magic, offset, processor)) in zip(
-        result.libraries, HEADERS.items(), strict=True
-    ):
-        code = library.path.read_bytes()
+    for library, name in zip(result.libraries, names, strict=True):
+        code, (magic, offset, processor) = library.path.read_bytes(), HEADERS[name]
         assert library.path.stem == f"out.{name}" and code.startswith(magic)
         assert struct.unpack_from("<H", code, offset) == (processor,)
         # Mach-O's other symbols start with an underscore, and the rest are stripped of theirs.
@@ -45,6 +47,16 @@ def test_each_platform_gets_a_library_and_the_session_finds_its_own():
 
     graphpass.optimize(MODEL, "out.onnx", check=False)
     assert sorted(path.name for path in Path().glob("out.*")) == ["out.onnx", "out.so"]
+
+
+def test_every_family_compiles_for_windows():
+    csrc = Path(graphpass.__file__).parent / "backends/cpu/csrc"
+    compiler = cross_compiler(PLATFORMS["windows-x64"])
+    flags = [*AVX2.flags, "-O0", "-Werror=implicit-function-declaration", f"-I{csrc}", "-c"]
+    sources = {name for family in FAMILIES.values() for name in family.sources}
+    for name in sorted(sources):
+        compiler.make(Path("unit.o").absolute(), [*flags, str(csrc / name)])
+        assert Path("unit.o").read_bytes().startswith(struct.pack("<H", 0x8664))
 
 
 def test_the_report_says_what_was_only_built():
