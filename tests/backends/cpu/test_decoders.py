@@ -44,6 +44,15 @@ def test_weights_in_16_bits(build):
         kernels.agree(feed, runs={"matmul/forwards", "matmul/direct", path})
 
 
+def test_a_last_block_that_fills_no_tile_is_streamed(build):
+    text = "g (float[n,64] x) => (y) { y = MatMul (x, w) }"
+    kernels = build(parse(text, w=in_16_bits("FLOAT16", 64, 1024)))
+    # With tiles of 3, 6 or 8 rows, one of these leaves one row over.
+    for rows in (1921, 2773, 5419):
+        kernels.agree({"x": normal(rows, 64)})
+    assert {"matmul/halves-streamed", "matmul/halves-widened"} <= set(kernels.variants_run())
+
+
 @pytest.mark.parametrize(
     ("opset", "spoils", "options", "expected"),
     [
