@@ -7,9 +7,27 @@
 #include "gemm/gemm.h"
 #include "ort/call.h"
 #include "simd/dot.h"
+#include "simd/shuffle.h"
 
 enum { GP_WORD = 4, GP_INTEGER_ROWS = GP_LANES == 16 ? 8 : 4 };
 enum { GP_MAX_PAIRED_ROWS = GP_INTEGER_ROWS / 2 }; /* for these, a whole tile repeats too many */
+
+/* Signed items serve many tiles, so it pays to widen them beforehand, with gp_widen_items. */
+static bool gp_takes_shorts(gp_dot_form form) {
+  return GP_ITEMS_ARE_SIGNED && GP_HAS_PAIRS && form == GP_DOT_WIDENED;
+}
+
+/* Each word becomes two: its even bytes as shorts, and its odd ones. Whole vectors are written. */
+static void gp_widen_items(float *to, const uint8_t *items, int64_t words) {
+  for (int64_t i = 0; i < words; i += GP_LANES) {
+    gp_i32 bytes = {0};
+    if (i + GP_LANES <= words) bytes = gp_read_words(items + i * GP_WORD);
+    else memcpy(&bytes, items + i * GP_WORD, (words - i) * GP_WORD);
+    gp_f32 shorts[] = {(gp_f32)((gp_shorts)bytes << 8 >> 8), (gp_f32)((gp_shorts)bytes >> 8)};
+    gp_zip(shorts, 2);
+    GP_UNROLLED(n, 2) gp_write(to + 2 * i + n * GP_LANES, shorts[n]);
+  }
+}
 
 /* The zero points come in as terms: a result is its dot product, plus a term of the weights, plus
  * the product of a factor of its row and one of its column. */
@@ -53,6 +71,18 @@ GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int
     GP_UNROLLED(v, vectors)
       held[v] = gp_read_words(line + v / GP_PANEL_VECTORS * panel_stride +
                               v % GP_PANEL_VECTORS * GP_LANES);
+    if (gp_takes_shorts(form)) {
+      GP_UNROLLED(odd, 2)
+        GP_UNROLLED(r, height) {
+          const gp_i32 item = gp_splat_word(items[r] + (2 * k + odd) * GP_WORD);
+          GP_UNROLLED(v, vectors) {
+            const gp_unsigned_shorts bytes = (gp_unsigned_shorts)held[v];
+            const gp_i32 shorts = (gp_i32)(odd ? bytes >> 8 : bytes & 0xff);
+            sums[r][v] = gp_dot_of_shorts(sums[r][v], shorts, item, form);
+          }
+        }
+      continue;
+    }
     GP_UNROLLED(r, height) {
       const gp_i32 item = gp_splat_word(items[r] + k * GP_WORD);
       GP_UNROLLED(v, vectors)

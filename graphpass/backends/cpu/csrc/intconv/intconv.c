@@ -14,8 +14,18 @@ enum {
 
 typedef struct {
   int32_t *slab, *line, *window_sums;
-  float *block;
+  float *block, *shorts;
 } gp_intconv_buffers;
+
+static void gp_load_filters(const gp_intconv_plan *c, gp_integer_args *p, const uint8_t *weights,
+                            int64_t filters, float *shorts) {
+  p->items = weights;
+  p->item_stride = c->words * GP_WORD;
+  if (!gp_takes_shorts(c->form)) return;
+  gp_widen_items(shorts, weights, filters * c->words);
+  p->items = (const uint8_t *)shorts;
+  p->item_stride *= 2;
+}
 
 static int64_t gp_block_pitch(const gp_intconv_plan *c) { return gp_odd_lines(c->band * c->pitch); }
 
@@ -40,8 +50,9 @@ static void gp_finish_filters(const gp_intconv_plan *c, float *block, int64_t it
 
 /* The sum of each window is its product with a filter of ones. */
 static void gp_sum_windows(const gp_intconv_plan *c, gp_integer_args p, int64_t positions,
-                           int32_t *sums) {
-  p.items = (const uint8_t *)c->ones;
+                           const gp_intconv_buffers *b) {
+  int32_t *sums = b->window_sums;
+  gp_load_filters(c, &p, (const uint8_t *)c->ones, 1, b->shorts);
   p.result = (float *)sums;
   gp_integer_gemm(&p, 1, positions);
   for (int64_t i = 0; i < gp_round_up(positions, GP_PANEL); i += GP_LANES)
@@ -57,7 +68,6 @@ static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers 
   const int64_t blocks = gp_divide_up(c->op->filters, GP_FILTER_BLOCK);
   gp_integer_args p = {
       .form = c->form,
-      .item_stride = c->words * GP_WORD,
       .vectors = b->slab,
       .panel_stride = GP_PANEL,
       .offsets = c->offsets,
@@ -67,11 +77,11 @@ static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers 
       .column_factors = b->window_sums,
   };
   gp_fill_slab(c, b->slab, b->line, item, top, height);
-  if (c->needs_window_sums) gp_sum_windows(c, p, positions, b->window_sums);
+  if (c->needs_window_sums) gp_sum_windows(c, p, positions, b);
   for (int64_t block = blocks * part / c->parts; block < blocks * (part + 1) / c->parts; block++) {
     const int64_t filter = block * GP_FILTER_BLOCK,
                   filters = gp_smaller(GP_FILTER_BLOCK, c->op->filters - filter);
-    p.items = c->weights + filter * p.item_stride;
+    gp_load_filters(c, &p, c->weights + filter * c->words * GP_WORD, filters, b->shorts);
     p.row_terms = c->filter_terms + filter;
     p.row_factors = c->needs_window_sums ? c->filter_factors + filter : NULL;
     gp_integer_gemm(&p, filters, positions);
@@ -90,6 +100,7 @@ static void gp_convolve_bands(void *argument, int64_t first, int64_t end) {
       {&b.slab, gp_planes(c) * c->plane + GP_PANEL},
       {&b.block, GP_FILTER_BLOCK * gp_block_pitch(c)},
       {&b.window_sums, gp_block_pitch(c)},
+      {&b.shorts, gp_takes_shorts(c->form) ? 2 * (GP_FILTER_BLOCK * c->words + GP_LANES) : 0},
       {&b.line, gp_line_words(c)},
   };
   gp_workspace workspace;

@@ -42,6 +42,9 @@ static gp_dot_form gp_best_dot(const gp_state *state, bool pairs_fit) {
     }                                                      \
   } while (0)
 
+typedef int16_t gp_shorts __attribute__((vector_size(sizeof(gp_i32))));
+typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))));
+
 GP_INLINE gp_i32 gp_read_words(const void *address) {
   gp_i32 x;
   memcpy(&x, address, sizeof x);
@@ -71,9 +74,6 @@ GP_INLINE gp_i32 gp_splat_word(const void *address) {
                      : "+v"(sum), "=v"(product)                   \
                      : "v"(a), "v"(b));                           \
   } while (0)
-
-typedef int16_t gp_shorts __attribute__((vector_size(sizeof(gp_i32))));
-typedef uint16_t gp_unsigned_shorts __attribute__((vector_size(sizeof(gp_i32))));
 
 GP_INLINE gp_i32 gp_dot(gp_i32 sum, gp_i32 unsigned_bytes, gp_i32 signed_bytes, gp_dot_form form) {
   if (GP_LANES == 16 && form == GP_DOT_NATIVE) {
