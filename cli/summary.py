@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphpass import FolderResult, OptimizeResult, Verdict
+from graphpass import CheckReport, FolderResult, OptimizeResult, Verdict
 from graphpass.driver.libraries import Library
 from graphpass.pipeline.manager import PassRecord
 from graphpass.reports.text import describe_processor, describe_shapes, printable
@@ -59,7 +59,7 @@ def show_folder(screen: Console, result: FolderResult, verbose: bool, why: bool)
             screen.print(plain(name, "bold"))
             _show_passes(screen, own, verbose, why)
         rows.append(_folder_row(name, own))
-    columns = ["model", "check", "error", "nodes", "kernels", "size", "latency", "speed-up"]
+    columns = ["model", "check", "error", "nodes", "kernels", "size", "time before", "speed-up"]
     screen.print(table(columns, rows, left=2))
     screen.print()
     for title, content in _library_lines(result.libraries):
@@ -74,14 +74,19 @@ def show_folder(screen: Console, result: FolderResult, verbose: bool, why: bool)
             warn(f"{name}: {note}")
 
 
+def _largest_error(check: CheckReport) -> str:
+    if any(run.segments for run in check.runs):  # The outputs' errors are then only noise.
+        return "in segments"
+    outputs = (o for run in check.runs for o in run.outputs if o.verdict == Verdict.MATCH)
+    return f"{max((o.max_rel if o.error is None else o.error for o in outputs), default=0):.1e}"
+
+
 def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
     check, latency, speedup = result.check, result.latency, findings.speedup(result)
-    outputs = [o for run in check.runs for o in run.outputs] if check and check.passed else []
-    errors = [output.max_rel if output.error is None else output.error for output in outputs]
     return [
         name,
         plain(check.verdict, VERDICT_STYLES[check.verdict]) if check else "skipped",
-        f"{max(errors):.1e}" if errors else "",
+        _largest_error(check) if check and check.passed else "",
         f"{sum(result.ops_before.values())} -> {sum(result.ops_after.values())}",
         str(result.kernels - len(result.slow_kernels)),
         findings.sizes(result),

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -200,3 +201,13 @@ def test_the_output_is_never_away():
     graphpass.optimize_folder("in", "out", check=False, target="portable")
     subprocess.run([sys.executable, "-c", KILLED, "the last rename"], check=True)
     assert "kernels.so" in contents("out")
+
+
+def test_the_table_does_not_show_noise_as_the_error_of_a_match():
+    steps = " ".join(f"m{n} = MatMul (s{n}, w{n}) s{n + 1} = Sin (m{n})" for n in range(12))
+    Path("chaos").mkdir()
+    text = f"g (float[n,64] s0) => (s12) {{ {steps} }}"
+    onnx.save(
+        parse(text, **{f"w{n}": normal(64, 64, seed=n) for n in range(12)}), "chaos/model.onnx"
+    )
+    assert re.search("match +in segments", run("optimize", "chaos").out)
