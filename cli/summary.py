@@ -13,6 +13,7 @@ from graphpass import CheckReport, FolderResult, OptimizeResult, Verdict
 from graphpass.driver.libraries import Library
 from graphpass.pipeline.manager import PassRecord
 from graphpass.reports.text import describe_processor, describe_shapes, printable
+from graphpass.verify.report import largest_error
 
 from . import findings
 from .terminal import duration, plain, table, warn
@@ -74,11 +75,10 @@ def show_folder(screen: Console, result: FolderResult, verbose: bool, why: bool)
             warn(f"{name}: {note}")
 
 
-def _largest_error(check: CheckReport) -> str:
+def _error_cell(check: CheckReport) -> str:
     if any(run.segments for run in check.runs):  # The outputs' errors are then only noise.
         return "in segments"
-    outputs = (o for run in check.runs for o in run.outputs if o.verdict == Verdict.MATCH)
-    return f"{max((o.max_rel if o.error is None else o.error for o in outputs), default=0):.1e}"
+    return f"{largest_error(check):.1e}"
 
 
 def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
@@ -86,7 +86,7 @@ def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
     return [
         name,
         plain(check.verdict, VERDICT_STYLES[check.verdict]) if check else "skipped",
-        _largest_error(check) if check and check.passed else "",
+        _error_cell(check) if check and check.passed else "",
         f"{sum(result.ops_before.values())} -> {sum(result.ops_after.values())}",
         str(result.kernels - len(result.slow_kernels)),
         findings.sizes(result),

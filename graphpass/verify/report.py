@@ -152,12 +152,16 @@ class CheckReport:
                 f"match in {segments} segments {scope}; "
                 "the outputs alone are inconclusive, as rounding changes them too much"
             )
-        outputs = (o for run in self.runs for o in run.outputs if o.verdict == Verdict.MATCH)
         if judged := self.judged_by_budget():
             errors = (output.error or 0.0 for output in judged.values())
             return f"match within the budget {scope}; largest error {max(errors):.1e}"
-        error = max((output.max_rel for output in outputs), default=0.0)
-        return f"match {scope}; largest relative error {error:.1e}"
+        return f"match {scope}; largest relative error {largest_error(self):.1e}"
+
+
+def largest_error(report: CheckReport) -> float:
+    """Look at the outputs that match, each by the measure that judged it."""
+    outputs = (o for run in report.runs for o in run.outputs if o.verdict == Verdict.MATCH)
+    return max((o.max_rel if o.error is None else o.error for o in outputs), default=0.0)
 
 
 def describe_failure(run: Run) -> str:
