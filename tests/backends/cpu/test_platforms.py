@@ -30,6 +30,7 @@ HEADERS = {
 # zig compiles a whole C runtime before it first links for Windows.
 @pytest.mark.parametrize("with_windows", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_platform_gets_a_library_and_the_session_finds_its_own(with_windows):
+    assert HEADERS.keys() == PLATFORMS.keys()
     names = [name for name in PLATFORMS if with_windows or name != "windows-x64"]
     graphpass.optimize(MODEL, "out.onnx", check=False)
     result = graphpass.optimize(MODEL, "out.onnx", platform=names, measure=False)
