@@ -93,7 +93,7 @@ WINOGRAD = [
 @pytest.mark.parametrize(
     ("cases", "variants"),
     [
-        (DIRECT, {"region/direct"}),
+        (DIRECT, {"region/direct", "region/spanning"}),
         (DEPTHWISE, {"region/depthwise", "region/depthwise-any"}),
         (TRANSPOSED, {"region/transposed"}),
         (WINOGRAD, {"region/direct", "region/winograd"}),
@@ -108,6 +108,29 @@ def test_layers(build, cases, variants):
     kernels.agree(feed_for(cases, 2, 45, 67), callers=2)
     assert kernels.variants_run() - {"region/map", "region/bands", "region/uneven"} == variants
     kernels.agree(feed_for(cases, 0, 9, 9), runs=set())
+
+
+def test_a_window_as_wide_as_the_image_is_one_run(build):
+    spanning = [
+        ("Conv", 1, (20, 1, 3, 13), ""),
+        ("Conv", 3, (8, 3, 2, 13), "strides = [2, 3]"),
+        ("Conv", 16, (50, 16, 4, 13), ""),
+    ]
+    others = [
+        ("Conv", 1, (8, 1, 3, 13), "pads = [1, 0, 0, 0]"),
+        ("Conv", 1, (8, 1, 3, 13), "pads = [0, 0, 1, 0]"),
+        ("Conv", 1, (8, 1, 3, 13), "pads = [0, 1, 0, 0], strides = [1, 2]"),
+        ("Conv", 1, (8, 1, 3, 13), "pads = [0, 0, 0, 1]"),
+        ("Conv", 1, (8, 1, 2, 13), "dilations = [2, 1]"),
+        ("Conv", 9, (8, 9, 2, 13), ""),  # Its pixels are padded to whole vectors.
+    ]
+    kernels = build(layers(spanning + others), options={"pack-conv": {"images": True}})
+    assert kernels.ops == {"region": len(spanning + others)}
+    for batch, height in [(1, 4), (5, 4), (3, 9), (2, 301)]:
+        kernels.agree(feed_for(spanning + others, batch, height, 13), callers=2)
+        assert "region/spanning" in kernels.variants_run()
+    kernels.agree(feed_for(spanning + others, 2, 9, 14))
+    assert "region/spanning" not in kernels.variants_run()
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, 1e30, 1e5])

@@ -1,6 +1,7 @@
 /* A dense convolution is a matrix product. Each row of its left operand is the window of one pixel,
  * [y][x][channel]. It is read where it lies, by way of a table with a run for each tap. With few
- * channels, a run is a whole row of taps. A 1x1 window needs no table. */
+ * channels, a run is a whole row of taps. A window as wide as the image is one run, and a 1x1
+ * window needs no table. */
 #pragma once
 
 #include "region/layer.h"
@@ -36,12 +37,27 @@ static bool gp_is_pointwise(const gp_step *step) {
          gp_same_pixels(&step->image, gp_source(step));
 }
 
+/* Returns whether nothing lies between the taps of a row. */
+static bool gp_taps_adjoin(const gp_step *step) {
+  const int64_t distance = step->stage->window.dilations[GP_X] * gp_source(step)->pitch;
+  return distance == gp_group_channels(step) && !gp_rounds(step);
+}
+
+/* Returns whether each window is some whole rows of the source, with no padding. */
+static bool gp_spans_rows(const gp_step *step) {
+  const gp_window *window = &step->stage->window;
+  const int64_t *source = gp_source(step)->size, *result = step->image.size;
+  if (!gp_taps_adjoin(step) || window->dilations[GP_Y] > 1) return false;
+  if (step->pads[GP_Y] || step->pads[GP_X]) return false;
+  return window->size[GP_X] == source[GP_X] && result[GP_X] == 1 &&
+         gp_origin(step, GP_Y, result[GP_Y] - 1) + window->size[GP_Y] <= source[GP_Y];
+}
+
 /* Returns how many taps make one run. */
 static int64_t gp_run_taps(const gp_step *step) {
   const gp_window *window = &step->stage->window;
-  const int64_t channels = gp_group_channels(step);
-  const bool is_contiguous = window->dilations[GP_X] * gp_source(step)->pitch == channels;
-  return is_contiguous && channels < GP_SHORT_RUN && !gp_rounds(step) ? window->size[GP_X] : 1;
+  if (gp_spans_rows(step)) return gp_taps(window);
+  return gp_taps_adjoin(step) && gp_group_channels(step) < GP_SHORT_RUN ? window->size[GP_X] : 1;
 }
 
 static int64_t gp_run_count(const gp_step *step) {
@@ -80,7 +96,8 @@ static gp_direct_scratch gp_plan_scratch(const gp_step *step) {
   const int64_t filters = gp_round_up(step->image.channels / groups, GP_COLUMN_UNIT);
   gp_direct_scratch s = {.zeros = rows * gp_run_count(step) * sizeof(float *) / sizeof(float)};
   s.copies = s.zeros + taps * gp_source(step)->channels;
-  s.results = gp_round_up(s.copies + (taps > 1 ? rows * gp_depth(step) : 0), GP_LINE_FLOATS);
+  const bool has_copies = taps > 1 && !gp_spans_rows(step);
+  s.results = gp_round_up(s.copies + (has_copies ? rows * gp_depth(step) : 0), GP_LINE_FLOATS);
   s.end = s.rounded = s.results + (groups > 1 ? rows * filters : 0);
   if (gp_rounds(step))
     s.end += gp_rounded_pixels(step) * gp_row_words(&step->narrowing.format) + GP_NARROW_SLACK;
@@ -124,8 +141,22 @@ static void gp_list_line(gp_line *line, int64_t x, int64_t stride, int64_t count
     starts[first] = start;
 }
 
+static gp_runs gp_list_spanning_windows(const gp_piece *piece, gp_range pixels) {
+  gp_trace("region/spanning");
+  const int64_t height = piece->result.size[GP_Y];
+  const float **table = (const float **)piece->scratch;
+  for (int64_t pixel = pixels.first, item = pixel / height; pixel < pixels.end; pixel++) {
+    if (pixel == (item + 1) * height) item++; /* a division is slow */
+    const int64_t top = gp_origin(piece->step, GP_Y, pixel - item * height);
+    table[pixel - pixels.first] =
+        gp_pixel(&piece->source, item * piece->source.size[GP_Y] + top, 0);
+  }
+  return (gp_runs){.starts = table, .count = 1, .stride = gp_length(pixels)};
+}
+
 static gp_runs gp_list_runs(const gp_piece *piece, gp_range pixels, const gp_direct_scratch *s) {
   const gp_step *step = piece->step;
+  if (gp_spans_rows(step)) return gp_list_spanning_windows(piece, pixels);
   const gp_window *window = &step->stage->window;
   const int64_t width = piece->result.size[GP_X], stride = gp_length(pixels);
   const float **table = (const float **)piece->scratch;
