@@ -2,8 +2,10 @@ import os
 
 import even_clock
 import pytest
+from precompiled import use_precompiled_intrinsics
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin in each process that a test starts.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,6 +14,8 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["GRAPHPASS_CACHE_DIR"] = str(shared / "cache")
+    if "CC" not in os.environ:
+        use_precompiled_intrinsics(tmp_path_factory.mktemp("header"), shared)
 
 
 @pytest.fixture(autouse=True)

@@ -42,10 +42,14 @@ def run_sanitized():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
-def test_no_access_is_out_of_bounds(run_sanitized, backend):
+@pytest.mark.parametrize(
+    "selection", ["test_case", pytest.param("not test_case", marks=pytest.mark.slow)]
+)
+def test_no_access_is_out_of_bounds(run_sanitized, selection, backend):
     paths = [path for path in USING_KERNELS if path.parent.name == backend]
     assert paths
-    done = run_sanitized(sys.executable, "-m", "pytest", "-xqs", "--basetemp=inner", *paths)
+    options = ["-xqs", "--basetemp=inner", "-k", selection]
+    done = run_sanitized(sys.executable, "-m", "pytest", *options, *paths)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]
 
 

@@ -78,7 +78,11 @@ def with_constant_parameters(case):
 
 @pytest.mark.parametrize(
     "variant",
-    [lambda case: (case.model, feed_of(case)), with_constants, with_constant_parameters],
+    [
+        pytest.param(lambda case: (case.model, feed_of(case)), marks=pytest.mark.slow),
+        with_constants,
+        with_constant_parameters,
+    ],
     ids=["as it is", "constant inputs", "constant parameters"],
 )
 def test_node_cases(cases, variant):

@@ -27,13 +27,13 @@ TARGETS = {name: target_for(name) for name in ("cpu", "cuda", "portable")}
 
 class Batch:
     def __init__(self):
-        self.kernels = {}
+        self.kernels, self._catalog = {}, Catalog()
 
     def optimize(self, proto, target="cpu", passes=None, options=None):
         loaded = model_from_proto(type(proto).FromString(proto.SerializeToString()), None, "model")
         context = Context(loaded, TARGETS[target])
         text = context.target.pipeline if passes is None else passes
-        run_pipeline(context, Catalog().pipeline(text, options=options))
+        run_pipeline(context, self._catalog.pipeline(text, options=options))
         self.kernels |= context.kernels
         return to_proto(context.model)
 

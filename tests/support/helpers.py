@@ -40,6 +40,8 @@ def open_session(model, library=None, threads=1):
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # for AddressSanitizer
+    # Idle threads that spin would take the core from other tests.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if library:
         options.register_custom_ops_library(str(Path(library).absolute()))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

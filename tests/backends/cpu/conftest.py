@@ -18,10 +18,20 @@ def runnable_arches():
 ARCHES = runnable_arches()
 # Without AVX-512 at hand, its tiling still runs, on vectors that the compiler makes of narrow ones.
 EMULATED = [] if "avx512" in ARCHES else ["sixteen-lanes"]
-CHOSEN = os.environ.get("GRAPHPASS_TEST_ARCHES", "").split() or ARCHES + EMULATED
+CHOSEN = os.environ.get("GRAPHPASS_TEST_ARCHES", "").split()
 
 
-@pytest.fixture(params=CHOSEN)
+def pytest_generate_tests(metafunc):
+    """Compiling for every instruction set takes minutes, so all but the best count as slow."""
+    if "build" not in metafunc.fixturenames:
+        return
+    best, *others = ARCHES + EMULATED
+    if not metafunc.definition.get_closest_marker("every_arch"):
+        others = [pytest.param(arch, marks=pytest.mark.slow) for arch in others]
+    metafunc.parametrize("build", CHOSEN or [best, *others], indirect=True)
+
+
+@pytest.fixture
 def build(request, monkeypatch):
     """Builds a model's kernels, for each instruction set in turn."""
     arch, command = request.param, [*toolchain.find_compiler().command, "-DGP_TRACING"]

@@ -17,6 +17,7 @@ CASES = [
 ]
 
 
+@pytest.mark.every_arch
 @pytest.mark.parametrize("case", CASES)
 def test_case(build, case):
     kernels = build(case.model(), options=case.options)

@@ -3,9 +3,12 @@
 import math
 
 import numpy as np
+import pytest
 from helpers import assert_same, parse
 
 from graphpass.kernels.formulas import FORMULAS
+
+pytestmark = pytest.mark.every_arch
 
 ULP_BOUNDS = {
     "Exp": (np.exp, 2),
