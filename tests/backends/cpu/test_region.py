@@ -133,6 +133,22 @@ def test_a_window_as_wide_as_the_image_is_one_run(build):
     assert "region/spanning" not in kernels.variants_run()
 
 
+def test_a_window_does_not_span_an_image_that_lies_in_a_wider_one(build):
+    model = after_convolution(
+        "y = Conv (c, wide)",
+        "d = Conv (c, mix) y = Concat <axis = 1> (c, d)",
+        "low, high = Split <axis = 1, num_outputs = 2> (c) y = Conv (high, half)",
+        channels=32,
+        wide=weights(8, 32, 4, 40),
+        mix=weights(16, 32, 1, 1),
+        half=weights(8, 16, 4, 40),
+    )
+    kernels = build(model, options={"pack-conv": {"images": True}})
+    assert kernels.ops == {"region": 1}
+    kernels.agree({"x": normal(2, 5, 120, 40)})
+    assert "region/spanning" not in kernels.variants_run()
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf, 1e30, 1e5])
 def test_an_outlier_reaches_only_its_windows(build, special):
     kernels = build(layers([("Conv", 16, (16, 16, 3, 3), SAME)] * 2))

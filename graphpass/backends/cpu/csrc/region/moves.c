@@ -3,10 +3,7 @@
 #include "region/step.h"
 #include "simd/shuffle.h"
 
-enum {
-  GP_FEW_CHANNELS = 4,
-  GP_MOVED_PIXELS = 256, /* their channels stay in the cache while the planes pass */
-};
+enum { GP_MOVED_PIXELS = 256 }; /* their channels stay in the cache while the planes pass */
 
 typedef float gp_quad __attribute__((vector_size(GP_FEW_CHANNELS * sizeof(float))));
 
@@ -130,8 +127,6 @@ static const char *gp_measure_import(gp_step *step, const gp_call *call) {
   for (int axis = 0; axis < 4; axis++) *dims[axis] = axis < shape->rank ? shape->dims[axis] : 1;
   if (shape->rank != stage->rank || step->image.channels != stage->channels)
     return "an image has the wrong rank or number of channels";
-  /* Without padding, each row of a window is one run of floats. */
-  if (stage->channels <= GP_FEW_CHANNELS) step->image.pitch = stage->channels;
   step->cost *= 2;
   return NULL;
 }

@@ -38,20 +38,31 @@ static bool gp_is_too_large(const gp_image *image) {
   return (double)image->items * image->size[GP_Y] * image->size[GP_X] * image->pitch > 0x1p48;
 }
 
-static OrtStatus *gp_measure_steps(const gp_region_plan *r, const gp_stage *stages) {
+static void gp_start_steps(const gp_region_plan *r, const gp_stage *stages) {
   for (int i = 0; i < r->count; i++) {
     gp_step *step = &r->steps[i];
+    const int64_t channels = stages[i].channels;
+    /* Without padding, each row of a window is one run of floats. */
+    const bool is_tight = stages[i].kind == GP_IMPORT && channels <= GP_FEW_CHANNELS;
     *step = (gp_step){
         .stage = &stages[i],
         .operation = gp_operations[stages[i].kind],
         .all = r->steps,
+        .image = {.channels = channels, .pitch = is_tight ? channels : gp_pitch_for(channels)},
         .cost = GP_MOVE_COST,
         .row_unit = 1,
         .owner = step,
     };
-    if (stages[i].inputs.count) step->image = *gp_source(step);
-    step->image.channels = stages[i].channels;
-    step->image.pitch = gp_pitch_for(stages[i].channels);
+  }
+}
+
+/* A step's scratch depends on the pitch of its source, so the owners have to be known. */
+static OrtStatus *gp_measure_steps(const gp_region_plan *r) {
+  for (gp_step *step = r->steps; step < r->steps + r->count; step++) {
+    if (step->stage->inputs.count) {
+      step->image.items = gp_source(step)->items;
+      memcpy(step->image.size, gp_source(step)->size, sizeof step->image.size);
+    }
     const char *problem = step->operation->measure(step, r->call);
     if (problem) return gp_refuse(r->call, problem);
     if (gp_is_too_large(&step->image)) return gp_out_of_memory(r->call);
@@ -118,8 +129,9 @@ static OrtStatus *gp_run_steps(const gp_region_plan *r) {
 
 static OrtStatus *gp_run_plan(gp_region_plan *r, const gp_stage *stages) {
   const gp_call *call = r->call;
-  ORT_TRY(gp_measure_steps(r, stages));
+  gp_start_steps(r, stages);
   gp_find_owners(r);
+  ORT_TRY(gp_measure_steps(r));
   for (int i = 0; i < call->kernel->outputs.count; i++)
     ORT_TRY(gp_allocate_output(call, i, &call->stores[i]));
   ORT_TRY(gp_open_allocator(call, &r->allocator));

@@ -7,7 +7,8 @@
 #include "region/region.h"
 
 enum { GP_Y, GP_X };
-enum { GP_MOVE_COST = 8 }; /* of reading and writing an element, in multiply-adds */
+enum { GP_MOVE_COST = 8 };    /* of reading and writing an element, in multiply-adds */
+enum { GP_FEW_CHANNELS = 4 }; /* an import of so few has no padding between its pixels */
 
 /* An image is channels-last: [item][y][x][pitch]. Its rows and its pixels are counted through the
  * whole batch. An operation may read a vector beyond a pixel's channels, and may write up to the
