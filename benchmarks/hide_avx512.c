@@ -1,5 +1,5 @@
-/* Preloaded on Linux, this hides AVX-512 from Python and from gcc's -march=native, so that both
- * onnxruntime and graphpass choose AVX2. It needs the CPU flag cpuid_fault. */
+/* Preloaded on Linux, this hides AVX-512 and AVX-VNNI from Python and from gcc's -march=native, so
+ * that both onnxruntime and graphpass choose plain AVX2. It needs the CPU flag cpuid_fault. */
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
@@ -27,6 +27,11 @@ static void answer_cpuid(int number, siginfo_t *info, void *context) {
         ~(bit_AVX512F | bit_AVX512DQ | bit_AVX512IFMA | bit_AVX512CD | bit_AVX512BW | bit_AVX512VL);
     c &= ~(bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VNNI | bit_AVX512BITALG |
            bit_AVX512VPOPCNTDQ);
+    d &= ~(bit_AVX512VP2INTERSECT | bit_AVX512FP16 | bit_AMX_BF16 | bit_AMX_TILE | bit_AMX_INT8);
+  }
+  if (leaf == 7 && part == 1) {
+    a &= ~(bit_AVXVNNI | bit_AVX512BF16);
+    d = 0; /* It has only later extensions, such as AVX-VNNI-INT8 and AVX10. */
   }
   registers[REG_RAX] = a, registers[REG_RBX] = b, registers[REG_RCX] = c, registers[REG_RDX] = d;
   registers[REG_RIP] += 2;
