@@ -43,7 +43,7 @@ def show_optimization(
         library = ", trust_library=True" if result.libraries else library
         if result.kernels and not library:
             library = ", require_kernels=False"
-        if "sm_" in (result.arch or ""):
+        if "sm_" in (result.arch or "") or (result.check and result.check.placements):
             library += ", providers=['CUDAExecutionProvider']"
         screen.print(plain("\n  import graphpass", "cyan"))
         screen.print(

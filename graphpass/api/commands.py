@@ -81,7 +81,7 @@ def optimize(
         plugins: Python files with custom passes, or tables of such passes by name.
         target: `"cpu"` generates kernels, `"cuda"` generates them for the GPU too, and
             `"portable"` gives one flat model for any runtime. The default is `"cpu"`, or under
-            the CUDA provider `"portable"`. `"cuda"` is experimental, and has not run on a GPU.
+            the CUDA provider `"portable"`.
         format: `"onnx"` or `"text"`. By default, the output's suffix decides.
         library: Whether to build the kernel library. The model also runs without it.
         arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The

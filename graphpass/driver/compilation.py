@@ -87,8 +87,6 @@ class Compilation:
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
         self.notes = list(self.source.notes)
-        if self.target.caveat:
-            self.notes.append(self.target.caveat)
 
     @functools.cached_property
     def original(self) -> ir.Model:

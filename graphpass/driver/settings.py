@@ -97,8 +97,7 @@ class Settings:
         "A Python file with custom passes.", runs_code=True)
     target: str | None = _row(
         None, Kind.TEXT, _TRANSFORM, "--target",
-        "cpu (default) generates kernels. cuda generates them for the GPU too, and checks there: "
-        "it is experimental, and has not run on a GPU. "
+        "cpu (default) generates kernels. cuda generates them for the GPU too, and checks there. "
         "portable gives one flat model for any runtime.",
         choices=("cpu", "cuda", "portable"))
     tune: bool = _row(

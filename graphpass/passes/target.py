@@ -17,8 +17,6 @@ class Target:
     """The fusion passes follow its rules."""
     has_kernels: bool
     """Without kernels, `lower` inlines every group and no library is built."""
-    caveat: str | None = None
-    """Each report on a result has it as a note."""
 
     def for_gradients(self) -> Target:
         return replace(self, pipeline=self.gradient_pipeline)

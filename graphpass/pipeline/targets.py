@@ -41,7 +41,6 @@ CUDA = Target(
     f"{_DIFFERENTIATE},decompose,{_CUDA_FUSE},inline-regions,insert-expands,lower",
     CudaBackend(),
     has_kernels=True,
-    caveat="the target cuda is experimental: its developers have not run it on a GPU",
 )
 TARGETS = {target.name: target for target in (CPU, CUDA, PORTABLE)}
 

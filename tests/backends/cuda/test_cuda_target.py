@@ -24,7 +24,7 @@ TANH = parse("g (float[n] x) => (y) { t = Tanh (x) y = Neg (t) }")
 def test_one_library_has_code_for_every_gpu_and_runs_on_the_cpu():
     done = run("optimize", CELL, "-o", "out.onnx", "--target", "cuda", "--no-check")
     assert done.returncode == 0 and "CUDAExecutionProvider" in done.out
-    assert "experimental" in done.err + done.out
+    assert "warning" not in done.err
     assert op_counts() == {"MatMul": 2, "group": 1}
     library = Path("out.so").read_bytes()
     assert set(re.findall(rb"-arch (sm_\d+)", library)) == {
