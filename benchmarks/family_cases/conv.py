@@ -3,6 +3,7 @@ import numpy as np
 from family_cases import Array, Case, weights
 
 _IMAGES = {"pack-conv": {"images": True, "regions": False}}
+_WINOGRAD = {"pack-conv": {"images": True, "regions": False, "winograd": True}}
 
 
 def _partly_subnormal() -> Array:
@@ -26,7 +27,7 @@ CASES = [
         "y = Conv <pads = [1, 1, 1, 1]> (x, w)",
         {"x": (1, 64, 28, 28)},
         {"w": weights(64, 64, 3, 3, terms=576)},
-        _IMAGES,
+        _WINOGRAD,
     ),
     Case(
         "1-D, dilated",
@@ -34,6 +35,7 @@ CASES = [
         "y = Conv <pads = [9, 9], dilations = [3]> (x, w)",
         {"x": (1, 96, 512)},
         {"w": weights(96, 96, 7, terms=672)},
+        _WINOGRAD,
     ),
     Case(
         "depthwise",

@@ -9,6 +9,7 @@ CASES = [
         f"c = Conv <{_SAME}> (x, w) y = Relu (c)",
         {"x": (1, 64, 20, 20)},
         {"w": weights(64, 64, 3, 3, terms=576)},
+        {"pack-conv": {"winograd": True}},
     ),
     Case(
         "inverted residual",

@@ -7,7 +7,6 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.narrow import Narrow
 from graphpass.driver.claims import refuse_if_needed
 from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
@@ -15,7 +14,7 @@ from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
 from graphpass.driver.libraries import Library, cross_build, for_this_machine, platforms_of
-from graphpass.driver.output_check import OutputCheck, Retry, claim_reproducer
+from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.precision.probe import with_pass
 from graphpass.driver.precision.report import PrecisionReport
 from graphpass.driver.precision.search import Search, can_be_narrow
@@ -28,11 +27,9 @@ from graphpass.formats.staging import staging_folder
 from graphpass.graph.domains import PLACEHOLDER, qualified
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.precision import WIDE, Mark
-from graphpass.pipeline.manager import NamedPass, PassRecord
+from graphpass.pipeline.manager import PassRecord
 from graphpass.verify.compare.budget import Budget, record_budget
 from graphpass.verify.report import CheckReport, Verdict
-
-_NO_WINOGRAD = "Winograd's convolutions failed the check, so direct ones replace them"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,11 +106,7 @@ class Optimization:
         job = self._job
         if job.settings.precision != WIDE and job.settings.max_error is None:
             job.bounds = replace(job.bounds, budget=Budget())
-        may_retry = "winograd" not in job.settings.options.get("pack-conv", {})
-        if (result := self._attempt(Retry.WINOGRAD if may_retry else Retry.NEVER)) is None:
-            job.pipeline = [_without_winograd(entry) for entry in job.pipeline]
-            job.notes.append(_NO_WINOGRAD)
-            result = self._attempt(Retry.NEVER)
+        result = self._attempt(has_budget=False)
         assert result is not None
         return result
 
@@ -124,21 +117,19 @@ class Optimization:
             for plan in search.plans():
                 marks = {key: Mark(bits) for key, bits in plan.items()}
                 job.pipeline = with_pass(pipeline, Narrow(_marks=marks))
-                result = self._attempt(Retry.BUDGET) if plan else self._with_same_results()
+                result = self._attempt(has_budget=True) if plan else self._with_same_results()
                 if result is not None:
                     return replace(result, precision=search.report(marks, result.check))
         raise AssertionError("the last plan has no narrow layer")
 
-    def _attempt(self, retry: Retry) -> OptimizeResult | None:
-        """Return None if the check fails in a way that `retry` allows for."""
+    def _attempt(self, has_budget: bool) -> OptimizeResult | None:
+        """Return None if the model is outside its budget."""
         job, settings, destination = self._job, self._job.settings, self._destination
         with staging_folder(destination.model) as staging:
             context, records = job.run_passes()
             kernels = context.kernels
-            if retry is Retry.BUDGET:
+            if has_budget:
                 record_budget(context.model, settings.precision, job.bounds.budget)
-            elif not any(kernel.variant.endswith("/winograd") for kernel in kernels.values()):
-                retry = Retry.NEVER
             staged = job.stage(context.model, kernels, destination, staging)
             del context  # the guard and the check load copies of their own
             cases = cases_to_time(job) if self._is_timed else []
@@ -146,7 +137,7 @@ class Optimization:
             if cases and staged.library and settings.provider == job.target.backend.provider:
                 # The guard comes first, so that the check sees the library that is written.
                 staged, slow_kernels = Guard(job, staged, kernels, cases).run()
-            report = OutputCheck(job, staged).run(retry) if settings.check else None
+            report = OutputCheck(job, staged).run(has_budget) if settings.check else None
             if report is not None and report.verdict == Verdict.MISMATCH:
                 return None
             latency = measure_latency(job, staged, cases) if cases else None
@@ -193,9 +184,3 @@ class Optimization:
             refuse_if_needed(model.with_name(library.path.name), library.path, [model])
         job.publish([replace(staged, library=None)], [library.path for library in built])
         return tuple(replace(each, path=model.with_name(each.path.name)) for each in built)
-
-
-def _without_winograd(entry: NamedPass) -> NamedPass:
-    if not isinstance(entry.action, PackConv):
-        return entry
-    return replace(entry, action=replace(entry.action, winograd=False))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import tempfile
 from dataclasses import replace
 from functools import partial
@@ -38,28 +37,18 @@ def _only_library_fails(report: CheckReport) -> bool:
     return {run.library for run in report.runs if run.verdict == Verdict.MISMATCH} == {True}
 
 
-class Retry(enum.Enum):
-    """What the caller would do without, if the check fails."""
-
-    NEVER = enum.auto()
-    WINOGRAD = enum.auto()
-    BUDGET = enum.auto()
-
-
 class OutputCheck:
     def __init__(self, job: Compilation, staged: StagedModel) -> None:
         self._job, self._staged = job, staged
 
-    def run(self, retry: Retry = Retry.NEVER) -> CheckReport:
+    def run(self, has_budget: bool) -> CheckReport:
         """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
 
-        A mismatch that the caller can `retry` is returned.
+        A breach of the budget is returned, as the caller has more careful plans to try.
         """
         with self._job.reference() as reference:
             report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
-            if retry is Retry.WINOGRAD and _only_library_fails(report):
-                return report
-            if retry is Retry.BUDGET and report.failure and report.failure.error is None:
+            if has_budget and report.failure and report.failure.error is None:
                 return report
             if report.verdict == Verdict.MISMATCH:
                 if not _only_library_fails(report) and self._provider_differs(reference):

@@ -21,6 +21,8 @@ class Mark:
 
 MARK: Key[Mark] = Key("bits", lambda mark: str(mark.bits))
 """It is set on a stored weight, or on the Softmax or the single op of an attention."""
+APPROXIMATE: Key[bool] = Key("approximate")
+"""A model with a marked layer is judged by an error budget, and no longer element by element."""
 
 
 def mark_of(holder: ir.Node | ir.Value) -> Mark | None:

@@ -83,5 +83,5 @@ def test_which_passes_can_be_tuned():
     optional = {name for name, action in passes.items() if None in action.alternatives()}
     assert optional >= {"batchmm", "attention", "pack-matmul", "pack-conv", "fuse"}
     convs = [other for other in passes["pack-conv"].alternatives() if other]
-    assert {other.winograd for other in convs} == {other.images for other in convs}
+    assert {other.winograd for other in convs} == {None}  # It would change the results.
     assert {other.images for other in convs} == {None, True, False}

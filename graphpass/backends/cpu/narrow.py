@@ -21,7 +21,7 @@ from graphpass.ops.contrib import contrib_op
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.precision import MARK, WIDE, Mark
+from graphpass.passes.precision import APPROXIMATE, MARK, WIDE, Mark
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 
@@ -149,6 +149,7 @@ class Narrow(Pass):
             bits = min((n for n in layer.forms if n >= self.bits), default=WIDE)
             if (mark := self._marks.get(key, Mark(bits))).bits < WIDE:
                 MARK.set(layer.holder, mark)
+                APPROXIMATE.set(context.model, True)
                 context.count("layers marked")
             elif not self._marks:
                 reason = layer.obstacle or TOO_SMALL

@@ -29,7 +29,7 @@ from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.precision import MARK, Mark
+from graphpass.passes.precision import APPROXIMATE, MARK, Mark
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.runtime.sessions import result_shapes
 from graphpass.runtime.setup import Feed
@@ -126,6 +126,7 @@ class _AddSwitches(Pass):
             )
         for key, layer in layers.items():
             self._add_to(context, key, layer)
+        APPROXIMATE.set(context.model, True)
         context.facts.refresh()
 
     def _add_to(self, context: Context, key: str, layer: Layer) -> None:

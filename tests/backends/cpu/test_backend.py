@@ -15,6 +15,7 @@ from graphpass.backends.cpu.families.table import FAMILIES, FAMILY_PASSES
 from graphpass.kernels.anchor import ANCHOR
 from graphpass.kernels.types import UnsupportedError, element_type
 from graphpass.passes.base import Context
+from graphpass.passes.precision import APPROXIMATE
 from graphpass.pipeline.targets import CPU
 
 MATMUL = parse("g (float[n,128] x) => (y) { y = MatMul (x, w) }", w=normal(128, 128))
@@ -72,8 +73,6 @@ def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
     assert PackConv().alternatives() == [
         PackConv(images=True),
         PackConv(images=False),
-        PackConv(winograd=False),
-        PackConv(winograd=True),
         PackConv(regions=False),
         None,
     ]
@@ -82,6 +81,7 @@ def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
 def anchors_for(model, arch):
     target = dataclasses.replace(CPU, backend=CPU.backend.for_arches([arch]))
     context = Context(ir.from_proto(model), target)
+    APPROXIMATE.set(context.model, True)
     PackConv().run(context)
     return [ANCHOR.require(function).variant for function in context.model.functions.values()]
 

@@ -7,8 +7,6 @@ import pytest
 from helpers import normal, optimize_and_compare, parse
 from random_regions import random_network
 
-import graphpass
-
 SIZES = [(1, 1), (1, 17), (2, 2), (3, 7), (7, 7), (8, 9), (14, 14), (16, 16), (23, 1), (25, 47)]
 SAME = "pads = [1, 1, 1, 1]"
 
@@ -83,6 +81,7 @@ TRANSPOSED = [
     ("ConvTranspose", 7, (7, 8, 1, 2), "strides = [3, 4]"),
     ("ConvTranspose", 6, (6, 8, 3, 2), "dilations = [2, 3], pads = [0, 1, 2, 0]"),
 ]
+WITH_WINOGRAD = {"pack-conv": {"images": True, "winograd": True}}
 WINOGRAD = [
     ("Conv", 16, (16, 16, 3, 3), SAME),
     ("Conv", 19, (41, 19, 3, 3), "pads = [0, 3, 2, 1]"),
@@ -101,7 +100,7 @@ WINOGRAD = [
     ids=["direct", "depthwise", "transposed", "winograd"],
 )
 def test_layers(build, cases, variants):
-    kernels = build(layers(cases), options={"pack-conv": {"images": True}})
+    kernels = build(layers(cases), options=WITH_WINOGRAD)
     assert kernels.ops == {"region": len(cases)}
     for index, sizes in enumerate(SIZES):
         kernels.agree(feed_for(cases, 1 + index % 3, *sizes))
@@ -151,7 +150,7 @@ def test_a_window_does_not_span_an_image_that_lies_in_a_wider_one(build):
 
 @pytest.mark.parametrize("special", [np.nan, np.inf, 1e30, 1e5])
 def test_an_outlier_reaches_only_its_windows(build, special):
-    kernels = build(layers([("Conv", 16, (16, 16, 3, 3), SAME)] * 2))
+    kernels = build(layers([("Conv", 16, (16, 16, 3, 3), SAME)] * 2), options=WITH_WINOGRAD)
     calm = feed_for(WINOGRAD[:1] * 2, 2, 18, 21)
     kernels.agree(calm, runs={"region/winograd"})
     for y, x in [(0, 0), (3, 4), (4, 7), (9, 9), (17, 20), (16, 19)]:
@@ -166,28 +165,27 @@ def test_zeros_beside_a_shape_stay_zeros(build):
     model = parse(
         f"g (float[1,16,20,20] x) => (y) {{ y = Conv <{SAME}> (x, w) }}", w=weights(16, 16, 3, 3)
     )
-    kernels, x = build(model), np.zeros((1, 16, 20, 20), np.float32)
+    kernels, x = build(model, options=WITH_WINOGRAD), np.zeros((1, 16, 20, 20), np.float32)
     x[..., 6:13, 3:10] = normal(16, 7, 7)
     expected, actual = (s.run(None, {"x": x})[0] for s in (kernels.original, kernels.session))
     assert kernels.variants_run() == {"region/winograd", "region/uneven"}
     np.testing.assert_array_equal(actual == 0, expected == 0)
 
 
-def test_winograd_gives_way_where_it_fails_the_check():
-    """On small whole numbers a direct convolution is exact, and Winograd's is not."""
-    text = f"g (float[1,16,16,16] x) => (y) {{ y = Conv <{SAME}> (x, w) }}"
-    model = parse(text, w=np.rint(normal(16, 16, 3, 3) * 3))
-    exact = {"inputs": [{"x": np.rint(normal(1, 16, 16, 16) * 9)}], "atol": 0, "measure": False}
-    result = graphpass.optimize(model, "out.onnx", **exact)
-    assert result.library and result.check.verdict == "match"
-    assert any("Winograd" in note for note in result.notes)
-    with pytest.raises(graphpass.MismatchError):
-        graphpass.optimize(model, "out.onnx", options={"pack-conv": {"winograd": True}}, **exact)
-
-
-def test_winograd_can_be_turned_off(build):
-    kernels = build(layers(WINOGRAD[:1]), options={"pack-conv": {"winograd": False}})
-    kernels.agree(feed_for(WINOGRAD[:1], 1, 16, 16), runs={"region/direct"})
+@pytest.mark.parametrize(
+    ("size", "variant"), [((48, 48), "region/direct"), ((900,), "conv/direct")]
+)
+def test_counts_and_ties_stay_exact_by_default(build, size, variant):
+    window = (3,) * len(size)
+    text = f"g (float{[1, 96, *size]} x) => (count, y) {{ count = Conv (x, ones) y = Conv (x, w) }}"
+    kernels = build(parse(text, ones=np.ones((96, 96, *window), "f"), w=normal(96, 96, *window)))
+    mask = (normal(1, 96, *size) > 0).astype("f")
+    expected, actual = (s.run(None, {"x": mask})[0] for s in (kernels.original, kernels.session))
+    np.testing.assert_array_equal(actual, expected)
+    assert variant in kernels.variants_run()
+    flat = np.zeros_like(mask) + normal(1, 96, *(1 for _ in size))
+    y = kernels.session.run(None, {"x": flat})[1].reshape(96, -1)
+    assert (y == y[:, :1]).all()
 
 
 @pytest.mark.parametrize("opset", [17, 21])

@@ -30,7 +30,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, option
-from graphpass.passes.precision import WIDE, take_bits
+from graphpass.passes.precision import APPROXIMATE, WIDE, take_bits
 from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
@@ -84,22 +84,25 @@ class PackConv(AnchorPass):
 
     images: bool | None = option(None, "take all 2-D convolutions, or none; default: if it pays")
     winograd: bool | None = option(
-        None, "use Winograd wherever it fits, or never; default: if it pays"
+        None, "use Winograd, which changes the results; default: under --precision, if it pays"
     )
     regions: bool = option(True, "run 2-D convolutions and the ops between them as one kernel")
 
     def alternatives(self) -> list[Self | None]:
         images = [replace(self, images=flag) for flag in (True, False)]
-        winograd = [replace(self, winograd=flag) for flag in (False, True)]
-        return [*images, *winograd, replace(self, regions=False), None]
+        return [*images, replace(self, regions=False), None]
 
     def run_on(self, context: Context, scope: Scope) -> None:
+        # Winograd rounds each pixel by its place in a tile, which breaks counts and ties.
+        winograd = self.winograd
+        if winograd is None and not APPROXIMATE.get(context.model):
+            winograd = False
         if self.regions and self.images is not False:
             form_regions(
-                context, scope, winograd=self.winograd is not False, takes_all=bool(self.images)
+                context, scope, winograd=winograd is not False, takes_all=bool(self.images)
             )
         facts, lanes = context.facts, max(context.target.backend.lanes, 8)
-        min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[self.winograd]
+        min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[winograd]
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
         images = {node for node in nodes if facts[operand(node, 1)].rank == 4}
         takes_images = self.images
