@@ -38,7 +38,7 @@ def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: 
         sources = [files.read_model(name) for name in models]
         results = graphpass.bench(sources, progress=progress, **arguments)
     if json_file:
-        files.write_text(json_file, to_json("bench", {"results": results}))
+        files.writer(models, arguments)(json_file, to_json("bench", {"results": results}))
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     for _, group in itertools.groupby(results, key=lambda result: result.inputs):
         _show(screen, list(group))

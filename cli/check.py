@@ -76,13 +76,14 @@ def check(
     models = [files.read_model(name) for name in (reference, candidate) if name is not None]
     with terminal.progress(quiet) as progress:
         report = graphpass.check(*models, progress=progress, **arguments)
+    write = files.writer([reference, candidate], arguments)
     if json_file:
         fields = {"summary": report.summary(), **fields_of(report)}
-        files.write_text(json_file, to_json("check", fields))
+        write(json_file, to_json("check", fields))
     if junit:
-        files.write_text(junit, to_junit(report))
+        write(junit, to_junit(report))
     if markdown:
-        files.write_text(markdown, to_markdown(report))
+        write(markdown, to_markdown(report))
     _show(terminal.console(stderr=STANDARD_STREAM in reports.values()), report)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT

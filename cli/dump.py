@@ -6,6 +6,7 @@ import difflib
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ def dump(
         text = stage.text() if prints_ir or folder else ""
         if text != previous or (stage.record and stage.record.counts):
             if folder:
-                _save(stage, Path(folder), number)
+                terminal.console(stderr=True).print(plain(f"wrote {stage.save_in(folder, number)}"))
             if prints_ir and (stage.record or not diff):
                 _print_stage(stage, text, previous if diff else None, arguments.get("passes") != "")
         if remarks and stage.record:
@@ -98,25 +99,19 @@ def dump(
         previous = text
     if summary:
         terminal.console(stderr=STANDARD_STREAM in reports.values()).print(pass_table(records))
+    write = files.writer([model], arguments)
     if c_file:
-        files.write_text(c_file, stage.c_source() or "/* This model has no kernels. */\n")
+        write(c_file, stage.c_source() or "/* This model has no kernels. */\n")
     if dot:
-        files.write_text(dot, stage.dot())
+        write(dot, stage.dot())
     if svg:
-        files.write_text(svg, _render(stage.dot()))
+        write(svg, _render(stage.dot()))
 
 
 def _names_a_file(text: str) -> bool:
     """Say whether `--passes X` with no model means the model X."""
     looks_like_path = "{" not in text and bool(re.search(r"[/\\]|\.(onnx\w*|txt|ir)$", text))
     return text == STANDARD_STREAM or looks_like_path or (len(text) < 255 and Path(text).is_file())
-
-
-def _save(stage: graphpass.Stage, folder: Path, number: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{number:02}-{stage.record.name if stage.record else 'input'}.onnxtxt"
-    stage.save(path)
-    terminal.console(stderr=True).print(plain(f"wrote {path}"))
 
 
 def _print_stage(stage: graphpass.Stage, text: str, previous: str | None, titled: bool) -> None:
@@ -140,7 +135,7 @@ def _print(lines: list[str], is_diff: bool = False) -> None:
     lines = [line if line.isprintable() else printable(line) for line in lines]
     if screen.is_terminal and not screen.no_color:
         lines = [_diff_colour(line) if is_diff else _COLOURS.sub(_colour, line) for line in lines]
-    files.write_text(STANDARD_STREAM, "".join(f"{line}\n" for line in lines))
+    sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
 
 
 def _colour(match: re.Match[str]) -> str:

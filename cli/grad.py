@@ -53,7 +53,7 @@ def grad(
         source = files.read_model(model)
         result = graphpass.grad(source, [*wrt, *more_wrt], output, progress=progress, **arguments)
     if json_file:
-        files.write_text(json_file, to_json("grad", fields_of(result)))
+        files.writer([model], arguments)(json_file, to_json("grad", fields_of(result)))
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     if remarks:
         for line in remark_lines(result.passes):

@@ -62,12 +62,13 @@ def optimize(
         kind = "JSON" if json_file == STANDARD_STREAM else "Markdown"
         raise click.UsageError(f"the model and the {kind} report cannot both go to stdout")
     arguments["reserved"] = files.reserve(reports, config, [model])
+    write = files.writer([model], arguments)
     result: graphpass.OptimizeResult | graphpass.FolderResult
     with contextlib.ExitStack() as stack:
         if to_stdout:
             arguments = {"format": "text", **arguments, "library": False}
             output = f"{stack.enter_context(tempfile.TemporaryDirectory())}/stdout"
-        with _reporting_mismatch(json_file, markdown), terminal.progress(quiet) as progress:
+        with _reporting_mismatch(write, json_file, markdown), terminal.progress(quiet) as progress:
             if is_folder:
                 result = graphpass.optimize_folder(model, output, progress=progress, **arguments)
             else:
@@ -76,10 +77,10 @@ def optimize(
         if to_stdout:
             _stream(result.output)
     if json_file:
-        files.write_text(json_file, to_json("optimize", fields_of(result)))
+        write(json_file, to_json("optimize", fields_of(result)))
     if markdown:
         models = result.models if isinstance(result, graphpass.FolderResult) else {model: result}
-        files.write_text(markdown, "\n".join(map(findings.to_markdown, models, models.values())))
+        write(markdown, "\n".join(map(findings.to_markdown, models, models.values())))
     screen = terminal.console(stderr=to_stdout or STANDARD_STREAM in reports.values())
     if isinstance(result, graphpass.FolderResult):
         summary.show_folder(screen, result, verbose=verbose, why=remarks)
@@ -88,7 +89,9 @@ def optimize(
 
 
 @contextlib.contextmanager
-def _reporting_mismatch(json_file: str | None, markdown: str | None) -> Iterator[None]:
+def _reporting_mismatch(
+    write: files.Writer, json_file: str | None, markdown: str | None
+) -> Iterator[None]:
     from graphpass.reports.json import to_json
     from graphpass.reports.markdown import to_markdown
 
@@ -101,9 +104,9 @@ def _reporting_mismatch(json_file: str | None, markdown: str | None) -> Iterator
                 "culprit": error.culprit,
                 "reproducer": error.reproducer,
             }
-            files.write_text(json_file, to_json("optimize", fields))
+            write(json_file, to_json("optimize", fields))
         if markdown:
-            files.write_text(markdown, to_markdown(error.report))
+            write(markdown, to_markdown(error.report))
         raise
 
 

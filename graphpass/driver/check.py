@@ -181,7 +181,7 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
             golden = reference.golden()
         except RunError as error:
             raise InputError(why_no_inputs(subject.label, error, "cpu")) from error
-    golden_files.save_golden(golden, path)
+    golden_files.save_golden(golden, path, opener.claims.sources)
     return len(golden.cases)
 
 
@@ -203,7 +203,7 @@ class _Opener:
 
     def open(self, given: ModelLike, on_provider: bool = False, is_second: bool = False) -> _Opened:
         source, model = open_source(given, self._settings, self._scratch, is_second)
-        self.claims.add_inputs(source.files)
+        self.claims.add_sources(source.files)
         self.notes.extend(source.notes)
         require_support(model, source.label)
         setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import filecmp
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, Kind, PathLike, Settings
 from graphpass.errors import InputError
+
+STDIN = Path("/dev/stdin")
+"""A caller reserves it if the model is read from there."""
 
 _WAY_OUT = "Choose another name"
 _ARRAY_FILES = ("*.npy", "input_*.pb", "output_*.pb")
@@ -29,7 +32,13 @@ class FileClaims:
         self._inputs: set[object] = set()
         self._outputs: dict[object, str] = {}
         self._reserved = {key for path in settings.reserved for key in _identities(Path(path))}
-        self.add_inputs(_named_files(settings))
+        self.sources = data_sources(settings)
+        """The inputs that the outputs are made from, and whose readers they may have."""
+        self.add_inputs([*_named_files(settings, False), *_named_files(settings, True)])
+
+    def add_sources(self, paths: Sequence[Path]) -> None:
+        self.add_inputs(paths)
+        self.sources += paths
 
     def add_inputs(self, paths: Iterable[PathLike]) -> None:
         for path in map(Path, paths):
@@ -68,6 +77,12 @@ class FileClaims:
             raise InputError(f"{path} is both {self._outputs[shared.pop()]} and {role}. {_WAY_OUT}")
 
 
+def data_sources(settings: Settings) -> list[Path]:
+    """Return the files with the user's data that a call reads, beside its models."""
+    stdin = [STDIN] if STDIN in settings.reserved else []
+    return [*_named_files(settings, runs_code=False), *stdin]
+
+
 def require_folder(path: Path) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
@@ -93,9 +108,9 @@ def _identities(path: Path) -> set[object]:
     return {place, (status.st_dev, status.st_ino)}
 
 
-def _named_files(settings: Settings) -> Iterator[Path]:
+def _named_files(settings: Settings, runs_code: bool) -> Iterator[Path]:
     for name, row in TABLE.items():
-        if row.kind not in (Kind.FILE, Kind.FILES, Kind.ARRAYS):
+        if row.kind not in (Kind.FILE, Kind.FILES, Kind.ARRAYS) or row.runs_code != runs_code:
             continue
         value = getattr(settings, name)
         for item in value if isinstance(value, tuple | list) else [value]:

@@ -62,6 +62,10 @@ class StagedModel:
     """That of its groups."""
 
     @property
+    def all_files(self) -> list[Path]:
+        return [*filter(None, [self.library]), *self.files]
+
+    @property
     def published_library(self) -> Path | None:
         return self.destination.library if self.library else None
 
@@ -83,7 +87,7 @@ class Compilation:
         if settings.check or (self.pipeline and settings.opset is None):
             require_support(self.original, self.source.label)
         self.claims = FileClaims(settings)
-        self.claims.add_inputs(self.source.files)
+        self.claims.add_sources(self.source.files)
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
         self.notes = list(self.source.notes)
@@ -158,14 +162,11 @@ class Compilation:
             place_reference(original, settings, self.notes)
             yield LiveReference(original, self.cases, tolerance, settings.seed)
 
-    def publish(self, models: Sequence[StagedModel], others: Sequence[Path] = ()) -> None:
+    def publish(self, staged: StagedModel, others: Sequence[Path] = ()) -> None:
         """Move the files into their folder, with these other libraries. Earlier ones go."""
-        files, earlier = list(others), []
-        for staged in models:
-            files += filter(None, [staged.library, *staged.files])
-            earlier += staged.destination.earlier_libraries()
-        outdated = [path for path in earlier if path.name not in {file.name for file in files}]
-        publish(files, models[0].destination.model.parent, outdated)
+        files = [*others, *staged.all_files]
+        outdated = staged.destination.outdated_libraries(files)
+        publish(files, staged.destination.model.parent, self.claims.sources, outdated)
 
     def _save(
         self, model: ir.Model, destination: Destination, staging: Path

@@ -49,9 +49,12 @@ class Destination:
                     "Choose another output name"
                 )
 
-    def earlier_libraries(self) -> list[Path]:
-        """Return those of an earlier run that no other model needs."""
-        ours = filter(is_kernel_library, library_paths(self.model))
+    def outdated_libraries(self, new: Iterable[Path]) -> list[Path]:
+        """Return those of an earlier run that are not written anew, and that no model needs."""
+        names = {path.name for path in new}
+        ours = (
+            p for p in library_paths(self.model) if p.name not in names and is_kernel_library(p)
+        )
         return [path for path in ours if model_that_needs(path, [self.model]) is None]
 
 

@@ -10,7 +10,8 @@ from graphpass.driver.claims import FileClaims
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, open_source
-from graphpass.formats.staging import staged_file
+from graphpass.formats.output_folder import publish_named
+from graphpass.formats.staging import make_folder, staged_file, staging_folder
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text
 from graphpass.passes.base import Context
@@ -52,8 +53,19 @@ class Stage:
     def save(self, path: PathLike) -> None:
         """Write ONNX text that parses back to this model."""
         self._claims.check_file(Path(path), "a stage of the dump")
-        with staged_file(Path(path)) as staged:
+        with staged_file(Path(path), self._claims.sources) as staged:
             save_text(self._context.model, staged)
+
+    def save_in(self, folder: PathLike, number: int) -> Path:
+        """Like `save`, under a numbered name. Only an unchanged stage is replaced there."""
+        name = self.record.name if self.record else "input"
+        path = Path(folder, f"{number:02}-{name}.onnxtxt")
+        make_folder(path.parent, self._claims.sources)
+        self._claims.check_file(path, "a stage of the dump")
+        with staging_folder(path) as staging:
+            staged = save_text(self._context.model, staging / path.name)
+            publish_named("dump", [staged], path.parent, self._claims.sources)
+        return path
 
 
 def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
@@ -62,7 +74,7 @@ def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
     with scratch_folder() as scratch:
         source, model = open_source(given, settings, scratch)
     claims = FileClaims(settings)
-    claims.add_inputs(source.files)
+    claims.add_sources(source.files)
     context = Context(model, target)
     yield Stage(context, claims, None, source.notes)
     for _, record in trace_pipeline(context, pipeline):

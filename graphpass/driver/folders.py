@@ -13,6 +13,7 @@ import onnx_ir as ir
 from graphpass.driver.settings import TABLE, Kind, Settings
 from graphpass.errors import InputError
 from graphpass.formats.load import load_model
+from graphpass.formats.record import is_record
 from graphpass.formats.staging import is_staging_folder
 from graphpass.frontends.pins import dim_names
 from graphpass.verify.datasets import InputSource
@@ -35,7 +36,7 @@ def entries_under(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from error
     for path in paths:
-        if is_staging_folder(path):
+        if is_staging_folder(path) or is_record(path):
             continue
         yield path
         if path.is_dir() and not path.is_symlink():

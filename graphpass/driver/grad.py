@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,8 @@ from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike
 from graphpass.errors import InputError
-from graphpass.formats.staging import staging_folder
+from graphpass.formats.output_folder import publish_named
+from graphpass.formats.staging import make_folder, staging_folder
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.pipeline.manager import PassRecord
 from graphpass.shapes.analysis import GRADIENT_OF
@@ -56,7 +57,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
             place.claim(job.claims, f"the {place.model.stem} model")
         names = tuple(value.name or "" for value in wrt_inputs(job.original))
 
-        with _created(folder), staging_folder(places[0].model) as staging:
+        with _created(folder, job.claims.sources), staging_folder(places[0].model) as staging:
             context, records = job.run_passes()
             if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
                 raise InputError(
@@ -68,7 +69,9 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
                 for half, place in zip((halves.forward, halves.backward), places, strict=True)
             )
             checks = GradientChecker(job, forward, backward).run() if settings.check else ()
-            job.publish([forward, backward])
+            files = [*forward.all_files, *backward.all_files]
+            outdated = [path for place in places for path in place.outdated_libraries(files)]
+            publish_named("grad", files, folder, job.claims.sources, outdated)
 
     return GradResult(
         forward=_describe(halves.forward, forward),
@@ -93,13 +96,10 @@ def _describe(half: Half, staged: StagedModel) -> GradModel:
 
 
 @contextlib.contextmanager
-def _created(folder: Path) -> Iterator[None]:
+def _created(folder: Path, sources: Sequence[Path]) -> Iterator[None]:
     """Create the folder if need be, and remove a new one again if it stays empty."""
     is_new = not folder.is_dir()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot create the folder {folder}: {error.strerror}") from error
+    make_folder(folder, sources)
     try:
         yield
     finally:

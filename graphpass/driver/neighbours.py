@@ -20,6 +20,7 @@ from graphpass.formats.weights import data_files
 from graphpass.graph.domains import is_group_domain
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
+_NO_MODEL = (InputError, OSError, ValueError, DecodeError)
 _TEXT_HEADER = re.compile(rb"\s*<\s*ir_version")
 
 
@@ -34,9 +35,17 @@ def model_that_needs(file: Path, replaced: Collection[Path] = ()) -> Path | None
         try:
             if _has_kernels_in(other, file) or _has_weights_in(other, file):
                 return other
-        except (InputError, OSError, ValueError, DecodeError):  # it is no model that works
+        except _NO_MODEL:
             continue
     return None
+
+
+def data_files_of(path: Path) -> list[Path]:
+    """Return the data files of a model in any format, and none for a file of another kind."""
+    try:
+        return data_files(_load(path)) if path.is_file() and _looks_like_model(path) else []
+    except _NO_MODEL:
+        return []
 
 
 def _files_beside(file: Path) -> Iterator[Path]:

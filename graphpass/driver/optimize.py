@@ -176,11 +176,11 @@ class Optimization:
     def _publish(self, staged: StagedModel, staging: Path) -> tuple[Library, ...]:
         job, model = self._job, self._destination.model
         if self._keeps_libraries and not platforms_of(job.target.backend):
-            job.publish([staged])
+            job.publish(staged)
             return ()
         ops = self.ops if self._keeps_libraries else {}
         built = cross_build(ops, staging / model.name, job.target.backend, job.settings)
         for library in built:
             refuse_if_needed(model.with_name(library.path.name), library.path, [model])
-        job.publish([replace(staged, library=None)], [library.path for library in built])
+        job.publish(replace(staged, library=None), [library.path for library in built])
         return tuple(replace(each, path=model.with_name(each.path.name)) for each in built)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from graphpass.backends.cpu.platforms import folder_stem, library_path
 from graphpass.driver import resolve
-from graphpass.driver.claims import require_folder
+from graphpass.driver.claims import data_sources, require_folder
 from graphpass.driver.folder_copy import FolderCopy
+from graphpass.driver.folder_swap import refuse_to_replace, swap_in
 from graphpass.driver.folders import settings_by_model
 from graphpass.driver.libraries import (
     Library,
@@ -23,7 +24,7 @@ from graphpass.driver.optimize import Optimization, OptimizeResult
 from graphpass.driver.scratch import is_path_for_runtime, scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError, InternalError, RunError
-from graphpass.formats.staging import publish_folder, staging_folder
+from graphpass.formats.staging import staging_folder
 from graphpass.kernels.backend import Backend
 from graphpass.kernels.loop import Kernel
 from graphpass.progress import within
@@ -49,8 +50,10 @@ def run_optimize_folder(
     if not source.is_dir():
         raise InputError(f"{source}: there is no such folder")
     target = Path(f"{source.resolve()}.opt" if output is None else output)
-    backend, copy = resolve.target_of(settings).backend, FolderCopy(source)
-    copy.refuse_to_replace(target)
+    backend = resolve.target_of(settings).backend
+    copy = FolderCopy(source, keeps_data_files=settings.external_data is not False)
+    copy.refuse_overlap(target)
+    refuse_to_replace(target, copy.planned)
     place = target.resolve()
     require_folder(place)
     for path in map(Path, settings.reserved):
@@ -61,12 +64,14 @@ def run_optimize_folder(
     with staging_folder(place) as staging:
         staged, results = staging / "new", {}
         ops, placeholders = dict[str, Kernel](), dict[str, Kernel]()
-        copy.make_folders(staged)
+        copy.make_layout(staged)
         for model, (path, own) in zip(copy.models, own_settings.items(), strict=True):
             own = replace(own, progress=within(settings.progress, model.as_posix()))
-            with scratch_folder() as scratch:
-                job = Optimization(path, staged / model, own, scratch, keeps_libraries=False)
-                results[model] = job.run()
+            with scratch_folder() as scratch, staging_folder(staged) as alone:
+                job = Optimization(path, alone / model.name, own, scratch, keeps_libraries=False)
+                result = job.run()
+                data = copy.put_model(model, result.output, result.data, staged)
+            results[model] = replace(result, output=staged / model, data=data and target / data)
             ops |= job.ops if settings.library else {}
             placeholders |= job.placeholder
         if ops:
@@ -82,7 +87,7 @@ def run_optimize_folder(
             _require_loading(results, library, backend, settings)
         settings.progress("copying the other files")
         copy.copy_files(staged)
-        publish_folder(staged, place)
+        swap_in(staged, place, copy.sources(data_sources(settings)))
 
     shared = target / library.name if library is not None and arch else None
     return FolderResult(
@@ -94,7 +99,6 @@ def run_optimize_folder(
             model.as_posix(): replace(
                 result,
                 output=target / model,
-                data=result.data and target / model.with_name(result.data.name),
                 library=shared if result.kernels > len(result.slow_kernels) else None,
                 arch=arch or None,
             )

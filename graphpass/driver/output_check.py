@@ -14,6 +14,7 @@ from graphpass.driver.providers import DIFFERS_ON_CUDA
 from graphpass.driver.resolve import candidate_setup
 from graphpass.errors import InputError
 from graphpass.formats.load import load_model
+from graphpass.formats.record import record_name
 from graphpass.passes.base import Context
 from graphpass.pipeline.blame import first_wrong_pass
 from graphpass.verify.checker import Checker
@@ -27,7 +28,7 @@ def claim_reproducer(folder: Path, claims: FileClaims) -> None:
     """Claim the files that `Reproducer.save` writes."""
     if not folder.is_dir():
         claims.add_output(folder, "the reproducer's folder")
-    for name in ("reference.onnx", "inputs.npz"):
+    for name in ("reference.onnx", "inputs.npz", record_name("reproducer")):
         claims.add_output(folder / name, "a part of the reproducer")
         refuse_if_needed(folder / name)
     Destination(folder / "candidate.onnx").claim(claims, "the reproducer's candidate")
@@ -108,11 +109,11 @@ class OutputCheck:
             folder = self._job.settings.reproducer
             saved = Path(folder or tempfile.mkdtemp(prefix="graphpass-reproducer-"))
             try:
-                reproducer.save(saved, self._staged.library)
+                reproducer.save(saved, self._staged.library, self._job.claims.sources)
                 command = reproducer.command(self._job.setup_of(self._staged))
                 lines.append(f"A reproducer is in {saved}. Run it there with `{command}`.")
-            except OSError as error:
-                lines.append(f"A reproducer could not be saved in {saved}: {error.strerror}.")
+            except InputError as error:
+                lines.append(f"A reproducer could not be saved in {saved}: {error}.")
                 saved = None
         lines.append("No model was written.")
         return MismatchError("\n".join(lines), report, culprit and culprit[1], saved)

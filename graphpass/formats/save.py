@@ -43,7 +43,7 @@ def save_model(model: ir.Model, path: Path, external: bool | None = None) -> lis
         external = is_huge or bool(data_files(model))
     if external and (weights := large_weights(model, nested_graphs(model.graph))):
         with data_path(path).open("wb") as file:
-            offsets = {value: _append(tensor, file) for value, tensor in weights.items()}
+            offsets = {value: append_aligned(chunks(t), file) for value, t in weights.items()}
         with stored_elsewhere(offsets, data_path(path).name):
             path.write_bytes(to_proto(model).SerializeToString())
         return [data_path(path), path]
@@ -123,10 +123,11 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
+def append_aligned(parts: Iterable[bytes | memoryview], file: BinaryIO) -> int:
+    """Add a weight to a data file, and return its offset."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
     offset = file.tell()
-    file.writelines(chunks(tensor))
+    file.writelines(parts)
     return offset
 
 

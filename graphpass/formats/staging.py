@@ -1,4 +1,4 @@
-"""Output files appear whole or not at all."""
+"""Output files appear whole or not at all, and with no more readers than their sources."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphpass.errors import InputError
+from graphpass.formats.readers import groups_to_enter, groups_to_pass, restrict
 
 _PREFIX = ".graphpass-"
 _EARLIER = "earlier-output"
@@ -22,7 +23,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 @contextmanager
 def staging_folder(output: Path) -> Iterator[Path]:
-    """Yield a scratch folder beside `output`, from which a rename is atomic."""
+    """Yield a private folder beside `output`, from which a rename is atomic."""
     try:
         _remove_abandoned(output.parent)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=_PREFIX) as folder:
@@ -31,7 +32,9 @@ def staging_folder(output: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from error
 
 
-def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ()) -> None:
+def publish(
+    staged: Sequence[Path], folder: Path, sources: Sequence[Path], outdated: Sequence[Path] = ()
+) -> None:
     """Move files into `folder`, and remove the outdated. The last file is the one that is opened.
 
     It is away while the others change, so that even a kill never pairs it with another run's.
@@ -39,6 +42,10 @@ def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ())
     _flush(staged)
     targets = [folder / path.name for path in staged]
     moves = list(zip(staged, targets, strict=True))
+    for path, target in moves:
+        # A new data file or library holds what was in the earlier model.
+        replaced = [each for each in (target, targets[-1]) if each.exists()][:1]
+        restrict(path, [*sources, *replaced], groups_to_enter(folder))
     if displaced := [path for path in (*targets[:-1], *outdated) if os.path.lexists(path)]:
         aside = Path(tempfile.mkdtemp(dir=staged[0].parent, prefix=_EARLIER))
         earlier = [*filter(os.path.lexists, targets[-1:]), *displaced]
@@ -46,13 +53,50 @@ def publish(staged: Sequence[Path], folder: Path, outdated: Sequence[Path] = ())
     _move_all(moves)
 
 
-def publish_folder(staged: Path, output: Path) -> None:
-    """Put a folder from within a staging folder in the place of `output`."""
-    _flush(path for path in staged.rglob("*") if path.is_file() and not path.is_symlink())
+def publish_folder(
+    staged: Path,
+    output: Path,
+    sources: Mapping[Path, Sequence[Path]],
+    saved_in: Callable[[Path], Collection[Path]],
+) -> None:
+    """Put a folder from within a staging folder in the place of `output`.
+
+    `sources` is by the paths within the folder. `saved_in` names what has to move over from the
+    earlier folder, or raises to keep that in its place.
+    """
+    entries = [path for path in sorted(staged.rglob("*")) if not path.is_symlink()]
+    _flush(filter(Path.is_file, entries))
+    around = {staged.parent: groups_to_enter(output.parent)}
+    for path in (staged, *entries):
+        own = path.relative_to(staged)
+        replaced = filter(Path.exists, [output / own])
+        restrict(path, [*sources[own], *replaced], around[path.parent])
+        around[path] = around[path.parent] | groups_to_pass(path)
     if not output.exists():
         _move_all([(staged, output)])
-    elif not _exchange(staged, output):
-        _move_all([(output, staged.with_name(_EARLIER)), (staged, output)])
+        return
+    saved_in(output)
+    with _uninterrupted():
+        # Under this name, no later run removes what a kill leaves of the earlier folder.
+        earlier = staged.replace(staged.with_name(_EARLIER))
+        _swap(earlier, output)
+        try:
+            # Only now can nothing more be saved there.
+            _move_all([(earlier / own, output / own) for own in saved_in(earlier)])
+        except BaseException:
+            _swap(earlier, output)
+            raise
+
+
+def make_folder(folder: Path, sources: Sequence[Path]) -> None:
+    """Create a folder for outputs, unless it is there."""
+    if folder.is_dir():
+        return
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot create the folder {folder}: {error.strerror}") from error
+    restrict(folder, sources, groups_to_enter(folder.parent))
 
 
 def is_staging_folder(path: Path) -> bool:
@@ -63,6 +107,12 @@ def _flush(files: Iterable[Path]) -> None:
     for path in files:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _swap(hidden: Path, output: Path) -> None:
+    if not _exchange(hidden, output):
+        aside = hidden.with_suffix(".old")
+        _move_all([(output, aside), (hidden, output), (aside, hidden)])
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -84,11 +134,11 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
 
 
 @contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
+def staged_file(path: Path, sources: Sequence[Path]) -> Iterator[Path]:
     """Yield a place to write one file, which is moved to `path` if the block succeeds."""
     with staging_folder(path) as folder:
         yield folder / path.name
-        publish([folder / path.name], path.parent)
+        publish([folder / path.name], path.parent, sources)
 
 
 @contextmanager

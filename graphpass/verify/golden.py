@@ -44,7 +44,7 @@ class Golden:
     """Before version 3, a Dropout drew from the CPU provider's own generator."""
 
 
-def save_golden(golden: Golden, path: Path) -> None:
+def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
     arrays: dict[str, Array] = {}
 
     def encode(data: Any) -> Any:
@@ -79,7 +79,7 @@ def save_golden(golden: Golden, path: Path) -> None:
             for c in golden.cases
         ],
     }
-    with staged_file(path) as staged:
+    with staged_file(path, sources) as staged:
         write_arrays(staged, {"manifest": np.array(json.dumps(manifest)), **arrays})
 
 

@@ -96,6 +96,7 @@ def test_the_command_and_its_passes():
         and "probabilities.grad" in backward["inputs"]
     )
     assert sorted(p.name for p in Path("a/b").iterdir()) == [
+        ".graphpass.grad.json",
         "backward.onnx",
         "backward.so",
         "forward.onnx",

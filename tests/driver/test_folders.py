@@ -21,6 +21,7 @@ from kernel_runs import kernels_run
 
 import graphpass
 
+RECORD = ".graphpass.optimize.json"
 MODELS = ["encoder.onnx", "onnx/decoder.onnx", "onnx/plain.onnx"]
 FEEDS = dict(
     zip(MODELS, [{"x": normal(3, 64)}, {"h": normal(2, 64)}, {"h": normal(2, 64)}], strict=True)
@@ -118,7 +119,7 @@ def test_a_snapshot_of_hugging_faces_cache_is_copied_from_its_blobs():
         (snapshot / name).symlink_to(f"../../blobs/{index}")
     graphpass.optimize_folder(snapshot, "out", check=False)
     shutil.rmtree("models--a--b")
-    assert sorted(contents("out")) == ["config.json", "encoder.onnx", "kernels.so"]
+    assert sorted(contents("out")) == [RECORD, "config.json", "encoder.onnx", "kernels.so"]
 
 
 def test_an_optimized_folder_is_optimized_again():
@@ -134,7 +135,9 @@ BAD = {
     "is a link out of": (lambda: Path("in/secret").symlink_to(__file__), []),
     "leads nowhere": (lambda: Path("in/gone").symlink_to("missing"), []),
     "neither a file nor": (lambda: os.mkfifo("in/pipe"), []),
-    "would be lost": (lambda: Path("out/notes.txt").write_text("mine"), []),
+    "would be lost": (lambda: Path("out/config.json").write_text("mine"), []),
+    "has no record that graphpass wrote it": (lambda: Path("out", RECORD).unlink(), []),
+    "a newer graphpass": (lambda: Path("out", RECORD).write_text('{"version": 2}'), []),
     "a name that the optimized folder needs": (lambda: Path("in/kernels.so").write_text("x"), []),
     "in/onnx/new is inside": (lambda: None, ["-o", "in/onnx/new"]),
     "is inside": (lambda: Path("link").symlink_to("in"), ["-o", "link/new"]),

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import shlex
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.backends.cpu.platforms import library_path
 from graphpass.formats.arrays import write_arrays
+from graphpass.formats.output_folder import publish_named
+from graphpass.formats.staging import make_folder, staging_folder
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.fragments import Fragment
 
@@ -21,16 +24,19 @@ class Reproducer:
     candidate: Fragment
     known: Feed
 
-    def save(self, folder: Path, library: Path | None) -> None:
+    def save(self, folder: Path, library: Path | None, sources: Sequence[Path]) -> None:
         """Write the files that `command` reads."""
         reads = {value.name: value for value in (*self.reference.reads, *self.candidate.reads)}
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, part in (("reference", self.reference), ("candidate", self.candidate)):
-            proto = replace(part, reads=list(reads.values())).proto(self.known)
-            (folder / f"{name}.onnx").write_bytes(proto.SerializeToString())
-        write_arrays(folder / "inputs.npz", {n: a for n, a in self.known.items() if n in reads})
-        if library is not None:
-            shutil.copyfile(library, library_path(folder / "candidate.onnx"))
+        make_folder(folder, sources)
+        with staging_folder(folder / "candidate.onnx") as staging:
+            for name, part in (("reference", self.reference), ("candidate", self.candidate)):
+                proto = replace(part, reads=list(reads.values())).proto(self.known)
+                (staging / f"{name}.onnx").write_bytes(proto.SerializeToString())
+            arrays = {name: array for name, array in self.known.items() if name in reads}
+            write_arrays(staging / "inputs.npz", arrays)
+            if library is not None:
+                shutil.copyfile(library, library_path(staging / "candidate.onnx"))
+            publish_named("reproducer", sorted(staging.iterdir()), folder, sources)
 
     @staticmethod
     def command(setup: SessionSetup) -> str:
