@@ -16,7 +16,6 @@ import graphpass
 
 from . import files, options, terminal
 from .files import STANDARD_STREAM
-from .terminal import plain
 
 _DEFAULT = "default"
 
@@ -89,7 +88,7 @@ def dump(
         text = stage.text() if prints_ir or folder else ""
         if text != previous or (stage.record and stage.record.counts):
             if folder:
-                terminal.console(stderr=True).print(plain(f"wrote {stage.save_in(folder, number)}"))
+                terminal.say(f"wrote {stage.save_in(folder, number)}")
             if prints_ir and (stage.record or not diff):
                 _print_stage(stage, text, previous if diff else None, arguments.get("passes") != "")
         if remarks and stage.record:
@@ -132,7 +131,7 @@ def _print(lines: list[str], is_diff: bool = False) -> None:
     from graphpass.reports.text import printable
 
     screen = terminal.console()
-    lines = [line if line.isprintable() else printable(line) for line in lines]
+    lines = list(map(printable, lines))
     if screen.is_terminal and not screen.no_color:
         lines = [_diff_colour(line) if is_diff else _COLOURS.sub(_colour, line) for line in lines]
     sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())

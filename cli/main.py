@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -25,7 +26,7 @@ from .dump import dump
 from .exits import Exit
 from .grad import grad
 from .optimize import optimize
-from .terminal import complain, warn
+from .terminal import WarningHandler, complain, say, warn
 
 
 @click.group(
@@ -43,6 +44,7 @@ def cli() -> None:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
     warnings.showwarning = lambda message, *details, **named: warn(str(message))
+    logging.basicConfig(handlers=[WarningHandler()])
     _prepare_streams()
     status = run(sys.argv[1:])
     _drop_unwritable_output()
@@ -75,8 +77,9 @@ def run(arguments: list[str]) -> int:
         status = cli.main(arguments, prog_name="graphpass", standalone_mode=False)
         sys.stdout.flush()
     except click.ClickException as error:
+        error.show(usage := io.StringIO())
         with contextlib.suppress(OSError):
-            error.show()
+            say(usage.getvalue())
         return Exit.BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
@@ -89,7 +92,7 @@ def run(arguments: list[str]) -> int:
         status, message = _diagnose(error)
         with contextlib.suppress(OSError):  # the status still tells, if stderr cannot be written
             if "--debug" in arguments:
-                traceback.print_exc()
+                say(traceback.format_exc())
             complain(message)
     return int(status or Exit.DONE)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
+from graphpass.formats.text.ci_commands import without_ci_commands
 from graphpass.progress import Step
 
 if TYPE_CHECKING:
@@ -18,6 +21,26 @@ _UNBOUNDED_WIDTH = 10_000
 _BAR_WIDTH = 30
 
 
+class _Log:
+    """A stream for finished lines. A table that wraps may start one in the middle of a name."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(without_ci_commands(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class WarningHandler(logging.Handler):
+    """What other libraries log may quote a model, so it is escaped like any other warning."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
 def console(stderr: bool = False) -> Console:
     """Use colour on a terminal only, and never read markup, as text may come from a model."""
     from rich.console import Console
@@ -26,7 +49,8 @@ def console(stderr: bool = False) -> Console:
         def on_broken_pipe(self) -> None:
             raise BrokenPipeError
 
-    result = PipeAware(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    file = cast("TextIO", _Log(sys.stderr if stderr else sys.stdout))
+    result = PipeAware(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not result.is_terminal:
         result.width = _UNBOUNDED_WIDTH
     return result
@@ -52,6 +76,10 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], left: in
     for row in rows:
         result.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     return result
+
+
+def say(message: str) -> None:
+    console(stderr=True).print(plain(message.rstrip("\n")))
 
 
 def complain(message: str) -> None:

@@ -8,12 +8,15 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from graphpass.formats.text.ci_commands import without_ci_commands
+
 SCHEMA_VERSION = 1
 
 
 def to_json(command: str, fields: Mapping[str, object]) -> str:
     document = {"schema": SCHEMA_VERSION, "command": command, **fields}
-    return json.dumps(_plain(document), indent=2, allow_nan=False) + "\n"
+    text = json.dumps(_plain(document), indent=2, allow_nan=False)
+    return without_ci_commands(text, "\\u{:04x}") + "\n"
 
 
 def fields_of(result: object) -> dict[str, object]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from graphpass.formats.text.ci_commands import without_ci_commands
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict
 
 LAYER_COLUMNS = ("value", "op", "error", "growth")
@@ -16,8 +17,10 @@ _NAMED_SHAPES = 6
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that no name can steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """The text with escapes for what would let a name steer a terminal or a CI runner."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return without_ci_commands(text)
 
 
 def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -20,7 +20,8 @@ _NAME = r'(?:[^\W\d]\w*|"[^"\n]*")'
 _START = re.compile(rf"{_BLANK}(?:<{_BLANK}\w+{_BLANK}:|{_NAME}{_BLANK}\()")
 _POSITION = re.compile(r"line: (\d+) column: (\d+)")
 _ESCAPE = re.compile(r"\\u\{([0-9a-f]{1,5})\}|\\.")
-_WORD = re.compile(r'"(?:[^"\\]|\\.)*+"|#[^\n]*|(\w+)')
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|#[^\n]*')
+_WORD = re.compile(rf"{_STRING_OR_COMMENT.pattern}|(\w+)")
 _PATCH = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
 
 
@@ -53,7 +54,7 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
 
 def parse_syntax(text: str, label: str) -> onnx.ModelProto:
     if "\\u{" in text:
-        text = _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[0], text)
+        text = _STRING_OR_COMMENT.sub(_unescaped, text)
     try:
         return onnx.parser.parse_model(text)
     except onnx.parser.ParseError as error:
@@ -72,6 +73,12 @@ def parse_syntax(text: str, label: str) -> onnx.ModelProto:
         raise InputError(
             f"{label}: a number cannot be read or is out of range ({error})"
         ) from error
+
+
+def _unescaped(token: re.Match[str]) -> str:
+    if token[0].startswith("#"):  # A line break would end the comment.
+        return token[0]
+    return _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[0], token[0])
 
 
 class _NameChecker:

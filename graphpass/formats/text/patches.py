@@ -14,6 +14,8 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from graphpass.formats.text.ci_commands import without_ci_commands
+
 PREFIX = "#patch-1 "
 
 _KEYS: dict[str, tuple[str, ...]] = {
@@ -35,7 +37,8 @@ _DATA_FIELDS = frozenset(
 
 def patch_lines(wanted: onnx.ModelProto, parsed: onnx.ModelProto) -> Iterator[str]:
     for patch in _patches(wanted, parsed):
-        yield PREFIX + text_format.MessageToString(patch, as_one_line=True, as_utf8=False)
+        line = PREFIX + text_format.MessageToString(patch, as_one_line=True, as_utf8=False)
+        yield without_ci_commands(line, "\\{:03o}")
 
 
 def apply_patches(model: onnx.ModelProto, lines: Sequence[str]) -> None:

@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
+from graphpass.formats.text.ci_commands import without_ci_commands
 from graphpass.graph.state import Holder, describe_state
 
 _INDENT = "  "
+_ESCAPE = "\\u{{{:x}}}"
 _SHOWN_ITEMS = 8
 _ITEMS_PER_LINE = 8
 _CHUNK_ITEMS = _ITEMS_PER_LINE * 2**13
@@ -231,14 +233,14 @@ def _name(name: str | None) -> str:
 
 
 def _escaped(text: str) -> str:
-    """The syntax has no escape for what would end a line or steer a terminal, so this is ours."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else f"\\u{{{ord(c):x}}}" for c in text)
+    """The syntax has no escape for what would end a line or steer its reader, so this is ours."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else _ESCAPE.format(ord(c)) for c in text)
+    return without_ci_commands(text, _ESCAPE)
 
 
 def _string(text: str) -> str:
-    return '"' + _escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    return _escaped('"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"')
 
 
 def _literal(value: object) -> str:
