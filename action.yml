@@ -30,6 +30,7 @@ runs:
         GRAPHPASS_REFERENCE: ${{ inputs.reference }}
         GRAPHPASS_CANDIDATE: ${{ inputs.candidate }}
         GRAPHPASS_ARGS: ${{ inputs.args }}
+      # With -P, a package in the workspace cannot hide an installed one.
       run: |
-        "$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"
+        "$PYTHON" -P -m pip install --quiet "$GITHUB_ACTION_PATH"
         "$PYTHON" "$GITHUB_ACTION_PATH/tools/action.py"

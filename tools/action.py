@@ -22,18 +22,28 @@ def append(variable: str, text: str) -> None:
             file.write(f"{text}\n")
 
 
+def split(args: str) -> list[str]:
+    """Split as a shell does, except that on Windows a backslash is part of a path."""
+    words = shlex.shlex(args, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if os.environ.get("RUNNER_OS") == "Windows":
+        words.escape = ""
+    return list(words)
+
+
 def check(folder: Path) -> tuple[int, str, str]:
     """Return the exit status, the verdict and the summary."""
     models = filter(None, (os.environ.get(f"GRAPHPASS_{n}") for n in ("REFERENCE", "CANDIDATE")))
     markdown, report = folder / "summary.md", folder / "report.json"
     try:
-        flags = shlex.split(os.environ.get("GRAPHPASS_ARGS", ""))
+        flags = split(os.environ.get("GRAPHPASS_ARGS", ""))
     except ValueError as error:
         return failure(_BAD_INPUT, f"cannot read args: {error}")
     if any(flag.startswith(("--json", "--markdown")) for flag in flags):
         return failure(_BAD_INPUT, "the action uses --json and --markdown itself. --junit is free")
     flags += ["--markdown", str(markdown), "--json", str(report)]
-    command = [sys.executable, "-m", "graphpass", "check", *flags, "--", *models]
+    # With -P, a package in the workspace cannot hide an installed one, nor from the worker.
+    command = [sys.executable, "-P", "-m", "graphpass", "check", *flags, "--", *models]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
     print(done.stderr, end="")
     if not markdown.exists():

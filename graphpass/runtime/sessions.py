@@ -35,7 +35,7 @@ class _Worker:
         self.numbers = itertools.count()
         self._parent = os.getpid()
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, *filter(None, sys.path)],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, *filter(None, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

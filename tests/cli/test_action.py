@@ -37,3 +37,24 @@ def test_the_action_writes_a_summary_and_a_verdict(candidate, args, status, verd
     assert Path("a b.xml").exists() == (status == 0) and not Path("x").exists()
     first, *_, last = done.stdout.splitlines()
     assert last == f"::{first.removeprefix('::stop-commands::')}::"
+
+
+def run_action(**variables):
+    onnx.save(parse("g (float[3] x) => (y) { y = Tanh (x) }"), "m.onnx")
+    models = {"GRAPHPASS_REFERENCE": "m.onnx", "GRAPHPASS_CANDIDATE": "m.onnx"}
+    command = [sys.executable, ROOT / "tools" / "action.py"]
+    return subprocess.run(command, env=os.environ | models | variables).returncode
+
+
+@pytest.mark.parametrize(
+    ("system", "args", "name"),
+    [("Windows", r'--junit "a\\b #\"', "a\\\\b #\\"), ("Linux", r"--junit a\ b#", "a b#")],
+)
+def test_a_backslash_escapes_except_on_windows(system, args, name):
+    assert run_action(RUNNER_OS=system, GRAPHPASS_ARGS=args) == 0 and Path(name).exists()
+
+
+def test_nothing_is_imported_from_the_workspace():
+    for name in ("graphpass", "numpy", "onnxruntime", "queue"):
+        Path(f"{name}.py").write_text("raise SystemExit(9)")
+    assert run_action() == 0
