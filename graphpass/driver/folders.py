@@ -16,8 +16,8 @@ from graphpass.formats.load import load_model
 from graphpass.formats.record import is_record
 from graphpass.formats.staging import is_staging_folder
 from graphpass.frontends.pins import dim_names
-from graphpass.verify.datasets import InputSource
-from graphpass.verify.feeds import read_cases
+from graphpass.verify.datasets import InputSource, Side, read_sets
+from graphpass.verify.feeds import read_cases, required_inputs
 
 _FOR_ONE_MODEL = ("outputs", "start_at", "weights", "dtypes", "format", "golden", "expected")
 _BY_NAME = [
@@ -63,7 +63,7 @@ def settings_by_model(paths: Sequence[Path], settings: Settings) -> dict[Path, S
         if getattr(settings, name):
             raise InputError(f"{TABLE[name].flag} is for one model, and not for a folder")
     models = {path: load_model(path) for path in paths}
-    own = {path: _settings_for(model, settings) for path, model in models.items()}
+    own = {path: _settings_for(path, model, settings) for path, model in models.items()}
     for name in _BY_NAME:
         given = getattr(settings, name)
         for key in given if isinstance(given, Mapping) else ():
@@ -78,7 +78,7 @@ def settings_by_model(paths: Sequence[Path], settings: Settings) -> dict[Path, S
     return own
 
 
-def _settings_for(model: ir.Model, settings: Settings) -> Settings:
+def _settings_for(path: Path, model: ir.Model, settings: Settings) -> Settings:
     known: dict[Kind, Container[str | None]] = {
         Kind.SHAPES: {value.name for value in model.graph.inputs},
         Kind.DIMS: dim_names(model),
@@ -88,9 +88,35 @@ def _settings_for(model: ir.Model, settings: Settings) -> Settings:
     for name in _BY_NAME:
         if isinstance(given := getattr(settings, name), Mapping):
             changes[name] = {key: given[key] for key in given if key in known[TABLE[name].kind]}
-    if _why_unfit(settings.inputs, model):  # Single arrays make a set only together.
-        changes["inputs"] = tuple(s for s in settings.inputs if not _why_unfit([s], model))
-    return replace(settings, **changes)
+    return replace(settings, **changes, inputs=_inputs_for(path, model, settings.inputs))
+
+
+def _inputs_for(
+    path: Path, model: ir.Model, sources: Sequence[InputSource]
+) -> Sequence[InputSource]:
+    """Return the sources that fit. One that has the model's names has to."""
+    if not _why_unfit(sources, model):
+        return sources
+    declared = {value.name or "" for value in model.graph.inputs}
+    required = {v.name for v in required_inputs(model) if not isinstance(v.type, ir.OptionalType)}
+    # Single arrays make a set only together.
+    singles = [s for s in sources if _names_in([s], model) in [[{name}] for name in declared]]
+    taken: list[InputSource] = []
+    for group in (singles, *([s] for s in sources if not any(s is one for one in singles))):
+        if (problem := _why_unfit(group, model)) is None:
+            taken += group
+        elif any(required <= names <= declared for names in _names_in(group, model)):
+            raise InputError(f"{path}: {problem}")
+    return tuple(s for s in sources if any(s is one for one in taken))
+
+
+def _names_in(sources: Sequence[InputSource], model: ir.Model) -> list[set[str]]:
+    """Return each set's own names, as an array that goes by its position may be for any model."""
+    try:
+        sets = read_sets(sources, replace(Side.inputs_of(model), names=[]))
+    except InputError:
+        return []
+    return [set(feed) for _, feed in sets if feed]
 
 
 def _why_unfit(sources: Sequence[InputSource], model: ir.Model) -> str | None:

@@ -20,6 +20,8 @@ from helpers import run_in_process as run
 from kernel_runs import kernels_run
 
 import graphpass
+from graphpass.driver.folders import models_under, settings_by_model
+from graphpass.driver.settings import Settings
 
 RECORD = ".graphpass.optimize.json"
 MODELS = ["encoder.onnx", "onnx/decoder.onnx", "onnx/plain.onnx"]
@@ -214,3 +216,31 @@ def test_the_table_does_not_show_noise_as_the_error_of_a_match():
         parse(text, **{f"w{n}": normal(64, 64, seed=n) for n in range(12)}), "chaos/model.onnx"
     )
     assert re.search("match +in segments", run("optimize", "chaos").out)
+
+
+@pytest.mark.parametrize("inputs", [["ids.npz"], ["ids.npy"], ["ids=data.npy"], ["sets"]])
+def test_inputs_with_a_models_names_have_to_fit_it(inputs):
+    for kind in ("int32", "int64"):
+        onnx.save(parse(f"g ({kind}[n] ids) => (y) {{ y = Neg (ids) }}"), f"in/{kind}.onnx")
+    Path("sets").mkdir()
+    np.savez("ids.npz", ids=np.int64([1]))
+    for name in ("ids.npy", "data.npy", "sets/ids.npy"):
+        np.save(name, np.int64([1]))
+    with pytest.raises(graphpass.InputError, match=r"int32\.onnx: .* is int64\[1\], but"):
+        graphpass.check("in", "in", inputs=inputs)
+
+
+def test_single_arrays_go_to_the_models_that_they_add_up_for():
+    onnx.save(parse("g (int64[n] a, int64[n] b) => (y) { y = Add (a, b) }"), "in/two.onnx")
+    onnx.save(parse("g (int64[n] a) => (y) { y = Neg (a) }"), "in/one.onnx")
+    np.save("ints.npy", np.int64([1]))
+    np.save("floats.npy", normal(2, 64))
+    settings = Settings(inputs=("a=ints.npy", "b=ints.npy", "floats.npy"))
+    own = settings_by_model(models_under(Path("in")), settings)
+    assert own[Path("in/two.onnx")].inputs == settings.inputs[:2]
+    assert own[Path("in/one.onnx")].inputs == settings.inputs[:1]
+    assert own[Path("in/encoder.onnx")].inputs == settings.inputs[2:]
+    np.save("ints.npy", np.int32([1]))
+    Path("in/one.onnx").unlink()
+    with pytest.raises(graphpass.InputError, match=r"two\.onnx: .* is int32"):
+        settings_by_model(models_under(Path("in")), settings)
