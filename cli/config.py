@@ -12,6 +12,7 @@ from graphpass.driver.settings import TABLE, Kind, rows_of
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.text.decode import decode_text
 from graphpass.formats.text.errors import error_at
+from graphpass.formats.writers import open_to_others
 
 from .options import parse_shape
 
@@ -30,8 +31,11 @@ def merge_settings(command: str, flags: Mapping[str, Any]) -> tuple[dict[str, An
     path = None
     if flags["config"]:
         path = Path(flags["config"])
-    elif not flags["no_config"]:
-        path = _find()
+    elif not flags["no_config"] and (path := _find()) and (weak := open_to_others(path)):
+        raise InputError(
+            f"{path} is not obeyed, as other users may write to {weak}. Name it with --config, "
+            "ignore it with --no-config, or make it yours alone with chown and `chmod go-w`"
+        )
     stored = {} if path is None else _load(path, was_found=not flags["config"])
     merged = {
         key: value for key, value in stored.items() if key in flags or key in rows_of(command)

@@ -58,7 +58,7 @@ def restrict(path: Path, sources: Iterable[Path], around: Groups) -> None:
 
 
 def _give_to_group(path: Path, groups: Groups) -> bool:
-    if len(groups) > 1 or groups == _OWNER_ONLY or _has_acl(path):
+    if len(groups) > 1 or groups == _OWNER_ONLY or has_acl(path):
         return False
     with suppress(OSError):  # The user need not be in that group.
         shutil.chown(path, group=min(groups))
@@ -74,10 +74,10 @@ def _groups_for(path: Path, rights: int) -> Groups:
         return _OWNER_ONLY
     if status.st_mode & rights == rights:
         return _ANYONE
-    return _OWNER_ONLY if _has_acl(path) else frozenset({status.st_gid})
+    return _OWNER_ONLY if has_acl(path) else frozenset({status.st_gid})
 
 
-def _has_acl(path: Path) -> bool:
+def has_acl(path: Path) -> bool:
     """With an access control list, the group's bits stand for the users that it names."""
     with suppress(OSError):
         return sys.platform == "linux" and "system.posix_acl_access" in os.listxattr(path)

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import SAMPLES, op_counts
@@ -83,3 +85,44 @@ def test_a_plugin_that_fails_is_located():
     Path("plugin.py").write_text("\n".join([*lines, "PASSES = {'p': P}"]))
     done = run("optimize", MLP, "-o", "out.onnx", "--plugin", "plugin.py")
     assert done.returncode == 2 and "ZeroDivisionError" in done.err and "plugin.py:3" in done.err
+
+
+def give_away(path, user=-1, group=-1):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, user, group)
+
+
+def link_into_an_open_folder(file):
+    Path("open").mkdir()
+    Path("open").chmod(0o777)
+    file.symlink_to(file.rename("open/real.toml"))
+
+
+OPENINGS = {
+    "its mode": lambda file: file.chmod(0o646),
+    "its folder's mode": lambda file: file.parent.chmod(0o777),
+    "its owner": lambda file: give_away(file, user=12345),
+    "its folder's owner": lambda file: give_away(file.parent, user=12345),
+    "its group": lambda file: (give_away(file, group=1), file.chmod(0o664)),
+    "a link": link_into_an_open_folder,
+}
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+@pytest.mark.parametrize("name", ["graphpass.toml", "pyproject.toml"])
+def test_a_found_file_that_others_may_write_is_refused(name, opening):
+    Path(name).write_text('[tool.graphpass]\npasses = "dce"')
+    OPENINGS[opening](Path(name))
+    done = run("check", MLP, MLP)
+    assert done.returncode == 2 and all(s in done.err for s in (name, "--no-config", "chmod"))
+    assert passes_run("--config", name) == ["dce"] and "lower" in passes_run("--no-config")
+
+
+def test_a_private_group_and_a_sticky_folder_let_no_one_else_write(monkeypatch):
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: SimpleNamespace(pw_name="me"))
+    monkeypatch.setattr("grp.getgrgid", lambda gid: SimpleNamespace(gr_name="me", gr_mem=[]))
+    Path("graphpass.toml").write_text('passes = "dce"')
+    Path("graphpass.toml").chmod(0o664)
+    Path().chmod(0o1777)
+    assert passes_run() == ["dce"]
