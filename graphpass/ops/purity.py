@@ -7,6 +7,7 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_scalar
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import nested_graphs, optional_operand, subgraphs
+from graphpass.ops.float16 import CARRIED
 from graphpass.ops.standard import standard_op
 
 _RANDOM_OPS = frozenset(
@@ -35,6 +36,11 @@ def is_random(node: ir.Node) -> bool:
 def is_pure(node: ir.Node) -> bool:
     """Tell whether the node's results depend on its inputs and attributes alone."""
     return standard_op(node) is not None and not is_random(node) and not subgraphs(node)
+
+
+def is_rewritable(node: ir.Node) -> bool:
+    """Tell whether the node may be replaced, moved or merged with another."""
+    return is_pure(node) and not CARRIED.is_set(node)
 
 
 def is_removable(node: ir.Node) -> bool:

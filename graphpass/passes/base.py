@@ -15,6 +15,7 @@ from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
 from graphpass.kernels.loop import Kernel
 from graphpass.ops.standard import standard_op
+from graphpass.passes.carried import mark_carried
 from graphpass.passes.target import Target
 from graphpass.shapes.analysis import Facts
 
@@ -41,10 +42,18 @@ class Context:
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []
+        self.mark_carried()
 
     def start_over(self, model: ir.Model) -> None:
         """Forget all facts and names, after a custom pass or to go on with another model."""
         self.model, self.facts, self.names = model, Facts(model), Names(model)
+        self.mark_carried()
+
+    def mark_carried(self) -> None:
+        """Keep rewrites away from the float16 that the CPU provider carries in float32."""
+        if self.target.backend.provider == "cpu":
+            for scope in self.scopes():
+                mark_carried(scope, self.facts)
 
     def remark(self, node: ir.Node, reason: str) -> None:
         """Note why the running pass left a node alone."""

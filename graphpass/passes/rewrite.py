@@ -8,6 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
+from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import (
     can_bypass,
     remove_nodes,
@@ -18,7 +19,8 @@ from graphpass.graph.edit import (
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operands, sole_user
 from graphpass.ops import versions
-from graphpass.ops.purity import is_pure
+from graphpass.ops.float16 import CARRIED
+from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import (
     borders_quantization,
     is_dequantized,
@@ -46,7 +48,7 @@ def apply_rules(context: Context, rules: Mapping[str, Sequence[Rewrite]], change
         if scope.opset < versions.BROADCASTING:
             continue
         for node in scope.graph:
-            if node.op_type not in rules or not is_pure(node):
+            if node.op_type not in rules or not is_rewritable(node):
                 continue
             if not is_used(node.outputs[0]) or any(map(is_used, node.outputs[1:])):
                 continue
@@ -60,7 +62,8 @@ def _apply(rule: Rewrite, rewriter: Rewriter, node: ir.Node) -> bool:
     old, former = node.outputs[0], operands(node)
     if (new := rule(rewriter, node)) is None:
         return False
-    if _disturbs_quantization(node, new, rewriter.created):
+    created = rewriter.created
+    if _disturbs_quantization(node, new, created) or _reaches_past_carried(node, new, created):
         if new.producer() in rewriter.created:
             remove_orphans([new], is_pure)
         return False
@@ -88,6 +91,20 @@ def _disturbs_quantization(node: ir.Node, new: ir.Value, created: Sequence[ir.No
     if node.op_type == "Reshape" and produced_by(new, "Reshape") in created:
         return dequantized != [value for value in operands(node) if is_dequantized(value)]
     return bool(dequantized) or borders_quantization(node)
+
+
+def _reaches_past_carried(node: ir.Node, new: ir.Value, created: Sequence[ir.Node]) -> bool:
+    """Tell whether a rewrite may have taken in a node of float16 that is carried in float32."""
+    former = operands(node)
+    if not any(
+        CARRIED.is_set(source) for value in former if (source := value.producer()) is not None
+    ):
+        return False
+    read = [new, *(value for made in created for value in operands(made))]
+    return any(
+        value not in former and value.producer() not in created and constant_tensor(value) is None
+        for value in read
+    )
 
 
 def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:

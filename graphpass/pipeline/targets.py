@@ -15,13 +15,15 @@ _SIMPLIFY = "inline,simplify,shape-prop,custom"
 _DIFFERENTIATE = (
     f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
 )
+# `simplify` has had to leave the nodes of float16 alone.
+_WIDEN = "widen-float16,identities,fold"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
 _FAMILIES = f"recurrence,attention,rotary,{_OF_RUNTIME},pack-integer"
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},widen-float16,narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},"
+    f"{_SIMPLIFY},{_WIDEN},narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},"
     "insert-expands,lower",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),

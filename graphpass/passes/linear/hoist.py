@@ -11,7 +11,7 @@ from graphpass.graph.edit import remove_nodes, remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
-from graphpass.ops.purity import is_pure
+from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import (
     QUANTIZATION_MARKERS,
     borders_quantization,
@@ -61,7 +61,7 @@ class _Hoister:
         moved = 0
         for node in self._body:
             if (
-                is_pure(node)
+                is_rewritable(node)
                 and node.op_type not in QUANTIZATION_MARKERS
                 and not borders_quantization(node)
                 and all(map(self._is_invariant, operands(node)))
@@ -118,7 +118,7 @@ class _Hoister:
     def _is_projection(self, node: ir.Node) -> bool:
         if standard_op(node) != "MatMul" or not self._is_invariant(operand(node, 1)):
             return False
-        if borders_quantization(node):
+        if borders_quantization(node) or not is_rewritable(node):
             return False
         return self._cannot_fail(node) and is_used(node.outputs[0])
 

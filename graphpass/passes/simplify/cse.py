@@ -17,7 +17,7 @@ from graphpass.graph.edit import can_bypass, remove_nodes, replace_value
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import chunks, is_derived
 from graphpass.graph.walk import is_used
-from graphpass.ops.purity import is_pure
+from graphpass.ops.purity import is_rewritable
 from graphpass.ops.quantization import (
     QUANTIZATION_MARKERS,
 )
@@ -68,7 +68,7 @@ def _merge_nodes(scope: Scope) -> int:
     first: dict[Hashable, ir.Node] = {}
     merged = 0
     for node in list(scope.graph):
-        if not is_pure(node) or node.op_type in QUANTIZATION_MARKERS:
+        if not is_rewritable(node) or node.op_type in QUANTIZATION_MARKERS:
             continue
         original = first.setdefault(_node_key(node), node)
         if original is not node and _is_worth_merging(node, original):

@@ -26,13 +26,13 @@ from graphpass.graph.walk import (
     use_count,
 )
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
-from graphpass.ops.purity import is_pure
+from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import (
     QUANTIZATION_MARKERS,
 )
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.simplify.precompute import beyond_float16, precompute
+from graphpass.passes.simplify.precompute import precompute
 from graphpass.runtime.evaluate import FOLDABLE_DTYPES
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
@@ -116,14 +116,9 @@ class Fold(Pass):
 
 
 def _fold_batch(context: Context, scope: Scope, nodes: Sequence[ir.Node]) -> None:
-    results = precompute(nodes, context.facts, scope.opset)
-    kept = set(beyond_float16(nodes, results, context.facts, scope.opset))
-    for node, arrays in results.items():
-        if node in kept:
-            context.remark(node, "its result does not fit float16, and may be carried in float32")
-        else:
-            _replace_with_constants(scope, node, arrays)
-            context.count("nodes folded")
+    for node, arrays in precompute(nodes, context.facts, scope.opset).items():
+        _replace_with_constants(scope, node, arrays)
+        context.count("nodes folded")
 
 
 def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
@@ -135,7 +130,11 @@ def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
 
 
 def _is_foldable(node: ir.Node) -> bool:
-    if not is_pure(node) or node.op_type == "Constant" or node.op_type in QUANTIZATION_MARKERS:
+    if (
+        not is_rewritable(node)
+        or node.op_type == "Constant"
+        or node.op_type in QUANTIZATION_MARKERS
+    ):
         return False
     if UNFOLDABLE.get(node):
         return False

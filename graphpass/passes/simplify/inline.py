@@ -39,6 +39,8 @@ class Inline(Pass):
                     inlined[function] = None
                 context.count("calls inlined", len(ready))
         remove_uncalled_functions(context.model, inlined)
+        if inlined:
+            context.mark_carried()  # A body has no types until it is in its caller.
 
 
 def _calls(model: ir.Model, scope: Scope) -> dict[ir.Node, ir.Function]:

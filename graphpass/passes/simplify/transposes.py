@@ -14,7 +14,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import LARGE_BYTES
 from graphpass.graph.walk import operand, operands, sole_user, users
 from graphpass.ops import pointwise, versions
-from graphpass.ops.purity import is_pure
+from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.runtime.evaluate import FOLDABLE_DTYPES
@@ -79,7 +79,7 @@ def cancel_transposes(scope: Scope, facts: Facts) -> int:
 
 
 def _is_member(node: ir.Node, graph: ir.Graph) -> bool:
-    return node.graph is graph and node.op_type in _POINTWISE and is_pure(node)
+    return node.graph is graph and node.op_type in _POINTWISE and is_rewritable(node)
 
 
 def _is_scalar(value: ir.Value, facts: Facts) -> bool:

@@ -88,7 +88,7 @@ def test_a_float16_model_is_computed_in_float32(build):
         y, wide, rounded = session.run(None, {"x": x})
         np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True), 6e-4, 2**-24)
         np.testing.assert_allclose(wide, q, 1e-5, 1e-5)
-        np.testing.assert_array_equal(rounded, np.floor(wide.astype("e")), strict=True)
+        np.testing.assert_array_equal(rounded, np.floor(wide).astype("e"), strict=True)
     assert "matmul/halves-widened" in kernels.variants_run()
 
 
