@@ -9,6 +9,8 @@ import onnx_ir as ir
 from graphpass.ops.standard import attribute
 
 CONTRIB_DOMAIN = "com.microsoft"
+BLOCKED_DOMAIN = "com.microsoft.nchwc"
+"""Its ops work on images whose channels lie in blocks."""
 
 
 def contrib_op(node: ir.Node | None) -> str | None:

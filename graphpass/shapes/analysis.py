@@ -10,7 +10,6 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import REGION_DOMAIN
 from graphpass.graph.state import Key
 from graphpass.graph.walk import defined_values, dependencies, nested_graphs, subgraphs
-from graphpass.ops.contrib import contrib_op
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import (
     compute_rules,
@@ -177,7 +176,10 @@ def _by_rule(rule: ShapeRule | None, site: Site) -> list[Fact]:
 
 
 def _contrib(site: Site) -> list[Fact]:
-    return _by_rule(contrib_rules.RULES.get(contrib_op(site.node) or ""), site)
+    rule = contrib_rules.RULES.get(site.node.domain, {}).get(site.node.op_type)
+    if rule is None or any(each.is_ref() for each in site.node.attributes.values()):
+        return []
+    return _by_rule(rule, site) or contrib_rules.type_alone(site)
 
 
 def _declared(value: ir.Value, named: dict[str, Dim] | None) -> Fact:

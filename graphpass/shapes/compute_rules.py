@@ -98,7 +98,8 @@ def _conv_transpose(site: Site) -> Fact:
 
 def _pool(site: Site) -> list[Fact]:
     shape = site.shape()
-    result = (*shape[:2], *_windows(site, shape[2:], tuple(site.attribute("kernel_shape"))))
+    window = tuple(known(site.attribute("kernel_shape")))
+    result = (*shape[:2], *_windows(site, shape[2:], window))
     return [site.result(result), Fact(ir.DataType.INT64, result)]
 
 
