@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
+from graphpass.frontends.held_sizes import holder_of_size, node_label
 from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
 
@@ -32,12 +34,17 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
     """
     if not pins.shapes and not pins.dims:
         return False
-    was_resized = False
+    changes: dict[int | str, list[tuple[str, int]]] = defaultdict(list)
     inputs = {value.name or "": value for value in model.graph.inputs}
     for name, sizes in pins.shapes.items():
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}. {suggestion(name, inputs)}")
-        was_resized |= _pin_shape(inputs[name], sizes)
+        for axis in _changed_axes(inputs[name], sizes):
+            changes[sizes[axis]].append((name, axis))
+    for size, axes in changes.items():
+        _refuse_if_held(model, axes, size)
+    for name, sizes in pins.shapes.items():
+        inputs[name].shape = ir.Shape(sizes)
     known = dim_names(model)
     for name, size in pins.dims.items():
         if name not in known:
@@ -49,11 +56,11 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
             names = ("" if isinstance(dim, int) else dim.value or "" for dim in value.shape)
             _set_known(value, [pins.dims.get(name) for name in names])
     facts = Facts(model)
-    if was_resized:
+    if changes:
         _forget_sizes(model)
     for value in model.graph.outputs:
         _set_known(value, facts[value].shape or ())
-    return was_resized
+    return bool(changes)
 
 
 def _forget_sizes(model: ir.Model) -> None:
@@ -65,7 +72,17 @@ def _forget_sizes(model: ir.Model) -> None:
                 value.shape = ir.Shape(None if isinstance(d, int) else d for d in value.shape)
 
 
-def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> bool:
+def _refuse_if_held(model: ir.Model, axes: Sequence[tuple[str, int]], size: int | str) -> None:
+    if (node := holder_of_size(model, axes)) is not None:
+        name, axis = axes[0]
+        raise InputError(
+            f"axis {axis} of the input {name!r} cannot become {size}, as the {node.op_type} "
+            f"{node_label(node)!r} is built for its old size. Export the model with a dynamic axis"
+        )
+
+
+def _changed_axes(value: ir.Value, sizes: Sequence[int | str]) -> list[int]:
+    """Return the axes that were fixed at another size."""
     if not isinstance(value.type, ir.TensorType):
         raise InputError(f"the input {value.name!r} is not a tensor, so it has no shape to set")
     wanted = "x".join(map(str, sizes))
@@ -76,9 +93,8 @@ def _pin_shape(value: ir.Value, sizes: Sequence[int | str]) -> bool:
         )
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise InputError(f"the input {value.name!r} cannot have the shape {wanted}")
-    value.shape = ir.Shape(sizes)
-    pairs = zip(declared, sizes, strict=True)
-    return any(isinstance(old, int) and old >= 0 and old != new for old, new in pairs)
+    pairs = enumerate(zip(declared, sizes, strict=True))
+    return [axis for axis, (old, new) in pairs if isinstance(old, int) and 0 <= old != new]
 
 
 def _set_known(value: ir.Value, sizes: Sequence[object]) -> None:
