@@ -17,7 +17,7 @@ from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.weights import data_files
-from graphpass.frontends.edits import Edits
+from graphpass.frontends.edits import Edits, overridable_weights
 from graphpass.frontends.pins import Pins
 
 ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto
@@ -75,7 +75,20 @@ def open_source(
     files = (*filter(None, [origin]), *data_files(model))
     runs_in_place = contents.data is None and not was_changed and is_path_for_runtime(files[0])
     stand_in = None if runs_in_place else new_folder(scratch) / "source.onnx"
-    return Source(label, origin, files, parsed.notes, lambda: load()[0], stand_in), model
+    is_as_exported = not (is_second or kind.takes_supplements or settings.wrt)
+    notes = (*parsed.notes, *(_hint_to_freeze(model) if is_as_exported else ()))
+    return Source(label, origin, files, notes, lambda: load()[0], stand_in), model
+
+
+def _hint_to_freeze(model: ir.Model) -> tuple[str, ...]:
+    count = len(overridable_weights(model))
+    if not count:
+        return ()
+    subject = "1 weight is also an input" if count == 1 else f"{count} weights are also inputs"
+    return (
+        f"{subject}. `optimize` cannot fold or pack what a caller may override. "
+        "If no caller does, pass --freeze-initializers",
+    )
 
 
 def _edits(settings: Settings, with_pins: bool) -> Edits:

@@ -14,12 +14,16 @@ from graphpass.graph.edit import remove_dead_code, take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
-from graphpass.graph.walk import defined_values, is_used
+from graphpass.graph.walk import defined_values, dependencies, is_used
+from graphpass.ops.kinds import PRODUCTS
 from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import annotate
 
 _WRT: Key[list[str]] = Key("wrt", ", ".join)
 """A model holds the names of the inputs that get gradients."""
+_WEIGHTED = PRODUCTS | {"BatchNormalization", "FusedConv", "FusedGemm", "MatMulNBits", "Reshape"}
+_WEIGHT_SLOTS = range(1, 5)
+"""Passes fold or pack the constants that those ops read in these places."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,17 @@ class Edits:
             _cut_by_name(model, self.starts, self.outputs)
         was_opened = _mark_for_gradients(model, self.wrt)
         return is_cut or was_resized or was_opened or bool(frozen)
+
+
+def overridable_weights(model: ir.Model) -> list[ir.Value]:
+    """Return the inputs with defaults that passes could make use of, if they were constants."""
+
+    def gains(node: ir.Node, index: int) -> bool:
+        is_foldable = all(v.const_value is not None for v in dependencies(node))
+        return is_foldable or (node.op_type in _WEIGHTED and index in _WEIGHT_SLOTS)
+
+    defaults = (value for value in model.graph.inputs if value.is_initializer())
+    return [value for value in defaults if any(gains(*use) for use in value.uses())]
 
 
 def wrt_inputs(model: ir.Model) -> list[ir.Value]:

@@ -64,6 +64,21 @@ def test_defaults_are_constants_only_on_request():
     assert op_counts() == {"Add": 1}
 
 
+@pytest.mark.parametrize(
+    ("body", "options", "has_note"),
+    [
+        ("y = MatMul (x, w)", {}, True),
+        ("t = Neg (w) y = Add (x, t)", {}, True),
+        ("y = MatMul (x, w)", {"freeze_initializers": True}, False),
+        ("y = Add (x, w)", {}, False),
+    ],
+)
+def test_a_note_says_where_freezing_would_help(body, options, has_note):
+    model = parse(f"g (float[2,2] x, float[2,2] w) => (y) {{ {body} }}", w=normal(2, 2))
+    notes = graphpass.optimize(model, "out.onnx", check=False, library=False, **options).notes
+    assert any("--freeze-initializers" in note for note in notes) == has_note
+
+
 def test_dim_names_are_trusted_only_on_request():
     model = parse(
         "g (float[n] x, float[n] z) => (y) { s = Shape (z) e = Expand (x, s) y = Neg (e) }"
