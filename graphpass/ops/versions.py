@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphpass.graph import builder
 
+RESHAPE_BY_INPUT = 5
 CAST_TO_AS_INT = 6
 TILE_BY_REPEATS = 6
 BROADCASTING = 7

@@ -17,6 +17,7 @@ from graphpass.passes.linear.batchmm import BatchMM
 from graphpass.passes.linear.decompose import Decompose
 from graphpass.passes.linear.hoist import Hoist
 from graphpass.passes.linear.recompose import Recompose
+from graphpass.passes.separate_dims import SeparateDims
 from graphpass.passes.simplify import Simplify
 from graphpass.passes.simplify.affine import Affine
 from graphpass.passes.simplify.chains import Chains
@@ -59,4 +60,5 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "fuse": Fuse,
     "insert-expands": InsertExpands,
     "lower": Lower,
+    "separate-dims": SeparateDims,
 }

@@ -20,18 +20,18 @@ _WIDEN = "widen-float16,identities,fold"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
 _FAMILIES = f"recurrence,attention,rotary,{_OF_RUNTIME},pack-integer"
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
+_LOWER = "insert-expands,lower,separate-dims"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},{_WIDEN},narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},"
-    "insert-expands,lower",
+    f"{_SIMPLIFY},{_WIDEN},narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,
 )
 PORTABLE = Target(
     "portable",
-    _SIMPLIFY,
+    f"{_SIMPLIFY},separate-dims",
     f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
     CpuBackend(),
     has_kernels=False,
@@ -39,7 +39,7 @@ PORTABLE = Target(
 _CUDA_FUSE = "batchmm{min_side=3},recompose,simplify{compose=false},fuse"
 CUDA = Target(
     "cuda",
-    f"{_SIMPLIFY},decompose,hoist,{_CUDA_FUSE},insert-expands,lower",
+    f"{_SIMPLIFY},decompose,hoist,{_CUDA_FUSE},{_LOWER}",
     f"{_DIFFERENTIATE},decompose,{_CUDA_FUSE},inline-regions,insert-expands,lower",
     CudaBackend(),
     has_kernels=True,
