@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import Array, constant_array, constant_scalar
 from graphpass.graph.walk import operand, operands
+from graphpass.kernels.attributes import require_known_attributes
 from graphpass.kernels.expressions import CHEAP_PRIMITIVES, Expr, Recorder
 from graphpass.kernels.formulas import FORMULAS, compute, require_computed_types
 from graphpass.kernels.loop import MAX_RANK, Apply, Load
@@ -68,6 +69,7 @@ def why_unsupported(
             element_type(facts[node.outputs[0]].dtype)
         else:
             _trace(node, facts)
+        require_known_attributes(node)
     except UnsupportedError as error:
         return f"kernels do not support {error}"
     return None

@@ -129,6 +129,23 @@ def test_which_integer_matmuls_are_taken(monkeypatch, arch, has_vnni, dtype, bit
     assert ("MatMulInteger" not in result.ops_after) == is_taken
 
 
+@pytest.mark.parametrize(
+    ("has_vnni", "image", "bits", "is_taken"),
+    [
+        (True, "int8", 8, True),
+        (False, "int8", 8, False),
+        (False, "int8", 7, False),
+        (False, "uint8", 8, True),
+    ],
+)
+def test_which_unsigned_filters_are_taken(monkeypatch, has_vnni, image, bits, is_taken):
+    monkeypatch.setattr(integer, "_has_vnni", lambda: has_vnni)
+    text = f"g ({image}[n,16,6,6] x) => (y) {{ s = ConvInteger (x, w) y = Cast <to = 1> (s) }}"
+    filters = integers("int8", 8, 16, 1, 1, bits=bits).view("uint8") ^ 128
+    result = optimize(parse(text, w=filters), "out.onnx", arch="avx512", library=False, check=False)
+    assert ("ConvInteger" not in result.ops_after) == is_taken
+
+
 def blockwise(forms, accuracy):
     """Each form is the depth, the columns, the bits, the block and whether there is more."""
     inputs, lines, weights = [], [], {}
@@ -180,3 +197,30 @@ def test_blockwise_weights(build, accuracy):
         kernels.agree(feed, runs={f"blockwise/{variant}" for variant in variants})
     empty = {f"x{n}": normal(0, depth) for n, (depth, *_) in enumerate(BLOCKWISE)}
     assert_same(kernels.session.run(None, empty), kernels.original.run(None, empty))
+
+
+@pytest.mark.any_width
+@pytest.mark.parametrize("bits", [4, 8])
+def test_blocks_that_are_tiny_or_not_finite(build, bits):
+    if platform.machine() in ("aarch64", "arm64"):
+        pytest.skip("onnxruntime rounds otherwise on Arm, where graphpass leaves the op to it")
+    kernels = build(blockwise([(96, 48, bits, 32, False)], accuracy=4))
+    for rows, factor in itertools.product((1, 4), (1e-37, 1e-44, np.nan, np.inf)):
+        x = normal(rows, 96)
+        x[0, 32:64] *= np.float32(factor)
+        kernels.agree({"x0": x}, runs={"blockwise/int8", *["blockwise/gemv"] * (rows == 1)})
+
+
+@pytest.mark.any_width
+def test_huge_rows_meet_weights_that_are_scaled(build):
+    kernels, x = build(blockwise([(96, 48, 8, 32, False)], accuracy=0)), normal(2, 96)
+    x[0] *= np.float32(1e37)
+    kernels.agree({"x0": x}, runs={"blockwise/dequantized"})
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 16), (64, 0, 16), (64, 4, 0)])
+def test_omitted_weights_are_left_alone(shape):
+    text = """g (float[n,128] x) => (y) {
+        y = com.microsoft.MatMulNBits <K = 128, N = 64, block_size = 32> (x, w, s) }"""
+    model = parse(text, w=np.zeros(shape, np.uint8), s=normal(64, 4))
+    assert optimize(model, "out.onnx", arch="avx2", library=False, check=False).groups == 0

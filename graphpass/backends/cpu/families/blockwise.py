@@ -6,6 +6,7 @@ to be constants, so ops that unpacked them would change the result wherever its 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,4 +78,8 @@ class FuseBlockwise(OpPass):
         )
         is_usual = anchor.bits in (4, 8) and anchor.block in _BLOCK_SIZES
         require(is_usual and min(anchor.depth, anchor.columns) > 0, "blocks of this size")
+        # An empty tensor of weights stands for a projection of zeros.
+        blocks = math.ceil(anchor.depth / anchor.block)
+        wanted = anchor.columns * blocks * anchor.block * anchor.bits // 8
+        require(stored[0] and stored[0].size == wanted, "weights that are omitted, or do not fit")
         outline_anchor(context.model, scope, [node], anchor, [x, weights, scales, zeros, bias])

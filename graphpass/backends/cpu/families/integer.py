@@ -26,6 +26,7 @@ from graphpass.backends.cpu.toolchain import AVX2, AVX512, host_has_vnni
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user
+from graphpass.kernels.attributes import require_known_attributes
 from graphpass.kernels.loop import MAX_RANK
 from graphpass.kernels.types import element_type
 from graphpass.ops.standard import attribute, standard_op
@@ -90,6 +91,7 @@ class PackInteger(OpPass):
     op_types = frozenset({("", "MatMulInteger"), ("", "ConvInteger")})
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
+        require_known_attributes(node)
         facts, cast = context.facts, sole_user(node.outputs[0])
         is_cast = (
             standard_op(cast) == "Cast" and cast and attribute(cast, "to") == ir.DataType.FLOAT
@@ -121,10 +123,10 @@ class PackInteger(OpPass):
             layout = layout.converted(element_type(ir.DataType.INT8), offset=-128)
         offset = 128 if is_unsigned else 0
         is_small = max(int(weights.max()) - offset, offset - int(weights.min())) <= _SMALL_WEIGHT
-        # Without VNNI, onnxruntime lets the sums of large signed weights saturate, so its results
-        # are not ours. For unsigned ones its matmul is exact, and the faster of the two.
+        # Without VNNI, onnxruntime lets the sums of unsigned and large signed bytes saturate, so
+        # its results are not ours. For unsigned weights its matmul is exact, and the faster one.
         lanes, is_conv = context.target.backend.lanes, node.op_type == "ConvInteger"
-        wins_anywhere = is_small or (is_conv and is_unsigned)
+        wins_anywhere = x.dtype == ir.DataType.UINT8 if is_conv and is_unsigned else is_small
         wins = (lanes == AVX512.lanes and _has_vnni()) or (lanes >= AVX2.lanes and wins_anywhere)
         require(wins, "these weights on this instruction set")
         anchor = (_conv if is_conv else _matmul)(node, weights, layout, is_small)

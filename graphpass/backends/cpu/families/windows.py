@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from graphpass.kernels.attributes import require_known_attributes
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute
 from graphpass.ops.windows import auto_pad
@@ -41,6 +42,7 @@ class Window:
 
 def window_of(node: ir.Node, size: Sequence[int]) -> Window:
     """Read the attributes of an op whose window has this size, or raise `UnsupportedError`."""
+    require_known_attributes(node)
     axes = len(size)
     if axes not in (1, 2):
         raise UnsupportedError("windows that are not 1-D or 2-D")

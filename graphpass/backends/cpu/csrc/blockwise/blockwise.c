@@ -5,6 +5,7 @@
 #include "blockwise/gemv.h"
 #include "blockwise/tiles.h"
 #include "simd/narrow.h"
+#include "simd/subnormals.h"
 
 enum { GP_LEFT, GP_WEIGHTS, GP_SCALES, GP_ZEROS, GP_BIAS };
 enum { GP_MAX_UNPACKED_ROWS = 8 }; /* for more, it pays to write the weights out as floats */
@@ -36,7 +37,7 @@ GP_INLINE void gp_multiply_strip(const gp_blockwise_plan *w, const gp_strip *str
                      GP_BY_TILES(b, gp_int8_tile(w, strip, &p, b.row, row, rows, bits, form)));
     return;
   }
-  if (w->plan.rows <= GP_MAX_UNPACKED_ROWS) {
+  if (!w->dequantizes) {
     gp_trace("blockwise/float");
     GP_BY_TILES(b, gp_float_tile(w, strip, &p, b.row, row, rows, bits));
     return;
@@ -85,22 +86,41 @@ GP_INLINE gp_f32 gp_evens_first(const float *items, int64_t i) {
   return i & 4 ? gp_pick(low, high, evens + 1) : gp_pick(low, high, evens);
 }
 
+/* A comparison with a NaN gives its second operand. So the order is onnxruntime's, in which a block
+ * of NaNs stays one. */
+static float gp_largest_in_block(const float *items, int64_t block) {
+  gp_f32 sizes = gp_splat(0);
+  for (int64_t i = 0; i < block; i += GP_LANES)
+    sizes = gp_larger_of(sizes, gp_abs_f32(gp_read(items + i)));
+  GP_UNROLLED(n, __builtin_ctz(GP_LANES)) {
+    const int apart = GP_LANES / 2 >> n;
+    const gp_f32 upper = gp_pick(sizes, sizes, GP_LANE_NUMBERS ^ apart);
+    sizes = apart >= 4 ? gp_larger_of(upper, sizes) : gp_larger_of(sizes, upper);
+  }
+  return sizes[0];
+}
+
+/* An item is not finite if it was a NaN, or if its block is so small that the factor overflows.
+ * onnxruntime takes it for 0 with AVX-512, and for an arbitrary byte without. */
+GP_INLINE gp_i32 gp_round_to_byte(gp_f32 x) {
+  x = gp_select_f32(gp_abs_f32(x) <= FLT_MAX, gp_round_f32(x), gp_splat(0));
+  return __builtin_convertvector(x, gp_i32) << 24 >> 24;
+}
+
 /* Rounds as onnxruntime does, so that the largest item of the block becomes 127. */
 static void gp_round_block(const gp_blockwise_plan *w, const float *items, int64_t number) {
   const int64_t block = w->op->block;
   int8_t *to = (int8_t *)w->plan.left + number * block;
-  gp_f32 sizes = gp_splat(0), sums = gp_splat(0);
-  for (int64_t i = 0; i < block; i += GP_LANES)
-    sizes = gp_larger_of(gp_abs_f32(gp_read(items + i)), sizes);
-  const float largest = gp_max_of_lanes(sizes)[0], factor = largest ? 127 / largest : 0;
+  const float largest = gp_largest_in_block(items, block), factor = largest ? 127 / largest : 0;
+  gp_i32 sums = {0};
   for (int64_t i = 0; i < block; i += GP_LANES) {
-    const gp_f32 x =
-        gp_round_f32((w->op->bits == 4 ? gp_evens_first(items, i) : gp_read(items + i)) * factor);
-    sums += x;
-    gp_write_low_bytes(to + i, __builtin_convertvector(x, gp_i32));
+    const gp_f32 x = w->op->bits == 4 ? gp_evens_first(items, i) : gp_read(items + i);
+    const gp_i32 bytes = gp_round_to_byte(x * factor);
+    sums += bytes;
+    gp_write_low_bytes(to + i, bytes);
   }
   w->left_scales[number] = largest / 127;
-  w->left_sums[number] = gp_sum_of_lanes(sums)[0];
+  w->left_sums[number] = gp_sum_of_lanes(__builtin_convertvector(sums, gp_f32))[0];
 }
 
 static void gp_prepare_rows(const gp_blockwise_plan *w, const float *left) {
@@ -116,6 +136,13 @@ static void gp_prepare_rows(const gp_blockwise_plan *w, const float *left) {
       if (w->op->rounds_left) gp_round_block(w, items, number);
       else memcpy((float *)w->plan.left + number * block, items, block * sizeof(float));
     }
+}
+
+/* A tile scales the sum of each block, which has to stay finite until then. */
+static bool gp_fits_tiles(const gp_matmul_plan *m) {
+  const float most = FLT_MAX / GP_MAX_BLOCK / (UINT8_MAX + 1);
+  return m->rows <= GP_MAX_UNPACKED_ROWS &&
+         gp_largest_magnitude(m->left, m->rows * m->depth, 1, 0) <= most;
 }
 
 static bool gp_has_size(const gp_view *optional, int64_t size) {
@@ -145,8 +172,8 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   w.scales = (const float *)in[GP_SCALES]->data;
   w.zeros = in[GP_ZEROS] ? (const uint8_t *)in[GP_ZEROS]->data : NULL;
   w.bias = in[GP_BIAS] ? (const float *)in[GP_BIAS]->data : NULL;
-  const bool dequantizes = !op->rounds_left && m->rows > GP_MAX_UNPACKED_ROWS;
-  m->scratch_floats = gp_strip_floats(&w) + dequantizes * GP_DEQUANTIZED_DEPTH * GP_STRIP;
+  w.dequantizes = !op->rounds_left && !gp_fits_tiles(m);
+  m->scratch_floats = gp_strip_floats(&w) + w.dequantizes * GP_DEQUANTIZED_DEPTH * GP_STRIP;
 
   gp_heap heap = NULL;
   if (op->rounds_left || op->depth % op->block) {

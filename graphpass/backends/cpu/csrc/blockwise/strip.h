@@ -21,6 +21,7 @@ typedef struct {
   const float *scales, *bias;
   const uint8_t *zeros;
   gp_dot_form form;
+  bool dequantizes; /* whether the weights are written out as floats */
   /* The rounded rows have a scale and a sum for each block. */
   float *left_scales, *left_sums;
   gp_row_lanes *lanes; /* NULL unless gemv.h takes the rows */

@@ -13,6 +13,7 @@ from graphpass.backends.cpu.families.windows import Padding, window_of
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.graph.constants import Array, constant_array, constant_tensor
 from graphpass.graph.walk import operand, operands, optional_operand, sole_user
+from graphpass.kernels.attributes import require_known_attributes
 from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.rows import row_axes
 from graphpass.kernels.support import embedded_constant, why_unsupported
@@ -101,6 +102,7 @@ class Members:
             member = _RULES[op_type](self, node, known[0])
         else:
             raise UnsupportedError("this op")
+        require_known_attributes(node)
         self._admit(node, member)
 
     def _admit(self, node: ir.Node, member: Member) -> None:
