@@ -81,6 +81,15 @@ def test_chunks_of_keys_may_be_hidden_or_far_larger_than_the_rest(build):
             kernels.agree(feed, runs=runs)
 
 
+def test_huge_values_have_a_finite_mean(build):
+    kernels = build(parse(BY_TOKEN))
+    for queries, keys in itertools.product((2, 11), (40, 2100)):
+        feed = by_token(queries, keys, 8, 21, (1, 1, 1, keys))
+        feed["value"][1, :, 2, -1] = 2e38
+        kernels.agree(feed)
+        assert "attention/rescaled" in kernels.variants_run()
+
+
 @pytest.mark.parametrize(("key", "value"), [("kd", "kw"), ("dk", "wk")])
 def test_a_few_queries_stream_either_layout(build, key, value):
     as_given, swapped = "Identity", "Transpose <perm = [0, 2, 1]>"

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import normal, parse
+from helpers import normal, optimize_and_compare, parse
 
 from graphpass import optimize
 
@@ -12,7 +12,7 @@ PROJECTION = {"w": normal(40, 144) / 6, "b": normal(144)}
 
 
 def test_skip_norms_and_gelus(build):
-    text = """g (float[a,b,70] x, float[c,d,70] skip) => (y, sum, rms, bias_gelu, fast, quick) {
+    text = """g (float[3,b,70] x, float[1,d,70] skip) => (y, sum, rms, bias_gelu, fast, quick) {
         y, "", "", sum = com.microsoft.SkipLayerNormalization (x, skip, gain, "", bias)
         rms = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.01> (x, x, gain)
         product = MatMul (y, w) bias_gelu = com.microsoft.BiasGelu (product, bias)
@@ -21,9 +21,31 @@ def test_skip_norms_and_gelus(build):
     }"""
     kernels = build(parse(text, gain=normal(70), bias=normal(70, seed=1), w=normal(70, 70) / 8))
     assert kernels.ops == {"fused": 4, "matmul": 1}
-    for rows, items in itertools.product((1, 19), (1, 3)):
-        kernels.agree({"x": normal(3, rows, 70), "skip": normal(items, rows, 70, seed=1)})
+    for rows in (1, 19):
+        kernels.agree({"x": normal(3, rows, 70), "skip": normal(1, rows, 70, seed=1)})
         assert {"rows", "pointwise", "matmul/forwards"} <= kernels.variants_run()
+
+
+def test_a_skip_with_another_number_of_items_is_left_alone():
+    text = """g (float[a,5,70] x, float[b,5,70] skip) => (y) {
+        y = com.microsoft.SkipLayerNormalization (x, skip, gain) }"""
+    feeds = [{"x": normal(a, 5, 70), "skip": normal(b, 5, 70)} for a, b in [(4, 2), (1, 3)]]
+    assert optimize_and_compare(parse(text, gain=normal(70)), feeds).groups == 0
+
+
+@pytest.mark.parametrize("version", [8, 10])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y, "", "", z = com.microsoft.SkipLayerNormalization (x, x, gain)',
+        'y, "", "" = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x) z = Shape (x)',
+    ],
+)
+def test_results_that_are_skipped_cause_no_warning(caplog, nodes, version):
+    model = parse(f"g (float[a,b,70] x) => (y, z) {{ {nodes} }}", 17, gain=normal(70))
+    model.ir_version = version
+    assert optimize_and_compare(model, [{"x": normal(2, 5, 70)}]).groups == 1
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("mask_dims", ["n", "n,m"])
@@ -34,6 +56,7 @@ def test_self_attention(build, mask_dims):
     assert kernels.ops == {"selfattention": 1}
     for length in (1, 5, 17, 130):
         masks = [[length, length // 2 + 1], [length, length, 0, length // 2]]
+        masks.append([length, length // 2 + 1, *[0, length, 2 * length] * 2])
         if mask_dims != "n":
             masks = [(normal(2, length) > 0) | (np.arange(length) == 0), [[0], [1]]]
         for mask in masks[: 1 if length == 1 else None]:
@@ -58,6 +81,22 @@ def test_multi_head_attention(build):
     kernels.refuse(feed | {"v": normal(2, 3, 20), "mask": mask})
 
 
+def test_a_single_key_can_be_hidden(build):
+    text = """g (float[a,b,8] q, float[c,d,8] k, int32[m,n] mask) => (y) {
+        y = com.microsoft.MultiHeadAttention <num_heads = 2, mask_filter_value = -inf>
+            (q, k, k, "", mask) }"""
+    feed = {"q": normal(2, 3, 8), "k": normal(2, 1, 8), "mask": np.array([[1], [0]], np.int32)}
+    build(parse(text)).agree(feed, runs={"multihead/plain", "attention/streamed"})
+
+
+def test_an_empty_batch_need_not_divide_into_heads(build):
+    text = """g (float[a,b,c] q) => (y) {
+        y = com.microsoft.MultiHeadAttention <num_heads = 2> (q, q, q) }"""
+    kernels = build(parse(text))
+    kernels.agree({"q": normal(0, 3, 9)}, runs={"multihead/plain"})
+    kernels.refuse({"q": normal(1, 3, 9)})
+
+
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
@@ -76,6 +115,7 @@ def test_multi_head_attention(build):
             'y = com.microsoft.MatMulNBits <K = 40, N = 1, block_size = 16> (x, w, b, "", b)',
             "order",
         ),
+        ("n = Neg (x) y = com.microsoft.QuickGelu <beta = 2.0> (n)", "the attribute beta"),
     ],
 )
 def test_what_is_not_handled_is_left_alone(node, reason):

@@ -181,6 +181,16 @@ def test_group_query_attention(build, is_packed, half):
             kernels.session.run(None, step(is_packed, lengths, 1, 30))
 
 
+@pytest.mark.parametrize("half", [8, 0])
+def test_a_layer_that_borrows_a_cache_appends_nothing(build, half):
+    kernels = build(group_query(False, half))
+    for lengths, new, capacity in [([7], 1, 7), ([9, 4], 1, 30), ([5], 5, 30), ([60], 20, 60)]:
+        nothing = normal(len(lengths), 0, 64)
+        kernels.agree(step(False, lengths, new, capacity) | {"k": nothing, "v": nothing})
+        assert "groupquery/copied" in kernels.variants_run()
+    kernels.refuse(step(False, [8], 1, 7) | {"k": nothing, "v": nothing})
+
+
 def test_a_cache_that_is_bound_as_past_and_present_is_extended_in_place(build):
     kernels, caches = build(group_query(True, 16)), []
     for session in (kernels.session, kernels.original):

@@ -53,15 +53,17 @@ class FuseGroupQuery(OpPass):
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
         require(not (part := unhandled_part(node, _SLOTS, _ATTRIBUTES, _DEFAULTS)), part or "")
-        is_cached = [is_used(value) for value in node.outputs if value.name] == [True] * 3
+        require(not any(value.name for value in node.outputs[3:]), "an attention's scores")
+        is_cached = [is_used(value) for value in node.outputs[:3]] == [True] * 3
         by_slot, facts = inputs_by_slot(node, _SLOTS), context.facts
         query, key, value, past_key, past_value, ends, total, cos, sin = by_slot
         require(is_cached and past_key and past_value, "an attention without a cache")
         require_floats(facts, query, key, value, past_key, past_value, cos, sin)
         are_lengths = all(v and facts[v].dtype == ir.DataType.INT32 for v in (ends, total))
         rotates = attribute(node, "do_rotary", 0)
+        has_tables = all(table and facts[table].rank == 2 for table in (cos, sin))
         is_whole = (key is None) == (value is None) and (
-            rotates == 0 or (rotates == 1 and cos and sin)
+            rotates == 0 or (rotates == 1 and has_tables)
         )
         heads, shared = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)
         is_even = heads >= shared > 0 and heads % shared == 0

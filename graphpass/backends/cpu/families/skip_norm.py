@@ -68,5 +68,8 @@ class FuseSkipNorm(OpPass):
         vectors = [facts[value].shape or () for value in operands(node)[2:]]
         is_plain = len(skip) <= len(x) and all(len(shape) == 1 for shape in vectors)
         require(is_plain, "a norm whose operands add axes")
+        # onnxruntime cycles through the items of a skip, however many it has.
+        is_broadcast = len(skip) < 3 or skip[0] in (1, x[0])
+        require(is_broadcast, "a skip that is not known to have one item, or as many as the input")
         node.attributes.setdefault("epsilon", ir.AttrFloat32("epsilon", _DEFAULT_EPSILON))
         outline_anchor(context.model, scope, [node], SkipNorm(), inputs_by_slot(node, count))

@@ -39,6 +39,12 @@ static void gp_join_shared_heads(gp_attention_plan *a) {
   }
 }
 
+static OrtStatus *gp_run_with_weights(gp_attention_plan *a, float largest_weight) {
+  a->largest_weight = largest_weight;
+  ORT_TRY(gp_should_stream(a) ? gp_run_streamed(a) : gp_run_packed(a));
+  return a->is_out_of_memory ? gp_out_of_memory(a->call) : NULL;
+}
+
 OrtStatus *gp_attend(const gp_call *call, const gp_attention_parameters *attention,
                      const gp_view views[4], const gp_attention_extras *extras) {
   gp_operand loads[call->kernel->loads.count + 1];
@@ -68,6 +74,11 @@ OrtStatus *gp_attend(const gp_call *call, const gp_attention_parameters *attenti
   a.queries = a.scores.dims[1];
   a.heads = gp_size(result) / a.width / a.queries;
 
-  ORT_TRY(gp_should_stream(&a) ? gp_run_streamed(&a) : gp_run_packed(&a));
-  return a.is_out_of_memory ? gp_out_of_memory(call) : NULL;
+  atomic_bool has_overflowed = false;
+  a.has_overflowed = &has_overflowed;
+  ORT_TRY(gp_run_with_weights(&a, 1));
+  if (!has_overflowed) return NULL;
+  gp_trace("attention/rescaled");
+  /* A power of two scales exactly, and this one keeps the sum of the weights under 1. */
+  return gp_run_with_weights(&a, ldexpf(0.5f, -ilogbf(a.keys)));
 }

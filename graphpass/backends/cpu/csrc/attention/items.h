@@ -13,20 +13,26 @@ typedef struct {
   float masked_score;
 } gp_items;
 
-/* A mask has a flag for each key, or for each item the end of its keys and perhaps their start. */
+/* A mask has a flag for each key, or for each item the end of its keys. The ends may be followed by
+ * the starts, or by two lists of offsets that only onnxruntime's GPU kernels read. */
 static bool gp_mask_fits(const gp_shape *mask, int64_t items, int64_t keys) {
-  if (mask->rank == 1) return mask->dims[0] == items || mask->dims[0] == 2 * items;
+  if (mask->rank == 1) {
+    const int64_t length = mask->dims[0];
+    return length == items || length == 2 * items || length == 3 * items + 2;
+  }
   if (mask->rank != 2) return false;
   if (mask->dims[0] == 1) return mask->dims[1] == 1 || mask->dims[1] == items;
   return mask->dims[0] == keys && mask->dims[1] == items;
 }
 
-static bool gp_is_hidden(const gp_view *mask, int64_t items, int64_t item, int64_t key) {
-  const int32_t *numbers = (const int32_t *)mask->data;
-  const int64_t length = mask->shape.dims[0];
-  /* onnxruntime takes a single flag for all keys to be no mask. */
-  if (mask->shape.rank == 2) return length > 1 && numbers[item * length + key] <= 0;
-  return key >= numbers[item] || (length == 2 * items && key < numbers[items + item]);
+static bool gp_is_hidden(const gp_items *items, int64_t item, int64_t key) {
+  const gp_shape *mask = &items->mask->shape;
+  const int32_t *numbers = (const int32_t *)items->mask->data;
+  const int64_t length = mask->dims[0], count = items->count;
+  if (mask->rank == 1)
+    return key >= numbers[item] || (length == 2 * count && key < numbers[count + item]);
+  /* onnxruntime takes a flag that is shared by several keys or items to be no mask. */
+  return length == items->keys && mask->dims[1] == count && numbers[item * length + key] <= 0;
 }
 
 static OrtStatus *gp_attend_item(const gp_call *call, const gp_attention_parameters *attention,
@@ -34,7 +40,7 @@ static OrtStatus *gp_attend_item(const gp_call *call, const gp_attention_paramet
   const int64_t keys = items->keys;
   gp_attention_extras extras = {.keys = keys};
   for (int64_t key = 0; items->mask && key < gp_round_up(keys, GP_LANES); key++) {
-    const bool is_hidden = key < keys && gp_is_hidden(items->mask, items->count, item, key);
+    const bool is_hidden = key < keys && gp_is_hidden(items, item, key);
     key_bias[key] = is_hidden ? items->masked_score : 0;
     if (is_hidden) extras.key_bias = key_bias;
   }

@@ -14,6 +14,10 @@ typedef struct {
   const gp_attention_parameters *attention;
   gp_attention_extras extras;
   atomic_bool is_out_of_memory;
+  /* The values are added up before they are divided by the sum of their weights. If that overflows,
+   * the attention runs again with smaller weights. */
+  atomic_bool *has_overflowed;
+  float largest_weight;
   gp_operand query, key, value, result;
   gp_operand *loads; /* of f */
   gp_shape scores;   /* with the batch axes of the result */
@@ -58,6 +62,15 @@ static void gp_load_queries(const gp_attention_plan *a, const gp_block *block) {
     gp_write(queries + i, gp_read(queries + i) * scale);
 }
 
+static bool gp_has_overflowed(const float *mixed, int64_t width) {
+  gp_f32 zeros = gp_splat(0); /* Zero times an Inf or a NaN is a NaN. */
+  int64_t i = 0;
+  for (; i + GP_LANES <= width; i += GP_LANES)
+    zeros = gp_fma(gp_read(mixed + i), gp_splat(0), zeros);
+  if (i < width) zeros = gp_fma(gp_read_part(mixed + i, width - i), gp_splat(0), zeros);
+  return gp_any(zeros != zeros);
+}
+
 /* Writes the result of the block's query `row`, whose weights add up to `sum`. */
 static void gp_store_result(const gp_attention_plan *a, const gp_block *block, int64_t row,
                             float *mixed, float sum) {
@@ -65,8 +78,9 @@ static void gp_store_result(const gp_attention_plan *a, const gp_block *block, i
   float *to = gp_matrix(a, result, block->index) + (block->index[1] + row) * gp_step(result, 1);
   bool is_zero = a->keys == 0 || (a->attention->zeroes_nan && !(sum > 0));
   const gp_f32 factor = gp_splat(is_zero ? 0 : 1 / sum);
-  /* Adding 0 takes the sign from a zero. */
   const int64_t width = a->width;
+  if (sum > 0 && gp_has_overflowed(mixed, width)) *a->has_overflowed = true;
+  /* Adding 0 takes the sign from a zero. */
   if (gp_step(result, 0) == 1 && width >= GP_LANES) {
     for (int64_t next = 0; next < width; next += GP_LANES) {
       const int64_t i = gp_smaller(next, width - GP_LANES);

@@ -106,5 +106,9 @@ static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softm
     softmaxes[r].sum = gp_exponentiate(weights, scores + r * pitch, block->keys, softmaxes[r].max);
     if (a->attention->zeroes_nan && isnan(softmaxes[r].sum))
       memset(weights, 0, block->keys * sizeof(float));
+    if (a->largest_weight == 1) continue;
+    softmaxes[r].sum *= a->largest_weight;
+    for (int64_t i = 0; i < block->keys; i += GP_LANES)
+      gp_write(weights + i, gp_read(weights + i) * a->largest_weight);
   }
 }

@@ -16,10 +16,12 @@ typedef struct {
   const gp_view *in[GP_SLOTS];
   gp_view out[GP_VALUE + 1]; /* the result, and the caches of the key and the value */
   int64_t items, queries, width, half;
+  int64_t appended; /* the new keys: one for each query, or none in a layer that borrows a cache */
   int64_t past_capacity, capacity;
   bool is_first; /* whether the queries are a prompt that has no past, and may be padded */
   float *turned; /* the queries of one item */
-  int64_t item, past, keys;
+  int64_t item, keys;
+  int64_t past; /* the position of the first query */
 } gp_cache_plan;
 
 static int64_t gp_keys_of(const gp_cache_plan *g, int64_t item) {
@@ -28,6 +30,11 @@ static int64_t gp_keys_of(const gp_cache_plan *g, int64_t item) {
 
 static bool gp_has_dims(const gp_view *view, gp_shape shape) {
   return gp_same_shape(&view->shape, &shape);
+}
+
+/* Returns how many rows of the past an item with these keys keeps. */
+static int64_t gp_kept_rows(const gp_cache_plan *g, int64_t keys) {
+  return g->is_first && g->appended ? 0 : keys - g->appended;
 }
 
 /* Returns why the operands do not fit, or NULL. */
@@ -39,10 +46,11 @@ static const char *gp_measure(gp_cache_plan *g) {
   g->queries = query->dims[1];
   g->width = past->dims[0];
   g->past_capacity = past->dims[1];
+  g->appended = g->in[GP_KEY] && !gp_size(&g->in[GP_KEY]->shape) ? 0 : g->queries;
   bool fits = query->dims[0] == (g->in[GP_KEY] ? heads : heads + 2 * shared) * g->width;
   for (int k = GP_KEY; k <= GP_VALUE; k++) {
     fits &= !g->in[k] ||
-            gp_has_dims(g->in[k], (gp_shape){3, {shared * g->width, g->queries, g->items}});
+            gp_has_dims(g->in[k], (gp_shape){3, {shared * g->width, g->appended, g->items}});
     fits &= gp_has_dims(g->in[GP_PAST_KEY + k - GP_KEY],
                         (gp_shape){4, {g->width, g->past_capacity, shared, g->items}});
   }
@@ -56,7 +64,7 @@ static const char *gp_measure(gp_cache_plan *g) {
   int64_t positions = g->queries;
   for (int64_t item = 0; item < g->items; item++) {
     const int64_t keys = gp_keys_of(g, item), past = g->is_first ? 0 : keys - g->queries;
-    if (keys < 1 || keys > g->capacity || past < 0 || past > g->past_capacity)
+    if (keys < 1 || keys > g->capacity || past < 0 || gp_kept_rows(g, keys) > g->past_capacity)
       return "the length of a sequence does not fit its cache";
     positions = gp_larger(positions, past + g->queries);
   }
@@ -104,12 +112,12 @@ static void gp_extend_cache(void *argument, int64_t first, int64_t end) {
     for (int part = GP_KEY; part <= GP_VALUE; part++) {
       const gp_view *past = g->in[GP_PAST_KEY + part - GP_KEY];
       float *present = gp_cached_head(g, &g->out[part], head);
-      const int64_t filled = g->past + g->queries;
+      const int64_t kept = gp_kept_rows(g, g->keys), filled = kept + g->appended;
       if (past->data != g->out[part].data) {
-        if (g->past) memcpy(present, gp_cached_head(g, past, head), g->past * row_bytes);
+        if (kept) memcpy(present, gp_cached_head(g, past, head), kept * row_bytes);
         memset(present + filled * g->width, 0, (g->capacity - filled) * row_bytes);
       }
-      gp_write_new_rows(g, part, head, present + g->past * g->width);
+      if (g->appended) gp_write_new_rows(g, part, head, present + kept * g->width);
     }
     for (int64_t own = head * repeats; own < (head + 1) * repeats; own++)
       gp_write_new_rows(g, GP_QUERY, own, g->turned + own * g->queries * g->width);

@@ -10,8 +10,11 @@ static bool gp_measure_items(gp_items *items, const gp_view *const *operands) {
   const gp_shape *query = &operands[GP_QUERY]->shape, *key = &operands[GP_KEY]->shape;
   const gp_shape *value = &operands[GP_VALUE]->shape;
   if (query->rank != 3 || !gp_equal_apart_from(query, key, 1) ||
-      !gp_equal_apart_from(key, value, 0) || query->dims[0] % items->heads ||
-      value->dims[0] % items->heads)
+      !gp_equal_apart_from(key, value, 0))
+    return false;
+  /* onnxruntime cuts only a tensor with tokens into heads. */
+  if ((query->dims[0] % items->heads && gp_size(query) + gp_size(key)) ||
+      (value->dims[0] % items->heads && gp_size(value)))
     return false;
   items->count = query->dims[2];
   items->queries = query->dims[1];
@@ -47,6 +50,7 @@ OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   result.shape.dims[0] = items.pitches[GP_RESULT];
   ORT_TRY(gp_allocate_output(call, 0, &result));
   items.data[GP_RESULT] = (float *)result.data;
+  if (!items.keys && gp_bytes(&result)) memset(result.data, 0, gp_bytes(&result));
 
   const float *bias = operands[GP_BIAS] ? (const float *)operands[GP_BIAS]->data : NULL;
   float *copies[GP_VALUE + 1];
