@@ -3,7 +3,7 @@ import platform
 
 import numpy as np
 import pytest
-from helpers import normal, parse
+from helpers import normal, optimize_and_compare, parse
 from kernel_cases import AWKWARD
 
 # The op, its input channels, the shape of its weights, and its attributes.
@@ -188,3 +188,10 @@ def test_an_empty_auto_pad_leaves_the_pads_in_force(build):
     kernels = build(parse(text, w=normal(16, 16, 3) / 7))
     assert kernels.ops == {"conv": 1}
     kernels.agree({"x": normal(1, 16, 20)})
+
+
+def test_weights_that_are_not_finite_are_left_alone():
+    w = normal(8, 16, 4)
+    w[0, 0, 0] = np.inf
+    text = "g (float[n,8,m] x) => (y) { y = ConvTranspose <pads = [1, 1], strides = [2]> (x, w) }"
+    assert optimize_and_compare(parse(text, w=w), [{"x": normal(1, 8, 9)}]).groups == 0

@@ -105,6 +105,9 @@ def test_rotary_embeddings(build, width):
         kernels.agree(feed, runs={"rotary/appended"} if new else set())
     kernels.refuse(feed | {"past": normal(2, 2, 7, width)})
     kernels.refuse(feed | {"sin": normal(4, width)})
+    empty = {"heads": normal(2, 5, 0, width), "past": normal(2, 3, 0, width)}
+    (unwritten,) = kernels.session.run(None, feed | empty | {"cos": normal(1, 1, 1, width)})
+    assert_same(unwritten, np.zeros((2, 3, 5, width), np.float32))
 
 
 REPEAT = """

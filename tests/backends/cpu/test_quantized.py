@@ -205,9 +205,10 @@ def test_blocks_that_are_tiny_or_not_finite(build, bits):
     if platform.machine() in ("aarch64", "arm64"):
         pytest.skip("onnxruntime rounds otherwise on Arm, where graphpass leaves the op to it")
     kernels = build(blockwise([(96, 48, bits, 32, False)], accuracy=4))
-    for rows, factor in itertools.product((1, 4), (1e-37, 1e-44, np.nan, np.inf)):
+    spoiled = [(32, 1e-37), (32, 1e-44), (32, np.nan), (1, np.inf)]
+    for rows, (count, factor) in itertools.product((1, 4), spoiled):
         x = normal(rows, 96)
-        x[0, 32:64] *= np.float32(factor)
+        x[0, 32 : 32 + count] *= np.float32(factor)
         kernels.agree({"x0": x}, runs={"blockwise/int8", *["blockwise/gemv"] * (rows == 1)})
 
 

@@ -161,6 +161,27 @@ def test_an_outlier_reaches_only_its_windows(build, special):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=5e-5)
 
 
+def test_empty_images(build):
+    text = """g (float[n,8,h,v] x, float[m,16,i,u] other) => (y) {
+        c = ConvTranspose (x, w, b) y = Concat <axis = 1> (c, other) }"""
+    kernels = build(parse(text, w=weights(8, 16, 3, 3), b=normal(16)))
+    for height, width in [(0, 2), (2, 0), (0, 0)]:
+        feed = {"x": normal(2, 8, height, width), "other": normal(2, 16, height + 2, width + 2)}
+        kernels.agree(feed)
+        assert "region/transposed" in kernels.variants_run()
+    kernels.agree({"x": normal(0, 8, 2, 2), "other": normal(0, 16, 7, 1)})
+    kernels.refuse({"x": normal(1, 8, 2, 2), "other": normal(1, 16, 4, 3)})
+
+
+def test_the_maximum_of_minus_infinity(build):
+    windows = ["[2, 2]", "[2, 2], strides = [1, 3]", "[3, 3], pads = [1, 1, 1, 1]", "[9, 9]"]
+    pools = (f"y = MaxPool <kernel_shape = {window}> (c)" for window in windows)
+    kernels, x = build(after_convolution(*pools)), normal(1, 5, 9, 9)
+    x[:, 0] = np.inf
+    kernels.agree({"x": x})
+    assert "region/pool" in kernels.variants_run()
+
+
 def test_zeros_beside_a_shape_stay_zeros(build):
     model = parse(
         f"g (float[1,16,20,20] x) => (y) {{ y = Conv <{SAME}> (x, w) }}", w=weights(16, 16, 3, 3)

@@ -14,6 +14,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.families.region.grow import form_regions
@@ -135,6 +136,9 @@ def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
+    # The kernel multiplies padding where onnxruntime may not, and zero times Inf is a NaN.
+    if not np.isfinite(weights.numpy()).all():
+        raise UnsupportedError("weights that are not finite")
     conv = _describe(node, tuple(weights.shape.numpy()))
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")

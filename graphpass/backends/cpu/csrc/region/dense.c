@@ -33,7 +33,6 @@ const gp_operation GP_EXTERN(gp_dense) = {
 static const char *gp_measure_transposed(gp_step *step, const gp_call *call) {
   const gp_window *window = &step->stage->window;
   const gp_image *source = gp_source(step);
-  if (!gp_area(source)) return "the input of a convolution is empty";
   for (int axis = GP_Y; axis <= GP_X; axis++) {
     step->pads[axis] = window->pads_before[axis];
     step->image.size[axis] = gp_origin(step, axis, source->size[axis] - 1) +
@@ -43,7 +42,7 @@ static const char *gp_measure_transposed(gp_step *step, const gp_call *call) {
   const char *problem =
       gp_measure_layer(step, call, gp_taps(window), source->channels, step->image.channels);
   if (problem) return problem;
-  const int64_t growth = gp_divide_up(gp_area(&step->image), gp_area(source));
+  const int64_t growth = gp_divide_up(gp_area(&step->image), gp_larger(gp_area(source), 1));
   step->cost = gp_divide_up(step->cost * gp_taps(window), growth);
   step->least_pixels *= growth;
   step->splits_channels = true;

@@ -172,7 +172,9 @@ static const char *gp_measure_concat(gp_step *step, const gp_call *call) {
   bool copies = false;
   for (int64_t k = 0, channel = 0; k < step->stage->inputs.count; k++) {
     const gp_step *part = gp_input(step, k);
-    if (!gp_same_pixels(&part->image, &step->image))
+    /* onnxruntime does not compare the sizes of parts that are all empty. */
+    const bool are_empty = !gp_pixel_count(&part->image) && !gp_pixel_count(&step->image);
+    if (!are_empty && !gp_same_pixels(&part->image, &step->image))
       return "the shapes of a Concat's inputs do not match";
     copies |= !gp_is_in_place(step, part, channel);
     channel += part->image.channels;

@@ -48,9 +48,21 @@ static int64_t gp_counted_taps(const gp_step *step, int axis, int64_t position, 
   return gp_smaller(window->size[axis], end - gp_origin(step, axis, position));
 }
 
+/* onnxruntime starts a maximum from the lowest finite number if the stride is large, or if one
+ * window is the whole image. */
+static float gp_least_maximum(const gp_step *step) {
+  const gp_window *window = &step->stage->window;
+  bool is_global = true;
+  for (int axis = GP_Y; axis <= GP_X; axis++)
+    is_global &= window->size[axis] == gp_source(step)->size[axis] && window->strides[axis] == 1 &&
+                 step->image.size[axis] == 1;
+  return is_global || window->strides[GP_X] > 2 ? -FLT_MAX : -INFINITY;
+}
+
 static void gp_compute_pool(const gp_piece *piece) {
   const gp_step *step = piece->step;
   const bool is_max = step->stage->kind == GP_MAX_POOL;
+  const float least = gp_least_maximum(step);
   gp_trace("region/pool");
   gp_box box = {.across = piece->source.pitch,
                 .down = piece->source.size[GP_X] * piece->source.pitch};
@@ -66,7 +78,7 @@ static void gp_compute_pool(const gp_piece *piece) {
       box.width = gp_length(inside);
       if (is_max) {
         /* onnxruntime pads each row with the lowest finite number. */
-        box.start = box.width < step->stage->window.size[GP_X] ? -FLT_MAX : -INFINITY;
+        box.start = box.width < step->stage->window.size[GP_X] ? -FLT_MAX : least;
         gp_pool_box(&box, piece->channels, to, true);
       } else {
         box.divisor = counted * gp_counted_taps(step, GP_X, x, inside);

@@ -49,8 +49,10 @@ OrtStatus *GP_EXTERN(gp_run_rotary)(gp_call *call) {
     return gp_refuse(call, "the shapes of a Concat's inputs do not match");
   ORT_TRY(gp_allocate_output(call, 0, &result));
   if (gp_size(&result.shape) == 0) return NULL;
-  if (past && turned->dims[1] == 0) { /* The past alone has set the other sizes. */
-    memcpy(result.data, past->data, gp_bytes(past));
+  if (past && gp_size(turned) == 0) { /* The past alone has set the other sizes. */
+    /* Empty parts whose sizes differ can make a result that onnxruntime leaves unwritten. */
+    if (gp_bytes(past)) memcpy(result.data, past->data, gp_bytes(past));
+    else memset(result.data, 0, gp_bytes(&result));
     return NULL;
   }
 
