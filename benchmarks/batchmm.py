@@ -55,7 +55,7 @@ def measure(model: onnx.ModelProto, folder: Path) -> str:
     batched = graphpass.optimize(model, folder / "batched.onnx", options=FORCED, check=False)
     timed = graphpass.bench([apart.output, batched.output], seconds=0.2, by_op=False)
     before, after = (
-        [t.speedup for t in timed if t.model == str(r.output)] for r in (apart, batched)
+        [t.median for t in timed if t.model == str(r.output)] for r in (batched, apart)
     )
     return f"{after[-1] / before[-1]:.2f}, {after[0] / before[0]:.2f}"
 

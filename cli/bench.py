@@ -29,6 +29,7 @@ _OP_ROWS = 12
 def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: Any) -> None:
     """Time models, or folders of them, under ORT_ENABLE_ALL, with and without their libraries."""
     from graphpass.reports.json import to_json
+    from graphpass.runtime.timing import BUSY
 
     from .config import merge_settings
 
@@ -42,6 +43,8 @@ def bench(models: tuple[str, ...], json_file: str | None, quiet: bool, **flags: 
     screen = terminal.console(stderr=json_file == STANDARD_STREAM)
     for _, group in itertools.groupby(results, key=lambda result: result.inputs):
         _show(screen, list(group))
+    if any(result.speedup is None for result in results):
+        terminal.warn(BUSY)
     if results[0].provider == "cuda" and arguments.get("by_op", True):
         terminal.warn("there is no time by op on CUDA, where onnxruntime times only the launches")
 
@@ -60,7 +63,7 @@ def _show(screen: Console, results: Sequence[graphpass.Benchmark]) -> None:
             f"{number}. {result.model}{' + library' if result.library else ''}",
             duration(result.median),
             f"{duration(result.low)} to {duration(result.high)}",
-            f"{result.speedup:.2f}x",
+            "" if result.speedup is None else f"{result.speedup:.2f}x",
         ]
         for number, result in enumerate(results, 1)
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import graphpass
-from graphpass.driver.settings import TABLE, rows_of
+from graphpass.driver.settings import rows_of
 
 from . import files, options, terminal
 from .exits import Exit
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     "--save-golden", type=options.FILE, help="Store inputs and outputs here, for a later --golden."
 )
 @options.settings_of("check")
-@options.setting("strict", TABLE["strict"])
 @options.json_report
 @click.option("--junit", type=options.FILE, help="Write the results as JUnit XML.")
 @options.markdown_report
@@ -51,8 +51,12 @@ def check(
 
     from .config import merge_settings
 
-    arguments, config = merge_settings("check", flags)
-    strict = arguments.pop("strict", False)
+    try:
+        arguments, config = merge_settings("check", flags)
+    except graphpass.InputError:
+        if STANDARD_STREAM not in (json_file, junit, markdown):
+            terminal.console().print(plain("unchecked: the config file cannot be used"))
+        raise
     golden, reports = (
         flags["golden"],
         {"--json": json_file, "--junit": junit, "--markdown": markdown},
@@ -75,10 +79,10 @@ def check(
 
     models = [files.read_model(name) for name in (reference, candidate) if name is not None]
     with terminal.progress(quiet) as progress:
-        report = graphpass.check(*models, progress=progress, **arguments)
+        report = replace(graphpass.check(*models, progress=progress, **arguments), config=config)
     write = files.writer([reference, candidate], arguments)
     if json_file:
-        fields = {"summary": report.summary(), **fields_of(report)}
+        fields = {"passed": report.passed, "summary": report.summary(), **fields_of(report)}
         write(json_file, to_json("check", fields))
     if junit:
         write(junit, to_junit(report))
@@ -87,10 +91,11 @@ def check(
     _show(terminal.console(stderr=STANDARD_STREAM in reports.values()), report)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT
-    if strict and report.left_out:
-        terminal.complain(f"{report.left_out[0]} was not checked, which --strict does not allow")
-        return Exit.BAD_INPUT
-    return Exit.BAD_INPUT if strict and not report.passed else Exit.DONE
+    if report.verdict == graphpass.Verdict.INCONCLUSIVE and report.strict:
+        terminal.complain("the check has not shown that the models agree. --no-strict accepts that")
+    elif not report.passed:
+        terminal.complain("the kernel library that ships with the model was not run")
+    return Exit.DONE if report.passed else Exit.BAD_INPUT
 
 
 def _show(screen: Console, report: graphpass.CheckReport) -> None:
@@ -119,14 +124,16 @@ def _show(screen: Console, report: graphpass.CheckReport) -> None:
         screen.print(plain(f"where the error grows, of {len(report.layers)} inner values", "bold"))
         screen.print(terminal.table(text.LAYER_COLUMNS, text.layer_rows(report), left=2))
         screen.print()
-    for placement in report.placements:
-        screen.print(plain(text.printable(placement.summary()), "dim"))
+    for line in text.circumstances(report):
+        screen.print(plain(text.printable(line), "dim"))
     screen.print(plain(text.printable(report.summary()), VERDICT_STYLES[report.verdict]))
     for note in report.notes:
         terminal.warn(note)
 
 
 def _show_models(screen: Console, report: graphpass.CheckReport) -> None:
+    from graphpass.reports.text import circumstances
+
     from .summary import VERDICT_STYLES
 
     rows = (
@@ -135,6 +142,8 @@ def _show_models(screen: Console, report: graphpass.CheckReport) -> None:
     )
     screen.print(terminal.table(["model", "check"], rows, left=2))
     screen.print()
+    for line in circumstances(report):
+        screen.print(plain(line, "dim"))
     screen.print(plain(report.summary(), VERDICT_STYLES[report.verdict]))
     for note in report.notes:
         terminal.warn(note)

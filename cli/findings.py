@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from graphpass import OptimizeResult
+from graphpass.driver.latency import Latency
 from graphpass.driver.libraries import Library
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
 from graphpass.reports.markdown import code, table
+from graphpass.reports.text import describe_shapes
 
 from .terminal import duration, file_size
 
@@ -19,10 +21,8 @@ _SHOWN_OUTPUTS = 6
 _NAMED_LAYERS = 2
 
 
-def speedup(result: OptimizeResult) -> float | None:
-    if (latency := result.latency) is None:
-        return None
-    return latency.original / (latency.with_library or latency.without_library)
+def latencies(result: OptimizeResult) -> list[Latency]:
+    return list(filter(None, [result.latency, result.latency and result.latency.large]))
 
 
 def sizes(result: OptimizeResult) -> str:
@@ -75,8 +75,9 @@ def _wide_layers(report: PrecisionReport) -> list[LayerPrecision]:
 
 def to_markdown(model: str, result: OptimizeResult) -> str:
     lines = [f"## graphpass optimize: {code(model)}", ""]
-    if (latency := result.latency) is not None:
-        lines.append(f"- Speed-up: {speedup(result):.2f}x, from {duration(latency.original)}")
+    for latency in latencies(result):
+        on = f" on {code(shapes)}" if (shapes := describe_shapes(latency.shapes)) else ""
+        lines.append(f"- Speed-up: {latency.speedup:.2f}x, from {duration(latency.original)}{on}")
     lines.append(f"- Size: {sizes(result)}")
     lines.append(f"- Check: {code(result.check.summary()) if result.check else 'skipped'}")
     if (report := result.precision) is not None:

@@ -82,7 +82,7 @@ def _error_cell(check: CheckReport) -> str:
 
 
 def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
-    check, latency, speedup = result.check, result.latency, findings.speedup(result)
+    check, latencies = result.check, findings.latencies(result)
     return [
         name,
         plain(check.verdict, VERDICT_STYLES[check.verdict]) if check else "skipped",
@@ -90,8 +90,8 @@ def _folder_row(name: str, result: OptimizeResult) -> list[str | Text]:
         f"{sum(result.ops_before.values())} -> {sum(result.ops_after.values())}",
         str(result.kernels - len(result.slow_kernels)),
         findings.sizes(result),
-        duration(latency.original) if latency else "",
-        f"{speedup:.2f}x" if speedup else "",
+        ", ".join(duration(latency.original) for latency in latencies),
+        ", ".join(f"{latency.speedup:.2f}x" for latency in latencies),
     ]
 
 
@@ -178,10 +178,7 @@ def _guard_lines(result: OptimizeResult) -> Iterator[str]:
     slow = result.slow_kernels
     if not slow:
         return
-    if result.library is None and not result.libraries:
-        yield "wrote no library, as the function bodies are faster"
-    else:
-        yield f"left out {len(slow)} of {result.kernels} kernels, whose function bodies are faster"
+    yield f"left out {len(slow)} of {result.kernels} kernels, whose function bodies are faster"
     for kernel in slow[:_NAMED_KERNELS]:
         if kernel.slowdown is None:
             why = f"the model took {kernel.model_slowdown:.2f}x as long with the library"
@@ -215,10 +212,10 @@ def _findings(result: OptimizeResult, was_kept: bool) -> Iterator[tuple[str, Tex
         yield "check", plain(summary, VERDICT_STYLES[result.check.verdict])
         for placement in result.check.placements[-1:]:
             yield "", plain(printable(placement.summary()), "dim")
-    if (latency := result.latency) is not None:
+    for latency in findings.latencies(result):
         best = latency.with_library or latency.without_library
         line = plain(f"{duration(latency.original)} -> {duration(best)}, ")
-        line.append(f"{latency.original / best:.2f}x", "bold red" if latency.slower_on else "bold")
+        line.append(f"{latency.speedup:.2f}x", "bold red" if latency.slower_on else "bold")
         if latency.with_library:
             line.append(f" ({latency.original / latency.without_library:.2f}x without the library)")
         yield "latency", line

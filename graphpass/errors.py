@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class GraphpassError(Exception):
@@ -43,3 +43,9 @@ def suggestion(unknown: str, known: Iterable[str], or_list: bool = True) -> str:
     if not or_list:
         return ""
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """Quote the first few names, and count the rest."""
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(map(repr, names[:most])) + more

@@ -232,6 +232,8 @@ def check(
     min_cosine: Bound | None = None,
     top_k: Bound | None = None,
     layers: bool = False,
+    strict: bool = True,
+    library: bool = True,
     require_kernels: bool = False,
     provider: str = "cpu",
     device: int = 0,
@@ -248,12 +250,13 @@ def check(
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
     for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
-    someone else built it. `require_kernels` raises `InputError` if the kernels would not run.
+    someone else built it. A library that cannot be run makes the verdict `unchecked`, unless
+    `library` is false, which checks the model alone. Without `strict`, `inconclusive` passes.
+    `require_kernels` raises `InputError` for a model whose kernels would not run, or that has none.
     Folders are compared model by model.
 
     `max_error`, `min_cosine` and `top_k` judge whole outputs, for models that differ on purpose.
-    Without them or a tolerance, a model is held to the budget that it records. `layers` adds the
-    errors of inner values. `optimize` explains the other keywords.
+    `layers` adds the errors of inner values. `optimize` explains the other keywords.
     """
     settings = settings_from(locals())
     if folders := folders_among([reference] if candidate is None else [reference, candidate]):

@@ -55,8 +55,8 @@ class Benchmark:
     low: float
     high: float
     """`low` and `high` are the first and the third quartile."""
-    speedup: float
-    """The speed-up over the first model is the median of the ratios within each round."""
+    speedup: float | None
+    """The median ratio to the first model within a round, or None if other jobs disturbed it."""
     ops: tuple[OpTime, ...]
     """There are none on CUDA, where onnxruntime's profiler times only the launches."""
 
@@ -81,7 +81,7 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
             entries += _entries(source, model, settings)
             if not cases:
                 cases = read_cases(settings.inputs, model)
-                cases = cases or [typical_case(model, entries[0].setup, settings.seed)]
+                cases = cases or typical_cases(model, entries[0].setup, settings.seed)
         if not entries:
             raise InputError("there is no model to time")
         if settings.provider == "cuda":
@@ -106,11 +106,13 @@ def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:
             placement_of(session, label, has_library)
 
 
-def typical_case(model: ir.Model, setup: SessionSetup, seed: int) -> Case:
+def typical_cases(model: ir.Model, setup: SessionSetup, seed: int) -> list[Case]:
+    """Return a small one, and a large one if the model has dynamic dims, as their gains differ."""
     with Session(setup) as session:
         try:
-            feed, _ = next(Generator([model], session.run, seed).basic())
-            return Case("generated 1", feed)
+            generator = Generator([model], session.run, seed)
+            outcomes = filter(None, [next(generator.basic()), generator.large()])
+            return [Case(f"generated {n}", feed) for n, (feed, _) in enumerate(outcomes, 1)]
         except RunError as error:
             raise InputError(why_no_inputs("the model", error, setup.provider)) from error
 
@@ -144,6 +146,6 @@ def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iter
             median=median,
             low=low,
             high=high,
-            speedup=timing.speedup_over(timings[0]),
+            speedup=None if timing.is_disturbed else timing.speedup_over(timings[0]),
             ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
         )

@@ -12,6 +12,7 @@ from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
 from graphpass.driver.libraries import cpu_only_note, library_for, no_kernels_note
+from graphpass.driver.lookup import Found
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
@@ -24,17 +25,19 @@ from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.datasets import InputSource
 from graphpass.verify.feeds import read_cases, read_expected
+from graphpass.verify.framework import FrameworkReference
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.growth import error_growth
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import (
-    FrameworkReference,
     GoldenReference,
     LiveReference,
     Reference,
     Tf32GoldenReference,
 )
 from graphpass.verify.report import CheckReport, LayerError, Verdict, worst
+
+_MODEL_ALONE = "--no-library checks the model alone"
 
 
 def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Settings) -> CheckReport:
@@ -58,7 +61,8 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         if settings.require_kernels and (judged.why_no_kernels or judged.library is None):
             problem = judged.why_no_kernels or no_kernels_note(judged.subject.label)
             raise InputError(f"the kernels would not run: {problem}")
-        bounds = _bounds_for(first.subject, judged.subject, settings, opener.notes)
+        not_run = [] if judged.not_run is None else [f"{judged.not_run}. {_MODEL_ALONE}"]
+        bounds = resolve.bounds_of(settings, first.subject.model)
         truth = _reference_for(first.subject, bounds, settings, opener.notes)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
@@ -67,6 +71,10 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         if is_subject or first.library is not None:
             on_provider = is_subject or truth.provider != "cpu"
             compared.append(opener.open(reference, on_provider))
+        if not compared and not_run:
+            return CheckReport(
+                verdict=Verdict.UNCHECKED, not_run=tuple(not_run), left_out=judged.left_out
+            )
         if not compared:
             way_out = "Give a second model, --expected, --golden, --save-golden or --provider cuda"
             if truth.provider != "cpu":
@@ -84,8 +92,10 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
                 opener.notes.append(DIFFERS_ON_CUDA)
     if reports[0].verdict == Verdict.UNCHECKED:
         raise InputError(f"{first.subject.label}: {reports[0].notes[0]}")
-    verdict = worst(report.verdict for report in reports)
+    verdict = worst([*(report.verdict for report in reports), *[Verdict.UNCHECKED] * len(not_run)])
     notes = [*opener.notes, *(note for report in reports for note in report.notes)]
+    if verdict in (Verdict.MISMATCH, Verdict.INCONCLUSIVE) and not bounds.is_users:
+        notes += _recorded_budget_notes(judged.subject)
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
     return CheckReport(
         verdict=verdict,
@@ -93,25 +103,21 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         interface=reports[0].interface,
         notes=tuple(dict.fromkeys(notes)),
         no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
-        left_out=tuple(dict.fromkeys(opener.left_out)),
+        not_run=tuple(not_run),
+        left_out=judged.left_out,
         placements=tuple(placement for report in reports for placement in report.placements),
         layers=layers,
+        strict=settings.strict,
+        bounds=bounds.as_flags(),
     )
 
 
-def _bounds_for(
-    reference: ModelUnderTest, candidate: ModelUnderTest, settings: Settings, notes: list[str]
-) -> Tolerance:
-    """The user's own bounds come before the budget that the candidate records."""
-    bounds = resolve.bounds_of(settings, reference.model)
-    if bounds.is_users or not (budget := recorded_budget(candidate.model, candidate.label)):
-        return bounds
-    errors = " or ".join(f"{error:g}" for error in sorted(set(budget.max_error.values())))
-    notes.append(
-        f"{candidate.label} differs on purpose, and is held to the error budget of {errors} that "
-        "it records. --max-error sets another"
-    )
-    return replace(bounds, budget=budget)
+def _recorded_budget_notes(candidate: ModelUnderTest) -> list[str]:
+    """A model cannot loosen its own check, so its budget is only quoted."""
+    if not (budget := recorded_budget(candidate.model)):
+        return []
+    flags = " ".join(Tolerance(budget=budget).as_flags())
+    return [f"{candidate.label} records that it differs on purpose. To allow that, pass {flags}"]
 
 
 def _layers(
@@ -190,6 +196,9 @@ class _Opened:
     subject: ModelUnderTest
     library: Path | None
     why_no_kernels: str | None
+    not_run: str | None
+    """Why a library that ships with the model cannot be run."""
+    left_out: tuple[Path, ...]
 
 
 class _Opener:
@@ -199,7 +208,6 @@ class _Opener:
         self._settings, self._scratch, self._stack = settings, scratch, stack
         self.claims = FileClaims(settings)
         self.notes: list[str] = []
-        self.left_out: list[Path] = []
 
     def open(self, given: ModelLike, on_provider: bool = False, is_second: bool = False) -> _Opened:
         source, model = open_source(given, self._settings, self._scratch, is_second)
@@ -208,13 +216,13 @@ class _Opener:
         require_support(model, source.label)
         setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
         setup = setup_for(self._settings, source.path)
-        found = library_for(source, model, self._settings.trust_library)
+        found = Found()
+        if self._settings.library:
+            found = library_for(source, model, self._settings.trust_library)
         problem = found.problem
         if found.path and found.loadable and not has_kernels_for(found.loadable, setup.provider):
-            problem = cpu_only_note(found.path)
-        if found.path is not None and problem is not None:
-            self.notes.append(problem)
-        if found.path is not None and found.loadable is None:
-            self.left_out.append(found.path)
+            self.notes.append(problem := cpu_only_note(found.path))
+        left_out = (found.path,) if found.path and not found.loadable else ()
         subject = ModelUnderTest(source.label, setup, model, self._scratch)
-        return _Opened(self._stack.enter_context(subject), found.loadable, problem)
+        self._stack.enter_context(subject)
+        return _Opened(subject, found.loadable, problem, found.problem, left_out)

@@ -49,6 +49,9 @@ def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
         interface=tuple(difference for part in parts for difference in part.interface),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         no_evidence=tuple(why for part in parts for why in part.no_evidence),
+        not_run=tuple(dict.fromkeys(why for part in parts for why in part.not_run)),
+        strict=settings.strict,
+        bounds=tuple(dict.fromkeys(flag for part in parts for flag in part.bounds)),
         left_out=tuple(dict.fromkeys(path for part in parts for path in part.left_out)),
         models={name.as_posix(): report for name, report in reports.items()},
     )

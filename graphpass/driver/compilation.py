@@ -33,6 +33,7 @@ from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import PassRecord, run_pipeline
+from graphpass.runtime.engine import why_not_runnable
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.compare.tolerance import tolerance_for
@@ -139,12 +140,10 @@ class Compilation:
             loadable=self._loadable(path, destination) if arches and self.settings.check else None,
         )
 
-    def replace_library(self, staged: StagedModel, library: Path | None) -> StagedModel:
-        """Give a model another library, which can be loaded where it is, or none."""
+    def replace_library(self, staged: StagedModel, library: Path) -> StagedModel:
+        """Give a model another library, which can be loaded where it is."""
         assert staged.library is not None
         staged.library.unlink()  # It may still be mapped, so it is not overwritten.
-        if library is None:
-            return replace(staged, library=None, arches=(), loadable=None)
         shutil.copyfile(library, staged.library)
         refuse_if_needed(staged.destination.library, library, [staged.destination.model])
         return replace(staged, loadable=library)
@@ -189,8 +188,14 @@ class Compilation:
         save_model(model, copy, external)
         return files, copy
 
-    def _loadable(self, library: Path, destination: Destination) -> Path:
+    def _loadable(self, library: Path, destination: Destination) -> Path | None:
         loadable = loadable_copy(library, self.target.backend, self.scratch)
+        if (problem := why_not_runnable(loadable)) is not None:
+            problem = f"the kernels were built but not run, as {destination.library} {problem}"
+            if self.settings.strict:
+                raise InputError(f"{problem}. Nothing was written")
+            self.notes.append(problem)
+            return None
         if loadable != library and is_path_for_runtime(library) and sys.platform == "linux":
             self.notes.append(
                 f"{destination.library} cannot be loaded where it is, as its folder is mounted "

@@ -16,7 +16,7 @@ from pathlib import Path
 from graphpass.driver import race
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.isolation import Isolator, Suspect
-from graphpass.driver.libraries import build_or_note, loadable_copy, scratch_library
+from graphpass.driver.libraries import build_or_note, loadable_copy, or_placeholder, scratch_library
 from graphpass.driver.resolve import timing_setup
 from graphpass.errors import RunError
 from graphpass.graph.domains import qualified
@@ -50,7 +50,8 @@ class Guard:
         kernels: Mapping[str, Kernel],
         cases: Sequence[Case],
     ) -> None:
-        self._job, self._staged, self._kept = job, staged, dict(kernels)
+        assert staged.loadable is not None
+        self._job, self._staged, self._kernels, self._kept = job, staged, kernels, dict(kernels)
         self._feeds = [case.feed for case in cases]
         self._library = staged.loadable
         self._session = self._session_with(staged.loadable)
@@ -104,15 +105,13 @@ class Guard:
         self._kept, self._library, self._session = rest, library, rival
         return True
 
-    def _build(self, kernels: Mapping[str, Kernel]) -> Path | None:
+    def _build(self, kept: Mapping[str, Kernel]) -> Path:
         job, path = self._job, scratch_library(self._job.scratch)
-        if not build_or_note(
-            qualified(kernels, self._staged.domain), path, job.target.backend, job.notes
-        ):
-            return None
+        ops = qualified(or_placeholder(kept, self._kernels), self._staged.domain)
+        build_or_note(ops, path, job.target.backend, job.notes)
         return loadable_copy(path, job.target.backend, job.scratch)
 
-    def _session_with(self, library: Path | None) -> Session:
+    def _session_with(self, library: Path) -> Session:
         return Session(timing_setup(self._job.settings, self._staged.runnable, library))
 
 

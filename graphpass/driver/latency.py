@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import race
-from graphpass.driver.bench import typical_case
+from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.resolve import candidate_setup, timing_setup
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.sessions import Session
+from graphpass.runtime.timing import BUSY
 from graphpass.verify.feeds import Case
 
-_SECONDS = 2.0
+_SECONDS, _MIN_ROUNDS = 1.5, 3
 _MAX_CASES = 5
 
 
@@ -32,6 +33,12 @@ class Latency:
     with_library: float | None
     slower_on: dict[str, float]
     """For each set of inputs on which the result clearly loses, its time over the original's."""
+    large: Latency | None = None
+    """The same on the largest of the other inputs."""
+
+    @property
+    def speedup(self) -> float:
+        return self.original / (self.with_library or self.without_library)
 
 
 def cases_to_time(job: Compilation) -> list[Case]:
@@ -40,7 +47,7 @@ def cases_to_time(job: Compilation) -> list[Case]:
         return _of_all_sizes(job.cases)
     setup = candidate_setup(job.settings, job.source.path)
     try:
-        return [typical_case(job.source.load(), setup, job.settings.seed)]
+        return typical_cases(job.source.load(), setup, job.settings.seed)
     except InputError:
         return []
 
@@ -50,9 +57,13 @@ def _of_all_sizes(cases: Sequence[Case]) -> list[Case]:
     if len(cases) <= _MAX_CASES:
         return list(cases)
     first, *others = cases
-    others.sort(key=lambda case: sum(map(math.prod, case.shapes.values())))
+    others.sort(key=_size)
     steps = _MAX_CASES - 2
     return [first, *(others[step * (len(others) - 1) // steps] for step in range(steps + 1))]
+
+
+def _size(case: Case) -> int:
+    return sum(map(math.prod, case.shapes.values()))
 
 
 def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]) -> Latency | None:
@@ -61,26 +72,40 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
     setups = [timing_setup(settings, job.source.path), timing_setup(settings, staged.runnable)]
     if staged.loadable is not None and has_kernels_for(staged.loadable, settings.provider):
         setups.append(timing_setup(settings, staged.runnable, staged.loadable))
+    large = max(cases, key=_size)
+    shown = cases[:1] if _size(large) == _size(cases[0]) else [cases[0], large]
     try:
         with contextlib.ExitStack() as stack:
             sessions = [stack.enter_context(Session(setup)) for setup in setups]
-            baseline, *others = race.time_in_turn(sessions, cases[0].feed, _SECONDS, 1)
-            seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]
-            in_doubt = cases if seconds[-1] > baseline.median else cases[1:]
+            timed = {case: _time(job, sessions, case) for case in shown}
             losses = {
                 case.label: race.clear_slowdown(sessions[-1], sessions[0], [case.feed])
-                for case in in_doubt
+                for case in cases
+                if (latency := timed.get(case)) is None or latency.speedup < 1
             }
     except RunError:  # onnxruntime's optimizer fails on the original
         return None
+    first, *others = timed.values()
+    if first is None or None in others:
+        job.notes.append(BUSY)
+        return None
+    slower_on = {label: loss for label, loss in losses.items() if loss is not None}
+    return replace(first, slower_on=slower_on, large=next(iter(others), None))
+
+
+def _time(job: Compilation, sessions: Sequence[Session], case: Case) -> Latency | None:
+    baseline, *others = race.time_in_turn(sessions, case.feed, _SECONDS, _MIN_ROUNDS)
+    if baseline.is_disturbed:
+        return None
+    seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]
     return Latency(
-        shapes=cases[0].shapes,
-        provider=settings.provider,
-        threads=settings.threads,
+        shapes=case.shapes,
+        provider=job.settings.provider,
+        threads=job.settings.threads,
         original=baseline.median,
         without_library=seconds[0],
         with_library=seconds[1] if seconds[1:] else None,
-        slower_on={label: loss for label, loss in losses.items() if loss is not None},
+        slower_on={},
     )
 
 

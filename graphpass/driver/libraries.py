@@ -17,6 +17,7 @@ from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import Source
 from graphpass.errors import InputError
+from graphpass.graph.domains import PLACEHOLDER
 from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
 
@@ -30,6 +31,11 @@ class Library:
     arch: str
     was_run: bool
     """Whether the check ran it. If not, it ran the same kernels as built for this machine."""
+
+
+def or_placeholder(kept: Mapping[str, Kernel], kernels: Mapping[str, Kernel]) -> dict[str, Kernel]:
+    """A library that keeps none of a model's kernels still ships, so that a lost one shows."""
+    return dict(kept) if kept or not kernels else {PLACEHOLDER: kernels[min(kernels)]}
 
 
 def scratch_library(scratch: Path) -> Path:
@@ -102,9 +108,11 @@ def platforms_of(backend: Backend) -> tuple[Platform, ...]:
 
 
 def library_for(source: Source, model: ir.Model, trust_any: bool) -> Found:
+    groups = groups_of(model.functions.values())
     if source.origin is None:
-        return Found()
-    found = find_library(source.origin, groups_of(model.functions.values()), trust_any)
+        problem = f"{source.label} is not a file, so its library cannot be found. Give its path"
+        return Found(problem=problem if groups else None)
+    found = find_library(source.origin, groups, trust_any)
     if found.is_untrusted:
         return replace(found, problem=f"{found.problem}. --trust-library loads it")
     return found

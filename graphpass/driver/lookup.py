@@ -21,10 +21,13 @@ from graphpass.backends.cpu.platforms import (
     host_platform,
     library_path,
 )
+from graphpass.backends.cpu.seal import is_damaged
 from graphpass.formats import wire
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.runtime.engine import runs_on_this_cpu
+from graphpass.runtime.engine import why_not_runnable
+
+_WAY_OUT = "Copy the one that was built with the model, or optimize again"
 
 Groups: TypeAlias = frozenset[tuple[str, str]]
 """Each is the domain and the name of a function that a kernel can stand in for."""
@@ -73,19 +76,22 @@ def find_library(model: Path, groups: Groups, trust_any: bool) -> Found:
             problem=f"{model} has libraries for {', '.join(others)}, and none for "
             f"{host.name if host else 'this machine'}. --platform builds one"
         )
-    return Found(problem=f"{model} has no library: there is no {library_path(model)}")
+    return Found(problem=f"{model} has no library: there is no {library_path(model)}. {_WAY_OUT}")
 
 
 def examine_library(path: Path, groups: Groups, trust_any: bool) -> Found:
+    if is_damaged(path.read_bytes()):
+        return Found(path, problem=f"{path} is damaged, perhaps cut short. {_WAY_OUT}")
     loadable = trusted_copy(path, trust_any)
     if loadable is None:
         problem = f"{path} was left out, as it was not built by this user's graphpass"
         return Found(path, problem=problem, is_untrusted=True)
-    if _is_ours(loadable) and not _serves(loadable, groups):
-        return Found(path, problem=f"{path} is stale: it was built for another model")
-    if not runs_on_this_cpu(loadable):
-        way_out = "--arch or --platform builds for more"
-        return Found(path, problem=f"{path} has no kernels for this CPU. {way_out}")
+    if not _is_ours(loadable):
+        return Found(path, problem=f"{path} is not a library of graphpass. {_WAY_OUT}")
+    if not _serves(loadable, groups):
+        return Found(path, problem=f"{path} is stale: it was built for another model. {_WAY_OUT}")
+    if (obstacle := why_not_runnable(loadable)) is not None:
+        return Found(path, problem=f"{path} {obstacle}")
     return Found(path, loadable)
 
 

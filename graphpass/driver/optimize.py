@@ -13,7 +13,13 @@ from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_cou
 from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
-from graphpass.driver.libraries import Library, cross_build, for_this_machine, platforms_of
+from graphpass.driver.libraries import (
+    Library,
+    cross_build,
+    for_this_machine,
+    or_placeholder,
+    platforms_of,
+)
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.precision.probe import with_pass
 from graphpass.driver.precision.report import PrecisionReport
@@ -24,7 +30,7 @@ from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import staging_folder
-from graphpass.graph.domains import PLACEHOLDER, qualified
+from graphpass.graph.domains import qualified
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.precision import WIDE, Mark
 from graphpass.pipeline.manager import PassRecord
@@ -79,8 +85,6 @@ class Optimization:
         """Without `keeps_libraries`, the caller is going to build its own from `ops`."""
         self.ops: dict[str, Kernel] = {}
         """These are the kernels that the guard has left, by their qualified names."""
-        self.placeholder: dict[str, Kernel] = {}
-        """If the guard has left none, this op shows that a shared library is not stale."""
         self._keeps_libraries = keeps_libraries
         if settings.strict and not settings.check:
             raise InputError("a check cannot be both strict and skipped")
@@ -134,7 +138,7 @@ class Optimization:
             del context  # the guard and the check load copies of their own
             cases = cases_to_time(job) if self._is_timed else []
             slow_kernels: tuple[SlowKernel, ...] = ()
-            if cases and staged.library and settings.provider == job.target.backend.provider:
+            if cases and staged.loadable and settings.provider == job.target.backend.provider:
                 # The guard comes first, so that the check sees the library that is written.
                 staged, slow_kernels = Guard(job, staged, kernels, cases).run()
             report = OutputCheck(job, staged).run(has_budget) if settings.check else None
@@ -145,10 +149,9 @@ class Optimization:
                 job.notes.append(slower_note(job, latency))
             bytes_before = sum(f.stat().st_size for f in job.source.files or [job.source.path])
             bytes_after = sum(f.stat().st_size for f in staged.files)
-            kept = kernels.keys() - {kernel.name for kernel in slow_kernels}
-            self.ops = qualified({name: kernels[name] for name in kept}, staged.domain)
-            if kernels and not kept:
-                self.placeholder = qualified({PLACEHOLDER: kernels[min(kernels)]}, staged.domain)
+            slow = {kernel.name for kernel in slow_kernels}
+            kept = {name: kernel for name, kernel in kernels.items() if name not in slow}
+            self.ops = qualified(or_placeholder(kept, kernels), staged.domain)
             libraries = self._publish(staged, staging)
 
         library, arch = staged.published_library, ",".join(staged.arches)

@@ -63,7 +63,7 @@ def run_optimize_folder(
 
     with staging_folder(place) as staging:
         staged, results = staging / "new", {}
-        ops, placeholders = dict[str, Kernel](), dict[str, Kernel]()
+        ops: dict[str, Kernel] = {}
         copy.make_layout(staged)
         for model, (path, own) in zip(copy.models, own_settings.items(), strict=True):
             own = replace(own, progress=within(settings.progress, model.as_posix()))
@@ -73,9 +73,6 @@ def run_optimize_folder(
                 data = copy.put_model(model, result.output, result.data, staged)
             results[model] = replace(result, output=staged / model, data=data and target / data)
             ops |= job.ops if settings.library else {}
-            placeholders |= job.placeholder
-        if ops:
-            ops |= placeholders
         settings.progress(f"compiling {len(set(ops.values()))} kernels")
         libraries = cross_build(ops, folder_stem(staged), backend, settings)
         library, arch = for_this_machine(libraries)
@@ -99,7 +96,7 @@ def run_optimize_folder(
             model.as_posix(): replace(
                 result,
                 output=target / model,
-                library=shared if result.kernels > len(result.slow_kernels) else None,
+                library=shared if result.kernels else None,
                 arch=arch or None,
             )
             for model, result in results.items()

@@ -37,7 +37,7 @@ def clear_slowdown(runner: Session, rival: Session, feeds: Sequence[Feed]) -> fl
     for rounds in _HEAT_ROUNDS:
         heat = [time_in_turn([runner, rival], feed, _HEAT_SECONDS, rounds) for feed in feeds]
         slowdowns = [steady_slowdown(own, other) for own, other in heat]
-        if not loses_overall(slowdowns, MARGIN):
+        if not loses_overall(slowdowns, MARGIN) or any(own.is_disturbed for own, _ in heat):
             return None
     return max(slowdowns)
 

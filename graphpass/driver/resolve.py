@@ -83,8 +83,8 @@ def bounds_of(settings: Settings, model: ir.Model) -> Tolerance:
     rtol, atol = _by_output(settings.rtol, outputs), _by_output(settings.atol, outputs)
     gates = (settings.max_error, settings.min_cosine, settings.top_k)
     max_error, min_cosine, top_k = (_by_output(bound, outputs) for bound in gates)
-    if any(cosine > 1 for cosine in min_cosine.values()):
-        raise InputError("no cosine is over 1")
+    if any(not 0 < cosine <= 1 for cosine in min_cosine.values()):
+        raise InputError("--min-cosine has to be over 0, and no cosine is over 1")
     if any(k < 1 or k % 1 for k in top_k.values()):
         raise InputError("--top-k takes a whole number, from 1 on")
     if settings.precision not in _DEFAULT_ERRORS:

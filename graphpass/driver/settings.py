@@ -117,7 +117,8 @@ class Settings:
         None, Kind.SWITCH, "optimize", "--external-data",
         "Write the weights to OUTPUT.data. Default: if MODEL has a data file, or is over 2 GiB.")
     library: bool = _row(
-        True, Kind.SWITCH, _BUILD, "--library", "Build the kernel library (default).")
+        True, Kind.SWITCH, f"{_BUILD} check", "--library",
+        "Build the kernel library, or in check run it (default).")
     arch: Sequence[str] = _row(
         (), Kind.LIST, _BUILD, "--arch",
         "Build for any of avx512, avx2 and baseline. Default: this machine's. "
@@ -177,7 +178,7 @@ class Settings:
         "Load a model's kernel library even if someone else built it.", runs_code=True)
     require_kernels: bool = _row(
         False, Kind.FLAG, "check", "--require-kernels",
-        "Exit with 2 if the kernels would not run here, and say why.")
+        "Exit with 2 if the model has no kernels.")
 
     # The check
     check: bool = _row(
@@ -185,8 +186,8 @@ class Settings:
         "Check the results against the original before writing (default). "
         "In optimize, --no-check also turns off the timing and the guard.")
     strict: bool = _row(
-        False, Kind.SWITCH, _BUILD, "--strict",
-        "Exit with 2 if the verdict is inconclusive or unchecked.")
+        False, Kind.SWITCH, f"{_BUILD} check", "--strict",
+        "Exit with 2 if the verdict is inconclusive. That is the default of check.")
     rtol: Bound | None = _row(
         None, Kind.BOUNDS, "optimize check", "--rtol",
         "Use this relative tolerance in place of the measured one.", metavar="[OUTPUT=]X")
@@ -195,11 +196,11 @@ class Settings:
         "Use this absolute tolerance in place of the measured one.", metavar="[OUTPUT=]X")
     max_error: Bound | None = _row(
         None, Kind.BOUNDS, "optimize check", "--max-error",
-        "Allow this relative L2 error. Default: 0.002 at --precision 16, 0.05 at 8, and in check "
-        "the budget that the model records.", metavar="[OUTPUT=]E")
+        "Allow this relative L2 error. Default: 0.002 at --precision 16, and 0.05 at 8.",
+        metavar="[OUTPUT=]E")
     min_cosine: Bound | None = _row(
         None, Kind.BOUNDS, "check", "--min-cosine",
-        "Allow any difference that leaves this cosine similarity.", metavar="[OUTPUT=]C")
+        "Allow any difference that leaves each row this cosine similarity.", metavar="[OUTPUT=]C")
     top_k: Bound | None = _row(
         None, Kind.BOUNDS, "check", "--top-k",
         "Allow any difference that leaves each row's largest element among its K largest.",

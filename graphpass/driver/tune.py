@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphpass.backends.cpu.platforms import library_path
-from graphpass.driver.bench import typical_case
+from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.resolve import timing_setup
 from graphpass.driver.scratch import new_folder
@@ -65,7 +65,7 @@ class Tuner:
     def fastest(self) -> tuple[list[NamedPass], list[str]]:
         """Try one change at a time, and keep it if it is faster. Also return which were kept."""
         job = self._job
-        cases = job.cases or [typical_case(job.original, self._setup, job.settings.seed)]
+        cases = job.cases or typical_cases(job.original, self._setup, job.settings.seed)
         feeds = [case.feed for case in cases]
         best, changes = list(job.pipeline), list[str]()
         champion = self._build(best)
@@ -111,7 +111,7 @@ class Tuner:
                 old, new = time_setups([champion, challenger], feed, _SECONDS, _MIN_ROUNDS)
             except RunError as error:
                 raise InputError(f"{self._job.source.label} cannot be tuned: {error}") from error
-            ratios.append(new.speedup_over(old))
+            ratios.append(1 if new.is_disturbed else new.speedup_over(old))
         return statistics.geometric_mean(ratios)
 
 

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes, replace_value
-from graphpass.graph.names import bound_by_name
+from graphpass.graph.names import Names, bound_by_name
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_used
+from graphpass.graph.walk import is_used, nested_graphs
 
 
 def inline_call(scope: Scope, call: ir.Node, function: ir.Function) -> None:
@@ -118,3 +118,20 @@ class _Copier:
             name=graph.name,
             doc_string=graph.doc_string,
         )
+
+
+def inline_functions(
+    model: ir.Model, names: Names, wanted: Mapping[ir.OperatorIdentifier, ir.Function]
+) -> None:
+    """Replace each call of these in the main graph with its body, unless that has another opset."""
+    opset = model.opset_imports.get("")
+    functions = {
+        name: function
+        for name, function in wanted.items()
+        if function.opset_imports.get("", opset) == opset
+    }
+    for graph in nested_graphs(model.graph):
+        scope = Scope(graph, model.opset_imports, False, names)
+        while calls := [node for node in graph if node.op_identifier() in functions]:
+            for call in calls:
+                inline_call(scope, call, functions[call.op_identifier()])

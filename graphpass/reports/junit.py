@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from xml.etree import ElementTree
 
 from graphpass.reports.text import (
@@ -18,7 +19,7 @@ from graphpass.verify.report import CheckReport, Run, Verdict, describe_failure
 def to_junit(report: CheckReport) -> str:
     root = ElementTree.Element("testsuites")
     for name, part in (report.models or {"graphpass check": report}).items():
-        root.append(_suite(printable(name), part))
+        root.append(_suite(printable(name), replace(part, config=report.config)))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
@@ -28,9 +29,11 @@ def _suite(title: str, report: CheckReport) -> ElementTree.Element:
     interface = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="interface")
     if report.interface:
         ElementTree.SubElement(interface, "failure", message=printable(report.summary()))
-    if report.no_evidence:
-        evidence = ElementTree.SubElement(suite, "testcase", classname="graphpass", name="evidence")
-        ElementTree.SubElement(evidence, "skipped", message=printable(report.summary()))
+    if report.verdict in (Verdict.INCONCLUSIVE, Verdict.UNCHECKED):
+        name = "library" if report.not_run else "evidence"
+        case = ElementTree.SubElement(suite, "testcase", classname="graphpass", name=name)
+        outcome = "skipped" if report.passed else "failure"
+        ElementTree.SubElement(case, outcome, message=printable(report.summary()))
     for run in report.runs:
         name = printable(f"{run.inputs} ({describe_mode(run)})")
         case = ElementTree.SubElement(suite, "testcase", classname=printable(run.model), name=name)

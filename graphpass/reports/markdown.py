@@ -6,20 +6,28 @@ import re
 from collections.abc import Iterable, Sequence
 
 from graphpass.reports import text
-from graphpass.verify.report import CheckReport
+from graphpass.verify.report import CheckReport, Verdict
 
 
 def to_markdown(report: CheckReport) -> str:
-    lines = [f"## graphpass check: {report.verdict}", "", code(report.summary()), ""]
+    lines = [f"## graphpass check: {_outcome(report)}", "", code(report.summary()), ""]
+    if report.models and (circumstances := text.circumstances(report)):
+        lines += [*(f"- {code(line)}" for line in circumstances), ""]
     for name, part in report.models.items():
         lines += [
-            f"### {code(name)}: {part.verdict}",
+            f"### {code(name)}: {_outcome(part)}",
             "",
             code(part.summary()),
             "",
             *_details(part),
         ]
     return "\n".join(lines if report.models else [*lines, *_details(report)])
+
+
+def _outcome(report: CheckReport) -> str:
+    if report.verdict in (Verdict.MATCH, Verdict.MISMATCH):
+        return report.verdict
+    return f"{report.verdict}, {'accepted' if report.passed else 'failed'}"
 
 
 def _details(report: CheckReport) -> list[str]:

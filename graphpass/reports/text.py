@@ -42,8 +42,18 @@ def describe_mode(run: Run) -> str:
     return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"
 
 
+def circumstances(report: CheckReport) -> list[str]:
+    """Say where the models ran, and what has loosened the check."""
+    lines = [placement.summary() for placement in report.placements]
+    if report.config is not None:
+        lines.append(f"settings from {report.config}")
+    if flags := [*report.bounds, *([] if report.strict else ["--no-strict"])]:
+        lines.append(f"judged by {' '.join(flags)}")
+    return lines
+
+
 def remarks(report: CheckReport) -> list[str]:
-    return [*(placement.summary() for placement in report.placements), *report.notes]
+    return [*circumstances(report), *report.notes]
 
 
 def columns(report: CheckReport) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ from graphpass.runtime.profiles import (
     result_shapes,
 )
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
-from graphpass.runtime.timing import Timing, time_interleaved
+from graphpass.runtime.timing import Timing, time_beside_other_jobs
 
 InferenceSession: TypeAlias = ort.InferenceSession
 SessionOptions: TypeAlias = ort.SessionOptions
@@ -59,12 +59,17 @@ def register_library(library: Path, options: SessionOptions) -> bool:
     return True
 
 
-def runs_on_this_cpu(library: Path) -> bool:
-    """One that does not load, or cannot say, is left for onnxruntime to judge."""
+def why_not_runnable(library: Path) -> str | None:
+    """Say why the kernels of a library cannot run here, if they cannot."""
     try:
-        return bool(ctypes.CDLL(str(library.absolute())).graphpass_runs_on_this_cpu())
-    except (OSError, AttributeError):
-        return True
+        loaded = ctypes.CDLL(str(library.absolute()))
+    except OSError as error:
+        cause = str(error).removeprefix(f"{library.absolute()}: ")
+        return f"does not load on this system ({cause}). --platform builds for more"
+    # A library of the first release cannot say.
+    if getattr(loaded, "graphpass_runs_on_this_cpu", lambda: True)():
+        return None
+    return "has no kernels for this CPU. --arch or --platform builds for more"
 
 
 def names_cuda(providers: Sequence[Any]) -> bool:
@@ -104,7 +109,8 @@ class Engine:
                 cuda.call_on_device(session, feed) if stays else partial(session.run, None, feed)
                 for session in sessions
             ]
-            timings = time_interleaved(calls, seconds, min_rounds)
+            threads = max(s.get_session_options().intra_op_num_threads for s in sessions)
+            timings = time_beside_other_jobs(calls, seconds, min_rounds, threads, on_gpu)
         return [replace(timing, has_host_copies=on_gpu and not stays) for timing in timings]
 
     def placement(self, number: int) -> tuple[NodesByType, NodesByType]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,8 +16,10 @@ from graphpass.verify.compare.difference import Noise, compare
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
+from graphpass.verify.coverage import Coverage
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import why_no_inputs
+from graphpass.verify.locate.inner import InnerValues
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.locate.segments import Segments
 from graphpass.verify.model_under_test import ModelUnderTest
@@ -66,6 +69,7 @@ class Checker:
             note = why_no_inputs("the model", error, self._reference.provider)
             return CheckReport(verdict=Verdict.UNCHECKED, notes=(note,))
 
+        self._reference.tolerance.budget.refuse_empty_gates(self._reference.expected.values())
         plain = self._settle_all(self._run_all(cases, optimized=False))
         runs = [run for of_case in plain.values() for run in of_case]
         verdict = worst(run.verdict for run in runs)
@@ -78,7 +82,8 @@ class Checker:
         for case, of_case in tuned.items():
             for run in of_case:
                 if run.error is None or self._reference.optimizer_noise(case) is not None:
-                    runs.append(_undecided(run) if _is_too_noisy(run) else run)
+                    is_gross = any(output.beyond_noise for output in run.outputs)
+                    runs.append(_undecided(run) if _is_too_noisy(run) and not is_gross else run)
         no_evidence: tuple[str, ...] = ()
         if any(run.verdict == Verdict.MISMATCH for run in runs):
             verdict = Verdict.MISMATCH
@@ -194,7 +199,7 @@ class Checker:
     def _optimizer_faults(self, tuned: _Runs) -> Iterator[str]:
         """Where the candidate suffers from onnxruntime's optimizer, and the original does too."""
         for case, runs in tuned.items():
-            if all(run.verdict == Verdict.MATCH for run in runs):
+            if case.origin == Origin.EXTRA or all(run.verdict == Verdict.MATCH for run in runs):
                 continue
             start = f"on {case.label}, onnxruntime's optimizer breaks the original too"
             if (own := self._reference.optimizer_noise(case)) is None:
@@ -211,17 +216,35 @@ class Checker:
         for case in cases:
             evidence.add(reference.expected[case], case.origin == Origin.GIVEN)
         lacking = evidence.lacking()
-        setups = [mode.setup for mode in self._modes(optimized=False)]
-        if lacking and (inner := reference.inner_values(self._candidate, setups)) is not None:
+        if lacking and self._inner_values is not None:
             self._on_progress("comparing inner values")
-            lacking = {name: why for name, why in lacking.items() if not inner.vouch_for(name)}
-        return tuple(f"the output {name!r} {why}" for name, why in lacking.items())
+            vouch_for = self._inner_values.vouch_for
+            lacking = {name: why for name, why in lacking.items() if not vouch_for(name)}
+        coverage = Coverage(
+            reference.live, self._candidate, self._setups, cases, reference.tolerance
+        )
+        return (
+            *(f"the output {name!r} {why}" for name, why in lacking.items()),
+            *(f"no input runs {body}" for body in coverage.gaps(self._is_alike)),
+            *reference.gaps(cases),
+        )
+
+    @property
+    def _setups(self) -> list[SessionSetup]:
+        return [mode.setup for mode in self._modes(optimized=False)]
+
+    @cached_property
+    def _inner_values(self) -> InnerValues | None:
+        return self._reference.inner_values(self._candidate, self._setups)
+
+    def _is_alike(self, name: str) -> bool:
+        return self._inner_values is not None and self._inner_values.is_alike(name)
 
 
 def _may_be_noise(wrong: Difference) -> bool:
     if wrong.error is not None:  # A budget allows for no noise.
         return False
-    if wrong.misplaced:
+    if wrong.misplaced or wrong.beyond_noise:
         return True
     return wrong.noise is not None and not noise_hides_errors(wrong.noise)
 

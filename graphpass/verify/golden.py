@@ -131,7 +131,8 @@ def load_golden(path: Path, given: Tolerance) -> Golden:
 
 
 def _decode_noise(stored: dict[str, Any]) -> dict[str, Noise]:
-    return {name: Noise(size, frozenset(places)) for name, (size, places) in stored.items()}
+    """The largest error of an element stands in for that of the whole."""
+    return {name: Noise(size, frozenset(at), size) for name, (size, at) in stored.items()}
 
 
 def _migrate_from_1(entry: dict[str, Any], outputs: Feed, tolerance: Tolerance) -> None:

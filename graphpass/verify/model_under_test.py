@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Container
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,8 +13,11 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
+from graphpass.graph.domains import is_group_domain
+from graphpass.graph.walk import subgraphs
 from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.branches import Branches
 from graphpass.verify.draws import ONLY_ON_THE_CPU, fix_draws, random_names
 
 
@@ -51,6 +55,18 @@ class ModelUnderTest:
         self.path = self.scratch / "fixed-draws.onnx"
         save_model(self.model, self.path)
         self.setup = replace(self.setup, model=self.path)
+
+    @cached_property
+    def has_bodies(self) -> bool:
+        """Whether it has a branch or a loop. A group's count as its kernel, and always run."""
+        functions = (
+            f.graph for f in self.model.functions.values() if not is_group_domain(f.domain)
+        )
+        return any(subgraphs(node) for graph in (self.model.graph, *functions) for node in graph)
+
+    @cached_property
+    def branches(self) -> Branches:
+        return Branches(self.setup, self.scratch)
 
     def session(self, setup: SessionSetup | None = None) -> Session:
         """Only the latest session is kept, because each holds a copy of the weights."""

@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
-
-import numpy as np
-import onnx_ir as ir
 
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import Noise, distance
-from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.noise import NoiseMeter
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.draws import random_names
-from graphpass.verify.feeds import Case, Origin, conform
+from graphpass.verify.feeds import Case, conform
 from graphpass.verify.golden import Golden, GoldenCase
-from graphpass.verify.inputs.branches import Branches
-from graphpass.verify.inputs.generate import Generator
 from graphpass.verify.interface import interface_differences
 from graphpass.verify.locate.inner import InnerValues
 from graphpass.verify.locate.segments import Segments
 from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.suite import Suite
 
 _MAX_HALF_SCALE = 8
 """Larger inputs overflow float16 wherever onnxruntime happens not to carry it in float32."""
@@ -39,6 +32,8 @@ class Reference(abc.ABC):
     tolerance: Tolerance
     provider = "cpu"
     """It is another only for a model that the CPU provider cannot run."""
+    live: ModelUnderTest | None = None
+    """The model that gives the results, unless they are stored."""
 
     @abc.abstractmethod
     def meet(self, candidate: ModelUnderTest) -> list[str]:
@@ -66,6 +61,10 @@ class Reference(abc.ABC):
         """What a comparison with `expected` cannot show."""
         return []
 
+    def gaps(self, cases: Sequence[Case]) -> list[str]:
+        """Say what these cases leave untried, beside outputs and branches."""
+        return []
+
     def segments(self, candidate: ModelUnderTest) -> Segments | None:
         return None
 
@@ -86,15 +85,15 @@ class LiveReference(Reference):
         self._cases, self._seed = cases, seed
         self._random_names = random_names(subject.model)
         self._meter = NoiseMeter(subject, tolerance)
-        self._candidates: list[ir.Model] = []
-        self._missed_branches: list[str] = []
+        self.live = subject
+        self._candidates: list[ModelUnderTest] = []
 
     def meet(self, candidate: ModelUnderTest) -> list[str]:
         if not self.subject.has_fixed_draws:
             self._random_names &= random_names(candidate.model)
             self.subject.fix_draws(self._random_names)
         candidate.fix_draws(self._random_names)
-        self._candidates = [candidate.model]
+        self._candidates = [candidate]
         return interface_differences(self.subject.model, candidate.model)
 
     def forget_candidate(self) -> None:
@@ -103,57 +102,19 @@ class LiveReference(Reference):
 
     @cached_property
     def expected(self) -> dict[Case, Feed]:
-        subject = self.subject
-        expected = {case: run_given(subject, case) for case in self._cases}
-        evidence = Evidence(varying_outputs(subject.model), self.tolerance)
-        for results in expected.values():
-            evidence.add(results, is_given=True)
-        if not expected:
-            return self._labelled(self._generated(evidence))
-        if evidence.lacking():
-            with contextlib.suppress(RunError):
-                expected |= self._labelled(self._for_evidence(evidence))
-        return expected
+        models = [self.subject, *self._candidates]
+        suite = Suite(models, self.tolerance, self._seed)
+        for case in self._cases:
+            suite.add_given(case, run_given(self.subject, case))
+        if self._cases:
+            suite.complete_given()
+        else:
+            suite.generate(self._max_scale())
+        self._gaps = suite.gaps
+        return suite.expected
 
-    @property
-    def notes(self) -> list[str]:
-        if not self._missed_branches:
-            return []
-        first, *others = self._missed_branches
-        more = f", or {len(others)} more" if others else ""
-        return [f"no generated input takes {first}{more}. Give one that does with --inputs"]
-
-    def _labelled(self, found: Iterator[tuple[Origin, Feed, Feed]]) -> dict[Case, Feed]:
-        return {
-            Case(f"generated {number}", feed, origin): results
-            for number, (origin, feed, results) in enumerate(found, 1)
-        }
-
-    def _generator(self) -> Generator:
-        return Generator([self.subject.model, *self._candidates], self.subject.run, self._seed)
-
-    def _generated(self, evidence: Evidence) -> Iterator[tuple[Origin, Feed, Feed]]:
-        generator, branches = self._generator(), Branches(self.subject.model, self.subject.setup)
-        stages = {
-            Origin.BASIC: generator.basic(),
-            Origin.EXTRA: generator.exploring(self._max_scale()),
-        }
-        for origin, outcomes in stages.items():
-            for feed, results in outcomes:
-                evidence.add(results)
-                branches.take(feed)
-                yield origin, feed, results
-        for feed, results in generator.searching(evidence, branches):
-            yield Origin.EXTRA, feed, results
-        self._missed_branches = branches.missed()
-
-    def _for_evidence(self, evidence: Evidence) -> Iterator[tuple[Origin, Feed, Feed]]:
-        generator = self._generator()
-        basic = list(generator.basic())
-        gains = [evidence.add(results) for _, results in basic]
-        further = list(generator.searching(evidence, None))
-        if any(gains) or further:
-            yield from ((Origin.EXTRA, *outcome) for outcome in (*basic, *further))
+    def gaps(self, cases: Sequence[Case]) -> list[str]:
+        return self._gaps(cases)
 
     def _max_scale(self) -> float:
         if self.tolerance.is_users:
@@ -250,72 +211,8 @@ class Tf32GoldenReference(GoldenReference):
         return {name: noise | own[name] for name, noise in super().noise(case, probes).items()}
 
 
-class FrameworkReference(Reference):
-    """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
-
-    def __init__(
-        self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
-    ) -> None:
-        self.tolerance = tolerance.as_coarse_as(outputs.values())
-        self._subject, self._outputs, self.provider = subject, outputs, subject.setup.provider
-        self._meter = NoiseMeter(subject, self.tolerance)
-        self._own_tolerance = tolerance
-
-    def meet(self, candidate: ModelUnderTest) -> list[str]:
-        for subject in (self._subject, candidate):
-            subject.fix_draws(random_names(subject.model))
-        return []
-
-    @cached_property
-    def _own(self) -> dict[Case, Feed]:
-        return {case: run_given(self._subject, case) for case in self._outputs}
-
-    @cached_property
-    def expected(self) -> dict[Case, Feed]:
-        return {
-            case: {n: _like(stored[n], own) for n, own in self._own[case].items() if n in stored}
-            for case, stored in self._outputs.items()
-        }
-
-    @property
-    def notes(self) -> list[str]:
-        notes = []
-        for name, own in next(iter(self._own.values()), {}).items():
-            if not isinstance(own, np.ndarray) or self.tolerance.given(name) is not None:
-                continue
-            share = self.tolerance.base(name, own.dtype)
-            if share > self._own_tolerance.base(name, own.dtype):
-                saved = f"{name!r} was saved as float{8 * self.tolerance.stored_sizes[name]}"
-                notes.append(f"{saved}, so a relative error of {share:g} passes")
-        return notes
-
-    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
-        return self._meter.measure(case, self._own[case], probes)
-
-    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
-        """There is no original that onnxruntime's optimizer could be blamed on."""
-        return dict.fromkeys(self._own[case], Noise())
-
-
 def run_given(subject: ModelUnderTest, case: Case) -> Feed:
     try:
         return subject.run(case.feed)
     except RunError as error:
         raise InputError(f"{subject.label} does not run on {case.label}: {error}") from error
-
-
-def _like(stored: Any, own: Any) -> Any:
-    """A stored result in the model's type, as frameworks save float64 or int32 at will."""
-    if isinstance(own, list) and own and isinstance(stored, np.ndarray) and stored.ndim:
-        return [_like(item, own[0]) for item in stored]  # numpy stacks a list when it saves it.
-    if not isinstance(own, np.ndarray):
-        return stored
-    array = np.asarray(stored)
-    if array.dtype.kind in "SU":
-        return array.astype(str).astype(object)
-    if array.dtype.kind not in "biuf" or own.dtype.kind not in "biuf":
-        return array
-    with np.errstate(over="ignore", invalid="ignore"):
-        converted = array.astype(own.dtype)
-    is_rounding = array.dtype.kind == own.dtype.kind == "f"
-    return converted if is_rounding or np.array_equal(converted, array) else array

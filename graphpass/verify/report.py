@@ -19,7 +19,7 @@ class Verdict(enum.StrEnum):
     INCONCLUSIVE = "inconclusive"
     """Agreement would mean nothing: the outputs are too noisy, or tell nothing."""
     UNCHECKED = "unchecked"
-    """The reference ran on no input."""
+    """The reference ran on no input, or the model's kernel library could not be run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,8 @@ class Difference:
     """The largest `max_rel` that passes. None if the user's `rtol` and `atol` decide."""
     noise: float | None = None
     """`max_rel` of the reference against itself, with its data nudged by one ulp."""
+    beyond_noise: bool = False
+    """Whether a noisy result is off as a whole, by far more than the reference is from itself."""
     histogram: tuple[tuple[float, int], ...] = ()
     """If elements are off: bounds on the absolute error, and how many lie up to each."""
     error: float | None = None
@@ -97,7 +99,9 @@ class CheckReport:
     """How the inputs and outputs that the models declare differ."""
     notes: tuple[str, ...] = ()
     no_evidence: tuple[str, ...] = ()
-    """For each output whose agreement means nothing, a sentence that says why."""
+    """For each output, branch or input that the comparison says nothing about, a sentence."""
+    not_run: tuple[str, ...] = ()
+    """For each kernel library that ships and was not run: the cause, and the way out."""
     left_out: tuple[Path, ...] = ()
     """The kernel libraries that were found and not checked."""
     placements: tuple[Placement, ...] = ()
@@ -106,10 +110,18 @@ class CheckReport:
     """If they were asked for, these come with the largest growth first."""
     models: dict[str, CheckReport] = field(default_factory=dict, hash=False)
     """A check of folders has a report for each model, by its path within them."""
+    strict: bool = True
+    """Whether `inconclusive` fails."""
+    bounds: tuple[str, ...] = ()
+    """The user's tolerances and budgets, as flags."""
+    config: Path | None = None
+    """The config file that the command line obeyed."""
 
     @property
     def passed(self) -> bool:
-        return self.verdict == Verdict.MATCH
+        """Whether `graphpass check` exits with 0."""
+        is_accepted = self.verdict == Verdict.INCONCLUSIVE and not self.strict
+        return self.verdict == Verdict.MATCH or is_accepted
 
     @property
     def failure(self) -> Run | None:
@@ -127,13 +139,15 @@ class CheckReport:
         """The verdict and its grounds, in a sentence or two."""
         if self.models:
             name, decisive = next(e for e in self.models.items() if e[1].verdict == self.verdict)
-            if self.passed:
+            if self.verdict == Verdict.MATCH:
                 return f"match for {len(self.models)} model{'s' * (len(self.models) > 1)}"
             return f"{name}: {decisive.summary()}"
         if self.interface:
             return f"the interfaces differ: {'; '.join(self.interface)}"
         if (failure := self.failure) is not None:
             return describe_failure(failure)
+        if self.not_run:
+            return f"unchecked: {'; '.join(self.not_run)}"
         if not self.runs:
             return f"{self.verdict}: {'; '.join(self.notes)}"
         cases = len({run.inputs for run in self.runs})
@@ -146,7 +160,8 @@ class CheckReport:
                 reasons += f"; and {more} more like these"
             return f"inconclusive {scope}: {reasons}. Give inputs that show more with --inputs"
         if self.verdict == Verdict.INCONCLUSIVE:
-            return f"inconclusive {scope}: rounding alone changes the reference's outputs too much"
+            cause = "rounding alone changes the reference's outputs too much"
+            return f"inconclusive {scope}: {cause}. Give it an error budget with --max-error"
         if segments := max(run.segments for run in self.runs):
             return (
                 f"match in {segments} segments {scope}; "

@@ -5,7 +5,6 @@ import pytest
 from helpers import parse
 
 import graphpass
-from graphpass.verify.inputs import plans
 
 f32 = np.float32
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3, "local": 1]>'
@@ -92,33 +91,10 @@ def test_an_encoder_in_a_function_may_get_its_keys_from_the_call():
     assert graphpass.check(model, model).verdict == "match"
 
 
-def test_only_a_long_limit_adds_a_case():
-    assert plans.past_limit(130) == []
-    assert [plan.sizing.length for plan in plans.past_limit(131)] == [132]
-
-
 def test_the_channels_of_a_group_norm():
     body = "y = GroupNormalization <num_groups = 11> (x, k, k)"
     model = parse(f"g (float[b,c,t] x) => (y) {{ {body} }}", 21, k=np.ones(22, f32))
     assert {run.shapes["x"][1] for run in graphpass.check(model, model).runs} == {22}
-
-
-@pytest.mark.parametrize(
-    ("condition", "is_noted"),
-    [
-        ("s = ReduceSum <keepdims = 0> (x) t = Sin (s) c = Greater (t, one)", True),
-        ("s = ReduceSum <keepdims = 0> (x) c = Greater (s, one)", False),
-        ("s = Size (x) t = Cast <to = 1> (s) c = Less (t, one)", False),
-    ],
-)
-def test_a_branch_that_no_values_take_is_noted(condition, is_noted):
-    choice = """y = If <then_branch = a () => (p) { p = Neg (x) },
-        else_branch = b () => (q) { q = Abs (x) }> (c)"""
-    model = model_of(FLOATS, f"{condition} {choice}")
-    report = graphpass.check(model, model)
-    note = "no generated input takes the then branch of the If on 'c'. Give one that does"
-    assert report.verdict == "match"
-    assert report.notes == ((f"{note} with --inputs",) if is_noted else ())
 
 
 @pytest.mark.parametrize(("op", "count"), [("Neg", 18), ("Relu", 19)])

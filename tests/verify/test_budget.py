@@ -98,24 +98,46 @@ def test_layers_come_worst_first_in_every_report():
 
 
 @pytest.mark.parametrize(
-    ("record", "message"),
+    ("record", "flags"),
     [
-        ('{"version": 1, "precision": 8, "max_error": {"y": 0.02}}', None),
-        ('{"version": 2}', "a later graphpass"),
-        ('{"version": 1, "max_error": {"y": Infinity}}', "damaged"),
-        ("[", "damaged"),
+        ('{"version": 1, "precision": 8, "max_error": {"y": 0.02}}', "--max-error 0.02"),
+        ('{"version": 1, "max_error": {"y": 0.02, "a b": 1}}', "y=0.02 --max-error 'a b=1'"),
+        ('{"version": 2}', None),
+        ("[", None),
     ],
 )
-def test_a_recorded_budget(record, message):
+def test_a_recorded_budget_is_only_quoted(record, flags):
     candidate = scaled(1.01)
     candidate.metadata_props.add(key="graphpass.budget", value=record)
-    if message is None:
-        report = graphpass.check(scaled(1), candidate, inputs=FEED)
-        assert report.passed and "error budget of 0.02" in report.notes[0]
-    else:
-        with pytest.raises(graphpass.InputError, match=message):
-            graphpass.check(scaled(1), candidate, inputs=FEED)
-    assert not graphpass.check(scaled(1), candidate, inputs=FEED, rtol=1e-4).passed
+    report = graphpass.check(scaled(1), candidate, inputs=FEED)
+    assert report.verdict == "mismatch" and not report.bounds
+    assert [note.endswith(flags) for note in report.notes] == [True] * bool(flags)
+    report = graphpass.check(scaled(1), candidate, inputs=FEED, max_error=0.02)
+    assert report.passed and report.bounds == ("--max-error 0.02",) and not report.notes
+
+
+def multiplying(factors):
+    return parse(f"g (float{list(factors.shape)} x) => (y) {{ y = Mul (x, k) }}", k=factors)
+
+
+@pytest.mark.parametrize("shape", [(256, 64), (16, 16, 8), (256, 64, 1, 1)])
+def test_the_cosine_holds_for_each_row(shape):
+    right, wrong = np.ones(shape, "f"), np.ones(shape, "f")
+    wrong.reshape(256, -1)[100] = -1
+    gate = {"inputs": {"x": normal(*shape)}, "min_cosine": 0.98}
+    assert graphpass.check(multiplying(right), multiplying(3 * right), **gate).passed
+    assert graphpass.check(multiplying(right), multiplying(wrong), **gate).verdict == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "gate"),
+    [("f", 1, "top_k"), ("f", 1, "min_cosine"), ("f", 3, "top_k"), ("i", 3, "max_error")],
+)
+def test_a_gate_that_compares_nothing_is_refused(dtype, columns, gate):
+    element = {"f": "float", "i": "int32"}[dtype]
+    model = parse(f"g ({element}[n,{columns}] x) => (y) {{ y = Neg (x) }}")
+    with pytest.raises(graphpass.InputError, match="compares nothing in the output 'y'"):
+        graphpass.check(model, model, **{gate: columns})
 
 
 @pytest.mark.parametrize("gate", [{"top_k": 0}, {"top_k": 1.5}, {"min_cosine": 2}])

@@ -201,8 +201,8 @@ def test_a_library_for_the_cpu_stays_out_of_cuda_sessions(fake):
     assert result.latency.with_library is None and "kernels for the CPU only" in result.notes[0]
     assert "CPU only" in graphpass.check("model.onnx", result.output, provider="cuda").notes[0]
     with pytest.warns(UserWarning, match="CPU only"):
-        (timing,) = graphpass.bench([result.output], provider="cuda", seconds=0)
-    assert not timing.library and {call[3] for call in calls("open")} == {0}
+        small, large = graphpass.bench([result.output], provider="cuda", seconds=0)
+    assert not small.library and not large.library and {call[3] for call in calls("open")} == {0}
 
 
 def test_a_difference_that_the_original_has_too_is_not_blamed_on_a_pass(fake, monkeypatch):

@@ -1,6 +1,5 @@
 """A match means that values were compared which would have differed, had the models differed."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -95,7 +94,7 @@ def test_a_golden_file_that_tells_nothing():
     graphpass.save_golden("m.onnx", "g.npz")
     done = run("check", "m.onnx", "--golden", "g.npz", "--strict", "--junit", "r.xml")
     assert done.returncode == 2 and "the output 'y' is constant" in done.out
-    assert "<skipped" in Path("r.xml").read_text()
+    assert "<failure" in Path("r.xml").read_text()
 
 
 @pytest.mark.parametrize("legal", [35, 1])
@@ -189,16 +188,6 @@ def test_a_fault_of_onnxruntimes_optimizer_is_named():
     model = parse(text, 21, q=(normal(64, 96) * 30).astype(np.int8), s=abs(normal(96)) / 100)
     report = graphpass.check(model, model)
     assert report.passed and "onnxruntime's optimizer breaks the original too" in report.notes[0]
-
-
-def test_strict_refuses_a_library_that_was_left_out(monkeypatch, tmp_path):
-    onnx.save(parse(chain("t = Tanh (x) y = Neg (t)")), "m.onnx")
-    graphpass.optimize("m.onnx", check=False)
-    monkeypatch.setenv("GRAPHPASS_CACHE_DIR", str(tmp_path / "of-a-fresh-machine"))
-    command = ["check", "m.onnx", "m.opt.onnx"]
-    done = run(*command, "--strict", "--json", "-")
-    assert done.returncode == 2 and json.loads(done.out)["left_out"] == ["m.opt.so"]
-    assert run(*command).returncode == run(*command, "--strict", "--trust-library").returncode == 0
 
 
 def test_biases_that_cancel_in_the_reference():

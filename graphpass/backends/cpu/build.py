@@ -13,6 +13,7 @@ from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.platforms import Platform
+from graphpass.backends.cpu.seal import sealed
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
@@ -147,5 +148,7 @@ class _Build:
             path.write_bytes(cached)
         else:
             self._compiler.make(path, prepare(path.name))
+            if suffix != ".o":
+                path.write_bytes(sealed(path.read_bytes()))
             cache.store(key, path)
         return path

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from graphpass.graph.constants import Array
-from graphpass.verify.compare.budget import Budget, least_cosine, relative_error
+from graphpass.verify.compare.budget import Budget, dot, least_cosine, relative_error
 from graphpass.verify.compare.results import form_problem, numbers
 from graphpass.verify.compare.scale import local_sizes
 from graphpass.verify.compare.tolerance import (
+    GROSS_ERROR,
     NOISE_FACTOR,
     Tolerance,
     noise_hides_errors,
@@ -28,9 +29,12 @@ class Noise:
     """The largest relative error, which is infinite between results of different forms."""
     unstable: frozenset[int] = frozenset()
     """The flat indices at which rounding decides whether the result is finite."""
+    overall: float = 0.0
+    """The relative L2 error."""
 
     def __or__(self, other: Noise) -> Noise:
-        return Noise(max(self.size, other.size), self.unstable | other.unstable)
+        size, overall = max(self.size, other.size), max(self.overall, other.overall)
+        return Noise(size, self.unstable | other.unstable, overall)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,10 @@ def compare(
         verdict = Verdict.INCONCLUSIVE  # Noise explains the difference, but so would a fault.
     if errors.misplaced.size:
         problem = f"NaN or Inf differs at {errors.misplaced.size} places"
+    # The noise of a few elements is no excuse for a result that is wrong as a whole.
+    is_gross = noise_hides_errors(level) and is_large and _is_gross(errors, noise or Noise())
+    if is_gross:
+        verdict = Verdict.MISMATCH
     return Difference(
         name=name,
         verdict=verdict,
@@ -89,8 +97,14 @@ def compare(
         cosine=_cosine(errors.expected, errors.actual),
         tolerance=limit,
         noise=level,
-        histogram=_histogram(errors.absolute) if off else (),
+        beyond_noise=is_gross,
+        histogram=_histogram(errors.absolute) if off or is_gross else (),
     )
+
+
+def _is_gross(errors: _Errors, noise: Noise) -> bool:
+    overall = relative_error(errors.expected, errors.actual)
+    return overall > max(GROSS_ERROR, NOISE_FACTOR / 2 * noise.overall)
 
 
 def error_of(expected: Any, actual: Any) -> float:
@@ -123,12 +137,14 @@ def _within_budget(name: str, expected: Any, actual: Any, tolerance: Tolerance) 
 
 def distance(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Noise:
     if form_problem(expected, actual) is not None:
-        return Noise(math.inf)
+        return Noise(math.inf, overall=math.inf)
     want, got = numbers(expected), numbers(actual)
     if want.tobytes() == got.tobytes():
         return Noise()
     errors = _errors(want, got, tolerance.floor(name, want.dtype))
-    return Noise(float(errors.relative.max(initial=0)), frozenset(errors.misplaced.tolist()))
+    size = float(errors.relative.max(initial=0))
+    overall = relative_error(errors.expected, errors.actual) if noise_hides_errors(size) else size
+    return Noise(size, frozenset(errors.misplaced.tolist()), overall)
 
 
 def _finite(expected: Array, actual: Array) -> tuple[Array, Array, Array]:
@@ -159,8 +175,8 @@ def _errors(expected: Array, actual: Array, floor: float) -> _Errors:
 def _cosine(a: Array, b: Array) -> float:
     peak = max(float(np.abs(a).max(initial=0)), float(np.abs(b).max(initial=0))) or 1.0
     a, b = np.divide(a, peak, dtype=np.float64), np.divide(b, peak, dtype=np.float64)
-    norms = math.sqrt(float(a @ a) * float(b @ b))
-    return min(float(a @ b) / norms, 1.0) if norms else float(not (a.any() or b.any()))
+    norms = math.sqrt(dot(a, a) * dot(b, b))
+    return min(dot(a, b) / norms, 1.0) if norms else float(not (a.any() or b.any()))
 
 
 def _histogram(errors: Array) -> tuple[tuple[float, int], ...]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
-from graphpass.graph.inline import inline_call
+from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import defined_values, nested_graphs, operand, operands, users
@@ -38,6 +38,7 @@ _ROUNDING_OPS = frozenset(
 """To other ops a constant may be a size or an exponent, where one ulp is no small change."""
 
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_ATTENTIONS = frozenset({"Attention", "GroupQueryAttention", "MultiHeadAttention"})
 _AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
 
 _ABSOLUTE_ERROR = SATURATING | {"LogSoftmax", "Mish", "Softplus", "Swish"}
@@ -52,7 +53,8 @@ class Perturbation:
         names = Names(model)
         self._random = np.random.default_rng(0)
         self._error = names.fresh("approximation_error")
-        _inline_functions(model, names)
+        # Inside a function, the types are not known and the graph's inputs are out of reach.
+        inline_functions(model, names, model.functions)
         self._terms = _terms_of_layers(model.graph)
         self._ties = {
             value.name: [number for user in users(value) for number in thresholds_of(user)]
@@ -110,21 +112,6 @@ def _terms_of_layers(graph: ir.Graph) -> set[str | None]:
     return {value.name for value in constants if linear.issuperset(users(value))}
 
 
-def _inline_functions(model: ir.Model, names: Names) -> None:
-    """Inside a function, the types are not known and the graph's inputs are out of reach."""
-    opset = model.opset_imports.get("")
-    functions = {
-        name: function
-        for name, function in model.functions.items()
-        if function.opset_imports.get("", opset) == opset
-    }
-    for graph in nested_graphs(model.graph):
-        scope = Scope(graph, model.opset_imports, False, names)
-        while calls := [node for node in graph if node.op_identifier() in functions]:
-            for call in calls:
-                inline_call(scope, call, functions[call.op_identifier()])
-
-
 def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
     """An approximation errs the same way for nearby inputs, so nudging those does not show it."""
     facts, varying = Facts(model), varying_values(model.graph)
@@ -135,7 +122,7 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
         (Scope(graph, model.opset_imports, False, names), node)
         for graph in nested_graphs(model.graph)
         for node in graph
-        if len(node.outputs) == 1 and node.outputs[0] in varying
+        if (len(node.outputs) == 1 or node.op_type in _ATTENTIONS) and node.outputs[0] in varying
         if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
     ]
     for scope, node in sites:
@@ -144,8 +131,8 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
             exact = builder.like(node, node.inputs).outputs[0]
             change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
             replace_node(scope, node, [builder.op("Add", exact, change)])
-        elif node.op_type in _LAYERS and _has_computed_weights(node, varying):
-            # No nudge reaches these weights, and whole inputs would then round as before.
+        elif node.op_type in _ATTENTIONS or _has_computed_weights(node, varying):
+            # No nudge reaches its weights or its scale, and whole inputs would round as before.
             data = operand(node, 0)
             node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
 
@@ -158,6 +145,8 @@ def _is_deviation(node: ir.Node) -> bool:
 
 
 def _has_computed_weights(layer: ir.Node, varying: set[ir.Value]) -> bool:
+    if layer.op_type not in _LAYERS:
+        return False
     weights = operand(layer, 1)
     return weights not in varying and constant_tensor(weights) is None
 

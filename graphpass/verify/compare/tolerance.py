@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,8 @@ NOISE_FACTOR = 8
 
 MEANINGFUL = 2e-3
 """Agreement means little where an error of this size could pass."""
+GROSS_ERROR = 0.5
+"""A relative L2 error of this size is a mismatch, unless rounding too changes the whole result."""
 
 SATURATING = frozenset(
     "BiasGelu Celu Elu Erf FastGelu GRU Gelu LSTM QuickGelu Selu Sigmoid Tanh".split()
@@ -63,6 +66,15 @@ class Tolerance:
     @property
     def is_users(self) -> bool:
         return bool(self.rtol or self.atol or self.budget)
+
+    def as_flags(self) -> tuple[str, ...]:
+        """Return the user's own bounds as a shell takes them."""
+        flags = []
+        for kind, bounds in {"rtol": self.rtol, "atol": self.atol, **vars(self.budget)}.items():
+            for name, bound in bounds.items():
+                setting = f"{bound:g}" if name is None else f"{name}={bound:g}"
+                flags.append(f"--{kind.replace('_', '-')} {shlex.quote(setting)}")
+        return tuple(flags)
 
     def given(self, name: str) -> tuple[float, float] | None:
         """The user's rtol and atol for an output, which replace everything else."""

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Self
 
+import onnx_ir as ir
+
+from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Atom, Dim, Shape
 
 _SCALED = "scaled by "
@@ -15,6 +19,16 @@ class Concrete:
 
     def __init__(self, sizes: Mapping[Atom, int]) -> None:
         self._known: dict[Atom, int | None] = dict(sizes)
+
+    @classmethod
+    def of_inputs(cls, model: ir.Model, facts: Facts, shapes: Mapping[str, Sequence[int]]) -> Self:
+        sizes = {}
+        for value in model.graph.inputs:
+            declared, given = facts[value].shape or (), shapes.get(value.name or "", ())
+            for dim, size in zip(declared, given, strict=False):
+                if not isinstance(dim, int) and dim.atom:
+                    sizes[dim.atom] = size
+        return cls(sizes)
 
     def size(self, dim: Dim) -> int | None:
         if isinstance(dim, int):

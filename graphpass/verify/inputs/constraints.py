@@ -74,6 +74,8 @@ _RECURRENT += [((0, 1), (4, 0)), *(((5, axis), (6, axis)) for axis in range(3))]
 _LOSS = [((0, 0), (1, 0)), ((0, 1), (2, 0)), *(((0, n + 1), (1, n)) for n in (1, 2, 3))]
 _SKIP = [((0, 0), (1, 0)), ((0, 1), (1, 1)), ((0, -1), (1, -1)), ((0, -1), (2, 0))]
 
+_BATCHES = [((0, 0), (1, 0)), ((0, 0), (2, 0))]
+"""The queries, the keys and the values of an attention have one batch."""
 _PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
     "BatchNormalization": _CHANNELS,
     "BiasGelu": _FEATURES,
@@ -82,9 +84,16 @@ _PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
     "GRU": _RECURRENT,
     "GridSample": [((0, 0), (1, 0))],
     "GroupNormalization": _CHANNELS,
+    "GroupQueryAttention": [
+        *_BATCHES,
+        *(((0, 0), (index, 0)) for index in (3, 4, 5, 9)),
+        *(((0, 1), axis) for axis in ((1, 1), (2, 1), (9, 1), (10, 2))),
+        ((3, 2), (4, 2)),
+    ],
     "InstanceNormalization": _CHANNELS,
     "LSTM": _RECURRENT,
     "LayerNormalization": _FEATURES,
+    "MultiHeadAttention": [*_BATCHES, ((1, -2), (2, -2)), ((0, 1), (5, 2)), ((6, 2), (7, 2))],
     "NegativeLogLikelihoodLoss": _LOSS,
     "NonMaxSuppression": [((0, 0), (1, 0)), ((0, 1), (1, 2))],
     "RMSNormalization": _FEATURES,
@@ -204,6 +213,27 @@ def _attention(operands: _Operands) -> Iterator[Constraint]:
     """onnxruntime's own op projects its input, where ONNX's takes the three projections."""
     if operands.node.domain:
         yield Constraint(operands[0][-1], operands[1][0])
+        length, total = operands[0][1], operands[0][1] + (operands[4][3] if operands[4] else 0)
+        yield from _with_masks(length, total, operands[3], operands[5])
+        return
+    total = operands[1][-2] + (operands[4][2] if operands[4] else 0)
+    yield from (Constraint(operands[0][0], operands[index][0]) for index in (1, 2))
+    yield Constraint(operands[1][-2], operands[2][-2])
+    yield from _broadcast([(operands[0][-2], total), operands[3][-2:]])
+
+
+def _multi_head_attention(operands: _Operands) -> Iterator[Constraint]:
+    keys = operands[1] or operands[0]
+    total = keys[2 if len(keys) == 4 else 1] + (operands[6][2] if operands[6] else 0)
+    return _with_masks(operands[0][1], total, operands[4], operands[5])
+
+
+def _with_masks(length: Dim, total: Dim, mask: Shape, bias: Shape) -> Iterator[Constraint]:
+    if len(mask) > 1:
+        yield Constraint(mask[-1], total)
+    for scores in (mask, bias):
+        if len(scores) > 2:
+            yield from (Constraint(scores[-2], length), Constraint(scores[-1], total))
 
 
 def _group_query_attention(operands: _Operands) -> Iterator[Constraint]:
@@ -242,6 +272,7 @@ _RULES: dict[str, _Rule] = {
     "Gemm": _gemm,
     "GroupQueryAttention": _group_query_attention,
     "MatMulNBits": _block_matmul,
+    "MultiHeadAttention": _multi_head_attention,
     "Squeeze": _squeeze,
     "TopK": _top_k,
 }

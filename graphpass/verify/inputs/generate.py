@@ -15,25 +15,30 @@ import onnx_ir as ir
 from graphpass import limits
 from graphpass.errors import LoadError, RunError, TooMuchWorkError
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.walk import all_nodes, defined_values, nested_graphs
+from graphpass.graph.walk import all_nodes, defined_values, is_used, nested_graphs
 from graphpass.runtime.setup import Feed
-from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.feeds import required_inputs
-from graphpass.verify.inputs import plans
-from graphpass.verify.inputs.branches import Branches
+from graphpass.verify.inputs import kinds, plans
+from graphpass.verify.inputs.goals import Goal, size_goals
+from graphpass.verify.inputs.infer import describe_inputs
 from graphpass.verify.inputs.plans import CasePlan
-from graphpass.verify.inputs.sizes import Sizer, Sizes, Sizing
-from graphpass.verify.inputs.thresholds import longest_limit, threshold_scales
-from graphpass.verify.inputs.values import Spread, Style, Values
+from graphpass.verify.inputs.sizes import STRIDE, Role, Sizer, Sizes, Sizing
+from graphpass.verify.inputs.styles import Padding, Spread, Style
+from graphpass.verify.inputs.thresholds import threshold_scales
 
 _RANKS = (2, 4, 3, 1, 0, 5)
 """These are tried for inputs that declare no shape."""
 
 # The effort is counted in bytes of weights and inner values, so no verdict depends on a timing.
 _EXPLORING_BYTES = 2**28
+_LARGE_BYTES = 2**31
 _BYTES_PER_NODE = 2**13
 _MIN_EXPLORING_CASES = 3
 _RESCUING_STYLES = 4
+_MAX_TRIALS = 8
+"""Sizes for one role, or inputs with a default, are tried one by one this often."""
+_STEERING = (kinds.Mask, kinds.Choice, kinds.Length)
+
 _MAX_CHOSEN_VALUE_BYTES = 2**29
 """Sizes that make one value larger are passed over, unless the model allows no others."""
 
@@ -50,60 +55,140 @@ class Generator:
     """`basic` finds sizes that work, and has to come first."""
 
     def __init__(self, models: Sequence[ir.Model], run: Runner, seed: int) -> None:
-        """The inputs are for the first model. The others contribute their thresholds."""
+        """The inputs are for the first model. The others contribute thresholds and limits."""
         self._models, self._model, self._run = models, models[0], run
-        self._inputs = required_inputs(self._model)
         self._random = np.random.default_rng(seed)
         self._working: list[Sizes] = []
+        self._reached = dict.fromkeys(Role, 0)
         self._resort: Style | None = None
         """The style that the model needed, if it did not run on plain values."""
         self._errors: list[RunError] = []
+        self.out_of_reach: list[int] = []
+        """Size limits that only some of the models have, and that cost too much to pass."""
         self._take_rank(_RANKS[0])
 
     def basic(self) -> Iterator[Outcome]:
         """Raises `RunError` if the model runs on none of them."""
         has_branches = any(node.op_type == "If" for node in all_nodes(self._model))
-        planned = plans.basic(self._sizer.has_cache, has_branches)
-        if not self._model.graph.inputs:
-            planned = planned[:1]
+        is_unranked = any(value.shape is None for value in required_inputs(self._model))
         with self._until_hopeless():
-            for rank in _RANKS if any(v.shape is None for v in self._inputs) else _RANKS[:1]:
+            for rank in _RANKS if is_unranked else _RANKS[:1]:
                 if rank != _RANKS[0]:
                     self._take_rank(rank)
+                planned = plans.basic(Role.PAST in self._sizer.roles, has_branches)
+                if not self._required:
+                    planned = planned[:1]
                 yield from filter(None, map(self._basic_case, planned))
                 if self._working:
                     break
         if not self._working:
             raise self._errors[0]
 
-    def exploring(self, max_scale: float) -> Iterator[Outcome]:
-        if not self._inputs:
-            return
-        scales = threshold_scales(self._models)
-        planned = plans.exploring(self._values.have_thresholds, scales, max_scale)
-        planned += plans.past_limit(longest_limit(self._models))
-        count = _EXPLORING_BYTES // self._effort(self._fallback_sizes())
-        if self._values.can_vary:
-            count = max(count, _MIN_EXPLORING_CASES)
+    def large(self) -> Outcome | None:
+        """Return a case to time beside the typical one, if the model has a dynamic dim."""
+        typical = self._variable_effort(self._working[0])
         with self._until_hopeless():
-            yield from filter(None, map(self._further_case, planned[:count]))
+            for plan in plans.large(Role.PAST in self._sizer.roles):
+                sizes = next(self._sizer.choices(plan.sizing))
+                is_worth_it = typical < self._variable_effort(sizes) <= _LARGE_BYTES
+                if is_worth_it and (outcome := self._attempt(sizes, self._accepted(plan.style))):
+                    return outcome
+        return None
 
-    def searching(self, evidence: Evidence, branches: Branches | None) -> Iterator[Outcome]:
-        """Cases that take a new branch or add evidence, for as long as either is lacking."""
+    def exploring(self, max_scale: float) -> Iterator[Outcome]:
+        """Yield cases with other values, as many as the model's size allows, and then the rest."""
         with self._until_hopeless():
-            for plan in plans.searching():
-                if not self._inputs or not (evidence.lacking() or (branches and branches.untaken)):
-                    return
-                if not evidence.lacking():
-                    plan = replace(plan, style=replace(plan.style, is_bold=False))
-                if (outcome := self._further_case(plan)) is not None:
-                    is_new_branch = branches is not None and branches.take(outcome[0])
-                    if evidence.add(outcome[1]) or is_new_branch:
-                        yield outcome
+            if self._required:
+                yield from filter(None, map(self._further_case, self._value_plans(max_scale)))
+            if any(spec.may_be_padded for spec in self._required):
+                yield from filter(None, map(self._further_case, plans.padded()))
+            yield from self.past_limits()
+            yield from self.overriding()
+
+    def searching(self, is_bold: bool) -> Iterator[Outcome]:
+        """Yield cases of many kinds, for a caller that keeps only those that show something new."""
+        with self._until_hopeless():
+            for plan in plans.searching() if self._required else ():
+                style = replace(plan.style, is_bold=is_bold)
+                if (outcome := self._further_case(replace(plan, style=style))) is not None:
+                    yield outcome
+
+    def overriding(self) -> Iterator[Outcome]:
+        """Feed the inputs that have a default: all at once, or else those that the model lets."""
+        specs = [s for s in self._specs if s.value.is_initializer() and is_used(s.value)]
+        weights = [spec for spec in specs if spec.is_weight]
+
+        def feeding(group: Sequence[kinds.InputSpec]) -> list[Outcome]:
+            planned = [CasePlan(self._working[0].sizing, Style(Spread.TYPICAL, option=0))]
+            if any(isinstance(spec.kind, kinds.Choice) for spec in group):
+                planned.append(CasePlan(self._working[0].sizing, Style(Spread.TYPICAL, option=1)))
+            if any(isinstance(spec.kind, kinds.Mask | kinds.Length) for spec in group):
+                planned += plans.padded()
+            names = frozenset(spec.name for spec in group)
+            fed = (replace(plan, style=replace(plan.style, overridden=names)) for plan in planned)
+            return list(filter(None, map(self._further_case, fed))) if group else []
+
+        with self._until_hopeless():
+            yield from (outcomes := feeding(specs))
+            if outcomes:
+                return
+            steering = [spec for spec in specs if isinstance(spec.kind, _STEERING)]
+            others = [spec for spec in specs if spec not in (*weights, *steering)]
+            yield from feeding(weights)
+            for spec in (*steering, *others[:_MAX_TRIALS]):
+                yield from feeding([spec])
+
+    def _value_plans(self, max_scale: float) -> list[CasePlan]:
+        has_thresholds = any(spec.numbers and spec.numbers.thresholds for spec in self._required)
+        count = _EXPLORING_BYTES // self._effort(self._fallback_sizes())
+        if any(spec.is_data for spec in self._required):
+            count = max(count, _MIN_EXPLORING_CASES)
+        return plans.exploring(has_thresholds, threshold_scales(self._models), max_scale)[:count]
+
+    def past_limits(self) -> Iterator[Outcome]:
+        """For each role, go past the largest limit that the model and its cost allow."""
+        base = min(self._working, key=self._effort).sizing
+        for role, goals in size_goals(self._models, self._sizer, base).items():
+            refusals = 0
+            for goal in (goal for goal in goals if not goal.is_exact):
+                if goal.size <= self._reached[role] or (goal.is_shared and refusals > _MAX_TRIALS):
+                    continue
+                errors = len(self._errors)
+                yield from filter(None, [self._towards(goal, role, base)])
+                refusals += len(self._errors) > errors
+            exact = sorted((goal for goal in goals if goal.is_exact), key=lambda g: g.is_shared)
+            for goal in exact[:_MAX_TRIALS]:
+                yield from filter(None, [self._towards(goal, role, base)])
+
+    def _towards(self, goal: Goal, role: Role, base: Sizing) -> Outcome | None:
+        # Some way past a window, more of the results depend on it.
+        ample = goal.size + goal.size // 8
+        if role == Role.SPATIAL:
+            ample += -ample % STRIDE
+        style = self._accepted(Style(Spread.TYPICAL, padding=Padding.NONE, option=0))
+        budget = _LARGE_BYTES // 2 if goal.is_shared else 2 * _LARGE_BYTES
+        for size in [goal.size] if goal.is_exact else dict.fromkeys([ample, goal.size]):
+            sizing = base.with_size(role, size)
+            is_affordable = False
+            for sizes in self._sizer.choices(sizing):
+                if sizes.by_role[role] >= goal.size and self._fits(sizes, budget):
+                    is_affordable = True
+                    if (outcome := self._attempt(sizes, style)) is not None:
+                        return outcome
+        if not is_affordable and not goal.is_shared:
+            self.out_of_reach.append(goal.bound)
+        return None
 
     def _take_rank(self, rank: int) -> None:
-        self._sizer = Sizer(self._model, self._inputs, rank)
-        self._values = Values(self._models, self._sizer.facts, self._random)
+        self._sizer = Sizer(self._model, rank)
+        self._specs = describe_inputs(self._models, self._sizer.facts)
+        self._required = [spec for spec in self._specs if not spec.value.is_initializer()]
+
+    @property
+    def data_with_defaults(self) -> list[str]:
+        """The inputs with a default whose other values count. A shape may allow for only one."""
+        specs = (s for s in self._specs if s.value.is_initializer() and is_used(s.value))
+        return [spec.name for spec in specs if spec.is_weight or isinstance(spec.kind, _STEERING)]
 
     @contextlib.contextmanager
     def _until_hopeless(self) -> Iterator[None]:
@@ -114,7 +199,7 @@ class Generator:
 
     def _basic_case(self, plan: CasePlan) -> Outcome | None:
         """Small sizes come before large ones, and plain values before the last resorts."""
-        styles = [self._resort or plan.style]
+        styles = [self._accepted(plan.style)]
         if not self._working:
             rescuing = [other.style for other in plans.searching()[:_RESCUING_STYLES]]
             styles += [*plans.LAST_RESORTS, *rescuing]
@@ -122,11 +207,17 @@ class Generator:
         attempts = [(style, sizes) for sizes in (small, large) for style in styles]
         for style, choices in attempts:
             for sizes in choices:
-                if outcome := self._attempt(sizes, replace(style, turn=plan.style.turn)):
+                if outcome := self._attempt(sizes, style):
                     self._working.append(sizes)
                     self._resort = None if style == plan.style else style
                     return outcome
         return None
+
+    def _accepted(self, style: Style) -> Style:
+        """Give a style the values that the model needed, if it did not run on plain ones."""
+        if self._resort is None:
+            return style
+        return replace(self._resort, padding=style.padding, option=style.option)
 
     def _further_case(self, plan: CasePlan) -> Outcome | None:
         fallback, style = self._fallback_sizes(), plan.style
@@ -138,24 +229,34 @@ class Generator:
         return outcome or self._attempt(fallback, style)
 
     def _fallback_sizes(self) -> Sizes:
-        return min(self._working[:2], key=self._effort)
+        """Return the cheaper of the first two that work, unless only the other has a row to pad."""
+        return min(self._working[:2], key=lambda sizes: (sizes.tokens == 1, self._effort(sizes)))
 
     def _choices(self, sizings: Iterable[Sizing]) -> _Choices:
         return _Choices(sizes for sizing in sizings for sizes in self._sizer.choices(sizing))
 
     def _attempt(self, sizes: Sizes, style: Style) -> Outcome | None:
+        fed = [*self._required, *(spec for spec in self._specs if spec.name in style.overridden)]
         try:
             self._require_room(sizes)
-            feed = self._values.feed(sizes, style)
-            return feed, self._run(feed, is_bounded=True)
+            feed = {spec.name: spec.sample(sizes, style, self._random) for spec in fed}
+            results = self._run(feed, is_bounded=True)
         except (LoadError, TooMuchWorkError):
             raise
         except RunError as error:
             self._errors.append(error)
             return None
+        for role, size in sizes.by_role.items():
+            self._reached[role] = max(self._reached[role], size)
+        return feed, results
+
+    def _fits(self, sizes: Sizes, budget: int) -> bool:
+        largest = max(self._sizer.bytes_of_values(sizes).values(), default=0)
+        is_small = largest <= _MAX_CHOSEN_VALUE_BYTES and _can_be_generated(sizes)
+        return is_small and self._variable_effort(sizes) <= budget
 
     def _require_room(self, sizes: Sizes) -> None:
-        if any(math.prod(s) > limits.MAX_GENERATED_ELEMENTS for s in sizes.shapes.values()):
+        if not _can_be_generated(sizes):
             raise RunError("its inputs are too large to generate")
         for value, size in self._sizer.bytes_of_values(sizes).items():
             is_static = all(isinstance(dim, int) for dim in self._sizer.facts[value].shape or ())
@@ -165,8 +266,11 @@ class Generator:
                 raise RunError(f"its value {value.name!r} would take {size:,} bytes")
 
     def _effort(self, sizes: Sizes) -> int:
+        return self._fixed_effort + self._variable_effort(sizes)
+
+    def _variable_effort(self, sizes: Sizes) -> int:
         inputs = sum(4 * math.prod(shape) for shape in sizes.shapes.values())
-        return self._fixed_effort + inputs + sum(self._sizer.bytes_of_values(sizes).values())
+        return inputs + sum(self._sizer.bytes_of_values(sizes).values())
 
     @cached_property
     def _fixed_effort(self) -> int:
@@ -174,6 +278,10 @@ class Generator:
         weights = (constant_tensor(value) for graph in graphs for value in defined_values(graph))
         stored = sum(tensor.nbytes for tensor in weights if tensor is not None)
         return stored + _BYTES_PER_NODE * (1 + sum(map(len, graphs)))
+
+
+def _can_be_generated(sizes: Sizes) -> bool:
+    return all(math.prod(s) <= limits.MAX_GENERATED_ELEMENTS for s in sizes.shapes.values())
 
 
 class _Choices:

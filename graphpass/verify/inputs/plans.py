@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from graphpass.verify.inputs.sizes import Sizing
-from graphpass.verify.inputs.values import Spread, Style
+from graphpass.verify.inputs.sizes import STRIDE, Sizing
+from graphpass.verify.inputs.styles import Padding, Spread, Style
 
 
 @dataclass(frozen=True)
@@ -21,38 +21,37 @@ class CasePlan:
         sizing, same = self.sizing, replace(self.sizing, distinct=False)
         yield from (sizing, same, replace(same, batch=1))
         if sizing.spatial == 1:
-            yield replace(same, spatial=32)
-        else:
-            yield from (replace(same, batch=n, length=n, spatial=n) for n in (2, 3, 4, 8))
-            # Weights that are inputs have rows for several gates: 4 and 3 times the columns.
-            yield from (replace(same, batch=b, length=n, spatial=32) for b, n in ((16, 4), (15, 5)))
+            yield replace(same, spatial=STRIDE)
+            return
+        yield from (replace(same, batch=n, length=n, spatial=n) for n in (2, 3, 4, 8))
+        # Weights that are inputs have rows for several gates: 4 and 3 times the columns.
+        yield from (replace(same, batch=b, length=n, spatial=STRIDE) for b, n in ((16, 4), (15, 5)))
 
     def large_sizings(self) -> Iterator[Sizing]:
+        """A ladder, for a model whose demands show only when it runs."""
         if self.sizing.spatial == 1:
             return
-        for length, spatial in _LARGER:
-            sizing = replace(self.sizing, length=length, spatial=spatial)
-            same = replace(sizing, distinct=False)
-            yield from (sizing, same, replace(same, batch=1))
+        for size in (*range(2 * STRIDE, 21 * STRIDE, STRIDE), 2**10, 2**12, 2**14):
+            same = replace(self.sizing, length=size, spatial=min(size, 2**10), distinct=False)
+            yield from (same, replace(same, batch=1))
 
 
-# Multiples of 32 survive the strides of image models, and audio models want a window's length.
-_LARGER = [(64, 256), (512, 224), (256, 512), (576, 640), (288, 384), (16000, 1024)]
-
+_TYPICAL = Style(Spread.TYPICAL, padding=Padding.NONE, option=0)
+_AWKWARD = Style(Spread.TYPICAL, padding=Padding.RIGHT, option=1)
 _PLAIN = [
-    CasePlan(Sizing(1, 32, 192, distinct=False), Style(0)),
-    CasePlan(Sizing(2, 13, 64), Style(1)),
-    CasePlan(Sizing(1, 1, 1, distinct=False), Style(2)),
+    CasePlan(Sizing(1, 32, 192, distinct=False), _TYPICAL),
+    CasePlan(Sizing(2, 13, 64), _AWKWARD),
+    CasePlan(Sizing(1, 1, 1, distinct=False), Style(padding=Padding.NONE, option=2)),
 ]
 _DECODING = [
-    CasePlan(Sizing(1, 1, 64, past=32), Style(0)),
-    CasePlan(Sizing(2, 13, 64, past=0), Style(1)),
-    CasePlan(Sizing(2, 5, 32, past=7), Style(2)),
+    CasePlan(Sizing(1, 1, 64, past=32), _TYPICAL),
+    CasePlan(Sizing(2, 13, 64, past=0), _AWKWARD),
+    CasePlan(Sizing(2, 5, 32, past=7), Style(option=2)),
 ]
 _SIZINGS = [Sizing(3, 17, 10), Sizing(5, 4, 7), Sizing(17, 3, 5), Sizing(2, 131, 18)]
 
-LAST_RESORTS = [Style(0, Spread.ZEROS), Style(0, Spread.ONES)]
-"""Tried where a model runs at no size. Before them come the first styles of `searching`."""
+LAST_RESORTS = [replace(_TYPICAL, spread=spread) for spread in (Spread.ZEROS, Spread.ONES)]
+"""Tried where a model runs at no size. After them come the first styles of `searching`."""
 
 
 def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
@@ -65,53 +64,55 @@ def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
         return plans
     return [
         *plans,
-        CasePlan(plans[0].sizing, Style(1, sign=1)),
-        CasePlan(plans[1].sizing, Style(0, sign=-1)),
+        CasePlan(plans[0].sizing, replace(_AWKWARD, sign=1)),
+        CasePlan(plans[1].sizing, replace(_TYPICAL, sign=-1)),
     ]
+
+
+def large(has_cache: bool) -> list[CasePlan]:
+    """Cases of a size that a service gets, from the costliest down."""
+    sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256)]
+    sizings = [Sizing(*each, distinct=False) for each in sizes]
+    if has_cache:
+        sizings = [replace(sizing, length=1, past=2 * sizing.length) for sizing in sizings]
+    return [CasePlan(sizing, _TYPICAL) for sizing in sizings]
+
+
+def padded() -> list[CasePlan]:
+    """A case for each way in which a mask hides positions, whatever the model costs."""
+    sizing = Sizing(3, 11, STRIDE, distinct=False)
+    paddings = (padding for padding in Padding if padding != Padding.NONE)
+    return [CasePlan(sizing, Style(Spread.MASKS, padding=each, option=0)) for each in paddings]
 
 
 def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> list[CasePlan]:
     """Cases that cover other values. A costly model gets only the first few."""
     styles = [
-        *(Style(spread=Spread.WIDE, scale=scale) for scale in (8, *scales[:2], 1 / 16)),
-        Style(spread=Spread.WHOLE),
-        Style(spread=Spread.THRESHOLDS),
-        Style(spread=Spread.MIXED, scale=100),
-        *(Style(spread=Spread.BEYOND, sign=sign) for sign in (1, -1)),
-        *(Style(spread=Spread.WIDE, scale=scale) for scale in (1, 100, 1e-3, *scales[2:])),
-        *(Style(spread=Spread.WHOLE, scale=scale) for scale in (1, 4)),
-        *(Style(spread=Spread.WIDE, scale=scale) for scale in (3, 0.3, 25)),
+        *(Style(Spread.WIDE, scale) for scale in (8, *scales[:2], 1 / 16)),
+        Style(Spread.WHOLE),
+        Style(Spread.THRESHOLDS),
+        Style(Spread.MIXED, scale=100),
+        *(Style(Spread.BEYOND, sign=sign) for sign in (1, -1)),
+        *(Style(Spread.WIDE, scale) for scale in (1, 100, 1e-3, *scales[2:])),
+        *(Style(Spread.WHOLE, scale) for scale in (1, 4)),
+        *(Style(Spread.WIDE, scale) for scale in (3, 0.3, 25)),
     ]
     if has_thresholds:
-        styles.insert(0, Style(spread=Spread.THRESHOLDS))
+        styles.insert(0, Style(Spread.THRESHOLDS))
     return _planned([style for style in styles if style.scale <= max_scale])
-
-
-def past_limit(limit: int) -> list[CasePlan]:
-    """A case that is longer than a limit in the model, unless the others already are."""
-    if limit < max(sizing.length for sizing in _SIZINGS):
-        return []
-    return [CasePlan(Sizing(1, limit + 1, 32, distinct=False), Style(3))]
 
 
 def searching() -> list[CasePlan]:
     """Cases that are kept only if they take a new branch, or give an output its first evidence."""
     styles = [
-        *(Style(spread=Spread.BEYOND, sign=sign) for sign in (1, -1)),
-        *(Style(spread=Spread.WIDE, scale=scale) for scale in (8, 300)),
+        *(Style(Spread.BEYOND, sign=sign) for sign in (1, -1)),
+        *(Style(Spread.WIDE, scale) for scale in (8, 300)),
         *(Style() for _ in range(8)),
-        Style(spread=Spread.THRESHOLDS),
-        *(
-            Style(spread=Spread.WIDE, scale=scale, sign=sign)
-            for scale in (1, 30, 1e4, 1e-2)
-            for sign in (1, -1)
-        ),
+        Style(Spread.THRESHOLDS),
+        *(Style(Spread.WIDE, scale, sign) for scale in (1, 30, 1e4, 1e-2) for sign in (1, -1)),
     ]
     return _planned([replace(style, is_bold=True) for style in styles])
 
 
 def _planned(styles: list[Style]) -> list[CasePlan]:
-    return [
-        CasePlan(_SIZINGS[number % len(_SIZINGS)], replace(style, turn=3 + number))
-        for number, style in enumerate(styles)
-    ]
+    return [CasePlan(_SIZINGS[n % len(_SIZINGS)], style) for n, style in enumerate(styles)]

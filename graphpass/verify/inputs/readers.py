@@ -32,6 +32,19 @@ class Reader:
     is_exact: bool = True
     """False behind an op such as Relu, which keeps only some of the values."""
 
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.node.op_type, self.index
+
+    @property
+    def is_unscaled(self) -> bool:
+        return (self.scale, self.offset) == (1, 0)
+
+    @property
+    def other(self) -> ir.Value | None:
+        """The other operand of an op that has two."""
+        return optional_operand(self.node, 1 - self.index)
+
     def source_of(self, operand: float) -> float:
         return (operand - self.offset) / self.scale
 
@@ -76,7 +89,7 @@ def _after(reader: Reader) -> list[Reader]:
 
 def _after_arithmetic(reader: Reader) -> list[Reader]:
     op_type, is_first = reader.node.op_type, reader.index == 0
-    numbers = constant_numbers(optional_operand(reader.node, 1 - reader.index))
+    numbers = constant_numbers(reader.other)
     if len(numbers) != 1:
         reader = replace(reader, is_exact=False)
     number = numbers[len(numbers) // 2] if numbers else 0.0

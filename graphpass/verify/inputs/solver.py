@@ -95,6 +95,9 @@ class Solver:
             for size in sorted(range(1, _MAX_SEARCHED_SIZE + 1), key=lambda n: (abs(n - now), -n)):
                 yield sizes | dict.fromkeys(group, size)
 
+    def variables_in(self, dim: Dim) -> set[Variable]:
+        return {self._variables[atom] for atom in self._atoms_in(dim)}
+
     def _size(self, atom: Atom, sizes: Assignment) -> int:
         leader = self.leaders[self._variables[atom]]
         return leader if isinstance(leader, int) else sizes[leader]

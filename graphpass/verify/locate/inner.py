@@ -53,6 +53,13 @@ class InnerValues:
         )
         self._agreeing: dict[_Pair, bool] = {}
 
+    def is_alike(self, name: str) -> bool:
+        """Whether both models compute a value with the same node, from values that agree."""
+        ours, theirs = (cutter.values.get(name) for cutter in self._cutters)
+        if ours is None or theirs is None or self._operands_if_alike(ours, theirs) is None:
+            return False
+        return self.vouch_for(name)
+
     def vouch_for(self, output: str) -> bool:
         for pair in self._frontier(output):
             if pair not in self._agreeing:

@@ -60,7 +60,9 @@ typedef struct {
   OrtStatus *(*KernelContext_GetGPUComputeStream)(const OrtKernelContext *, void **stream);
   ORT_SKIP_TO(237, 193);
   OrtStatus *(*HasSessionConfigEntry)(const OrtSessionOptions *, const char *key, int *has);
-  ORT_SKIP_TO(253, 237);
+  OrtStatus *(*GetSessionConfigEntry)(const OrtSessionOptions *, const char *key, char *value,
+                                      size_t *size);
+  ORT_SKIP_TO(253, 238);
   OrtStatus *(*KernelContext_GetAllocator)(const OrtKernelContext *, const OrtMemoryInfo *,
                                            OrtAllocator **);
   ORT_SKIP_TO(274, 253);

@@ -1,5 +1,6 @@
 /* The library's entry point, and the callbacks through which onnxruntime sees a kernel. */
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -68,12 +69,17 @@ static OrtStatus *gp_add_ops(const OrtApi *api, OrtCustomOpDomain *domain, const
 }
 
 /* onnxruntime refuses a domain that the options have already. Its name is a hash of its kernels, so
- * an earlier library has the same ones, and has left an entry that says so. */
+ * an earlier library has the same ones, and has left an entry that says so. The entry holds the
+ * address of the options, since those that a session hands back keep entries but lose domains. */
 static OrtStatus *gp_add_domain(const OrtApi *api, OrtSessionOptions *options, const char *name,
                                 const gp_library *library) {
-  int is_there;
-  ORT_TRY(api->HasSessionConfigEntry(options, name, &is_there));
-  if (is_there) return NULL;
+  char address[32], earlier[32] = "";
+  size_t size = sizeof earlier;
+  int has_entry;
+  snprintf(address, sizeof address, "%p", (void *)options);
+  ORT_TRY(api->HasSessionConfigEntry(options, name, &has_entry));
+  if (has_entry) ORT_TRY(api->GetSessionConfigEntry(options, name, earlier, &size));
+  if (!strcmp(address, earlier)) return NULL;
   /* The domain must outlive every session, and no callback tells when that is. */
   OrtCustomOpDomain *domain;
   ORT_TRY(api->CreateCustomOpDomain(name, &domain));
@@ -81,7 +87,7 @@ static OrtStatus *gp_add_domain(const OrtApi *api, OrtSessionOptions *options, c
 #define GP_ADD(device) ORT_TRY(gp_add_ops(api, domain, name, &gp_library_##device));
   GP_DEVICES(GP_ADD)
   ORT_TRY(api->AddCustomOpDomain(options, domain));
-  return api->AddSessionConfigEntry(options, name, "registered");
+  return api->AddSessionConfigEntry(options, name, address);
 }
 
 /* Where nothing is registered, onnxruntime runs the function bodies in the model. */

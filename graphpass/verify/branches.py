@@ -1,0 +1,159 @@
+"""Finding the branches and loop bodies of a model that no input runs, and running them by force."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.errors import RunError
+from graphpass.formats.load import load_model
+from graphpass.formats.save import save_model
+from graphpass.graph.builder import Builder
+from graphpass.graph.domains import is_group_domain
+from graphpass.graph.inline import inline_functions
+from graphpass.graph.names import Names
+from graphpass.graph.scope import Scope
+from graphpass.graph.walk import operand, operands
+from graphpass.ops import pointwise
+from graphpass.runtime.sessions import result_shapes
+from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.shapes.analysis import Facts
+from graphpass.verify.boundaries import constant_numbers
+from graphpass.verify.dataflow import varying_values
+from graphpass.verify.feeds import Case
+
+_SIDES = {"then_branch": True, "else_branch": False}
+_MAX_GUARD_BOUND = 8
+"""Exporters guard ops with tests of a rank, or of whether a dim is 0 or 1."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """Two models have the same body if their nodes give a result of the same name."""
+
+    result: str
+    attribute: str
+
+    def __str__(self) -> str:
+        if self.attribute in _SIDES:
+            return f"the {self.attribute.replace('_', ' ')} of the If that gives {self.result!r}"
+        return f"the body of the loop that gives {self.result!r}"
+
+
+@dataclass(frozen=True)
+class Site:
+    number: int
+    parent: Body | None
+    outermost: ir.Node
+    """The node of the main graph that holds the body."""
+    reads_values: bool
+    """Whether more than the shapes of the inputs decides if it runs."""
+    is_guard: bool
+    """Whether it runs on a test of shapes against a small number."""
+
+
+class Branches:
+    """A copy of a model in which each body shows that it runs, and each If can be forced.
+
+    The copy has two more inputs: the number of the branch to force, and a tag whose length tells
+    one run from another in onnxruntime's profile.
+    """
+
+    def __init__(self, setup: SessionSetup, scratch: Path) -> None:
+        assert isinstance(setup.model, Path)
+        self.model = model = load_model(setup.model)
+        names = Names(model)
+        own = {name: f for name, f in model.functions.items() if not is_group_domain(f.domain)}
+        inline_functions(model, names, own)
+        self._forced = ir.val(names.fresh("forced_branch"), ir.DataType.INT64, ())
+        self._tag = ir.val(names.fresh("run_tag"), ir.DataType.BOOL, [None])
+        self.sites: dict[Body, Site] = {}
+        self._ran: dict[Case, set[Body]] = {}
+        self._markers: dict[str, Body] = {}
+        for graph, node, body in list(self._find_sites(Facts(model), varying_values(model.graph))):
+            self._instrument(Scope(graph, model.opset_imports, False, names), node, body)
+        model.graph.inputs.extend([self._forced, self._tag])
+        self.path = scratch / "branches.onnx"
+        save_model(model, self.path)
+        self._setup = replace(setup, model=self.path)
+
+    def run_by(self, cases: Sequence[Case]) -> list[set[Body]]:
+        """Return the bodies that each case runs."""
+        new = [case for case in cases if case not in self._ran]
+        self._ran |= {case: set() for case in new}
+        tagged = [self.forcing(case.feed, None, tag) for tag, case in enumerate(new)]
+        with contextlib.suppress(RunError):  # The comparison reports a model that fails.
+            shapes = result_shapes(self._setup, tagged) if new and self.sites else {}
+            for marker, body in self._markers.items():
+                for (tag,) in shapes.get(marker, ()):
+                    self._ran[new[tag]].add(body)
+        return [self._ran[case] for case in cases]
+
+    def missed_by(self, cases: Sequence[Case]) -> list[Body]:
+        """Return the outermost bodies that none of the cases runs."""
+        reached = {None, *(body for bodies in self.run_by(cases) for body in bodies)}
+        return [b for b, site in self.sites.items() if b not in reached and site.parent in reached]
+
+    def forcing(self, feed: Feed, body: Body | None, tag: int = 0) -> Feed:
+        """Return the copy's inputs. A body that this model lacks forces nothing."""
+        number = self.sites[body].number if body in self.sites and body else -1
+        switches = {self._forced.name: np.array(number), self._tag.name: np.zeros(tag, bool)}
+        return feed | {name or "": data for name, data in switches.items()}
+
+    def _find_sites(
+        self, facts: Facts, varying: set[ir.Value]
+    ) -> Iterator[tuple[ir.Graph, ir.Node, Body]]:
+        pending: list[tuple[ir.Graph, Body | None]] = [(self.model.graph, None)]
+        for graph, parent in pending:
+            for node in (node for node in graph if node.op_type in ("If", "Loop", "Scan")):
+                is_if = node.op_type == "If"
+                known = facts[operand(node, 0)].ints if is_if else None
+                reads_values = not varying.isdisjoint(operands(node)[: 1 if is_if else 2])
+                is_guard = is_if and not reads_values and _is_guard(operand(node, 0))
+                for name in _SIDES if is_if else ["body"]:
+                    if known and bool(known[0]) != _SIDES[name]:  # It is proven never to run.
+                        continue
+                    body = Body(node.outputs[0].name or "", name)
+                    outermost = self.sites[parent].outermost if parent else node
+                    while body in self.sites:  # Two branches may use one name.
+                        body = Body(f"{body.result}'", name)
+                    number = len(self.sites)
+                    self.sites[body] = Site(number, parent, outermost, reads_values, is_guard)
+                    pending.append((node.attributes[name].as_graph(), body))
+                    yield graph, node, body
+
+    def _instrument(self, scope: Scope, node: ir.Node, body: Body) -> None:
+        inner = Builder(replace(scope, graph=node.attributes[body.attribute].as_graph()))
+        inner.op("Identity", self._tag)
+        inner.created[0].name = f"{self._tag.name}.{len(self._markers)}"
+        self._markers[inner.created[0].name] = body
+        if body.attribute not in _SIDES:
+            return
+        builder = Builder(scope, before=node)
+        number = builder.scalar(self.sites[body].number, ir.DataType.INT64)
+        is_forced = builder.op("Equal", self._forced, number)
+        if _SIDES[body.attribute]:
+            condition = builder.op("Or", operand(node, 0), is_forced)
+        else:
+            condition = builder.op("And", operand(node, 0), builder.op("Not", is_forced))
+        node.replace_input_with(0, condition)
+
+
+def _is_guard(condition: ir.Value) -> bool:
+    pending, seen = [condition], {condition}
+    for value in pending:
+        node = value.producer()
+        if node is None or node.op_type in ("Shape", "Size"):
+            continue
+        if node.op_type in pointwise.PREDICATES | {"Add", "Div", "Mod", "Sub"}:
+            bounds = (abs(n) for each in operands(node) for n in constant_numbers(each))
+            if max(bounds, default=0) > _MAX_GUARD_BOUND:
+                return False
+        pending += [each for each in operands(node) if each not in seen]
+        seen.update(operands(node))
+    return True

@@ -1,0 +1,132 @@
+"""A reference of outputs that another framework gave, such as PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.errors import listed
+from graphpass.ops.standard import attribute
+from graphpass.runtime.setup import Feed
+from graphpass.verify.compare.difference import Noise, compare
+from graphpass.verify.compare.noise import NoiseMeter
+from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.draws import random_names
+from graphpass.verify.feeds import Case
+from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.reference import Reference, run_given
+from graphpass.verify.report import Verdict
+
+_DRAWS = 8
+
+
+class FrameworkReference(Reference):
+    """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
+
+    def __init__(
+        self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
+    ) -> None:
+        self.tolerance = tolerance.as_coarse_as(outputs.values())
+        self._subject, self._outputs, self.provider = subject, outputs, subject.setup.provider
+        self._meter = NoiseMeter(subject, self.tolerance)
+        self._own_tolerance = tolerance
+        self._sampled = _sampled_outputs(subject, list(outputs), self.tolerance)
+
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
+        for subject in (self._subject, candidate):
+            subject.fix_draws(random_names(subject.model))
+        return []
+
+    @cached_property
+    def _own(self) -> dict[Case, Feed]:
+        return {case: run_given(self._subject, case) for case in self._outputs}
+
+    @cached_property
+    def expected(self) -> dict[Case, Feed]:
+        declared = {value.name: value for value in self._subject.model.graph.outputs}
+        return {
+            case: {
+                name: _in_form_of(own, stored[name], _labels(declared[name]))
+                for name, own in self._own[case].items()
+                if name in stored and name not in self._sampled
+            }
+            for case, stored in self._outputs.items()
+        }
+
+    def gaps(self, cases: Sequence[Case]) -> list[str]:
+        if any(self.expected.values()):
+            return []
+        return ["every output is sampled by a random op, so no stored one can be compared"]
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [
+            f"the output {name!r} was not compared, as a random op samples it"
+            for name in self._sampled
+        ]
+        fed = {name for case in self._outputs for name in case.feed}
+        defaults = (value for value in self._subject.model.graph.inputs if value.is_initializer())
+        if unfed := [value.name or "" for value in defaults if value.name not in fed]:
+            notes.append(f"only the defaults were compared for {listed(unfed)}")
+        for name, own in next(iter(self._own.values()), {}).items():
+            if not isinstance(own, np.ndarray) or self.tolerance.given(name) is not None:
+                continue
+            share = self.tolerance.base(name, own.dtype)
+            if share > self._own_tolerance.base(name, own.dtype):
+                saved = f"{name!r} was saved as float{8 * self.tolerance.stored_sizes[name]}"
+                notes.append(f"{saved}, so a relative error of {share:g} passes")
+        return notes
+
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
+        return self._meter.measure(case, self._own[case], probes)
+
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
+        """There is no original that onnxruntime's optimizer could be blamed on."""
+        return dict.fromkeys(self._own[case], Noise())
+
+
+def _sampled_outputs(
+    subject: ModelUnderTest, cases: Sequence[Case], tolerance: Tolerance
+) -> list[str]:
+    """Return the outputs that change from run to run. A scale of 0 may silence a random op."""
+    sampled: dict[str, None] = {}
+    for case in cases if random_names(subject.model) else ():
+        first = run_given(subject, case)
+        for _ in range(_DRAWS):
+            for name, data in run_given(subject, case).items():
+                if compare(name, first[name], data, tolerance).verdict != Verdict.MATCH:
+                    sampled[name] = None
+    return list(sampled)
+
+
+def _labels(output: ir.Value) -> Sequence[Any]:
+    """The columns of a stored matrix are in the order in which a ZipMap lists its labels."""
+    node = output.producer()
+    if node is None:
+        return ()
+    return attribute(node, "classlabels_int64s") or attribute(node, "classlabels_strings") or ()
+
+
+def _in_form_of(own: Any, stored: Any, labels: Sequence[Any]) -> Any:
+    """A stored result in the model's type, as frameworks save float64 or int32 at will."""
+    if isinstance(own, list) and own and isinstance(stored, np.ndarray) and stored.ndim:
+        # numpy stacks a list when it saves it.
+        return [_in_form_of(own[0], item, labels) for item in stored]
+    if isinstance(own, dict) and np.shape(stored) == (len(own),):
+        row = dict(zip(labels or own, np.asarray(stored).tolist(), strict=True))
+        return {key: row[key] for key in own}
+    if not isinstance(own, np.ndarray):
+        return stored
+    array = np.asarray(stored)
+    if array.dtype.kind in "SU":
+        return array.astype(str).astype(object)
+    if array.dtype.kind not in "biuf" or own.dtype.kind not in "biuf":
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(own.dtype)
+    is_rounding = array.dtype.kind == own.dtype.kind == "f"
+    return converted if is_rounding or np.array_equal(converted, array) else array

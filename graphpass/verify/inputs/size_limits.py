@@ -1,0 +1,133 @@
+"""The sizes at which a model changes its behaviour: cut-offs, windows, and the ends of tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from graphpass.graph.walk import dependencies, nested_graphs, operands, optional_operand
+from graphpass.ops import pointwise
+from graphpass.ops.standard import attribute
+from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import Dim
+from graphpass.verify.boundaries import constant_numbers
+
+MAX_SIZE = 2**24
+"""A larger constant stands for "no bound"."""
+
+_COUNTING = frozenset({"CumSum", "Range", "ReduceSum"})
+_BOUNDING = pointwise.PREDICATES | {"Add", "Clip", "Div", "Max", "Min", "Mod", "Sub"}
+_MOVING = frozenset(
+    "Abs Cast Concat Expand Gather Identity Mul Neg Reshape Slice Squeeze Unsqueeze".split()
+)
+_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    bound: int
+    dim: Dim | None
+    """The size that meets the bound. None stands for any."""
+    is_exact: bool = False
+    """Whether the model tests for this very size."""
+    is_table: bool = False
+    """Whether the bound is the length of a table, past which the model is likely to fail."""
+
+
+def size_limits(model: ir.Model, facts: Facts) -> set[SizeLimit]:
+    """The model's functions have to be inlined."""
+    counts: set[ir.Value] = set()
+    found: set[SizeLimit] = set()
+    for node in _reached_by_inputs(model):
+        found.update(_limits_of(node, facts, counts))
+        if _gives_counts(node, facts, counts):
+            counts.update(node.outputs)
+    return {
+        limit for limit in found if 1 < limit.bound <= MAX_SIZE and not isinstance(limit.dim, int)
+    }
+
+
+def _reached_by_inputs(model: ir.Model) -> Iterator[ir.Node]:
+    """Leave out what only unpacks weights."""
+    reached: set[ir.Value] = set()
+    for graph in nested_graphs(model.graph):
+        reached.update(graph.inputs)
+        for node in graph:
+            if not reached.isdisjoint(dependencies(node)):
+                reached.update(node.outputs)
+                yield node
+
+
+def _gives_counts(node: ir.Node, facts: Facts, counts: set[ir.Value]) -> bool:
+    """Counts are sizes and positions, and what is computed from them alone."""
+    if node.op_type in ("Range", "Shape", "Size"):
+        return True
+    if node.op_type in _COUNTING:
+        dtype = facts[node.outputs[0]].dtype
+        return dtype is not None and dtype.is_integer()
+    if node.op_type in _MOVING - {"Concat", "Mul"}:
+        return node.inputs[0] in counts
+    return node.op_type in _BOUNDING | _MOVING and not counts.isdisjoint(operands(node))
+
+
+def _limits_of(node: ir.Node, facts: Facts, counts: set[ir.Value]) -> Iterator[SizeLimit]:
+    for name in node.attributes:
+        if "window" in name and isinstance(size := attribute(node, name), int):
+            yield SizeLimit(size, None)
+    if node.op_type == "Slice":
+        yield from _cut_offs(node, facts)
+    elif node.op_type == "Trilu":
+        yield from (SizeLimit(bound, None) for bound in _bounds(optional_operand(node, 1), facts))
+    elif node.op_type == "Gather" and node.inputs[1] in counts:
+        if isinstance(rows := _axis(node.inputs[0], attribute(node, "axis", 0), facts), int):
+            yield from (SizeLimit(rows, d, is_table=True) for d in _sizes_in(node.inputs[1], facts))
+    elif node.op_type in _ROTARY_TABLES:
+        table = optional_operand(node, _ROTARY_TABLES[node.op_type])
+        if isinstance(rows := _axis(table, 0, facts), int):
+            yield SizeLimit(rows, None, is_table=True)
+    elif node.op_type in _BOUNDING:
+        for count in counts.intersection(operands(node)):
+            bounds = (n for v in operands(node) if v is not count for n in _bounds(v, facts))
+            for bound in bounds:
+                for dim in _sizes_in(count, facts):
+                    yield SizeLimit(bound, dim, is_exact=node.op_type == "Equal")
+
+
+def _cut_offs(node: ir.Node, facts: Facts) -> Iterator[SizeLimit]:
+    """A Slice cuts a dynamic axis at a constant, or a table at a dynamic size."""
+
+    def parameter(name: str, index: int) -> tuple[Dim | None, ...]:
+        value = optional_operand(node, index)
+        return tuple(attribute(node, name) or (value and facts[value].elements) or ())
+
+    starts, ends = parameter("starts", 1), parameter("ends", 2)
+    axes = parameter("axes", 3) or range(len(ends))
+    for axis, *bounds in zip(axes, starts, ends, strict=False):
+        size = _axis(node.inputs[0], axis, facts)
+        for bound in bounds:
+            if isinstance(bound, int):
+                yield SizeLimit(abs(bound), size)
+            elif isinstance(size, int):
+                yield SizeLimit(size, bound, is_table=True)
+
+
+def _bounds(value: ir.Value | None, facts: Facts) -> list[int]:
+    numbers = (value and facts[value].ints) or constant_numbers(value)
+    return [abs(int(number)) for number in numbers if number == int(number)]
+
+
+def _sizes_in(count: ir.Value | None, facts: Facts) -> list[Dim | None]:
+    """A size is its own contents, and positions reach as far as their axis is long."""
+    fact = facts[count] if count else None
+    if fact is None or fact.shape is None:
+        return [None]
+    if fact.contents is not None:
+        return list(fact.contents)
+    return [*(dim for dim in fact.shape[-2:] if not isinstance(dim, int)), None]
+
+
+def _axis(value: ir.Value | None, axis: Dim | None, facts: Facts) -> Dim | None:
+    shape = (value and facts[value].shape) or ()
+    return shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else None
