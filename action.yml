@@ -8,11 +8,11 @@ inputs:
     description: The model or folder to compare with it.
     default: ""
   args:
-    description: Further flags of `graphpass check`, such as `--inputs x.npz --strict`.
+    description: Further flags of `graphpass check`, such as `--inputs x.npz --trust-library`.
     default: ""
 outputs:
   verdict:
-    description: One of match, mismatch, inconclusive and error.
+    description: One of match, mismatch, inconclusive, unchecked and error.
     value: ${{ steps.check.outputs.verdict }}
 runs:
   using: composite

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from graphpass.errors import GraphpassError, InputError, InternalError
     from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Benchmark",

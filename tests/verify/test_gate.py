@@ -183,6 +183,13 @@ def test_fused_attention_matches(inputs, call):
     assert graphpass.optimize(model, "out.onnx", measure=False).check.verdict == "match"
 
 
+def test_a_fused_norm_of_whole_numbers_matches():
+    call = "y = com.microsoft.SkipLayerNormalization (x, skip, gain)"
+    model = parse(f"g (float[2,3,32] x, float[2,3,32] skip) => (y) {{ {call} }}", gain=normal(32))
+    for seed in range(4):
+        assert graphpass.optimize(model, "out.onnx", measure=False, seed=seed).check.passed
+
+
 def test_options_from_a_session_get_the_kernels_again(library):
     options = graphpass.session("m.opt.onnx").get_session_options()
     options.enable_profiling = True

@@ -38,7 +38,13 @@ _ROUNDING_OPS = frozenset(
 """To other ops a constant may be a size or an exponent, where one ulp is no small change."""
 
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_ATTENTIONS = frozenset({"Attention", "GroupQueryAttention", "MultiHeadAttention"})
+_FUSED = frozenset(
+    """
+    Attention GroupNormalization GroupQueryAttention InstanceNormalization LayerNormalization
+    MultiHeadAttention SkipLayerNormalization SkipSimplifiedLayerNormalization
+    """.split()
+)
+"""These divide or scale within, so that even whole inputs are rounded."""
 _AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
 
 _ABSOLUTE_ERROR = SATURATING | {"LogSoftmax", "Mish", "Softplus", "Swish"}
@@ -122,7 +128,7 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
         (Scope(graph, model.opset_imports, False, names), node)
         for graph in nested_graphs(model.graph)
         for node in graph
-        if (len(node.outputs) == 1 or node.op_type in _ATTENTIONS) and node.outputs[0] in varying
+        if (len(node.outputs) == 1 or node.op_type in _FUSED) and node.outputs[0] in varying
         if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
     ]
     for scope, node in sites:
@@ -131,8 +137,8 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
             exact = builder.like(node, node.inputs).outputs[0]
             change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
             replace_node(scope, node, [builder.op("Add", exact, change)])
-        elif node.op_type in _ATTENTIONS or _has_computed_weights(node, varying):
-            # No nudge reaches its weights or its scale, and whole inputs would round as before.
+        elif node.op_type in _FUSED or _has_computed_weights(node, varying):
+            # No nudge reaches its weights or its divisor, and whole inputs would round as before.
             data = operand(node, 0)
             node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
 
