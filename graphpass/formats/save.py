@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,9 @@ _MAX_PARAMETER_BYTES = 2**20
 _ALIGNMENT = 64
 
 Weights = Mapping[ir.Value, ir.TensorProtocol]
+
+# Below IR version 10, onnx-ir warns of each optional result that a function's node skips.
+logging.getLogger("onnx_ir.serde").addFilter(lambda log: "name not set for node" not in log.msg)
 
 
 def data_path(path: Path) -> Path:

@@ -12,7 +12,6 @@ from graphpass.graph.edit import remove_nodes, replace_value, take_name
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
 
 _FUNCTIONS_IR_VERSION = 8
-_TYPED_BODIES_IR_VERSION = 10
 
 
 def new_function(
@@ -67,12 +66,13 @@ def outline(
 
     for node in region:
         copy = builder.like(node, [read(node, index) for index in range(len(node.inputs))])
-        _skip_results(model, node, copy)
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            new.name = old.name and new.name  # An optional result that is not asked for stays so.
         function.opset_imports.setdefault(node.domain, scope.opset_imports.get(node.domain, 1))
         # Equal groups need equal bodies, but errors name the nodes of a region.
         if domain != GROUP_DOMAIN:
             copy.name = node.name or node.outputs[0].name
-        inner.update(zip(node.outputs, copy.outputs, strict=False))
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
 
     results = escaping_values(region)
     body.outputs.extend(inner[value] for value in results)
@@ -84,15 +84,6 @@ def outline(
         replace_value(scope, old, new)
     remove_nodes(scope.graph, region)
     return call
-
-
-def _skip_results(model: ir.Model, node: ir.Node, copy: ir.Node) -> None:
-    """Leave out of the copy the optional results that the node does not ask for."""
-    copy.resize_outputs(1 + max((i for i, v in enumerate(node.outputs) if v.name), default=0))
-    # In an older model, onnx-ir warns the user of each result in a function that has no name.
-    if model.ir_version >= _TYPED_BODIES_IR_VERSION:
-        for old, new in zip(node.outputs, copy.outputs, strict=False):
-            new.name = old.name and new.name
 
 
 def escaping_values(region: Sequence[ir.Node]) -> list[ir.Value]:
