@@ -28,8 +28,8 @@ def test_nothing_public_was_removed_or_changed():
 @pytest.mark.parametrize("name", ["model-1.onnxtxt", "optimized-1.onnx"])
 def test_models_match_their_golden_outputs_and_optimize_again(name):
     graphpass.optimize(RELEASED / name, "out.onnx", check=False)
-    for model in (RELEASED / name, "out.onnx"):
-        assert graphpass.check(model, golden=RELEASED / "golden-1.npz").passed
+    assert graphpass.check("out.onnx", golden=RELEASED / "golden-1.npz").passed
+    assert graphpass.check(RELEASED / name, golden=RELEASED / "golden-1.npz", library=False).passed
 
 
 def test_configuration_and_patches():

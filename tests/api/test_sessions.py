@@ -83,7 +83,7 @@ def test_no_loss_of_the_kernels_is_silent(reason):
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         graphpass.session("a.onnx", require_kernels=False)
-    assert run("check", "a.source.onnx", "a.onnx").returncode == 0
+    assert not graphpass.check("a.source.onnx", "a.onnx").passed
     done = run("check", "a.source.onnx", "a.onnx", "--require-kernels")
     assert done.returncode == 2 and reason in " ".join(done.err.split())
 

@@ -22,7 +22,7 @@ def test_a_function_has_the_keywords_and_defaults_of_its_rows(name):
     settings = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY or p.name in TABLE}
     assert settings.keys() == rows_of(name).keys()
     defaults = {key: p.default for key, p in settings.items() if p.default is not p.empty}
-    assert settings_from(defaults) == Settings()
+    assert settings_from(defaults) == Settings(strict=name == "check")
 
 
 @pytest.mark.parametrize("name", cli.commands)

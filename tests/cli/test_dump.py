@@ -68,7 +68,8 @@ def test_remarks_say_why_not():
 def test_through_pipes():
     first = run_cli("optimize", "-", "--no-check", stdin=(SAMPLES / "mlp.onnx").read_bytes())
     assert first.out.startswith("<ir_version") and "total" in first.err
-    assert run_cli("check", SAMPLES / "mlp.onnx", "-", stdin=first.stdout).returncode == 0
+    command = ["check", SAMPLES / "mlp.onnx", "-", "--no-library"]
+    assert run_cli(*command, stdin=first.stdout).returncode == 0
 
 
 def test_a_closed_pipe_is_quiet():

@@ -148,8 +148,8 @@ def test_an_old_library_goes_and_a_strangers_file_stays(earlier):
 def test_only_a_library_that_this_user_built_loads_unasked(earlier, tmp_path, monkeypatch):
     def used_library(**options):
         report = graphpass.check(SAMPLES / "mlp.onnx", "out/m.onnx", **options)
-        assert any(run.library for run in report.runs) != any("left out" in n for n in report.notes)
-        return not report.notes
+        assert any(run.library for run in report.runs) == (not report.left_out)
+        return report.passed
 
     assert used_library()
     shutil.copytree(

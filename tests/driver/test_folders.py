@@ -98,7 +98,7 @@ def test_check_and_bench_have_a_case_for_each_model():
     ]
     assert [suite.get("name") for suite in ElementTree.parse("r.xml").getroot()] == MODELS
     assert all(name in Path("r.md").read_text() for name in MODELS)
-    assert len(graphpass.bench(["in", "out"], seconds=0, by_op=False)) == 3 + 3 + 2
+    assert len(graphpass.bench(["in", "out"], seconds=0, by_op=False)) == 2 * (3 + 3 + 2)
 
     onnx.save(chain("x", "Sin"), "out/encoder.onnx")
     Path("out/onnx/plain.onnx").rename("out/other.onnx")

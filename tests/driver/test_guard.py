@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -102,19 +101,19 @@ def test_a_slow_kernel_is_left_out_and_the_model_stays_the_same(clock, monkeypat
     assert any(run.library for run in graphpass.check(MODEL, result.output).runs)
 
 
-def test_if_all_lose_there_is_no_library(clock):
+def test_if_all_lose_the_library_is_empty_and_the_check_passes(clock):
     graphpass.optimize(MODEL, "out.onnx", check=False)
     onnx.save(MODEL, "model.onnx")
     clock.alone = {"fused": 3, "matmul": 2}
     done = run("optimize", "model.onnx", "-o", "out.onnx", "--json", "report.json")
-    assert "wrote no library" in done.out and "3.00x as long as its body" in done.out
+    assert "left out 2 of 2" in done.out and "3.00x as long as its body" in done.out
     report = json.loads(Path("report.json").read_text())
     assert [kernel["variant"] for kernel in report["slow_kernels"]] == [
         "pointwise",
         "matmul/forwards",
     ]
-    assert report["library"] is report["arch"] is report["latency"]["with_library"] is None
-    assert sorted(os.listdir()) == [".git", "model.onnx", "out.onnx", "report.json"]
+    assert kernels_that_run(Path("out.onnx"), [Path(report["library"])], feed(4)) == set()
+    assert run("check", "model.onnx", "out.onnx").returncode == 0
 
 
 def test_a_folders_library_is_not_stale_for_a_model_whose_kernels_all_lose(clock):
@@ -123,7 +122,7 @@ def test_a_folders_library_is_not_stale_for_a_model_whose_kernels_all_lose(clock
     onnx.save(parse("g (float[n,64] z) => (v) { t = Tanh (z) v = Neg (t) }"), "in/b.onnx")
     clock.alone = {"fused": 3}
     result = graphpass.optimize_folder("in", "out")
-    assert [model.library for model in result.models.values()] == [result.library, None]
+    assert [model.library for model in result.models.values()] == [result.library] * 2
     assert kernels_that_run(Path("out/b.onnx"), [result.library], {"z": normal(4, 64)}) == set()
     graphpass.session_options("out", require_kernels=True)
     assert graphpass.check("in", "out", require_kernels=True).passed
@@ -138,7 +137,7 @@ def test_kernels_that_lose_only_together_all_go(clock):
     clock.within = {"fused": 1.2, "matmul": 1.2}
     result = graphpass.optimize(MODEL, "out.onnx", inputs=feed(4))
     assert [kernel.slowdown for kernel in result.slow_kernels] == [None, None]
-    assert result.library is None
+    assert kernels_that_run(result.output, [result.library], feed(4)) == set()
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,11 @@ def test_the_command_line_and_a_later_check():
     assert report["held_out"] == ["x.npz, rolled"]
     assert "| `touchy` | " in Path("r.md").read_text()
 
-    done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--layers")
-    assert done.returncode == 0 and "held to the error budget of 0.05 or 0.9" in done.err
+    done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz")
+    flags = done.err.partition("To allow that, pass ")[2].split()
+    assert done.returncode == 1 and flags == "--max-error y=0.05 --max-error touchy=0.9".split()
+    done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--layers", *flags)
+    assert done.returncode == 0
     assert done.out.partition("growth\n")[2].startswith("touchy")
     done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--max-error", "0.05")
     assert done.returncode == 1 and "'touchy'" in done.out and "over the budget of 0.05" in done.out
