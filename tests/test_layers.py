@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 LAYERS = """
-    errors limits progress graph ops formats runtime shapes frontends kernels passes
+    errors limits progress graph ops formats runtime libraries shapes frontends kernels passes
     autodiff backends verify pipeline reports driver api cli
 """.split()
 HOMES = {"onnxruntime": "runtime", "click": "cli", "rich": "cli"}

@@ -16,7 +16,6 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from graphpass.autodiff.split import Half, split_forward_backward
-from graphpass.backends.cpu.platforms import library_path
 from graphpass.driver import resolve
 from graphpass.driver.libraries import build_or_note
 from graphpass.driver.scratch import scratch_folder, temporary_directory
@@ -26,6 +25,7 @@ from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
+from graphpass.libraries.platforms import library_path
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
 from graphpass.pipeline.targets import target_for

@@ -11,8 +11,8 @@ from typing import Any
 from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver.folders import models_under
 from graphpass.driver.libraries import cpu_only_note, no_kernels_note
-from graphpass.driver.lookup import examine_library, find_library, groups_in_file
 from graphpass.errors import InputError, RunError
+from graphpass.libraries.lookup import examine_library, find_library, groups_in_file
 from graphpass.runtime.engine import (
     InferenceSession,
     SessionOptions,

@@ -12,12 +12,12 @@ from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
 from graphpass.driver.libraries import cpu_only_note, library_for, no_kernels_note
-from graphpass.driver.lookup import Found
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError, RunError
+from graphpass.libraries.lookup import Found
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker

@@ -11,10 +11,10 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, Kind, PathLike, Settings
 from graphpass.errors import InputError
+from graphpass.libraries.platforms import LIBRARY_SUFFIXES
 
 STDIN = Path("/dev/stdin")
 """A caller reserves it if the model is read from there."""

@@ -10,10 +10,10 @@ from graphpass.driver.bench import Benchmark, run_bench
 from graphpass.driver.check import run_check
 from graphpass.driver.folders import is_folder, models_under, settings_by_model
 from graphpass.driver.libraries import no_kernels_note
-from graphpass.driver.lookup import groups_in_file
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike
 from graphpass.errors import InputError
+from graphpass.libraries.lookup import groups_in_file
 from graphpass.progress import within
 from graphpass.verify.report import CheckReport, Verdict, worst
 

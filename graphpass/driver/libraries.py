@@ -11,8 +11,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphpass.backends.cpu.backend import CpuBackend
-from graphpass.backends.cpu.platforms import Platform, host_platform, library_path, native_suffix
-from graphpass.driver.lookup import Found, find_library, groups_of
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import Source
@@ -20,6 +18,8 @@ from graphpass.errors import InputError
 from graphpass.graph.domains import PLACEHOLDER
 from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
+from graphpass.libraries.lookup import Found, find_library, groups_of
+from graphpass.libraries.platforms import Platform, host_platform, library_path, native_suffix
 
 
 @dataclass(frozen=True, kw_only=True)

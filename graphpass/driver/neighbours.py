@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphpass.backends.cpu.platforms import LIBRARY_SUFFIXES, folder_stem, library_paths
 from graphpass.driver.model_formats import format_of, read_contents
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError
@@ -18,6 +17,7 @@ from graphpass.formats import wire
 from graphpass.formats.text.decode import may_be_text
 from graphpass.formats.weights import data_files
 from graphpass.graph.domains import is_group_domain
+from graphpass.libraries.platforms import LIBRARY_SUFFIXES, folder_stem, library_paths
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 _NO_MODEL = (InputError, OSError, ValueError, DecodeError)

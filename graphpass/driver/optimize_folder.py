@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.backends.cpu.platforms import folder_stem, library_path
 from graphpass.driver import resolve
 from graphpass.driver.claims import data_sources, require_folder
 from graphpass.driver.folder_copy import FolderCopy
@@ -27,6 +26,7 @@ from graphpass.errors import InputError, InternalError, RunError
 from graphpass.formats.staging import staging_folder
 from graphpass.kernels.backend import Backend
 from graphpass.kernels.loop import Kernel
+from graphpass.libraries.platforms import folder_stem, library_path
 from graphpass.progress import within
 from graphpass.runtime.sessions import Session
 

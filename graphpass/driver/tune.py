@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphpass.backends.cpu.platforms import library_path
 from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.resolve import timing_setup
@@ -17,6 +16,7 @@ from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.walk import all_nodes
+from graphpass.libraries.platforms import library_path
 from graphpass.passes.base import Context, Pass
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE

@@ -12,7 +12,7 @@ from helpers import normal, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.backends.cpu.seal import is_damaged
+from graphpass.libraries.seal import is_damaged
 
 TEXT = "g (float[n,8] x) => (y) { t = Tanh (x) y = Neg (t) }"
 REPORTS = ["--json", "r.json", "--junit", "r.xml", "--markdown", "r.md"]

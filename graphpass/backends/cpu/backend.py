@@ -10,11 +10,9 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.build import build_library
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.ort.fusions import fused_by_runtime
-from graphpass.backends.cpu.platforms import PLATFORMS, Platform, host_platform
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     AVX2,
@@ -28,6 +26,8 @@ from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.support import why_unsupported
+from graphpass.libraries import cache
+from graphpass.libraries.platforms import PLATFORMS, Platform, host_platform
 from graphpass.shapes.analysis import Facts
 
 _T = TypeVar("_T")

@@ -9,11 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.families.table import FAMILIES
-from graphpass.backends.cpu.platforms import Platform
-from graphpass.backends.cpu.seal import sealed
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     Arch,
@@ -24,6 +21,9 @@ from graphpass.backends.cpu.toolchain import (
     find_compiler,
 )
 from graphpass.kernels.loop import Kernel
+from graphpass.libraries import cache
+from graphpass.libraries.platforms import Platform
+from graphpass.libraries.seal import sealed
 
 _CSRC = Path(__file__).parent / "csrc"
 _COMMON_SOURCES = ("ort/compute.c", "loops/plan.c", "loops/sweep.c")

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graphpass.backends.cpu.platforms import Platform, native_suffix
 from graphpass.errors import InputError
 from graphpass.kernels.backend import CompilerError, NoCompilerError
+from graphpass.libraries.platforms import Platform, native_suffix
 
 _HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphpass.backends.cpu import cache
 from graphpass.backends.cpu.build import c_files
 from graphpass.backends.cpu.toolchain import build_folder
 from graphpass.errors import InputError, InternalError
+from graphpass.libraries import cache
 
 CSRC = Path(__file__).parent / "csrc"
 

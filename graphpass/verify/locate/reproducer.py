@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.backends.cpu.platforms import library_path
 from graphpass.formats.arrays import write_arrays
 from graphpass.formats.output_folder import publish_named
 from graphpass.formats.staging import make_folder, staging_folder
+from graphpass.libraries.platforms import library_path
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.fragments import Fragment
 

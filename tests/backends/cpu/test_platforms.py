@@ -12,8 +12,8 @@ from kernel_runs import kernels_run
 
 import graphpass
 from graphpass.backends.cpu.families.table import FAMILIES
-from graphpass.backends.cpu.platforms import PLATFORMS, host_platform
 from graphpass.backends.cpu.toolchain import AVX2, cross_compiler
+from graphpass.libraries.platforms import PLATFORMS, host_platform
 
 MODEL = parse("g (float[n,64] x) => (float[n,64] y) { a = Tanh (x) b = Mul (a, x) y = Sub (b, a) }")
 HEADERS = {

@@ -14,17 +14,17 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphpass.backends.cpu.cache import LIBRARY_MARK, trusted_copy
-from graphpass.backends.cpu.platforms import (
+from graphpass.formats import wire
+from graphpass.graph.domains import is_group_domain
+from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.libraries.cache import LIBRARY_MARK, trusted_copy
+from graphpass.libraries.platforms import (
     PLATFORMS,
     folder_stem,
     host_platform,
     library_path,
 )
-from graphpass.backends.cpu.seal import is_damaged
-from graphpass.formats import wire
-from graphpass.graph.domains import is_group_domain
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.libraries.seal import is_damaged
 from graphpass.runtime.engine import why_not_runnable
 
 _WAY_OUT = "Copy the one that was built with the model, or optimize again"
