@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from graphpass import OptimizeResult
+from graphpass.driver.build import Library
 from graphpass.driver.latency import Latency
-from graphpass.driver.libraries import Library
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
 from graphpass.reports.markdown import code, table
 from graphpass.reports.text import describe_shapes

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphpass import CheckReport, FolderResult, OptimizeResult, Verdict
-from graphpass.driver.libraries import Library
+from graphpass.driver.build import Library
 from graphpass.pipeline.manager import PassRecord
 from graphpass.reports.text import describe_processor, describe_shapes, printable
 from graphpass.verify.report import largest_error

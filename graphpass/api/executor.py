@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from graphpass.autodiff.split import Half, split_forward_backward
 from graphpass.driver import resolve
-from graphpass.driver.libraries import build_or_note
+from graphpass.driver.build import LibraryBuilder
 from graphpass.driver.scratch import scratch_folder, temporary_directory
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, open_source
@@ -25,7 +25,7 @@ from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
-from graphpass.libraries.platforms import library_path
+from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
 from graphpass.pipeline.targets import target_for
@@ -58,7 +58,7 @@ class Plan:
         self._threads, self._engine, self._lock = threads, Engine(), threading.Lock()
         self._folder = temporary_directory()  # it holds the data file while the plan lives
         model = Path(self._folder.name, "plan.onnx")
-        libraries = _build_kernels(forward, library_path(model), spec.provider)
+        libraries = _build_kernels(forward, model.parent, spec.provider)
         save_model(forward.model, model)
         self._inputs = {value.name or "" for value in forward.model.graph.inputs}
         self._engine.open(0, SessionSetup(model, libraries, True, threads, spec.provider))
@@ -231,19 +231,16 @@ class _BackwardExecutor(Executor):
         return Plan(spec, self._half, self._threads)
 
 
-def _build_kernels(half: Half, path: Path, provider: str) -> tuple[Path, ...]:
+def _build_kernels(half: Half, folder: Path, provider: str) -> tuple[Path, ...]:
     """Return the libraries to load. Where kernels cannot run, this warns and the plan has none."""
-    backend = target_for(None, provider).backend
-    notes: list[str] = []
-    libraries: tuple[Path, ...] = ()
-    if build_or_note(half.kernels, path, backend, notes):
-        try:
-            libraries = (backend.loadable(path),)
-        except InputError as error:
-            notes.append(f"the model runs without generated kernels, because {error}")
-    for note in notes:
+    builder, library = LibraryBuilder(target_for(None, provider).backend, folder), None
+    try:
+        library = builder.to_run({GROUP_DOMAIN: half.kernels} if half.kernels else {})
+    except InputError as error:
+        builder.notes.append(f"the model runs without generated kernels, because {error}")
+    for note in builder.notes:
         warnings.warn(note, stacklevel=2)
-    return libraries
+    return () if library is None else (library,)
 
 
 def _specialize(model: ir.Model, feed: Mapping[str, Array]) -> None:

@@ -8,16 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver.folders import models_under
-from graphpass.driver.libraries import cpu_only_note, no_kernels_note
 from graphpass.errors import InputError, RunError
-from graphpass.libraries.lookup import examine_library, find_library, groups_in_file
+from graphpass.libraries.lookup import (
+    cpu_only_note,
+    domains_in_file,
+    examine_library,
+    find_library,
+    no_kernels_note,
+)
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.engine import (
     InferenceSession,
     SessionOptions,
     names_cuda,
-    register_library,
+    register_libraries,
     user_session,
 )
 
@@ -82,7 +87,7 @@ def _register(
     trust_any: bool,
     is_required: bool | None,
 ) -> None:
-    groups = {model: groups_in_file(model) for model in models}
+    groups = {model: domains_in_file(model) for model in models}
     if is_required and not any(groups.values()):
         raise InputError(no_kernels_note(models[0]))
     problems = []
@@ -97,11 +102,8 @@ def _register(
             problems += filter(None, [found.problem])
         elif not has_kernels_for(found.loadable, provider):
             problems.append(cpu_only_note(found.path))
-        elif not register_library(found.loadable, options):
-            problems.append(
-                f"{found.path} cannot share its options with another library of graphpass's first "
-                "release. Optimize one of the models again"
-            )
+        else:
+            register_libraries([found.loadable], options)
     for problem in dict.fromkeys(problems):
         if is_required:
             raise InputError(f"the kernels would not run: {problem}")

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import cpu_only_note, library_for
 from graphpass.driver.providers import require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
-from graphpass.driver.source import ModelLike, Source, open_source
+from graphpass.driver.source import ModelLike, Source, library_for, open_source
 from graphpass.errors import InputError, RunError
+from graphpass.libraries.lookup import cpu_only_note
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.sessions import Session, profile, run_once, time_setups
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support

@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.libraries import cpu_only_note, library_for, no_kernels_note
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike, open_source
+from graphpass.driver.source import ModelLike, library_for, open_source
 from graphpass.errors import InputError, RunError
-from graphpass.libraries.lookup import Found
+from graphpass.libraries.lookup import Found, cpu_only_note, no_kernels_note
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker

@@ -9,11 +9,10 @@ from pathlib import Path
 from graphpass.driver.bench import Benchmark, run_bench
 from graphpass.driver.check import run_check
 from graphpass.driver.folders import is_folder, models_under, settings_by_model
-from graphpass.driver.libraries import no_kernels_note
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike
 from graphpass.errors import InputError
-from graphpass.libraries.lookup import groups_in_file
+from graphpass.libraries.lookup import domains_in_file, no_kernels_note
 from graphpass.progress import within
 from graphpass.verify.report import CheckReport, Verdict, worst
 
@@ -28,7 +27,7 @@ def folders_among(given: Sequence[ModelLike]) -> list[Path]:
 
 def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
     first, last = folders[0], folders[-1]
-    with_kernels = {path.relative_to(last) for path in models_under(last) if groups_in_file(path)}
+    with_kernels = {path.relative_to(last) for path in models_under(last) if domains_in_file(path)}
     if settings.require_kernels and not with_kernels:
         raise InputError(f"the kernels would not run: {no_kernels_note(last)}")
     reports = {}

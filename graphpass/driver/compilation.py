@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,30 +11,29 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.ort.stagger import stagger_unpacking
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import resolve
+from graphpass.driver.build import Contents, LibraryBuilder, Shipment
 from graphpass.driver.claims import FileClaims, refuse_if_needed
 from graphpass.driver.destination import Destination
-from graphpass.driver.libraries import build_or_note, cpu_only_note, loadable_copy, platforms_of
 from graphpass.driver.providers import place_reference, require_provider
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
-from graphpass.formats.staging import publish
 from graphpass.formats.text.save import save_text
-from graphpass.graph.domains import is_group_domain, move_to_own_domain, qualified
-from graphpass.graph.scope import GROUP_DOMAIN
+from graphpass.graph.domains import is_group_domain, move_to_own_domain
 from graphpass.graph.walk import nested_graphs
 from graphpass.kernels.loop import Kernel
+from graphpass.libraries.cache import allows_execution
+from graphpass.libraries.lookup import cpu_only_note
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.passes.base import Context
-from graphpass.pipeline.manager import PassRecord, run_pipeline
+from graphpass.pipeline.manager import NamedPass, PassRecord, run_pipeline
 from graphpass.runtime.engine import why_not_runnable
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
-from graphpass.verify.compare.tolerance import tolerance_for
+from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.feeds import read_cases
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
@@ -51,24 +48,19 @@ class StagedModel:
     destination: Destination
     files: tuple[Path, ...]
     """Its data file if it has one, and then the model itself."""
-    library: Path | None
-    arches: tuple[str, ...]
     ops: dict[str, int]
-    kernels: int
+    kernels: Mapping[str, Kernel]
+    """Those that its library is to hold."""
+    domain: str | None
+    """That of its groups, if it gets a library."""
     runnable: Path
     """A binary copy, if onnxruntime cannot open the staged model. Otherwise it is that one."""
-    loadable: Path | None
-    """The library, at a path from which the check can load it."""
-    domain: str
-    """That of its groups."""
+    loadable: Path | None = None
+    """Its library, if it is to be checked and runs on this machine."""
 
     @property
-    def all_files(self) -> list[Path]:
-        return [*filter(None, [self.library]), *self.files]
-
-    @property
-    def published_library(self) -> Path | None:
-        return self.destination.library if self.library else None
+    def contents(self) -> Contents:
+        return {} if self.domain is None else {self.domain: self.kernels}
 
 
 class Compilation:
@@ -92,16 +84,17 @@ class Compilation:
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
         self.notes = list(self.source.notes)
+        self.builder = LibraryBuilder(self.target.backend, scratch, settings.progress, self.notes)
 
     @functools.cached_property
     def original(self) -> ir.Model:
         """It is loaded anew once the passes have taken it."""
         return self.source.load()
 
-    def run_passes(self) -> tuple[Context, tuple[PassRecord, ...]]:
+    def run_passes(self, pipeline: Sequence[NamedPass]) -> tuple[Context, tuple[PassRecord, ...]]:
         context = Context(self.original, self.target)
         del self.original  # The passes work in place.
-        return context, run_pipeline(context, self.pipeline, self.settings.progress)
+        return context, run_pipeline(context, pipeline, self.settings.progress)
 
     def stage(
         self,
@@ -110,62 +103,53 @@ class Compilation:
         destination: Destination,
         staging: Path,
     ) -> StagedModel:
-        """Write a model and build its library, and see that they may replace what is there."""
+        """Write a model, and build the library with which it is checked."""
         self.settings.progress("writing")
-        domain = GROUP_DOMAIN
+        domain = None
         if kernels:
-            stagger_unpacking(model)
+            self.target.backend.finish(model)
             domain = move_to_own_domain(model, kernels)
         files, runnable = self._save(model, destination, staging)
-        self.settings.progress(f"compiling {len(kernels)} kernels")
-        path = staging / destination.library.name
-        # With platforms, the library for this machine is only there to be checked.
-        is_wanted = self.settings.check if platforms_of(self.target.backend) else True
-        wanted = qualified(kernels, domain) if self.settings.library and is_wanted else {}
-        arches = build_or_note(wanted, path, self.target.backend, self.notes)
-        library = path if arches else None
-        if library and not has_kernels_for(library, self.settings.provider):
-            self.notes.append(cpu_only_note(destination.library))
-        for new in filter(None, [library, *files[:-1]]):
+        for new in files[:-1]:
             refuse_if_needed(destination.model.with_name(new.name), new, [destination.model])
-        return StagedModel(
+        staged = StagedModel(
             destination=destination,
             files=tuple(files),
-            library=library,
-            arches=tuple(arches),
             ops=op_counts(model),
-            kernels=len(kernels),
-            domain=domain,
+            kernels=kernels,
+            domain=domain if self.settings.library else None,
             runnable=runnable,
-            loadable=self._loadable(path, destination) if arches and self.settings.check else None,
         )
+        return replace(staged, loadable=self._to_check(staged)) if self.settings.check else staged
 
-    def replace_library(self, staged: StagedModel, library: Path) -> StagedModel:
-        """Give a model another library, which can be loaded where it is."""
-        assert staged.library is not None
-        staged.library.unlink()  # It may still be mapped, so it is not overwritten.
-        shutil.copyfile(library, staged.library)
-        refuse_if_needed(staged.destination.library, library, [staged.destination.model])
-        return replace(staged, loadable=library)
+    def ship(self, staged: StagedModel) -> Shipment:
+        """Build a model's libraries beside it, and see that they may replace what is there."""
+        model = staged.destination.model
+        shipment = self.builder.to_ship(staged.contents, staged.files[-1], self.settings.check)
+        for library in shipment.files:
+            refuse_if_needed(model.with_name(library.name), library, [model])
+        if (own := shipment.own) is not None:
+            if not has_kernels_for(own, self.settings.provider):
+                self.notes.append(cpu_only_note(model.with_name(own.name)))
+            if not allows_execution(own):
+                self.notes.append(
+                    f"{model.with_name(own.name)} cannot be loaded where it is, as its folder is "
+                    "mounted noexec"
+                )
+        return shipment
 
     def setup_of(self, staged: StagedModel) -> SessionSetup:
         return resolve.candidate_setup(self.settings, staged.runnable)
 
     @contextlib.contextmanager
-    def reference(self) -> Iterator[LiveReference]:
+    def reference(self, bounds: Tolerance | None = None) -> Iterator[LiveReference]:
         """Open the original model for a check."""
         settings, model = self.settings, self.source.load()
-        tolerance = tolerance_for(model, self.bounds, settings.tf32)
+        tolerance = tolerance_for(model, bounds or self.bounds, settings.tf32)
         setup = resolve.reference_setup(settings, self.source.path)
         with ModelUnderTest(self.source.label, setup, model, self.scratch) as original:
             place_reference(original, settings, self.notes)
             yield LiveReference(original, self.cases, tolerance, settings.seed)
-
-    def publish(self, staged: StagedModel, others: Sequence[Path] = ()) -> None:
-        """Move the files into their folder, with these other libraries. Earlier ones go."""
-        files = [*others, *staged.all_files]
-        outdated = staged.destination.outdated_libraries(files)
-        publish(files, staged.destination.model.parent, self.claims.sources, outdated)
 
     def _save(
         self, model: ir.Model, destination: Destination, staging: Path
@@ -188,20 +172,15 @@ class Compilation:
         save_model(model, copy, external)
         return files, copy
 
-    def _loadable(self, library: Path, destination: Destination) -> Path | None:
-        loadable = loadable_copy(library, self.target.backend, self.scratch)
-        if (problem := why_not_runnable(loadable)) is not None:
-            problem = f"the kernels were built but not run, as {destination.library} {problem}"
-            if self.settings.strict:
-                raise InputError(f"{problem}. Nothing was written")
-            self.notes.append(problem)
-            return None
-        if loadable != library and is_path_for_runtime(library) and sys.platform == "linux":
-            self.notes.append(
-                f"{destination.library} cannot be loaded where it is, as its folder is mounted "
-                "noexec. The check used a copy"
-            )
-        return loadable
+    def _to_check(self, staged: StagedModel) -> Path | None:
+        library = self.builder.to_run(staged.contents)
+        if library is None or (obstacle := why_not_runnable(library)) is None:
+            return library
+        problem = f"the kernels were built but not run, as {staged.destination.library} {obstacle}"
+        if self.settings.strict:
+            raise InputError(f"{problem}. Nothing was written")
+        self.notes.append(problem)
+        return None
 
 
 def op_counts(model: ir.Model) -> dict[str, int]:

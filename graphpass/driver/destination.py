@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.backends.cpu.build import is_kernel_library
 from graphpass.driver.claims import FileClaims, refuse_if_needed, require_folder
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, PathLike
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.save import data_path
+from graphpass.libraries.manifest import is_kernel_library
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES, Platform, library_path, library_paths
 
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")

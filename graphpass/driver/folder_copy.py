@@ -9,7 +9,6 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphpass.backends.cpu.build import is_kernel_library
 from graphpass.driver.folders import entries_under, is_model
 from graphpass.driver.neighbours import data_files_of
 from graphpass.errors import InputError
@@ -17,6 +16,7 @@ from graphpass.formats.load import load_model
 from graphpass.formats.record import FOLDER, Fingerprints, fingerprint, link_fingerprint
 from graphpass.formats.relocate import DataFiles, DataLayout, layout_of
 from graphpass.formats.save import data_path
+from graphpass.libraries.manifest import is_kernel_library
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES, folder_stem, library_paths
 
 _LIBRARIES = library_paths(folder_stem(Path()))

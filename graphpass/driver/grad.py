@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.autodiff.split import Half, split_forward_backward
+from graphpass.driver.build import Shipment
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.destination import Destination
 from graphpass.driver.gradient_check import GradientChecker
@@ -58,7 +59,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
         names = tuple(value.name or "" for value in wrt_inputs(job.original))
 
         with _created(folder, job.claims.sources), staging_folder(places[0].model) as staging:
-            context, records = job.run_passes()
+            context, records = job.run_passes(job.pipeline)
             if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
                 raise InputError(
                     f"{job.source.label} has no float output, or the pipeline lacks differentiate"
@@ -69,13 +70,14 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
                 for half, place in zip((halves.forward, halves.backward), places, strict=True)
             )
             checks = GradientChecker(job, forward, backward).run() if settings.check else ()
-            files = [*forward.all_files, *backward.all_files]
+            shipments = job.ship(forward), job.ship(backward)
+            files = [*shipments[0].files, *forward.files, *shipments[1].files, *backward.files]
             outdated = [path for place in places for path in place.outdated_libraries(files)]
             publish_named("grad", files, folder, job.claims.sources, outdated)
 
     return GradResult(
-        forward=_describe(halves.forward, forward),
-        backward=_describe(halves.backward, backward),
+        forward=_describe(halves.forward, forward, shipments[0]),
+        backward=_describe(halves.backward, backward, shipments[1]),
         wrt=names,
         saved=halves.saved,
         subgraphs=halves.subgraphs,
@@ -85,10 +87,10 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
     )
 
 
-def _describe(half: Half, staged: StagedModel) -> GradModel:
+def _describe(half: Half, staged: StagedModel, shipment: Shipment) -> GradModel:
     return GradModel(
         output=staged.destination.model,
-        library=staged.published_library,
+        library=shipment.moved_to(staged.destination.model.parent).own,
         inputs=tuple(value.name or "" for value in half.model.graph.inputs),
         outputs=tuple(value.name or "" for value in half.model.graph.outputs),
         ops=staged.ops,

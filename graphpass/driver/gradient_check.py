@@ -9,12 +9,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import Array
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.setup import Feed
 from graphpass.verify.compare.difference import compare
 from graphpass.verify.compare.perturb import MAX_PROBES

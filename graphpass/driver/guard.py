@@ -10,17 +10,14 @@ import contextlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.driver import race
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.isolation import Isolator, Suspect
-from graphpass.driver.libraries import build_or_note, loadable_copy, or_placeholder, scratch_library
 from graphpass.driver.resolve import timing_setup
 from graphpass.errors import RunError
-from graphpass.graph.domains import qualified
-from graphpass.kernels.loop import Kernel
 from graphpass.runtime.sessions import Session
 from graphpass.verify.feeds import Case
 
@@ -47,13 +44,10 @@ class Guard:
         self,
         job: Compilation,
         staged: StagedModel,
-        kernels: Mapping[str, Kernel],
         cases: Sequence[Case],
     ) -> None:
-        assert staged.loadable is not None
-        self._job, self._staged, self._kernels, self._kept = job, staged, kernels, dict(kernels)
+        self._job, self._staged = job, staged
         self._feeds = [case.feed for case in cases]
-        self._library = staged.loadable
         self._session = self._session_with(staged.loadable)
         self._slow: list[SlowKernel] = []
 
@@ -63,19 +57,17 @@ class Guard:
         with contextlib.suppress(RunError):
             self._job.settings.progress("timing the kernels")
             self._try_suspects(Isolator(self._session.setup).suspects(self._feeds))
-            if self._kept:
+            if self._staged.kernels:
                 # Bodies that each lose can win together, by keeping to a blocked layout.
-                self._leave_out_if_slower(dict.fromkeys(self._kept))
+                self._leave_out_if_slower(dict.fromkeys(self._staged.kernels))
         self._session.close()
-        if not self._slow:
-            return self._staged, ()
-        return self._job.replace_library(self._staged, self._library), tuple(self._slow)
+        return self._staged, tuple(self._slow)
 
     def _try_suspects(self, suspects: Iterable[Suspect]) -> None:
         """Try those of each family together, and where that gains nothing, their worse half."""
         families: dict[str, list[Suspect]] = defaultdict(list)
         for suspect in sorted(suspects, key=lambda suspect: -suspect.waste):
-            families[self._kept[suspect.name].family].append(suspect)
+            families[self._staged.kernels[suspect.name].family].append(suspect)
         pending = deque(sorted(families.values(), key=_waste, reverse=True))
         deadline = time.monotonic() + _TRIAL_SECONDS
         while pending and time.monotonic() < deadline:
@@ -86,10 +78,11 @@ class Guard:
                 pending.append(batch[: len(batch) // 2])
 
     def _leave_out_if_slower(self, slowdowns: Mapping[str, float | None]) -> bool:
-        """It takes the kernels to try, each with its slowdown in isolation."""
+        """Take the kernels to try, each with its slowdown in isolation."""
         self._job.settings.progress(f"timing without {len(slowdowns)} of the kernels")
-        rest = {name: kernel for name, kernel in self._kept.items() if name not in slowdowns}
-        library = self._build(rest)
+        kept = self._staged.kernels
+        rest = replace(self._staged, kernels={n: kept[n] for n in kept if n not in slowdowns})
+        library = self._job.builder.to_run(rest.contents)
         with contextlib.ExitStack() as loser:
             rival = loser.enter_context(self._session_with(library))
             loss = race.clear_slowdown(self._session, rival, self._feeds)
@@ -98,20 +91,14 @@ class Guard:
             loser.pop_all()
             loser.enter_context(self._session)
         for name, slowdown in slowdowns.items():
-            variant = self._kept[name].variant
+            variant = kept[name].variant
             self._slow.append(
                 SlowKernel(name=name, variant=variant, slowdown=slowdown, model_slowdown=loss)
             )
-        self._kept, self._library, self._session = rest, library, rival
+        self._staged, self._session = replace(rest, loadable=library), rival
         return True
 
-    def _build(self, kept: Mapping[str, Kernel]) -> Path:
-        job, path = self._job, scratch_library(self._job.scratch)
-        ops = qualified(or_placeholder(kept, self._kernels), self._staged.domain)
-        build_or_note(ops, path, job.target.backend, job.notes)
-        return loadable_copy(path, job.target.backend, job.scratch)
-
-    def _session_with(self, library: Path) -> Session:
+    def _session_with(self, library: Path | None) -> Session:
         return Session(timing_setup(self._job.settings, self._staged.runnable, library))
 
 

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.driver import race
 from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.resolve import candidate_setup, timing_setup
 from graphpass.errors import InputError, RunError
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.sessions import Session
 from graphpass.runtime.timing import BUSY
 from graphpass.verify.feeds import Case

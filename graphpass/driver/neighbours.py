@@ -16,7 +16,8 @@ from graphpass.errors import InputError
 from graphpass.formats import wire
 from graphpass.formats.text.decode import may_be_text
 from graphpass.formats.weights import data_files
-from graphpass.graph.domains import is_group_domain
+from graphpass.libraries.lookup import domains_of
+from graphpass.libraries.manifest import read_manifest
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES, folder_stem, library_paths
 
 _MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
@@ -60,9 +61,9 @@ def _has_kernels_in(other: Path, library: Path) -> bool:
     is_its_own = any(path.exists() and path.samefile(library) for path in its_own)
     if not (is_its_own and _looks_like_model(other)):
         return False
-    code = library.read_bytes()
-    functions = _load(other).functions.values()
-    return any(is_group_domain(f.domain) and f.name.encode() in code for f in functions)
+    manifest = read_manifest(library)
+    domains = domains_of(_load(other).functions.values())
+    return manifest is not None and not domains.isdisjoint(manifest.domains)
 
 
 def _has_weights_in(other: Path, data: Path) -> bool:

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from graphpass.backends.cpu.narrow import Narrow
-from graphpass.driver.claims import refuse_if_needed
+from graphpass.driver.build import Library
 from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
 from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
-from graphpass.driver.libraries import (
-    Library,
-    cross_build,
-    for_this_machine,
-    or_placeholder,
-    platforms_of,
-)
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.precision.probe import with_pass
 from graphpass.driver.precision.report import PrecisionReport
@@ -29,12 +23,11 @@ from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
-from graphpass.formats.staging import staging_folder
-from graphpass.graph.domains import qualified
-from graphpass.kernels.loop import Kernel
+from graphpass.formats.staging import publish, staging_folder
 from graphpass.passes.precision import WIDE, Mark
-from graphpass.pipeline.manager import PassRecord
+from graphpass.pipeline.manager import NamedPass, PassRecord
 from graphpass.verify.compare.budget import Budget, record_budget
+from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.report import CheckReport, Verdict
 
 
@@ -66,124 +59,121 @@ class OptimizeResult:
     """There is one for each platform that was asked for. `library` is then this machine's."""
 
 
+@dataclass(frozen=True)
+class Plan:
+    """One way to optimize a model."""
+
+    pipeline: Sequence[NamedPass]
+    bounds: Tolerance
+    marks: Mapping[str, Mark] = field(default_factory=dict)
+    """The layers that multiply in fewer bits. With any, a later plan is the fallback."""
+
+
 def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
     if isinstance(model, str | os.PathLike) and Path(model).is_dir():
         raise InputError(f"{model} is a folder. `optimize_folder` takes those")
     with scratch_folder() as scratch:
-        return Optimization(model, output, settings, scratch).run()
+        optimization = Optimization(model, output, settings, scratch)
+        job, destination = optimization.job, optimization.destination
+        with optimization.staged() as (result, staged):
+            shipment = job.ship(staged)
+            files = [*shipment.files, *staged.files]
+            outdated = destination.outdated_libraries(files)
+            publish(files, destination.model.parent, job.claims.sources, outdated)
+    shipment = shipment.moved_to(destination.model.parent)
+    return replace(
+        result,
+        library=shipment.own,
+        arch=shipment.arch,
+        libraries=shipment.by_platform,
+        notes=tuple(dict.fromkeys(job.notes)),
+    )
 
 
 class Optimization:
+    """One model, up to the point at which it only lacks its library and its place."""
+
     def __init__(
-        self,
-        model: ModelLike,
-        output: PathLike | None,
-        settings: Settings,
-        scratch: Path,
-        keeps_libraries: bool = True,
+        self, model: ModelLike, output: PathLike | None, settings: Settings, scratch: Path
     ) -> None:
-        """Without `keeps_libraries`, the caller is going to build its own from `ops`."""
-        self.ops: dict[str, Kernel] = {}
-        """These are the kernels that the guard has left, by their qualified names."""
-        self._keeps_libraries = keeps_libraries
         if settings.strict and not settings.check:
             raise InputError("a check cannot be both strict and skipped")
         self._is_timed = settings.check and settings.measure
         if settings.precision != WIDE:  # A model outside its budget is never written.
             settings = replace(settings, check=True)
-        self._job = job = Compilation(model, settings, scratch)
-        self._destination = destination_for(job.source.origin, output, settings.format)
-        self._destination.claim(job.claims, "the optimized model", platforms_of(job.target.backend))
+        self.job = job = Compilation(model, settings, scratch)
+        self.destination = destination_for(job.source.origin, output, settings.format)
+        self.destination.claim(job.claims, "the optimized model", job.target.backend.platforms)
         if settings.check and settings.reproducer:
             claim_reproducer(Path(settings.reproducer), job.claims)
         self._ops_before = op_counts(job.original)
 
-    def run(self) -> OptimizeResult:
-        job = self._job
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[tuple[OptimizeResult, StagedModel]]:
+        """Try the plans in order. The files of the first that holds last until the block ends."""
+        job = self.job
         is_narrow = job.settings.precision != WIDE and can_be_narrow(job)
         if job.settings.tune:
             job.pipeline, changes = Tuner(job).fastest()
             job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
-        return self._within_budget() if is_narrow else self._with_same_results()
-
-    def _with_same_results(self) -> OptimizeResult:
-        job = self._job
-        if job.settings.precision != WIDE and job.settings.max_error is None:
-            job.bounds = replace(job.bounds, budget=Budget())
-        result = self._attempt(has_budget=False)
-        assert result is not None
-        return result
-
-    def _within_budget(self) -> OptimizeResult:
-        job, pipeline = self._job, self._job.pipeline
         with contextlib.ExitStack() as stack:
-            search = Search(job, stack)
-            for plan in search.plans():
-                marks = {key: Mark(bits) for key, bits in plan.items()}
-                job.pipeline = with_pass(pipeline, Narrow(_marks=marks))
-                result = self._attempt(has_budget=True) if plan else self._with_same_results()
-                if result is not None:
-                    return replace(result, precision=search.report(marks, result.check))
-        raise AssertionError("the last plan has no narrow layer")
+            search = Search(job, stack) if is_narrow else None
+            for plan in self._plans(search):
+                with staging_folder(self.destination.model) as staging:
+                    if (outcome := self._attempt(plan, staging)) is not None:
+                        result, staged = outcome
+                        report = search.report(plan.marks, result.check) if search else None
+                        yield replace(result, precision=report), staged
+                        return
+        raise AssertionError("the last plan has no fallback")
 
-    def _attempt(self, has_budget: bool) -> OptimizeResult | None:
-        """Return None if the model is outside its budget."""
-        job, settings, destination = self._job, self._job.settings, self._destination
-        with staging_folder(destination.model) as staging:
-            context, records = job.run_passes()
-            kernels = context.kernels
-            if has_budget:
-                record_budget(context.model, settings.precision, job.bounds.budget)
-            staged = job.stage(context.model, kernels, destination, staging)
-            del context  # the guard and the check load copies of their own
-            cases = cases_to_time(job) if self._is_timed else []
-            slow_kernels: tuple[SlowKernel, ...] = ()
-            if cases and staged.loadable and settings.provider == job.target.backend.provider:
-                # The guard comes first, so that the check sees the library that is written.
-                staged, slow_kernels = Guard(job, staged, kernels, cases).run()
-            report = OutputCheck(job, staged).run(has_budget) if settings.check else None
-            if report is not None and report.verdict == Verdict.MISMATCH:
+    def _plans(self, search: Search | None) -> Iterator[Plan]:
+        job = self.job
+        for bits in filter(None, search.plans()) if search else ():
+            marks = {key: Mark(each) for key, each in bits.items()}
+            yield Plan(with_pass(job.pipeline, Narrow(_marks=marks)), job.bounds, marks)
+        # In 32 bits the results stay the same, so only a budget of the user's own applies.
+        has_own_budget = job.settings.max_error is not None
+        yield Plan(
+            job.pipeline, job.bounds if has_own_budget else replace(job.bounds, budget=Budget())
+        )
+
+    def _attempt(self, plan: Plan, staging: Path) -> tuple[OptimizeResult, StagedModel] | None:
+        """Build, check and time a plan. Return None if the model is outside its budget."""
+        job, settings = self.job, self.job.settings
+        context, records = job.run_passes(plan.pipeline)
+        if plan.marks:
+            record_budget(context.model, settings.precision, plan.bounds.budget)
+        staged = job.stage(context.model, context.kernels, self.destination, staging)
+        del context  # The guard and the check load copies of their own.
+        cases, kernels = cases_to_time(job) if self._is_timed else [], len(staged.kernels)
+        slow_kernels: tuple[SlowKernel, ...] = ()
+        if cases and staged.loadable and settings.provider == job.target.backend.provider:
+            # The guard comes first, so that the check sees the library that is written.
+            staged, slow_kernels = Guard(job, staged, cases).run()
+        report = None
+        if settings.check:
+            report = OutputCheck(job, staged, plan.pipeline).run(plan.bounds, bool(plan.marks))
+            if report.verdict == Verdict.MISMATCH:
                 return None
-            latency = measure_latency(job, staged, cases) if cases else None
-            if latency is not None and latency.slower_on:
-                job.notes.append(slower_note(job, latency))
-            bytes_before = sum(f.stat().st_size for f in job.source.files or [job.source.path])
-            bytes_after = sum(f.stat().st_size for f in staged.files)
-            slow = {kernel.name for kernel in slow_kernels}
-            kept = {name: kernel for name, kernel in kernels.items() if name not in slow}
-            self.ops = qualified(or_placeholder(kept, kernels), staged.domain)
-            libraries = self._publish(staged, staging)
-
-        library, arch = staged.published_library, ",".join(staged.arches)
-        if platforms_of(job.target.backend) or not self._keeps_libraries:
-            library, arch = for_this_machine(libraries)
-        return OptimizeResult(
-            output=destination.model,
-            data=destination.data if len(staged.files) > 1 else None,
-            library=library,
-            arch=arch or None,
-            libraries=libraries,
+        latency = measure_latency(job, staged, cases) if cases else None
+        if latency is not None and latency.slower_on:
+            job.notes.append(slower_note(job, latency))
+        result = OptimizeResult(
+            output=self.destination.model,
+            data=self.destination.data if len(staged.files) > 1 else None,
+            library=None,
+            arch=None,
             ops_before=self._ops_before,
             ops_after=staged.ops,
             groups=staged.ops.get(GROUP, 0),
-            kernels=staged.kernels,
+            kernels=kernels,
             slow_kernels=slow_kernels,
-            bytes_before=bytes_before,
-            bytes_after=bytes_after,
+            bytes_before=sum(f.stat().st_size for f in job.source.files or [job.source.path]),
+            bytes_after=sum(f.stat().st_size for f in staged.files),
             passes=records,
             check=report,
             latency=latency,
             notes=tuple(dict.fromkeys(job.notes)),
         )
-
-    def _publish(self, staged: StagedModel, staging: Path) -> tuple[Library, ...]:
-        job, model = self._job, self._destination.model
-        if self._keeps_libraries and not platforms_of(job.target.backend):
-            job.publish(staged)
-            return ()
-        ops = self.ops if self._keeps_libraries else {}
-        built = cross_build(ops, staging / model.name, job.target.backend, job.settings)
-        for library in built:
-            refuse_if_needed(model.with_name(library.path.name), library.path, [model])
-        job.publish(replace(staged, library=None), [library.path for library in built])
-        return tuple(replace(each, path=model.with_name(each.path.name)) for each in built)
+        return result, staged

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.driver import resolve
+from graphpass.driver.build import Library, LibraryBuilder, joined
 from graphpass.driver.claims import data_sources, require_folder
 from graphpass.driver.folder_copy import FolderCopy
 from graphpass.driver.folder_swap import refuse_to_replace, swap_in
 from graphpass.driver.folders import settings_by_model
-from graphpass.driver.libraries import (
-    Library,
-    build_or_note,
-    cross_build,
-    for_this_machine,
-    loadable_copy,
-    platforms_of,
-)
 from graphpass.driver.optimize import Optimization, OptimizeResult
 from graphpass.driver.scratch import is_path_for_runtime, scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError, InternalError, RunError
 from graphpass.formats.staging import staging_folder
-from graphpass.kernels.backend import Backend
-from graphpass.kernels.loop import Kernel
-from graphpass.libraries.platforms import folder_stem, library_path
+from graphpass.libraries.platforms import folder_stem
 from graphpass.progress import within
 from graphpass.runtime.sessions import Session
 
@@ -61,43 +52,40 @@ def run_optimize_folder(
             raise InputError(f"{path} lies in {target}, which is replaced. Choose another name")
     own_settings = settings_by_model([source / model for model in copy.models], settings)
 
-    with staging_folder(place) as staging:
-        staged, results = staging / "new", {}
-        ops: dict[str, Kernel] = {}
-        copy.make_layout(staged)
+    with staging_folder(place) as staging, scratch_folder() as shared_scratch:
+        folder, results, parts = staging / "new", {}, []
+        copy.make_layout(folder)
         for model, (path, own) in zip(copy.models, own_settings.items(), strict=True):
             own = replace(own, progress=within(settings.progress, model.as_posix()))
-            with scratch_folder() as scratch, staging_folder(staged) as alone:
-                job = Optimization(path, alone / model.name, own, scratch, keeps_libraries=False)
-                result = job.run()
-                data = copy.put_model(model, result.output, result.data, staged)
-            results[model] = replace(result, output=staged / model, data=data and target / data)
-            ops |= job.ops if settings.library else {}
-        settings.progress(f"compiling {len(set(ops.values()))} kernels")
-        libraries = cross_build(ops, folder_stem(staged), backend, settings)
-        library, arch = for_this_machine(libraries)
-        notes: list[str] = []
-        if not platforms_of(backend):
-            library = library_path(folder_stem(staged))
-            arch = ",".join(build_or_note(ops, library, backend, notes))
-        if library is not None and arch and settings.check:
-            _require_loading(results, library, backend, settings)
-        settings.progress("copying the other files")
-        copy.copy_files(staged)
-        swap_in(staged, place, copy.sources(data_sources(settings)))
+            with scratch_folder() as scratch, staging_folder(folder) as alone:
+                optimization = Optimization(path, alone / model.name, own, scratch)
+                with optimization.staged() as (result, staged):
+                    *data, file = staged.files
+                    moved = copy.put_model(model, file, next(iter(data), None), folder)
+            results[model] = replace(result, output=target / model, data=moved and target / moved)
+            parts.append(staged.contents)
 
-    shared = target / library.name if library is not None and arch else None
+        builder = LibraryBuilder(backend, shared_scratch, settings.progress)
+        shipment = builder.to_ship(joined(parts), folder_stem(folder), settings.check)
+        if shipment.own is not None and settings.check:
+            ran = [model for model, result in results.items() if result.check and result.check.runs]
+            _require_loading(folder, ran, builder.to_run(joined(parts)), settings)
+        settings.progress("copying the other files")
+        copy.copy_files(folder)
+        swap_in(folder, place, copy.sources(data_sources(settings)))
+
+    shipment = shipment.moved_to(target)
     return FolderResult(
         output=target,
-        library=shared,
-        arch=arch or None,
-        libraries=tuple(replace(each, path=target / each.path.name) for each in libraries),
+        library=shipment.own,
+        arch=shipment.arch,
+        libraries=shipment.by_platform,
         models={
             model.as_posix(): replace(
                 result,
-                output=target / model,
-                library=shared if result.kernels else None,
-                arch=arch or None,
+                library=shipment.own if result.kernels else None,
+                arch=shipment.arch,
+                notes=tuple(dict.fromkeys([*result.notes, *builder.notes])),
             )
             for model, result in results.items()
         },
@@ -105,19 +93,15 @@ def run_optimize_folder(
 
 
 def _require_loading(
-    results: Mapping[Path, OptimizeResult], library: Path, backend: Backend, settings: Settings
+    folder: Path, models: Iterable[Path], library: Path | None, settings: Settings
 ) -> None:
     """Each model was checked with a library of its own kernels, from the same sources."""
-    with scratch_folder() as scratch:
-        loadable = loadable_copy(library, backend, scratch)
-        for model, result in results.items():
-            has_run = result.check is not None and result.check.runs
-            if not has_run or not is_path_for_runtime(result.output):
-                continue
-            setup = resolve.candidate_setup(settings, result.output)
-            try:
-                with Session(replace(setup, libraries=(*setup.libraries, loadable))) as session:
-                    session.open()
-            except RunError as error:
-                problem = f"{model} does not load with the folder's library"
-                raise InternalError(f"{problem}: {error}") from error
+    for model in (model for model in models if is_path_for_runtime(folder / model)):
+        setup = resolve.candidate_setup(settings, folder / model)
+        libraries = (*setup.libraries, *filter(None, [library]))
+        try:
+            with Session(replace(setup, libraries=libraries)) as session:
+                session.open()
+        except RunError as error:
+            problem = f"{model} does not load with the folder's library"
+            raise InternalError(f"{problem}: {error}") from error

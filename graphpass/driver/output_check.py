@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,9 @@ from graphpass.formats.load import load_model
 from graphpass.formats.record import record_name
 from graphpass.passes.base import Context
 from graphpass.pipeline.blame import first_wrong_pass
+from graphpass.pipeline.manager import NamedPass
 from graphpass.verify.checker import Checker
+from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
@@ -39,15 +42,17 @@ def _only_library_fails(report: CheckReport) -> bool:
 
 
 class OutputCheck:
-    def __init__(self, job: Compilation, staged: StagedModel) -> None:
-        self._job, self._staged = job, staged
+    def __init__(
+        self, job: Compilation, staged: StagedModel, pipeline: Sequence[NamedPass]
+    ) -> None:
+        self._job, self._staged, self._pipeline = job, staged, pipeline
 
-    def run(self, has_budget: bool) -> CheckReport:
+    def run(self, bounds: Tolerance, has_budget: bool) -> CheckReport:
         """Raise `MismatchError`, or under `strict` an `InputError` for any verdict but a match.
 
         A breach of the budget is returned, as the caller has more careful plans to try.
         """
-        with self._job.reference() as reference:
+        with self._job.reference(bounds) as reference:
             report, reproducer = self._run(reference, self._staged.runnable, self._staged.loadable)
             if has_budget and report.failure and report.failure.error is None:
                 return report
@@ -88,7 +93,7 @@ class OutputCheck:
 
         context = Context(self._job.source.load(), self._job.target)
         is_wrong = partial(self._is_wrong, reference)
-        name = first_wrong_pass(context, self._job.pipeline, self._job.scratch, is_wrong)
+        name = first_wrong_pass(context, self._pipeline, self._job.scratch, is_wrong)
         return None if name is None else ("pass", name)
 
     def _mismatch(
@@ -109,7 +114,7 @@ class OutputCheck:
             folder = self._job.settings.reproducer
             saved = Path(folder or tempfile.mkdtemp(prefix="graphpass-reproducer-"))
             try:
-                reproducer.save(saved, self._staged.library, self._job.claims.sources)
+                reproducer.save(saved, self._staged.loadable, self._job.claims.sources)
                 command = reproducer.command(self._job.setup_of(self._staged))
                 lines.append(f"A reproducer is in {saved}. Run it there with `{command}`.")
             except InputError as error:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.backend import CpuBackend
 from graphpass.driver.settings import Bound, Settings
 from graphpass.errors import InputError, suggestion
 from graphpass.passes.target import Target
@@ -26,7 +25,7 @@ _DEFAULT_ERRORS = {32: None, 16: 0.002, 8: 0.05}
 def target_of(settings: Settings) -> Target:
     target = target_for(settings.target, _provider(settings), _split(settings.arch))
     if platforms := _split(settings.platform):
-        if target.name != "cpu" or not isinstance(target.backend, CpuBackend):
+        if target.name != "cpu":
             raise InputError("--platform is for the target cpu")
         if settings.library:
             target = replace(target, backend=target.backend.for_platforms(platforms))

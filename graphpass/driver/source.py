@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -19,6 +19,7 @@ from graphpass.formats.save import save_model
 from graphpass.formats.weights import data_files
 from graphpass.frontends.edits import Edits, overridable_weights
 from graphpass.frontends.pins import Pins
+from graphpass.libraries.lookup import Found, domains_of, find_library
 
 ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto
 """A file, the contents of one, or a model in memory."""
@@ -100,3 +101,14 @@ def _edits(settings: Settings, with_pins: bool) -> Edits:
         trusts_dim_names=settings.trust_dim_names,
         wrt=settings.wrt,
     )
+
+
+def library_for(source: Source, model: ir.Model, trust_any: bool) -> Found:
+    domains = domains_of(model.functions.values())
+    if source.origin is None:
+        problem = f"{source.label} is not a file, so its library cannot be found. Give its path"
+        return Found(problem=problem if domains else None)
+    found = find_library(source.origin, domains, trust_any)
+    if found.is_untrusted:
+        return replace(found, problem=f"{found.problem}. --trust-library loads it")
+    return found

@@ -15,8 +15,8 @@ from graphpass.driver.resolve import timing_setup
 from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
+from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import all_nodes
-from graphpass.libraries.platforms import library_path
 from graphpass.passes.base import Context, Pass
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE
@@ -94,11 +94,10 @@ class Tuner:
         self._tried.add(outline)
         folder = new_folder(self._job.scratch)
         save_model(context.model, folder / "model.onnx")
-        libraries = self._setup.libraries
-        if context.kernels:
-            backend = self._job.target.backend
-            backend.build(context.kernels, library := library_path(folder / "model.onnx"))
-            libraries = (*libraries, backend.loadable(library))
+        library = self._job.builder.to_run(
+            {GROUP_DOMAIN: context.kernels} if context.kernels else {}
+        )
+        libraries = (*self._setup.libraries, *filter(None, [library]))
         return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
 
     def _speedup(

@@ -16,16 +16,14 @@ import onnx_ir as ir
 from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import all_nodes
 
-PLACEHOLDER = "no_kernels"
-"""No group has this name, so such an op is never called."""
+GROUP_DOMAINS = rf"{GROUP_DOMAIN}(\.k[0-9a-f]{{12}})?"
 
 _T = TypeVar("_T")
-_GROUP_DOMAINS = re.compile(rf"{GROUP_DOMAIN}(\.k[0-9a-f]{{12}})?")
 
 
 def is_group_domain(domain: str) -> bool:
     """The plain one is that of a model in the pipeline, and of the first release's models."""
-    return _GROUP_DOMAINS.fullmatch(domain) is not None
+    return re.fullmatch(GROUP_DOMAINS, domain) is not None
 
 
 def move_to_own_domain(model: ir.Model, kernel_names: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphpass.errors import GraphpassError
 from graphpass.kernels.loop import Kernel
+from graphpass.libraries.platforms import Platform
 from graphpass.shapes.analysis import Facts
 
 
@@ -59,6 +60,12 @@ class Backend(Protocol):
     @property
     def gains_by_narrow_products(self) -> bool: ...
 
+    @property
+    def platforms(self) -> Sequence[Platform]:
+        """The systems that it builds a library for. With none, it builds for this machine."""
+
+    def for_platforms(self, names: Sequence[str]) -> Backend: ...
+
     def for_arches(self, names: Sequence[str]) -> Backend:
         """Return a back end for these instruction sets, or with none, for this machine's."""
 
@@ -71,8 +78,17 @@ class Backend(Protocol):
     def source(self, kernels: Mapping[str, Kernel]) -> str:
         """Print the generated half of the library."""
 
-    def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
-        """Write the library and name its instruction sets, or raise `CompilerError`."""
+    def build(
+        self,
+        kernels: Mapping[str, Kernel],
+        path: Path,
+        domains: Sequence[str] = (),
+        system: Platform | None = None,
+    ) -> list[str]:
+        """Write the library and name its instruction sets, or raise `CompilerError`.
 
-    def loadable(self, library: Path) -> Path:
-        """Return a path from which a library that was built here can be loaded."""
+        `domains` are those of the models that it serves. By default it is for this machine.
+        """
+
+    def finish(self, model: ir.Model) -> None:
+        """Ready a model with kernels for being written. No pass may run after this."""

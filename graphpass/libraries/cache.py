@@ -15,8 +15,7 @@ import tempfile
 from pathlib import Path
 
 from graphpass.errors import InputError
-
-LIBRARY_MARK = b"graphpass_kernel_library_"
+from graphpass.libraries.manifest import is_kernel_library
 
 _DEFAULT_MEGABYTES = 1000
 _RECIPE, _BUILT_HERE = ".recipe", ".built"
@@ -55,7 +54,7 @@ def trim() -> None:
             if room >= 0 or path.suffix == _BUILT_HERE:
                 continue
             with contextlib.suppress(OSError):  # Another run may have dropped it, or be using it.
-                if LIBRARY_MARK in path.read_bytes():
+                if is_kernel_library(path):
                     path.with_suffix(_BUILT_HERE).touch()
                 path.unlink()
 
@@ -79,19 +78,19 @@ def own_copy(library: Path) -> Path | None:
     return copy
 
 
-def loadable(library: Path) -> Path:
+def loadable(library: Path, is_usable: bool = True) -> Path:
     """Return the library that was just built, or its cached copy if it is no place to load from.
 
     Windows cannot remove a library that is loaded.
     """
-    if sys.platform != "win32" and _is_executable(library):
+    if is_usable and sys.platform != "win32" and allows_execution(library):
         return library
     return _first_executable(own_copy(library), library)
 
 
 def trusted_copy(library: Path, trust_any: bool) -> Path | None:
     """Return a path that always holds these bytes, unless the library may not be loaded."""
-    if (own := own_copy(library)) is not None and (_is_executable(own) or not trust_any):
+    if (own := own_copy(library)) is not None and (allows_execution(own) or not trust_any):
         return _first_executable(own)
     return _first_executable(_private_copy(library), library) if trust_any else None
 
@@ -113,13 +112,13 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="graphpass-", ignore_cleanup_errors=True)
 
 
-def _is_executable(path: Path) -> bool:
+def allows_execution(path: Path) -> bool:
     return sys.platform != "linux" or not os.statvfs(path).f_flag & os.ST_NOEXEC
 
 
 def _first_executable(*copies: Path | None) -> Path:
     for path in copies:
-        if path is not None and _is_executable(path):
+        if path is not None and allows_execution(path):
             return path
     raise InputError(
         "the kernel library cannot be loaded from a folder that is mounted noexec. "

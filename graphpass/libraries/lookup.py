@@ -16,8 +16,8 @@ from google.protobuf.message import DecodeError
 
 from graphpass.formats import wire
 from graphpass.graph.domains import is_group_domain
-from graphpass.graph.scope import GROUP_DOMAIN
-from graphpass.libraries.cache import LIBRARY_MARK, trusted_copy
+from graphpass.libraries.cache import trusted_copy
+from graphpass.libraries.manifest import is_kernel_library, read_manifest
 from graphpass.libraries.platforms import (
     PLATFORMS,
     folder_stem,
@@ -29,43 +29,43 @@ from graphpass.runtime.engine import why_not_runnable
 
 _WAY_OUT = "Copy the one that was built with the model, or optimize again"
 
-Groups: TypeAlias = frozenset[tuple[str, str]]
-"""Each is the domain and the name of a function that a kernel can stand in for."""
+Domains: TypeAlias = frozenset[str]
+"""Those of a model's groups. Each is a hash of the kernels that can stand in for them."""
 
 
 @dataclass(frozen=True)
 class Found:
     path: Path | None = None
-    """It is the library as the user knows it."""
+    """The library as the user knows it."""
     loadable: Path | None = None
-    """It is set only if the library may be loaded, and is of use."""
+    """A copy to load, if the library may be loaded and is of use."""
     problem: str | None = None
-    """It says why the kernels would not run."""
+    """Why the kernels would not run."""
     is_untrusted: bool = False
 
 
-def groups_of(functions: Iterable[ir.Function | onnx.FunctionProto]) -> Groups:
-    return frozenset((f.domain, f.name) for f in functions if is_group_domain(f.domain))
+def domains_of(functions: Iterable[ir.Function | onnx.FunctionProto]) -> Domains:
+    return frozenset(f.domain for f in functions if is_group_domain(f.domain))
 
 
-def groups_in_file(model: Path) -> Groups:
-    """It reads no weights. A file that is not binary ONNX has none."""
+def domains_in_file(model: Path) -> Domains:
+    """No weights are read. A file that is not binary ONNX has none."""
     try:
         with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return groups_of(onnx.ModelProto.FromString(wire.without_graph(data)).functions)
+            return domains_of(onnx.ModelProto.FromString(wire.without_graph(data)).functions)
     except (OSError, ValueError, DecodeError):
         return frozenset()
 
 
-def find_library(model: Path, groups: Groups, trust_any: bool) -> Found:
+def find_library(model: Path, domains: Domains, trust_any: bool) -> Found:
     """Look beside the model, and then for the library of a folder that it lies in."""
-    if not groups:
+    if not domains:
         return Found()
     places = [path for stem in _stems(model) for path in _for_this_machine(stem) if path.is_file()]
-    serving = (path for path in places if _serves(path, groups))
-    own = (path for path in places if path.parent == model.parent or _is_ours(path))
+    serving = (path for path in places if _serves(path, domains))
+    own = (path for path in places if path.parent == model.parent or is_kernel_library(path))
     if (path := next(serving, None) or next(own, None)) is not None:
-        return examine_library(path, groups, trust_any)
+        return examine_library(path, domains, trust_any)
     stems = list(_stems(model))
     others = [
         n for n, each in PLATFORMS.items() if any(library_path(s, each).exists() for s in stems)
@@ -79,16 +79,16 @@ def find_library(model: Path, groups: Groups, trust_any: bool) -> Found:
     return Found(problem=f"{model} has no library: there is no {library_path(model)}. {_WAY_OUT}")
 
 
-def examine_library(path: Path, groups: Groups, trust_any: bool) -> Found:
+def examine_library(path: Path, domains: Domains, trust_any: bool) -> Found:
     if is_damaged(path.read_bytes()):
         return Found(path, problem=f"{path} is damaged, perhaps cut short. {_WAY_OUT}")
     loadable = trusted_copy(path, trust_any)
     if loadable is None:
         problem = f"{path} was left out, as it was not built by this user's graphpass"
         return Found(path, problem=problem, is_untrusted=True)
-    if not _is_ours(loadable):
+    if not is_kernel_library(loadable):
         return Found(path, problem=f"{path} is not a library of graphpass. {_WAY_OUT}")
-    if not _serves(loadable, groups):
+    if not _serves(loadable, domains):
         return Found(path, problem=f"{path} is stale: it was built for another model. {_WAY_OUT}")
     if (obstacle := why_not_runnable(loadable)) is not None:
         return Found(path, problem=f"{path} {obstacle}")
@@ -110,14 +110,17 @@ def _for_this_machine(stem: Path) -> list[Path]:
     return [library_path(stem), *([library_path(stem, host)] if host else [])]
 
 
-def _is_ours(library: Path) -> bool:
-    return LIBRARY_MARK in library.read_bytes()
+def _serves(library: Path, domains: Domains) -> bool:
+    manifest = read_manifest(library)
+    return manifest is not None and not domains.isdisjoint(manifest.domains)
 
 
-def _serves(library: Path, groups: Groups) -> bool:
-    """The guard may have left out any of the kernels."""
-    code = library.read_bytes()
-    domains = {domain for domain, _ in groups if f"{domain}\0".encode() in code}
-    if domains - {GROUP_DOMAIN}:  # Such a domain is a hash of the kernels' names.
-        return True
-    return any(domain in domains and name.encode() in code for domain, name in groups)
+def no_kernels_note(model: Path | str) -> str:
+    return f"{model} has no kernels. `graphpass optimize` gives a model some"
+
+
+def cpu_only_note(library: Path) -> str:
+    return (
+        f"{library} has kernels for the CPU only, so CUDA runs the model without it. Registered "
+        "there, it would move every group to the CPU. --target cuda builds kernels for both"
+    )

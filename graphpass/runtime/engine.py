@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import json
 import re
 import tempfile
@@ -35,7 +34,6 @@ InferenceSession: TypeAlias = ort.InferenceSession
 SessionOptions: TypeAlias = ort.SessionOptions
 
 _FATAL_ONLY = 4
-_FIRST_DOMAIN = "graphpass"
 _CPU = "CPUExecutionProvider"
 
 
@@ -46,17 +44,6 @@ def user_session(
     if names_cuda(providers):
         cuda.preload()
     return _open(str(model), options, providers or [_CPU])
-
-
-def register_library(library: Path, options: SessionOptions) -> bool:
-    """Return False for a second library of the first release, as those all have one domain."""
-    if b"graphpass_kernel_library_1" in (code := library.read_bytes()):
-        digest = hashlib.sha256(code).hexdigest()
-        with contextlib.suppress(RuntimeError):  # There is no such entry.
-            return bool(options.get_session_config_entry(_FIRST_DOMAIN) == digest)
-        options.add_session_config_entry(_FIRST_DOMAIN, digest)
-    _register([library], options)
-    return True
 
 
 def why_not_runnable(library: Path) -> str | None:
@@ -152,13 +139,13 @@ def _options(setup: SessionSetup) -> SessionOptions:
 
 def _start(setup: SessionSetup, options: SessionOptions) -> InferenceSession:
     model = setup.model if isinstance(setup.model, bytes) else str(setup.model)
-    _register(setup.libraries, options)
+    register_libraries(setup.libraries, options)
     if setup.provider == "cpu":
         return _open(model, options, [_CPU])
     return cuda.start(setup, options, lambda provider: _open(model, options, [provider, _CPU]))
 
 
-def _register(libraries: Sequence[Path], options: SessionOptions) -> None:
+def register_libraries(libraries: Sequence[Path], options: SessionOptions) -> None:
     for library in libraries:
         try:
             options.register_custom_ops_library(str(library.absolute()))

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
-from graphpass.backends.cuda.build import has_kernels_for
 from graphpass.errors import RunError
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import Noise, compare
 from graphpass.verify.compare.evidence import Evidence

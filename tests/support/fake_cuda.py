@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import onnx
 import onnxruntime as ort
 
-from graphpass.backends.cuda.build import has_kernels_for
+from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime import sessions
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

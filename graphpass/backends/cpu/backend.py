@@ -13,6 +13,7 @@ import onnx_ir as ir
 from graphpass.backends.cpu.build import build_library
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.ort.fusions import fused_by_runtime
+from graphpass.backends.cpu.ort.stagger import stagger_unpacking
 from graphpass.backends.cpu.toolchain import (
     ARCHES,
     AVX2,
@@ -26,8 +27,7 @@ from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.support import why_unsupported
-from graphpass.libraries import cache
-from graphpass.libraries.platforms import PLATFORMS, Platform, host_platform
+from graphpass.libraries.platforms import PLATFORMS, Platform
 from graphpass.shapes.analysis import Facts
 
 _T = TypeVar("_T")
@@ -81,20 +81,20 @@ class CpuBackend:
     def source(self, kernels: Mapping[str, Kernel]) -> str:
         return emit_library(kernels)
 
-    def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
-        """Where this machine is among the platforms, it builds the very library for that."""
-        if (host := host_platform()) in self.platforms:
-            assert host is not None
-            return self.build_for(host, kernels, path)
-        arches = () if self.platforms else self.arches
-        return [arch.name for arch in build_library(kernels, path, arches)]
+    def build(
+        self,
+        kernels: Mapping[str, Kernel],
+        path: Path,
+        domains: Sequence[str] = (),
+        system: Platform | None = None,
+    ) -> list[str]:
+        arches = self.arches if system is None else self._arches_on(system)
+        return [
+            a.name for a in build_library(kernels, path, arches, system=system, domains=domains)
+        ]
 
-    def build_for(self, system: Platform, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
-        arches = build_library(kernels, path, self._arches_on(system), system=system)
-        return [arch.name for arch in arches]
-
-    def loadable(self, library: Path) -> Path:
-        return cache.loadable(library)
+    def finish(self, model: ir.Model) -> None:
+        stagger_unpacking(model)
 
 
 def _named(names: Sequence[str], known: Mapping[str, _T], kind: str) -> tuple[_T, ...]:

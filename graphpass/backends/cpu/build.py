@@ -22,6 +22,7 @@ from graphpass.backends.cpu.toolchain import (
 )
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries import cache
+from graphpass.libraries.manifest import Manifest
 from graphpass.libraries.platforms import Platform
 from graphpass.libraries.seal import sealed
 
@@ -62,6 +63,7 @@ def build_library(
     arches: Iterable[Arch] = (),
     devices: Sequence[DeviceOps] = (),
     system: Platform | None = None,
+    domains: Sequence[str] = (),
 ) -> list[Arch]:
     """Write the library, by default for this machine, or raise `CompilerError`."""
     compiler = find_compiler() if system is None else cross_compiler(system)
@@ -71,7 +73,8 @@ def build_library(
     entry = [
         f"#define GP_ARCHES(X) {' '.join(f'X({arch.name})' for arch in chosen)}",
         f"#define GP_DEVICES(X) {' '.join(f'X({device.name})' for device in devices)}",
-        '#include "ort/entry.c"\n',
+        '#include "ort/entry.c"',
+        Manifest(list(domains), ["cpu", *(device.name for device in devices)]).in_c() + "\n",
     ]
     sources = [*(f'#include "{name}"\n' for name in sources_for(ops.values())), emit_library(ops)]
     units = [
@@ -99,11 +102,6 @@ def sources_for(kernels: Iterable[Kernel]) -> list[str]:
     """Return the files of `csrc` that are compiled for each instruction set."""
     families = (FAMILIES[kernel.family] for kernel in kernels)
     return sorted({*_COMMON_SOURCES, *(name for family in families for name in family.sources)})
-
-
-def is_kernel_library(path: Path) -> bool:
-    """Whether the file is the output of some build, and so may be replaced by another."""
-    return path.is_file() and cache.LIBRARY_MARK in path.read_bytes()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.support import why_unsupported
+from graphpass.libraries.platforms import Platform
 from graphpass.shapes.analysis import Facts
 
 DEFAULT_GPUS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
@@ -36,6 +37,7 @@ class CudaBackend:
     cpu: CpuBackend = CpuBackend()  # noqa: RUF009 (it is frozen)
 
     provider = "cuda"
+    platforms = ()
     gains_by_narrow_products = False
     version = f"cuda 1, cpu {CpuBackend.version}"
     # These are estimates: a launch costs what many elements do, and a thread has few registers.
@@ -54,6 +56,9 @@ class CudaBackend:
         cpu = self.cpu.for_arches([name for name in names if name in ARCHES])
         return CudaBackend(tuple(sorted(gpus, key=_capability)) or DEFAULT_GPUS, cpu)
 
+    def for_platforms(self, names: Sequence[str]) -> CudaBackend:
+        raise InputError("--platform is for the target cpu")
+
     def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
         return why_unsupported(node, facts, opset, with_float16=True)
 
@@ -63,7 +68,13 @@ class CudaBackend:
     def source(self, kernels: Mapping[str, Kernel]) -> str:
         return "\n".join(map(emit_kernel, distinct(kernels)))
 
-    def build(self, kernels: Mapping[str, Kernel], path: Path) -> list[str]:
+    def build(
+        self,
+        kernels: Mapping[str, Kernel],
+        path: Path,
+        domains: Sequence[str] = (),
+        system: Platform | None = None,
+    ) -> list[str]:
         if anchored := next((k for k in kernels.values() if k.anchor is not None), None):
             raise InputError(
                 f"the target cuda has no {anchored.family} kernels. Leave out the pass for them"
@@ -72,10 +83,11 @@ class CudaBackend:
         on_gpu = cuda_ops(kernels, [*reversed(self.gpus), ptx])
         # On a CPU that it has no kernels for, the library could not register those of the GPU.
         arches = [*(self.cpu.arches or [host_arch()]), BASELINE]
-        return [*self.gpus, *(a.name for a in build_library(kernels, path, arches, [on_gpu]))]
+        built = build_library(kernels, path, arches, [on_gpu], domains=domains)
+        return [*self.gpus, *(arch.name for arch in built)]
 
-    def loadable(self, library: Path) -> Path:
-        return self.cpu.loadable(library)
+    def finish(self, model: ir.Model) -> None:
+        self.cpu.finish(model)
 
 
 def _capability(gpu: str) -> int:

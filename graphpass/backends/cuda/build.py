@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from graphpass.backends.cpu.build import DeviceOps
 from graphpass.backends.cpu.descriptions import c_list, c_struct, describe_kernel, describe_library
@@ -12,10 +11,6 @@ from graphpass.backends.cuda.emit import emit_kernel, lanes_of
 from graphpass.kernels.loop import Kernel
 
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
-
-
-def has_kernels_for(library: Path, provider: str) -> bool:
-    return provider == "cpu" or b"graphpass_cuda_kernels" in library.read_bytes()
 
 
 def distinct(ops: Mapping[str, Kernel]) -> list[Kernel]:

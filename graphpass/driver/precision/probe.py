@@ -19,14 +19,14 @@ import onnx_ir as ir
 from graphpass.backends.cpu.narrow import NO_KERNEL, TOO_SMALL, Layer, Narrow, layers_of
 from graphpass.driver import resolve
 from graphpass.driver.compilation import Compilation
-from graphpass.driver.libraries import library_for_host
 from graphpass.driver.scratch import new_folder
+from graphpass.errors import InputError
 from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
-from graphpass.graph.scope import Scope
+from graphpass.graph.scope import GROUP_DOMAIN, Scope
 from graphpass.graph.walk import operand
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.precision import APPROXIMATE, MARK, Mark
@@ -71,7 +71,9 @@ class Probe:
         save_model(context.model, path, external=True)
         setup = resolve.reference_setup(settings, path)
         if context.kernels:
-            library = library_for_host(context.kernels, job.target.backend, job.scratch)
+            builder = replace(job.builder, backend=job.target.backend.for_arches(()), notes=[])
+            if (library := builder.to_run({GROUP_DOMAIN: context.kernels})) is None:
+                raise InputError(f"--precision has to measure kernels, but {builder.notes[0]}")
             setup = replace(setup, libraries=(*setup.libraries, library))
         self.subject = ModelUnderTest("the probe", setup, load_model(path), job.scratch)
 

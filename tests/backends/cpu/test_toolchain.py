@@ -10,7 +10,7 @@ import pytest
 from helpers import parse
 
 import graphpass
-from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.libraries import cache
 
 MODEL = parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }")
 STUBS = {
@@ -81,7 +81,7 @@ def mount_noexec(monkeypatch):
 def test_a_library_in_a_noexec_folder_is_loaded_from_the_cache(mount_noexec):
     mount_noexec(".")
     library = optimize().library
-    loaded = CpuBackend().loadable(library)
+    loaded = cache.loadable(library)
     assert loaded.is_relative_to(os.environ["GRAPHPASS_CACHE_DIR"])
     assert loaded.read_bytes() == library.read_bytes()
 

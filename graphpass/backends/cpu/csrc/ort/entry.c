@@ -7,9 +7,6 @@
 #include "kernel.h"
 #include "ort/cpu.h"
 
-/* Tells a library of ours, and its format, from any other file with the same name. */
-GP_EXPORTED const char graphpass_kernel_library_2 = 1;
-
 #define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
 GP_ARCHES(GP_DECLARE)
 GP_DEVICES(GP_DECLARE)

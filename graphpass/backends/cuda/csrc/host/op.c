@@ -7,9 +7,6 @@
 #include "cuda/host/driver.h"
 #include "cuda/host/schedule.h"
 
-/* Tells a library with code for the GPU from one without. */
-GP_EXPORTED const char graphpass_cuda_kernels = 1;
-
 typedef struct {
   const OrtApi *api;
   const gp_kernel *kernel;
