@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,10 +23,11 @@ import onnx_ir as ir
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import take_name
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import defined_values, nested_graphs, subgraphs, users
+from graphpass.graph.walk import defined_values, nested_graphs, operands, subgraphs, users
 from graphpass.ops import versions
 from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.float16 import CARRIED
+from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements
@@ -36,6 +37,8 @@ from graphpass.shapes.fact import UNKNOWN, Fact, Site
 
 _INDICES = frozenset({ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64})
 """onnxruntime's optimizer makes no new values of these types from an input."""
+_PLAIN = frozenset({"Gemm", "MatMul"})
+"""Nor does it make any from an operand of these ops."""
 _REORDERED = frozenset({"AveragePool", "Conv", "MaxPool", "QLinearConv", "QuantizeLinear"})
 """It may give these ops a copy of their operand, in another layout."""
 
@@ -152,33 +155,59 @@ class _Separation:
         return users(value)
 
     def shield(self) -> int:
+        """Shield each source whose names would reach a buffer that has another size elsewhere."""
         sources = self._sources()
-        inner = {
-            call: [fact for value, fact in inside.items() if value.producer() is not None]
-            for call, inside in self._inside.items()
-        }
-        values = [value for graph in self._graphs for value in defined_values(graph)]
-        temporary = (v for v in values if v.producer() is not None and not v.is_graph_output())
-        buffers = [*(self._facts[v] for v in temporary), *itertools.chain(*inner.values())]
-        buffers += [self._facts[value] for value in self._main.inputs if _is_copied(value)]
+        values = (value for graph in self._graphs for value in defined_values(graph))
+        buffers = {self._facts[value] for value in values if _takes_buffer(value)}
+        buffers.update(fact for call in self._inside for fact in self._inner_buffers(call))
+        hidden = {source: self._hidden_buffers(source, sources, buffers) for source in sources}
+        named = [fact for fact in buffers if self._inherits(fact, ())]
         sizes: dict[Hashable, set[dims.Shape]] = defaultdict(set)
-        by_dim: dict[Dim, list[Fact]] = defaultdict(list)
-        for fact in dict.fromkeys(buffers):
+        for fact in itertools.chain(named, *hidden.values()):
             if (key := self._buffer_key(fact)) is not None:
                 sizes[key].add(tuple(map(self._identity, fact.shape or ())))
-                for dim in fact.shape or ():
-                    by_dim[dim].append(fact)
-        shielded = 0
-        for source in sources:
-            hidden = [fact for user in self._readers(source) for fact in inner.get(user, ())]
-            if self._facts[source].dtype not in _INDICES:
-                hidden += [self._facts[v] for user in users(source) for v in user.outputs]
-                own = self._later.intersection(self._shape(source))
-                hidden += [fact for dim in own for fact in by_dim[dim]]
-            is_confusable = any(len(sizes.get(self._buffer_key(fact), ())) > 1 for fact in hidden)
-            if is_confusable or any(map(self._passes_names_on, users(source))):
-                shielded += self._shield(source)
-        return shielded
+        return sum(
+            self._shield(source)
+            for source, facts in hidden.items()
+            if any(len(sizes.get(self._buffer_key(fact), ())) > 1 for fact in facts)
+            or any(self._passes_names_on(user) or self._may_fuse(user) for user in users(source))
+        )
+
+    def _inner_buffers(self, node: ir.Node) -> list[Fact]:
+        inside = self._inside.get(node, {})
+        return [fact for value, fact in inside.items() if value.producer() is not None]
+
+    def _hidden_buffers(
+        self, source: ir.Value, sources: Collection[ir.Value], buffers: Iterable[Fact]
+    ) -> list[Fact]:
+        """Return the facts of the values that may get the source's names, and no value_info."""
+        found: list[Fact] = []
+        is_rewritten = self._facts[source].dtype not in _INDICES and any(
+            user.op_type not in _PLAIN or CARRIED.is_set(user) for user in users(source)
+        )
+        for reader in self._readers(source):
+            beside = [value for value in (*operands(reader), *reader.outputs) if value in sources]
+            facts = self._inner_buffers(reader)
+            facts += [self._facts[value] for value in reader.outputs if is_rewritten]
+            found += (fact for fact in facts if self._inherits(fact, beside))
+        if is_rewritten:
+            own = self._later.intersection(self._shape(source))
+            found += (fact for fact in buffers if own.intersection(fact.shape or ()))
+        return found
+
+    def _inherits(self, fact: Fact, sources: Iterable[ir.Value]) -> bool:
+        """Tell whether all of a shape's shared names can come from first dims and these sources."""
+
+        def members(dim: Dim) -> set[Dim]:
+            return dims.broadcast_members(self._identity(dim))
+
+        given = [members(dim) for source in sources for dim in self._shape(source)]
+        for dim in fact.shape or ():
+            if self._inferred(dim) in self._shared:
+                covered = (each for each in given if each <= members(dim))
+                if (members(dim) & self._later).difference(*covered):
+                    return False
+        return True
 
     def _buffer_key(self, fact: Fact) -> Hashable:
         """Return what onnxruntime compares to reuse a buffer, or None if it cannot."""
@@ -202,6 +231,21 @@ class _Separation:
             ):
                 return True
         return False
+
+    def _may_fuse(self, node: ir.Node) -> bool:
+        """onnxruntime makes a Gemm of a MatMul and an Add, if their operands' rows share a name."""
+        if standard_op(node) != "MatMul" or len(self._shape(node.outputs[0])) != 2:
+            return False
+        terms: list[Fact] = []
+        for reader, index in node.outputs[0].uses():
+            if reader.op_type == "Add":
+                terms += (self._facts[value] for value in operands(reader))
+            elif reader in self._bodies:
+                inner = users(self._bodies[reader].inputs[index])
+                added = (value for add in inner if add.op_type == "Add" for value in operands(add))
+                terms += (self._inside[reader][value] for value in added)
+        rows = {self._identity(term.shape[0]) for term in terms if term.shape and term.rank == 2}
+        return sum(self._inferred(dim) in self._shared for dim in rows) > 1
 
     def _shield(self, source: ir.Value) -> bool:
         context, fact = self._context, self._facts[source]
@@ -264,5 +308,8 @@ class _Separation:
         return self._labels[identity]
 
 
-def _is_copied(value: ir.Value) -> bool:
-    return any(user.op_type in _REORDERED or CARRIED.is_set(user) for user in users(value))
+def _takes_buffer(value: ir.Value) -> bool:
+    """An input has none that can be reused, unless onnxruntime makes a copy of it."""
+    if value.is_graph_input():
+        return any(user.op_type in _REORDERED or CARRIED.is_set(user) for user in users(value))
+    return value.producer() is not None and not value.is_graph_output()

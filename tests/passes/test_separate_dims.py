@@ -1,5 +1,6 @@
 """Inputs whose dims share a name, but differ, run as they would if the names differed too."""
 
+import itertools
 import os
 import random
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from helpers import assert_same, normal, op_counts, open_session, parse
+from helpers import SAMPLES, assert_same, normal, op_counts, open_session, parse
 
 import graphpass
 
@@ -153,3 +154,37 @@ def test_no_node_is_added_where_names_are_enough(inputs, body, options):
     model = model_of(f"g (float[n,16] p, {inputs}) => (y) {{ {body} }}")
     graphpass.optimize(model, "out.onnx", check=False, library=False, **options)
     assert "Reshape" not in op_counts()
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+@pytest.mark.parametrize("term", ["p", "a"])
+def test_no_fusion_trusts_the_names(term, target):
+    body = f"a = Relu (p) c = MatMul (q, w) d = Add (c, {term}) y = Tanh (d)"
+    model = model_of(f"g (float[n,16] p, float[n,16] q) => (y) {{ {body} }}")
+    feed = {"p": normal(5, 16), "q": normal(1, 16)}
+    added = feed["p"] if term == "p" else np.maximum(feed["p"], 0)
+    result = graphpass.optimize(model, "out.onnx", check=False, target=target)
+    for session in sessions(result.library):
+        assert_same(session.run(None, feed), [np.tanh(feed["q"] @ WEIGHTS["w"] + added)])
+
+
+@pytest.mark.parametrize("name", ["lstm_cell.onnxtxt", "lstm.onnx"])
+def test_each_state_of_a_cell_may_have_one_row(name):
+    path = SAMPLES / name
+    graphpass.optimize(path, "in.onnx", passes="", check=False)
+    model = onnx.load("in.onnx")
+    result = graphpass.optimize(model, "out.onnx", check=False)
+    optimized = list(sessions(result.library))
+    shapes = {each.name: each.shape for each in optimized[0].get_inputs()}
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param = value.name
+    truth = open_session(model)
+    for rows in itertools.product([1, 3], repeat=len(shapes)):
+        feed = {
+            name: normal(*(size if isinstance(size, int) else count for size in shape))
+            for (name, shape), count in zip(shapes.items(), rows, strict=True)
+        }
+        for session in optimized:
+            assert_same(session.run(None, feed), truth.run(None, feed))
