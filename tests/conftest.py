@@ -5,6 +5,7 @@ import pytest
 from precompiled import use_precompiled_intrinsics
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["GRAPHPASS_ARCH"] = "native"  # The default would compile each kernel twice.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin in each process that a test starts.
 
 

@@ -84,8 +84,9 @@ def optimize(
             the CUDA provider `"portable"`.
         format: `"onnx"` or `"text"`. By default, the output's suffix decides.
         library: Whether to build the kernel library. The model also runs without it.
-        arch: The instruction sets to build for, of `"avx512"`, `"avx2"` and `"baseline"`. The
-            default is this machine's. The target `"cuda"` also takes GPUs, such as `"sm_90"`.
+        arch: The instruction sets to build for, of `"avx512"`, `"avx2"`, `"baseline"` and
+            `"native"`. On x86-64 the default is the first two. The target `"cuda"` also takes GPUs,
+            such as `"sm_90"`.
         platform: The systems to build a library for, with zig, such as `"linux-arm64"` and
             `"windows-x64"`. The default is one library for this machine.
         tune: Whether to time each pass's alternatives on this machine, and keep the fastest.

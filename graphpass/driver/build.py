@@ -10,7 +10,7 @@ from typing import TypeAlias
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.errors import InputError
 from graphpass.graph.domains import qualified
-from graphpass.kernels.backend import Backend, CompilerError, NoCompilerError
+from graphpass.kernels.backend import NATIVE, Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries import cache
 from graphpass.libraries.platforms import Platform, host_platform, library_path
@@ -63,7 +63,7 @@ class LibraryBuilder:
         host = host_platform()
         backend = self.backend
         if backend.platforms and host not in backend.platforms:
-            backend = backend.for_arches(())
+            backend = backend.for_arches([NATIVE])
         path = library_path(new_folder(self.scratch) / "kernels.onnx")
         if not self._build(backend, contents, path, host if backend.platforms else None):
             return None

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from graphpass.backends.cpu.narrow import Narrow
 from graphpass.driver.build import Library
 from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
 from graphpass.driver.destination import destination_for
 from graphpass.driver.guard import Guard, SlowKernel
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
-from graphpass.driver.precision.probe import with_pass
+from graphpass.driver.precision.probe import with_marks
 from graphpass.driver.precision.report import PrecisionReport
 from graphpass.driver.precision.search import Search, can_be_narrow
 from graphpass.driver.scratch import scratch_folder
@@ -129,9 +128,9 @@ class Optimization:
 
     def _plans(self, search: Search | None) -> Iterator[Plan]:
         job = self.job
-        for bits in filter(None, search.plans()) if search else ():
-            marks = {key: Mark(each) for key, each in bits.items()}
-            yield Plan(with_pass(job.pipeline, Narrow(_marks=marks)), job.bounds, marks)
+        for forms in filter(None, search.plans()) if search else ():
+            marks = {key: Mark(each) for key, each in forms.items()}
+            yield Plan(with_marks(job.pipeline, marks), job.bounds, marks)
         # In 32 bits the results stay the same, so only a budget of the user's own applies.
         has_own_budget = job.settings.max_error is not None
         yield Plan(

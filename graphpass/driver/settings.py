@@ -121,7 +121,7 @@ class Settings:
         "Build the kernel library, or in check run it (default).")
     arch: Sequence[str] = _row(
         (), Kind.LIST, _BUILD, "--arch",
-        "Build for any of avx512, avx2 and baseline. Default: this machine's. "
+        "Build for any of avx512, avx2, baseline and native. Default on x86-64: avx512,avx2. "
         "The target cuda also takes GPUs, such as sm_90.", metavar="LIST")
     platform: Sequence[str] = _row(
         (), Kind.NAMES, "optimize", "--platform",

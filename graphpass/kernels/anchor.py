@@ -41,6 +41,10 @@ class Anchor(abc.ABC):
         """Return the constants of the hand-written half that it relies on, with their values."""
         return {}
 
+    def needed_features(self) -> tuple[str, ...]:
+        """Return the features of which a processor needs one, or else the function's body runs."""
+        return ()
+
     def inner_kernels(self) -> list[Kernel]:
         """Return the kernels among its parameters, whose generated halves it calls."""
         return []

@@ -14,6 +14,9 @@ from graphpass.kernels.loop import Kernel
 from graphpass.libraries.platforms import Platform
 from graphpass.shapes.analysis import Facts
 
+NATIVE = "native"
+"""This name stands for the best instruction set of the machine that builds."""
+
 
 class CompilerError(GraphpassError):
     """The library cannot be built."""
@@ -54,11 +57,8 @@ class Backend(Protocol):
     def limits(self) -> FusionLimits: ...
 
     @property
-    def lanes(self) -> int:
-        """The floats in a vector, on the narrowest of the instruction sets that it builds for."""
-
-    @property
-    def gains_by_narrow_products(self) -> bool: ...
+    def features(self) -> frozenset[str]:
+        """The features that any of the processors that it builds for may have."""
 
     @property
     def platforms(self) -> Sequence[Platform]:
@@ -67,7 +67,7 @@ class Backend(Protocol):
     def for_platforms(self, names: Sequence[str]) -> Backend: ...
 
     def for_arches(self, names: Sequence[str]) -> Backend:
-        """Return a back end for these instruction sets, or with none, for this machine's."""
+        """Return a back end for these instruction sets, or with none, for the usual ones."""
 
     def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
         """Say why no kernel can compute the node, or return None if one can."""

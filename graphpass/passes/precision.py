@@ -2,25 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
+from graphpass.kernels.backend import Backend
+from graphpass.passes.base import Context, Pass
 from graphpass.passes.weights import stored_weight
 
 WIDE = 32
 
+NO_KERNEL = "no kernel with rounded products takes it"
+
+
+@dataclass(frozen=True, kw_only=True, order=True)
+class NumberType:
+    """What the factors of a product are rounded to. A back end has a table of them."""
+
+    bits: int
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
 
 @dataclass
 class Mark:
-    bits: int
-    taken: int = WIDE
-    """A kernel leaves here the bits that it multiplies in."""
+    wanted: NumberType
+    taken: NumberType | None = None
+    """A kernel leaves here the type that it multiplies in."""
 
 
-MARK: Key[Mark] = Key("bits", lambda mark: str(mark.bits))
-"""It is set on a stored weight, or on the Softmax or the single op of an attention."""
+MARK: Key[Mark] = Key("products", lambda mark: mark.wanted.name)
+"""A stored weight has the mark, or else the Softmax or the single op of an attention."""
 APPROXIMATE: Key[bool] = Key("approximate")
 """A model with a marked layer is judged by an error budget, and no longer element by element."""
 
@@ -30,9 +48,35 @@ def mark_of(holder: ir.Node | ir.Value) -> Mark | None:
     return None if marked is None else MARK.get(marked)
 
 
-def take_bits(holder: ir.Node | ir.Value, least: int = 8) -> int:
-    """Return the bits for a kernel that can go down to `least`, and note that it has them."""
-    if (mark := mark_of(holder)) is None:
-        return WIDE
-    mark.taken = max(mark.bits, least)
-    return mark.taken
+@dataclass(eq=False)
+class Layer:
+    """All the products with one weight, or one attention."""
+
+    name: str
+    op_type: str
+    holder: ir.Value | ir.Node
+    """This gets the mark."""
+    sites: list[tuple[Scope, list[ir.Node]]]
+    """Each has nodes in order, of which only the last has a result that others read."""
+    forms: tuple[NumberType, ...] = ()
+    """The layer gains with these types."""
+    obstacle: str | None = None
+    """Why there are no forms."""
+    depth: int = 0
+    """The multiply-adds for each element of the result. An attention has 0."""
+    has_winograd: bool = False
+
+
+@dataclass(frozen=True)
+class MarkLayers(Pass):
+    """The pass through which `--precision` learns what a back end can round, and marks that."""
+
+    _marks: Mapping[str, Mark] = field(default_factory=dict)
+
+    @abc.abstractmethod
+    def layers(self, context: Context, least_bits: int) -> dict[str, Layer]:
+        """Return the layers, by keys that are the same in each run of the passes before."""
+
+    @abc.abstractmethod
+    def obstacle(self, backend: Backend, least_bits: int) -> str | None:
+        """Say why no layer can be rounded, or its error measured, if that is so."""

@@ -13,7 +13,7 @@ from helpers import run_in_process as run
 from kernel_runs import kernels_run
 
 import graphpass
-from graphpass.backends.cpu import toolchain
+from graphpass.backends.cpu import isa, toolchain
 
 FEED = {"x": normal(3, 64)}
 
@@ -57,7 +57,7 @@ def make_foreign():
 
 
 def make_for_another_cpu():
-    if toolchain.host_arch() != toolchain.AVX2:
+    if toolchain.host_arch() != isa.AVX2:
         pytest.skip("it takes an x86-64 without AVX-512")
     optimized("a", arch="avx512")
 

@@ -10,7 +10,7 @@ from helpers import normal, open_session, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.formats import FORMATS, INT8, INT16
 from graphpass.driver.precision import search
 from graphpass.driver.precision.choose import Chooser
 from graphpass.progress import Step, no_progress
@@ -29,11 +29,6 @@ MODEL = parse(
     twins=TWINS,
 )
 SETS = [{"x": normal(24, 96, seed=seed)} for seed in (4, 5)]
-
-
-@pytest.fixture(autouse=True)
-def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "gains_by_narrow_products", True)
 
 
 def optimize(model=MODEL, **options):
@@ -161,17 +156,24 @@ def test_bad_options(options, message):
 
 
 def test_a_cpu_that_gains_nothing_keeps_the_results(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "gains_by_narrow_products", False)
+    monkeypatch.setattr("graphpass.backends.cpu.backend.CpuBackend.features", frozenset())
     result = optimize(precision=8)
     assert "keeps 32 bits" in result.notes[0] and not result.check.judged_by_budget()
+
+
+def test_a_machine_that_cannot_run_the_kernels_does_not_measure_their_error(monkeypatch):
+    monkeypatch.setattr("graphpass.backends.cpu.narrow.native_macros", lambda: {"__ARM_NEON"})
+    result = optimize(precision=8)
+    assert "int8 needs AVX2 or DOTPROD, which this machine lacks" in result.notes[0]
+    assert not result.check.judged_by_budget()
 
 
 def test_the_budget_goes_to_the_layers_that_save_most_for_their_error():
     errors = {"large": 0.6, "small": 0.5, "cheap": 0.1, "broken": np.inf}
 
     def measure(plan):
-        return np.linalg.norm([errors[layer] / (60 if n == 16 else 1) for layer, n in plan.items()])
+        return np.linalg.norm([errors[key] / (60 if f == INT16 else 1) for key, f in plan.items()])
 
     gains = {"large": 10, "small": 1, "cheap": 1, "broken": 100}
-    chooser = Chooser(dict.fromkeys(errors, (16, 8)), gains, measure, no_progress)
-    assert chooser.plan_within(0.7) == {"large": 8, "small": 16, "cheap": 8}
+    chooser = Chooser(dict.fromkeys(errors, FORMATS), gains, measure, no_progress)
+    assert chooser.plan_within(0.7) == {"large": INT8, "small": INT16, "cheap": INT8}

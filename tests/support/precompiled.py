@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from graphpass.backends.cpu import build, toolchain
+from graphpass.backends.cpu import build, isa, toolchain
 
 _HEADER = "#if defined(GP_ARCH) && defined(__AVX2__)\n#include <immintrin.h>\n#endif\n"
 
@@ -17,7 +17,7 @@ def use_precompiled_intrinsics(own_folder, shared_folder):
     header = own_folder / "intrinsics.h"
     header.write_text(_HEADER)
     (images := shared_folder / f"{header.name}.gch").mkdir(exist_ok=True)
-    for arch in (toolchain.AVX512, toolchain.AVX2):
+    for arch in isa.X64_DEFAULT:
         image = own_folder / arch.name
         compiler.make(image, [*build._FLAGS, *arch.flags, "-x", "c-header", header.name])
         image.replace(images / arch.name)

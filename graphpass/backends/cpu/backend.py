@@ -3,44 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import onnx_ir as ir
 
 from graphpass.backends.cpu.build import build_library
 from graphpass.backends.cpu.emit import emit_library
+from graphpass.backends.cpu.isa import ARCHES, NEON, X64_DEFAULT, Arch, best_arch
 from graphpass.backends.cpu.ort.fusions import fused_by_runtime
 from graphpass.backends.cpu.ort.stagger import stagger_unpacking
-from graphpass.backends.cpu.toolchain import (
-    ARCHES,
-    AVX2,
-    AVX512,
-    BASELINE,
-    Arch,
-    cross_compiler,
-    host_arch,
-)
+from graphpass.backends.cpu.toolchain import cross_compiler, host_arch, native_macros
 from graphpass.errors import InputError, suggestion
-from graphpass.kernels.backend import FusionLimits
+from graphpass.kernels.backend import NATIVE, FusionLimits
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.support import why_unsupported
 from graphpass.libraries.platforms import PLATFORMS, Platform
 from graphpass.shapes.analysis import Facts
 
-_T = TypeVar("_T")
+ARCH_NAMES = (*ARCHES, NATIVE)
 
 
 @dataclass(frozen=True)
 class CpuBackend:
     """Implements `Backend` with C that onnxruntime's CPU provider calls as custom ops."""
 
-    arches: tuple[Arch, ...] = ()
-    """With none, it builds for this machine, or for each platform's usual ones."""
+    arches: tuple[str, ...] = ()
+    """These name the instruction sets for x86-64. With none, a library has the usual ones."""
     platforms: tuple[Platform, ...] = ()
-    """The model has to suit all of them. With none, it is for this machine."""
+    """An op gets a kernel if any of these gains. With none, the library is for this machine."""
 
     provider = "cpu"
     # Raise it when a kernel would give other results for the same description and weights.
@@ -49,28 +42,35 @@ class CpuBackend:
     limits = FusionLimits(max_reads=256, min_row=2, small_map=4096)
 
     @functools.cached_property
-    def lanes(self) -> int:
-        return min(arch.lanes for arches in self._arches_by_platform() for arch in arches)
-
-    @property
-    def gains_by_narrow_products(self) -> bool:
-        return all(AVX2 in arches or AVX512 in arches for arches in self._arches_by_platform())
+    def features(self) -> frozenset[str]:
+        arches = [arch for system in self.platforms or [None] for arch in self.arches_on(system)]
+        return frozenset(each for arch in arches for each in arch.features + arch.optional)
 
     def for_arches(self, names: Sequence[str]) -> CpuBackend:
-        return CpuBackend(_named(names, ARCHES, "instruction set"))
+        names = names or os.environ.get("GRAPHPASS_ARCH", "").replace(",", " ").split()
+        return CpuBackend(_known(names, ARCH_NAMES, "instruction set"))
 
     def for_platforms(self, names: Sequence[str]) -> CpuBackend:
-        platforms = _named(names, PLATFORMS, "platform")
+        platforms = tuple(PLATFORMS[name] for name in _known(names, PLATFORMS, "platform"))
         for system in platforms:
             cross_compiler(system)  # Without zig, it fails before the work.
         return replace(self, platforms=platforms)
 
-    def _arches_by_platform(self) -> list[Sequence[Arch]]:
-        return [self._arches_on(each) for each in self.platforms] or [self.arches or [host_arch()]]
+    def arches_on(self, system: Platform | None) -> list[Arch]:
+        """Return the instruction sets of a platform's library, or of this machine's.
 
-    def _arches_on(self, system: Platform) -> Sequence[Arch]:
-        """On an x86-64 without AVX2, onnxruntime's own kernels are likely to be the faster."""
-        return (self.arches or (AVX512, AVX2)) if system.is_x64 else (BASELINE,)
+        Only x86-64 has several to choose from.
+        """
+        usual = set(X64_DEFAULT)
+        if system is None:
+            if "__x86_64__" not in (macros := native_macros()):
+                return [best_arch(macros)]
+            usual.add(best_arch(macros))
+        elif not system.is_x64:
+            return [NEON]
+        names = {host_arch().name if name == NATIVE else name for name in self.arches}
+        chosen = {ARCHES[name] for name in names} or usual
+        return [arch for arch in ARCHES.values() if arch in chosen]
 
     def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
         return why_unsupported(node, facts, opset)  # the C has every primitive of the kernel IR
@@ -88,17 +88,14 @@ class CpuBackend:
         domains: Sequence[str] = (),
         system: Platform | None = None,
     ) -> list[str]:
-        arches = self.arches if system is None else self._arches_on(system)
-        return [
-            a.name for a in build_library(kernels, path, arches, system=system, domains=domains)
-        ]
+        return build_library(kernels, path, self.arches_on(system), system=system, domains=domains)
 
     def finish(self, model: ir.Model) -> None:
         stagger_unpacking(model)
 
 
-def _named(names: Sequence[str], known: Mapping[str, _T], kind: str) -> tuple[_T, ...]:
+def _known(names: Sequence[str], known: Collection[str], kind: str) -> tuple[str, ...]:
     for name in names:
         if name not in known:
             raise InputError(f"there is no {kind} {name!r}. {suggestion(name, known)}")
-    return tuple(known[name] for name in dict.fromkeys(names))
+    return tuple(dict.fromkeys(names))

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import posixpath
+import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphpass.backends.cpu.descriptions import c_features
 from graphpass.backends.cpu.emit import emit_library
 from graphpass.backends.cpu.families.table import FAMILIES
-from graphpass.backends.cpu.toolchain import (
-    ARCHES,
-    Arch,
-    Compiler,
-    best_arch,
-    build_folder,
-    cross_compiler,
-    find_compiler,
-)
+from graphpass.backends.cpu.isa import Arch
+from graphpass.backends.cpu.toolchain import Compiler, build_folder, cross_compiler, find_compiler
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries import cache
 from graphpass.libraries.manifest import Manifest
@@ -28,6 +24,7 @@ from graphpass.libraries.seal import sealed
 
 _CSRC = Path(__file__).parent / "csrc"
 _COMMON_SOURCES = ("ort/compute.c", "loops/plan.c", "loops/sweep.c")
+_INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
 
 _FLAGS = (
     "-std=gnu11",
@@ -60,37 +57,34 @@ class DeviceOps:
 def build_library(
     ops: Mapping[str, Kernel],
     path: Path,
-    arches: Iterable[Arch] = (),
+    arches: Sequence[Arch],
     devices: Sequence[DeviceOps] = (),
     system: Platform | None = None,
     domains: Sequence[str] = (),
-) -> list[Arch]:
-    """Write the library, by default for this machine, or raise `CompilerError`."""
+) -> list[str]:
+    """Write the library and name its instruction sets, which come with the fastest first."""
     compiler = find_compiler() if system is None else cross_compiler(system)
-    macros = compiler.host_macros() if system is None else compiler.macros()
-    wanted = set(arches) or {best_arch(macros)}
-    chosen = [arch for arch in ARCHES.values() if arch in wanted]
+    listed = (f"X({arch.name}, {c_features(arch.features)})" for arch in arches)
     entry = [
-        f"#define GP_ARCHES(X) {' '.join(f'X({arch.name})' for arch in chosen)}",
+        f"#define GP_ARCHES(X) {' '.join(listed)}",
         f"#define GP_DEVICES(X) {' '.join(f'X({device.name})' for device in devices)}",
         '#include "ort/entry.c"',
         Manifest(list(domains), ["cpu", *(device.name for device in devices)]).in_c() + "\n",
     ]
-    sources = [*(f'#include "{name}"\n' for name in sources_for(ops.values())), emit_library(ops)]
     units = [
         # The entry point has to run on any CPU, to find out which kernels can.
         _Unit("\n".join(entry), ()),
-        *(_Unit(source, tuple(arch.flags)) for arch in chosen for source in sources),
+        *(_Unit(source, tuple(arch.flags)) for arch in arches for source in _sources(ops, arch)),
         *(_Unit(source, (f"-DGP_ARCH={d.name}",)) for d in devices for source in d.sources),
     ]
     files = c_files(_CSRC)
     for device in devices:
         files |= {f"{device.name}/{name}": data for name, data in c_files(device.csrc).items()}
     with build_folder() as folder:
-        build = _Build(compiler, macros, folder, files)
+        build = _Build(compiler, folder, files)
         shutil.copyfile(build.library(units, ["-lm", "-ldl"] if devices else ["-lm"]), path)
     cache.trim()
-    return chosen
+    return [arch.name for arch in arches]
 
 
 def c_files(folder: Path) -> dict[str, bytes]:
@@ -98,10 +92,12 @@ def c_files(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def sources_for(kernels: Iterable[Kernel]) -> list[str]:
-    """Return the files of `csrc` that are compiled for each instruction set."""
-    families = (FAMILIES[kernel.family] for kernel in kernels)
-    return sorted({*_COMMON_SOURCES, *(name for family in families for name in family.sources)})
+def _sources(ops: Mapping[str, Kernel], arch: Arch) -> list[str]:
+    """Return the text of each unit for one instruction set, with the kernels that it can run."""
+    own = {name: kernel for name, kernel in ops.items() if arch.may_meet(kernel.needs)}
+    names = {name for kernel in own.values() for name in FAMILIES[kernel.family].sources}
+    written = (f'#include "{name}"\n' for name in sorted(names.union(_COMMON_SOURCES)))
+    return [*written, emit_library(own, arch)]
 
 
 @dataclass(frozen=True)
@@ -113,14 +109,13 @@ class _Unit:
 class _Build:
     """A build compiles in a folder of its own, and takes what it can from the cache."""
 
-    def __init__(
-        self, compiler: Compiler, macros: str, folder: Path, files: Mapping[str, bytes]
-    ) -> None:
-        self._compiler, self._folder = compiler, folder
+    def __init__(self, compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> None:
+        self._compiler, self._folder, self._files = compiler, folder, files
         for name, data in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        self._setting = repr((sorted(files.items()), compiler, sorted(macros.splitlines()), _FLAGS))
+        # The macros tell the compiler's version and target.
+        self._setting = repr((compiler, sorted(compiler.macros().splitlines()), _FLAGS))
 
     def library(self, units: Sequence[_Unit], linked: Sequence[str]) -> Path:
         def link(name: str) -> list[str]:
@@ -136,12 +131,28 @@ class _Build:
             source.write_text(unit.source)
             return [*_FLAGS, *unit.flags, "-c", source.name]
 
-        return self._cached(unit, ".o", compile_)
+        return self._cached([unit], ".o", compile_)
 
-    def _cached(self, subject: object, suffix: str, prepare: Callable[[str], list[str]]) -> Path:
+    def _included(self, units: Sequence[_Unit]) -> dict[str, bytes]:
+        """Return the files that the units may include, whatever the conditions around that."""
+        found: dict[str, bytes] = {}
+        pending = [("", unit.source.encode()) for unit in units]
+        while pending:
+            folder, text = pending.pop()
+            for name in map(bytes.decode, _INCLUDE.findall(text)):
+                for path in {name, posixpath.normpath(posixpath.join(folder, name))}:
+                    if path in self._files and path not in found:
+                        found[path] = self._files[path]
+                        pending.append((posixpath.dirname(path), found[path]))
+        return found
+
+    def _cached(
+        self, units: Sequence[_Unit], suffix: str, prepare: Callable[[str], list[str]]
+    ) -> Path:
         """`prepare` takes the name of the file to make, and gives the compiler's arguments."""
-        key = hashlib.sha256(f"{self._setting}{subject!r}".encode()).hexdigest()
-        path = self._folder / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}{suffix}"
+        recipe = self._setting, units, suffix, sorted(self._included(units).items())
+        key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        path = self._folder / f"{hashlib.sha256(repr(units).encode()).hexdigest()[:16]}{suffix}"
         if (cached := cache.lookup(key)) is not None:
             path.write_bytes(cached)
         else:

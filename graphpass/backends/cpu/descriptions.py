@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.family import Structs
+from graphpass.backends.cpu.isa import Feature
 from graphpass.graph.domains import split_qualified
 from graphpass.kernels.loop import Kernel, Load, Output
 from graphpass.kernels.types import ElementType
+from graphpass.passes.precision import WIDE
 
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
@@ -74,7 +76,10 @@ def c_literal(value: object) -> str:
     if isinstance(value, Kernel):
         return f"{value.name}_inner"
     if isinstance(value, dict):
-        return c_struct(**{name: c_literal(member) for name, member in value.items()})
+        members = dict(value)
+        if "format" in members:  # The C knows a product's format by its bits.
+            members["bits"] = product.bits if (product := members.pop("format")) else WIDE
+        return c_struct(**{name: c_literal(member) for name, member in members.items()})
     if dataclasses.is_dataclass(value):
         return c_literal(vars(value))
     if isinstance(value, enum.Enum):
@@ -84,6 +89,10 @@ def c_literal(value: object) -> str:
     if isinstance(value, int):
         return str(value).lower()
     raise TypeError(f"{value!r} has no literal in C")
+
+
+def c_features(features: Iterable[Feature]) -> str:
+    return " | ".join(f"GP_{feature.name}" for feature in features) or "0"
 
 
 def _braced(items: Iterable[object]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.descriptions import (
+    c_features,
     c_list,
     c_literal,
     c_struct,
@@ -12,6 +13,7 @@ from graphpass.backends.cpu.descriptions import (
     describe_library,
 )
 from graphpass.backends.cpu.families.table import FAMILIES
+from graphpass.backends.cpu.isa import BASELINE, Arch, meets
 from graphpass.kernels.expressions import CHEAP_PRIMITIVES
 from graphpass.kernels.loop import (
     MAX_RANK,
@@ -33,13 +35,14 @@ from graphpass.kernels.schedule import (
     spare_store,
 )
 
+_COMMON_HEADERS = {"isa/features.h", "kernel.h", "simd/primitives.h"}
 _COSTLY_PRIMITIVE_COST = 4
 
 
-def emit_library(ops: Mapping[str, Kernel]) -> str:
+def emit_library(ops: Mapping[str, Kernel], arch: Arch = BASELINE) -> str:
     """`ops` has a kernel for the name of each function. Functions may share one."""
     kernels = sorted(set(ops.values()), key=lambda kernel: kernel.name)
-    headers = {FAMILIES[kernel.family].header for kernel in kernels} | {"simd/primitives.h"}
+    headers = {FAMILIES[kernel.family].header for kernel in kernels} | _COMMON_HEADERS
     anchors = (kernel.anchor for kernel in kernels if kernel.anchor is not None)
     inner = dict.fromkeys(kernel for anchor in anchors for kernel in anchor.inner_kernels())
     return "\n".join(
@@ -49,7 +52,7 @@ def emit_library(ops: Mapping[str, Kernel]) -> str:
             *_assertions(kernels),
             "",
             *(line for kernel in inner for line in _inner_definition(kernel)),
-            *(line for kernel in kernels for line in _definition(kernel)),
+            *(line for kernel in kernels for line in _definition(kernel, arch)),
             *describe_library(ops, "GP_OP"),
             "",
         ]
@@ -75,13 +78,16 @@ def _inner_definition(kernel: Kernel) -> Iterator[str]:
     yield f"GP_DEFINE_INNER({kernel.name}_inner, {kernel.name}_inner_row, {streams})\n"
 
 
-def _definition(kernel: Kernel) -> Iterator[str]:
+def _definition(kernel: Kernel, arch: Arch) -> Iterator[str]:
     unit = FAMILIES[kernel.family].unit
     fields: dict[str, object] = {"run": f"GP_EXTERN(gp_run_{unit})", "cost": _cost(kernel)}
     if kernel.anchor is not None:
-        parameters = {name: c_literal(value) for name, value in kernel.anchor.parameters().items()}
         fields["operands"] = c_list("int", kernel.operands)
-        fields["parameters"] = f"&(const gp_{unit}_parameters){c_struct(**parameters)}"
+        fields["parameters"] = (
+            f"&(const gp_{unit}_parameters){c_literal(kernel.anchor.parameters())}"
+        )
+    if not meets(arch.features, kernel.needs):
+        fields["needs"] = c_features(each for each in arch.optional if each in kernel.needs)
     yield f"/* {kernel.variant} */"
     if kernel.instructions:
         fields |= _RowFunction(kernel).fields()

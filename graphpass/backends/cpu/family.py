@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.isa import Needs, in_words, meets
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
 from graphpass.kernels.loop import MAX_RANK
@@ -100,6 +101,10 @@ class OpPass(AnchorPass):
 def require(condition: object, what_else: str) -> None:
     if not condition:
         raise UnsupportedError(what_else)
+
+
+def require_features(context: Context, needs: Needs, what: str) -> None:
+    require(meets(context.target.backend.features, needs), f"{what} without {in_words(needs)}")
 
 
 def require_floats(facts: Facts, *values: ir.Value | None) -> None:

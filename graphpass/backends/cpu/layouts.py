@@ -9,11 +9,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.rounding import CONSTANTS, Round
+from graphpass.backends.cpu.formats import ProductFormat
+from graphpass.backends.cpu.rounding import Round
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.kernels.types import FLOAT, ElementType
-from graphpass.passes.precision import WIDE
 
 PANEL = 16
 """A panel is this many columns wide, on every instruction set. The C calls it `GP_PANEL`."""
@@ -136,7 +136,7 @@ class AppendSums:
 class Layout:
     """A layout packs an array of weights, and builds the ops that unpack it again.
 
-    It is a field of its anchor, so another layout gives the kernel another name.
+    The layout is a field of its anchor, so another layout gives the kernel another name.
     """
 
     shape: Dims
@@ -155,21 +155,20 @@ class Layout:
         return (math.prod(shape),) if self.is_flat else shape
 
     @property
-    def bits(self) -> int:
-        """It is 32 unless the weights are rounded for a narrow product."""
-        return min((move.bits for move in self.moves if isinstance(move, Round)), default=WIDE)
+    def format(self) -> ProductFormat | None:
+        return next((move.format for move in self.moves if isinstance(move, Round)), None)
 
     def constants(self) -> dict[str, int]:
-        """Return the constants of the C that it relies on, with their values."""
+        """Return the constants of the C that the layout relies on, with their values."""
         panel = {} if self.panel_width is None else {"GP_PANEL": self.panel_width}
-        return panel | (CONSTANTS if self.bits < WIDE else {})
+        return panel | (self.format.constants if self.format else {})
 
     def rounded(self, move: Round) -> Layout:
         return replace(self, moves=(*self.moves, move), element=move.element)
 
-    def rounded_in_panels(self, shape: tuple[int, int, int], bits: int) -> Layout:
+    def rounded_in_panels(self, shape: tuple[int, int, int], product: ProductFormat) -> Layout:
         """Pack [matrix, depth, column] as [panel, matrix and line, column, item in the word]."""
-        move = Round(shape, bits)
+        move = Round(shape, product)
         matrices, lines, columns, items = move.result
         return self.rounded(move).in_panels((matrices * lines, columns, items), 1, (1, 0, 2, 3))
 

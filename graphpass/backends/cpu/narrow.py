@@ -7,57 +7,36 @@ measuring what each costs.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.families.attention import attention_nodes
+from graphpass.backends.cpu.formats import FORMATS, ProductFormat
+from graphpass.backends.cpu.isa import in_words, meets
+from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, optional_operand
+from graphpass.kernels.backend import Backend
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, standard_op
-from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.precision import APPROXIMATE, MARK, WIDE, Mark
+from graphpass.passes.base import Context, option
+from graphpass.passes.precision import APPROXIMATE, MARK, NO_KERNEL, WIDE, Layer, Mark, MarkLayers
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 
 _ROUNDING_COST, _BLOCK_COST = 12, 10
 """Rounding an input, and scaling the sum of a block, each cost about so many multiply-adds."""
-_MAX_OVERHEAD = {16: 0.3, 8: 0.5}
-"""Narrow products save more than this share of the time, on any CPU that they are made for."""
-
-TOO_SMALL = "it has too few channels to gain"
-NO_KERNEL = "no narrow kernel takes it"
 
 
-@dataclass(eq=False)
-class Layer:
-    """It is all the products with one weight, or one attention."""
-
-    name: str
-    op_type: str
-    holder: ir.Value | ir.Node
-    """This gets the mark."""
-    sites: list[tuple[Scope, list[ir.Node]]] = field(default_factory=list)
-    """Each has nodes in order, of which only the last has a result that others read."""
-    depth: int = 0
-    """It is the multiply-adds for each element of the result. An attention has 0."""
-    forms: tuple[int, ...] = (16,)
-    """It gains with these numbers of bits."""
-    obstacle: str | None = None
-    """It says why there are none."""
-    has_winograd: bool = False
-
-
-def layers_of(context: Context) -> dict[str, Layer]:
-    """Return them by a key that is the same in each run of the passes before this one."""
+def _layers_of(context: Context, formats: Sequence[ProductFormat]) -> dict[str, Layer]:
     layers: dict[ir.Value | ir.Node, Layer] = {}
     for scope in context.scopes():
-        for found in () if scope.in_function else _layers_in(scope, context.facts):
+        for found in () if scope.in_function else _layers_in(scope, context.facts, formats):
             layer = layers.setdefault(found.holder, found)
             if layer is found:
                 continue
@@ -67,7 +46,8 @@ def layers_of(context: Context) -> dict[str, Layer]:
     return {f"layer_{number}": layer for number, layer in enumerate(layers.values())}
 
 
-def _layers_in(scope: Scope, facts: Facts) -> Iterator[Layer]:
+def _layers_in(scope: Scope, facts: Facts, formats: Sequence[ProductFormat]) -> Iterator[Layer]:
+    without_weights = tuple(each for each in formats if not each.has_sums)
     position = {node: index for index, node in enumerate(scope.graph)}
     for node in position:
         op_type, given = standard_op(node) or contrib_op(node), optional_operand(node, 1)
@@ -76,27 +56,35 @@ def _layers_in(scope: Scope, facts: Facts) -> Iterator[Layer]:
             continue
         if op_type == "Softmax" and (nodes := attention_nodes(node, facts, scope.opset)):
             site = scope, sorted(nodes, key=position.__getitem__)
-            yield Layer(_name(node), "attention", node, [site])
+            yield Layer(_name(node), "attention", node, [site], without_weights)
         elif op_type == "MultiHeadAttention":
-            yield Layer(_name(node), op_type, node, [(scope, [node])])
+            yield Layer(_name(node), op_type, node, [(scope, [node])], without_weights)
         elif op_type in ("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul") and weight:
             assert given is not None
             shape = [size for size in facts[given].shape or () if isinstance(size, int)]
             if facts[given].dtype == ir.DataType.FLOAT and len(shape) >= 2 and all(shape):
-                yield _product(scope, node, weight, shape)
+                yield _product(scope, node, weight, shape, formats)
 
 
-def _product(scope: Scope, node: ir.Node, weight: ir.Value, shape: list[int]) -> Layer:
+def _product(
+    scope: Scope,
+    node: ir.Node,
+    weight: ir.Value,
+    shape: list[int],
+    formats: Sequence[ProductFormat],
+) -> Layer:
     (channels, filters), taps = _sizes(node, shape), math.prod(shape[2:])
     stride = math.prod(attribute(node, "strides", ()))
     depth = channels * taps // (max(stride, 1) if node.op_type == "ConvTranspose" else 1)
-    layer = Layer(_name(node), node.op_type, weight, [(scope, [node])], depth, forms=())
+    layer = Layer(_name(node), node.op_type, weight, [(scope, [node])], depth=depth)
     if obstacle := _obstacle(node, weight, shape):
         return replace(layer, obstacle=obstacle)
     overhead = _ROUNDING_COST / (filters * taps) + _BLOCK_COST / channels
-    bits = (16,) if len(shape) == 3 else (16, 8)  # The family conv has no form of 8 bits.
-    if not (forms := tuple(n for n in bits if overhead <= _MAX_OVERHEAD[n])):
-        return replace(layer, obstacle=TOO_SMALL)
+    if len(shape) == 3:  # The family conv has its weights on the left.
+        formats = [each for each in formats if not each.has_sums]
+    if not (forms := tuple(each for each in formats if overhead <= each.max_overhead)):
+        sizes = f"{channels} in and {filters} out"
+        return replace(layer, obstacle=f"it has too few channels to gain ({sizes})")
     return replace(layer, forms=forms, has_winograd=shape[2:] == [3, 3] and stride == 1)
 
 
@@ -112,8 +100,8 @@ def _sizes(node: ir.Node, weights: list[int]) -> tuple[int, int]:
 
 
 def _obstacle(node: ir.Node, weight: ir.Value, shape: list[int]) -> str | None:
-    if attribute(node, "group", 1) != 1:
-        return "it has groups"
+    if (groups := attribute(node, "group", 1)) != 1:
+        return f"it has {groups} groups"
     if len(shape) > (3 if node.op_type == "ConvTranspose" else 4):
         return NO_KERNEL
     if borders_quantization(node):
@@ -132,25 +120,41 @@ def _why_not_shared(layer: Layer, facts: Facts) -> str | None:
 
 
 @dataclass(frozen=True)
-class Narrow(Pass):
+class Narrow(MarkLayers):
     """Mark layers to multiply in 16 or 8 bits, which changes the results."""
 
     bits: int = option(WIDE, "mark every layer that can gain; --precision chooses among them")
-    _marks: Mapping[str, Mark] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.bits not in (8, 16, WIDE):
+        if self.bits not in (WIDE, *(each.bits for each in FORMATS)):
             raise ValueError("bits has to be 32, 16 or 8")
+
+    def layers(self, context: Context, least_bits: int) -> dict[str, Layer]:
+        return _layers_of(context, _down_to(least_bits))
+
+    def obstacle(self, backend: Backend, least_bits: int) -> str | None:
+        machines = {
+            "the library's instruction set": backend.features,
+            "this machine": native_macros(),
+        }
+        for machine, features in machines.items():
+            for each in _down_to(least_bits):
+                if not meets(features, each.needs):
+                    return f"{each} needs {in_words(each.needs)}, which {machine} lacks"
+        return None
 
     def run(self, context: Context) -> None:
         if self.bits == WIDE and not self._marks:
             return
-        for key, layer in layers_of(context).items():
-            bits = min((n for n in layer.forms if n >= self.bits), default=WIDE)
-            if (mark := self._marks.get(key, Mark(bits))).bits < WIDE:
+        for key, layer in self.layers(context, self.bits).items():
+            least = Mark(min(layer.forms)) if layer.forms else None
+            if mark := self._marks.get(key, least):
                 MARK.set(layer.holder, mark)
                 APPROXIMATE.set(context.model, True)
                 context.count("layers marked")
             elif not self._marks:
-                reason = layer.obstacle or TOO_SMALL
-                context.remark(layer.sites[0][1][-1], f"it stays wide, as {reason}")
+                context.remark(layer.sites[0][1][-1], f"it stays in float32, as {layer.obstacle}")
+
+
+def _down_to(bits: int) -> list[ProductFormat]:
+    return [each for each in FORMATS if each.bits >= bits]

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.formats import needs_of
+from graphpass.backends.cpu.isa import Needs
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.tied_embeddings import look_up_in_halves, look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
@@ -23,7 +25,6 @@ from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import dependencies, operand, operands
 from graphpass.kernels.anchor import ANCHOR, Anchor
 from graphpass.ops.purity import is_pure
-from graphpass.passes.precision import WIDE
 from graphpass.passes.weights import is_weight_of, weight_reader
 
 
@@ -39,9 +40,12 @@ class PackedAnchor(Anchor):
     def constants(self) -> dict[str, int]:
         return self.layout.constants()
 
+    def needed_features(self) -> Needs:
+        return needs_of(self.layout.format)
+
 
 Fallback = Callable[[Builder, ir.Node, list[ir.Value]], ir.Value]
-"""It builds, from the op's usual inputs, what onnxruntime runs when there is no library."""
+"""A fallback builds, from the op's usual inputs, what onnxruntime runs when there is no library."""
 
 
 def same_op(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
@@ -68,7 +72,7 @@ def pack(
     for (weight, layout), nodes in readers.items():
         builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]))
         lookups = lookups_of(weight, nodes, scope) if ties_embeddings else []
-        if layout.bits < WIDE:
+        if layout.format:
             packed = _stored(builder, weight, layout)
             look_up_in_halves(scope, lookups)
         elif lookups:
@@ -106,7 +110,7 @@ def pack_argument(
     """Have a function take its input `weights` packed, from its only call."""
     position = function.inputs.index(weights)
     given, builder = operand(call, position), Builder(scope, before=call)
-    if layout.bits < WIDE or is_weight_of(given, [call]):
+    if layout.format or is_weight_of(given, [call]):
         call.replace_input_with(position, _stored(builder, given, layout))
     else:
         call.replace_input_with(position, layout.build_pack(builder, given))

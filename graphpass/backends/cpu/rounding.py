@@ -1,4 +1,4 @@
-"""Rounding weights to the integers of a narrow product. `csrc/narrow/format.h` has the format."""
+"""Rounding weights to the integers of a product's format, in blocks that each have a scale."""
 
 from __future__ import annotations
 
@@ -8,21 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.kernels.types import ElementType, element_type
 
-_ITEMS_IN_BLOCK = {16: 256, 8: 64}
-_ROW_LENGTH, _COLUMN_LENGTH, _BYTES_LENGTH = 32750, 65500, 178
 _LEAST_SCALE = 2.0**-100
-
-CONSTANTS = {
-    "GP_SHORTS_IN_BLOCK": _ITEMS_IN_BLOCK[16],
-    "GP_BYTES_IN_BLOCK": _ITEMS_IN_BLOCK[8],
-    "GP_ROW_LENGTH": _ROW_LENGTH,
-    "GP_COLUMN_LENGTH": _COLUMN_LENGTH,
-    "GP_BYTES_LENGTH": _BYTES_LENGTH,
-}
 
 
 @dataclass(frozen=True)
@@ -33,13 +24,13 @@ class Round:
     """
 
     shape: tuple[int, int, int]
-    bits: int
+    format: ProductFormat
     as_rows: bool = False
     """Whether the weights are the left operand of the product, whose lengths are shorter."""
 
     @property
     def element(self) -> ElementType:
-        return element_type(ir.DataType.INT8 if self.bits == 8 else ir.DataType.INT16)
+        return element_type(self.format.dtype)
 
     @property
     def result(self) -> tuple[int, int, int, int]:
@@ -48,7 +39,7 @@ class Round:
 
     @property
     def _blocks(self) -> int:
-        return math.ceil(self.shape[1] / _ITEMS_IN_BLOCK[self.bits])
+        return math.ceil(self.shape[1] / self.format.block)
 
     @property
     def _items(self) -> int:
@@ -56,11 +47,11 @@ class Round:
 
     @property
     def _per_word(self) -> int:
-        return 32 // self.bits
+        return 32 // self.format.bits
 
     @property
     def _header(self) -> int:
-        return 2 if self.bits == 8 else 1
+        return 2 if self.format.has_sums else 1
 
     @property
     def _lines(self) -> int:
@@ -74,27 +65,15 @@ class Round:
             floats = np.zeros((matrices, self._items, columns))
             floats[:, : depth - start] = array[:, start : start + self._items]
             words = floats.reshape(matrices, -1, self._per_word, columns)
-            scales = _rounded_up(np.maximum(self._least_scales(words), _LEAST_SCALE))
+            least = self.format.least_scales(words, self.as_rows)
+            scales = _rounded_up(np.maximum(least, _LEAST_SCALE))
             integers = np.rint(words / scales[:, None, None]).swapaxes(2, 3)
             packed[:, block, 0] = scales[..., None].view(dtype)
             packed[:, block, self._header :] = integers
-            if self.bits == 8:
+            if self.format.has_sums:
                 sums = integers.sum(axis=1).reshape(matrices, columns, 2, 2).sum(axis=3)
                 packed[:, block, 1] = (-sums).astype(np.int16, order="C").view(dtype)
         return packed
-
-    def _least_scales(self, words: Array) -> Array:
-        """`words` is one block, as [matrix, word, item in the word, column]."""
-        peaks, squares = np.abs(words).max(axis=(1, 2)), np.square(words).sum(axis=1)
-        if self.bits == 16:
-            length = _ROW_LENGTH if self.as_rows else _COLUMN_LENGTH
-            bounds = [peaks / _ROW_LENGTH, np.sqrt(squares.sum(axis=1)) / length]
-        else:
-            # Two neighbours, each times up to 255, have to add up within 16 bits.
-            pairs = np.abs(words[:, :, 0::2] + words[:, :, 1::2]).max(axis=(1, 2))
-            halves = np.sqrt(squares[:, 0::2] + squares[:, 1::2]).max(axis=1)
-            bounds = [peaks / 127, pairs / 127, halves / _BYTES_LENGTH]
-        return np.asarray(np.max(bounds, axis=0))
 
     def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
         raise AssertionError("rounded weights are always stored")
@@ -116,7 +95,7 @@ class Round:
             return builder.scalar(value, ir.DataType.FLOAT)
 
         upper = _as_float(builder, builder.slice(words, 3, self._per_word - 1, self._per_word))
-        if self.bits == 8:
+        if self.element.bytes == 1:
             lower = builder.op("Cast", builder.slice(words, 3, 2, 3), to=ir.DataType.UINT8)
             shifted = builder.op("Mul", upper, number(256))
             upper = builder.op("Add", shifted, _as_float(builder, lower))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,33 +16,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphpass.backends.cpu.isa import Arch, best_arch
 from graphpass.errors import InputError
 from graphpass.kernels.backend import CompilerError, NoCompilerError
 from graphpass.libraries.platforms import Platform, native_suffix
 
-_HOW_TO_GET_ONE = "Install gcc or clang, or run `pip install ziglang`"
-
-
-@dataclass(frozen=True)
-class Arch:
-    """An instruction set. `csrc/ort/cpu.h` checks for the same features when the library loads."""
-
-    name: str
-    lanes: int
-    features: tuple[str, ...]
-
-    @property
-    def flags(self) -> list[str]:
-        return [f"-DGP_ARCH={self.name}", *(f"-m{feature}" for feature in self.features)]
-
-
-AVX512 = Arch("avx512", 16, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq"))
-AVX2 = Arch("avx2", 8, ("avx2", "fma", "f16c"))
-BASELINE = Arch("baseline", 4, ())
-"""What every CPU of the compiler's target has: NEON on 64-bit Arm, SSE2 on x86-64."""
-
-ARCHES = {arch.name: arch for arch in (AVX512, AVX2, BASELINE)}
-"""The fastest comes first."""
+_HOW_TO_GET_ONE = "Install gcc 9 or later or clang, or run `pip install ziglang`"
+_PROBE = """#include <stdlib.h>
+typedef int integers __attribute__((vector_size(16)));
+typedef float floats __attribute__((vector_size(16)));
+floats needs_gcc_9_or_clang(integers x) { return __builtin_convertvector(x, floats); }
+"""
 
 
 @dataclass(frozen=True)
@@ -87,27 +72,20 @@ class Compiler:
         return self.run([*flags, "-dM", "-E", "-x", "c", "-"])
 
 
-def best_arch(macros: str) -> Arch:
-    return next(
-        arch
-        for arch in ARCHES.values()
-        if all(f"#define __{feature.upper()}__ " in macros for feature in arch.features)
-    )
+def macro_names(definitions: str) -> set[str]:
+    return set(re.findall(r"^#define (\w+)", definitions, re.MULTILINE))
+
+
+def native_macros() -> set[str]:
+    """Return the macros of this machine's features, or without a compiler, those of AVX2."""
+    try:
+        return macro_names(find_compiler().host_macros())
+    except CompilerError:
+        return {"__x86_64__", "__AVX2__", "__FMA__", "__F16C__"}
 
 
 def host_arch() -> Arch:
-    """Return this machine's instruction set, or without a compiler to ask, the most common."""
-    try:
-        return best_arch(find_compiler().host_macros())
-    except CompilerError:
-        return AVX2
-
-
-def host_has_vnni() -> bool:
-    try:
-        return "#define __AVX512VNNI__ " in find_compiler().host_macros()
-    except CompilerError:
-        return False
+    return best_arch(native_macros())
 
 
 def find_compiler() -> Compiler:
@@ -158,11 +136,11 @@ def cross_compiler(system: Platform) -> Compiler:
 
 @functools.cache
 def _proven(command: tuple[str, ...]) -> Compiler:
-    """Raise `CompilerError` for a stub, or for a compiler without its headers or its linker."""
+    """Raise `CompilerError` for a stub, or for a compiler that is too old or lacks a part."""
     is_zig = len(command) > 1 and command[-1] == "cc" and "zig" in command[-2]
     compiler = Compiler(command, ("-mcpu=baseline",) if is_zig else ())
     with build_folder() as folder:
-        (folder / "probe.c").write_text("#include <stdlib.h>\nint probe;\n")
+        (folder / "probe.c").write_text(_PROBE)
         compiler.make(folder / f"probe{compiler.suffix}", ["-shared", "-fPIC", "probe.c", "-lm"])
     return compiler
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.backend import CpuBackend
+from graphpass.backends.cpu.backend import ARCH_NAMES, CpuBackend
 from graphpass.backends.cpu.build import build_library
-from graphpass.backends.cpu.toolchain import ARCHES, BASELINE, host_arch
+from graphpass.backends.cpu.isa import BASELINE
 from graphpass.backends.cuda import nvrtc
 from graphpass.backends.cuda.build import cuda_ops, distinct
 from graphpass.backends.cuda.emit import emit_kernel
@@ -38,22 +38,21 @@ class CudaBackend:
 
     provider = "cuda"
     platforms = ()
-    gains_by_narrow_products = False
     version = f"cuda 1, cpu {CpuBackend.version}"
     # These are estimates: a launch costs what many elements do, and a thread has few registers.
     limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20)
 
     @property
-    def lanes(self) -> int:
-        return self.cpu.lanes
+    def features(self) -> frozenset[str]:
+        return self.cpu.features
 
     def for_arches(self, names: Sequence[str]) -> CudaBackend:
-        gpus = {name for name in names if name not in ARCHES}
+        gpus = {name for name in names if name not in ARCH_NAMES}
         known = nvrtc.known_architectures() if gpus else []
         if unknown := gpus.difference(known):
-            hint = suggestion(min(unknown), [*known, *ARCHES])
+            hint = suggestion(min(unknown), [*known, *ARCH_NAMES])
             raise InputError(f"there is no instruction set {min(unknown)!r}. {hint}")
-        cpu = self.cpu.for_arches([name for name in names if name in ARCHES])
+        cpu = self.cpu.for_arches([name for name in names if name in ARCH_NAMES])
         return CudaBackend(tuple(sorted(gpus, key=_capability)) or DEFAULT_GPUS, cpu)
 
     def for_platforms(self, names: Sequence[str]) -> CudaBackend:
@@ -82,9 +81,10 @@ class CudaBackend:
         ptx = f"compute_{_capability(self.gpus[0])}"
         on_gpu = cuda_ops(kernels, [*reversed(self.gpus), ptx])
         # On a CPU that it has no kernels for, the library could not register those of the GPU.
-        arches = [*(self.cpu.arches or [host_arch()]), BASELINE]
-        built = build_library(kernels, path, arches, [on_gpu], domains=domains)
-        return [*self.gpus, *(arch.name for arch in built)]
+        arches = self.cpu.arches_on(None)
+        if arches[-1].name != BASELINE.name:
+            arches.append(BASELINE)
+        return [*self.gpus, *build_library(kernels, path, arches, [on_gpu], domains=domains)]
 
     def finish(self, model: ir.Model) -> None:
         self.cpu.finish(model)

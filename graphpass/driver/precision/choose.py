@@ -1,4 +1,4 @@
-"""Choosing the bits of each layer, from the errors that are measured for choices."""
+"""Choosing the number type of each layer, from the errors that are measured for choices."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from graphpass.driver.precision.probe import Plan
+from graphpass.passes.precision import NumberType
 from graphpass.progress import Progress, Step
 
 
 @dataclass
 class Chooser:
-    forms: Mapping[str, tuple[int, ...]]
+    forms: Mapping[str, tuple[NumberType, ...]]
     gains: Mapping[str, float]
     """Each is in proportion to the time that a layer saves by a step down."""
     measure: Callable[[Plan], float]
-    """It gives the largest share of its budget that an output uses under a plan."""
+    """Returns the largest share of its budget that an output uses under a plan."""
     progress: Progress
-    _measured: dict[frozenset[tuple[str, int]], float] = field(default_factory=dict)
+    _measured: dict[frozenset[tuple[str, NumberType]], float] = field(default_factory=dict)
 
     def error(self, plan: Plan) -> float:
         key = frozenset(plan.items())
@@ -26,40 +27,43 @@ class Chooser:
             self._measured[key] = self.measure(plan)
         return self._measured[key]
 
-    def error_alone(self, layer: str, bits: int) -> float | None:
-        """Return it only if it was measured."""
-        return self._measured.get(frozenset({(layer, bits)}))
+    def error_alone(self, layer: str, form: NumberType) -> float | None:
+        """Return the error of rounding only this layer, if that was measured."""
+        return self._measured.get(frozenset({(layer, form)}))
 
     def plan_within(self, limit: float) -> Plan:
-        """16 bits cost so much less error than 8 that they get the budget first."""
-        narrowest = {layer: min(forms) for layer, forms in self.forms.items()}
-        if self.error(narrowest) <= limit:
-            return narrowest
+        """A type with more bits costs so much less error that it gets the budget first."""
+        fewest_bits = {layer: min(forms) for layer, forms in self.forms.items()}
+        if self.error(fewest_bits) <= limit:
+            return fewest_bits
         if self.error({}) > limit:
             return {}
-        return self._lowered(self._lowered({}, 16, limit), 8, limit)
+        plan: Plan = {}
+        for form in sorted({form for forms in self.forms.values() for form in forms}, reverse=True):
+            plan = self._lowered(plan, form, limit)
+        return plan
 
-    def _lowered(self, plan: Plan, bits: int, limit: float) -> Plan:
+    def _lowered(self, plan: Plan, form: NumberType, limit: float) -> Plan:
         """Lower the layers that cost the least error for their gain, as many as fit."""
         layers = [
             layer
             for layer, forms in self.forms.items()
-            if bits in forms and (layer in plan or bits == max(forms))
+            if form in forms and (layer in plan or form == max(forms))
         ]
 
         def lowering(count: int) -> Plan:
-            return {**plan, **dict.fromkeys(layers[:count], bits)}
+            return {**plan, **dict.fromkeys(layers[:count], form)}
 
         if self.error(lowering(len(layers))) <= limit:
             return lowering(len(layers))
         costs = {}
         for done, layer in enumerate(layers):
-            self.progress(Step(f"measuring each layer at {bits} bits", done, len(layers)))
+            self.progress(Step(f"measuring each layer in {form}", done, len(layers)))
             # The errors of different layers are about independent, so their squares add up.
-            added = self.error({layer: bits}) ** 2 - self.error({}) ** 2
+            added = self.error({layer: form}) ** 2 - self.error({}) ** 2
             costs[layer] = added / self.gains[layer]
         layers.sort(key=costs.__getitem__)
-        self.progress(f"choosing the layers that get {bits} bits")
+        self.progress(f"choosing the layers that get {form}")
         too_many = bisect.bisect_right(
             range(len(layers)), limit, lo=1, key=lambda count: self.error(lowering(count))
         )

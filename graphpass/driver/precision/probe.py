@@ -1,7 +1,7 @@
 """A probe is the model with a switch for each form of each layer, and with its real kernels.
 
-    y = MatMul (x, w)    ->    y = If (layer_0_16) { MatMul (x, w as 16 bits) }
-                                   else { If (layer_0_8) { ... } else { MatMul (x, w) } }
+    y = MatMul (x, w)    ->    y = If (layer_0_int16) { MatMul (x, w as int16) }
+                                   else { If (layer_0_int8) { ... } else { MatMul (x, w) } }
 
 So one session tells the error of any choice of forms, at the cost of one run.
 """
@@ -16,7 +16,6 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.narrow import NO_KERNEL, TOO_SMALL, Layer, Narrow, layers_of
 from graphpass.driver import resolve
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.scratch import new_folder
@@ -28,16 +27,25 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import GROUP_DOMAIN, Scope
 from graphpass.graph.walk import operand
+from graphpass.kernels.backend import NATIVE
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.precision import APPROXIMATE, MARK, Mark
+from graphpass.passes.precision import (
+    APPROXIMATE,
+    MARK,
+    NO_KERNEL,
+    Layer,
+    Mark,
+    MarkLayers,
+    NumberType,
+)
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.runtime.sessions import result_shapes
 from graphpass.runtime.setup import Feed
 from graphpass.verify.dataflow import size_sources
 from graphpass.verify.model_under_test import ModelUnderTest
 
-Plan: TypeAlias = Mapping[str, int]
-"""It has the bits of each narrow layer, by the layer's key."""
+Plan: TypeAlias = Mapping[str, NumberType]
+"""A plan has the type of each rounded layer, by the layer's key."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +56,32 @@ class Candidate:
     op_type: str
     depth: int
     has_winograd: bool
-    forms: tuple[int, ...]
+    forms: tuple[NumberType, ...]
     obstacle: str | None
+
+
+def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
+    for entry in pipeline:
+        if isinstance(entry.action, MarkLayers):
+            return entry.action
+    raise InputError("--precision needs the pass narrow, which this pipeline lacks")
 
 
 def with_pass(pipeline: Sequence[NamedPass], action: Pass) -> list[NamedPass]:
     """Put a pass in the place of `narrow`."""
-    return [replace(e, action=action) if isinstance(e.action, Narrow) else e for e in pipeline]
+    return [replace(e, action=action) if isinstance(e.action, MarkLayers) else e for e in pipeline]
+
+
+def with_marks(pipeline: Sequence[NamedPass], marks: Mapping[str, Mark]) -> list[NamedPass]:
+    """Have `narrow` set these marks, and no others."""
+    return with_pass(pipeline, type(marking_pass(pipeline))(_marks=marks))
 
 
 class Probe:
     def __init__(self, job: Compilation) -> None:
         settings = job.settings
         settings.progress("building every form of each layer")
-        switches = _AddSwitches(settings.precision)
+        switches = _AddSwitches(marking_pass(job.pipeline), settings.precision)
         context = Context(job.source.load(), job.target)
         run_pipeline(context, with_pass(job.pipeline, switches))
         self.layers = switches.candidates()
@@ -71,7 +91,9 @@ class Probe:
         save_model(context.model, path, external=True)
         setup = resolve.reference_setup(settings, path)
         if context.kernels:
-            builder = replace(job.builder, backend=job.target.backend.for_arches(()), notes=[])
+            builder = replace(
+                job.builder, backend=job.target.backend.for_arches([NATIVE]), notes=[]
+            )
             if (library := builder.to_run({GROUP_DOMAIN: context.kernels})) is None:
                 raise InputError(f"--precision has to measure kernels, but {builder.notes[0]}")
             setup = replace(setup, libraries=(*setup.libraries, library))
@@ -91,36 +113,36 @@ class Probe:
         return work
 
     def _with_switches(self, feed: Feed, plan: Plan) -> Feed:
-        states = {_switch(key, n): np.array(plan.get(key) == n) for key, n in self._switches}
+        states = {_switch(key, f): np.array(plan.get(key) == f) for key, f in self._switches}
         return feed | states
 
 
-def _switch(key: str, bits: int) -> str:
-    return f"graphpass.{key}_{bits}"
+def _switch(key: str, form: NumberType) -> str:
+    return f"graphpass.{key}_{form}"
 
 
 @dataclass
 class _AddSwitches(Pass):
+    marker: MarkLayers
     least_bits: int
-    marks: dict[tuple[str, int], Mark] = field(default_factory=dict)
+    marks: dict[tuple[str, NumberType], Mark] = field(default_factory=dict)
     sites: dict[str, str] = field(default_factory=dict)
-    """It has the key of the layer behind each outermost If, by the name of that."""
+    """The key of the layer behind each outermost If, by the name of the If."""
     _found: dict[str, Candidate] = field(default_factory=dict)
 
     def candidates(self) -> dict[str, Candidate]:
         """Return the layers with those of their forms that a kernel has taken."""
         layers = {}
         for key, layer in self._found.items():
-            forms = tuple(bits for bits in layer.forms if self.marks[key, bits].taken == bits)
+            forms = tuple(form for form in layer.forms if self.marks[key, form].taken == form)
             obstacle = None if forms else layer.obstacle or NO_KERNEL
             layers[key] = replace(layer, forms=forms, obstacle=obstacle)
         return layers
 
     def run(self, context: Context) -> None:
-        deciding, layers = size_sources(context.model), layers_of(context)
+        deciding, layers = size_sources(context.model), self.marker.layers(context, self.least_bits)
         for key, layer in layers.items():
-            forms = tuple(bits for bits in layer.forms if bits >= self.least_bits)
-            obstacle = None if forms else layer.obstacle or TOO_SMALL
+            forms, obstacle = layer.forms, layer.obstacle
             if forms and any(nodes[-1].outputs[0] in deciding for _, nodes in layer.sites):
                 forms, obstacle = (), "its result decides a size, which any error could change"
             self._found[key] = Candidate(
@@ -133,9 +155,9 @@ class _AddSwitches(Pass):
 
     def _add_to(self, context: Context, key: str, layer: Layer) -> None:
         forms = []
-        for bits in self._found[key].forms:
-            mark = self.marks[key, bits] = Mark(bits)
-            switch = ir.val(_switch(key, bits), ir.DataType.BOOL, ())
+        for form in self._found[key].forms:
+            mark = self.marks[key, form] = Mark(form)
+            switch = ir.val(_switch(key, form), ir.DataType.BOOL, ())
             context.model.graph.inputs.append(switch)
             forms.append(_Form(switch, mark, _marked_copy(layer, mark)))
         for scope, nodes in layer.sites if forms else ():
@@ -168,7 +190,7 @@ def _marked_copy(layer: Layer, mark: Mark) -> ir.Value | None:
 def _choice(
     builder: Builder, layer: Layer, nodes: Sequence[ir.Node], forms: Sequence[_Form]
 ) -> ir.Value:
-    """Build the layer in the first of the forms whose switch is on, or else wide."""
+    """Build the layer in the first of the forms whose switch is on, or else in float32."""
     if not forms:
         return _copy(builder, layer, nodes, None)
     then, otherwise = _branch(builder.scope), _branch(builder.scope)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class LayerPrecision:
-    """It is one attention, or all the products with one weight, by the name of the first."""
+    """One attention, or all the products with one weight, by the name of the first."""
 
     name: str
     op_type: str
     bits: int
     share: float | None
-    """Its part of the multiply-adds, among the layers that can be narrow."""
+    """The layer's part of the multiply-adds, among the layers that can be rounded."""
     reason: str | None
     """Why it has more bits than were asked for."""
     budget_used: float | None
@@ -25,7 +25,7 @@ class PrecisionReport:
     bits: int
     max_error: dict[str, float]
     errors: dict[str, float]
-    """The largest of each output, over all runs of the check. It is empty if no layer is narrow."""
+    """The largest of each output, over all runs of the check. Empty if no layer is rounded."""
     chosen_on: tuple[str, ...]
     held_out: tuple[str, ...]
     """These sets of inputs were only checked."""

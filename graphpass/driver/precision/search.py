@@ -9,10 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from graphpass.backends.cpu.narrow import Narrow
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.precision.choose import Chooser
-from graphpass.driver.precision.probe import Plan, Probe
+from graphpass.driver.precision.probe import Plan, Probe, marking_pass
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
 from graphpass.errors import InputError, InternalError, RunError
 from graphpass.passes.precision import WIDE, Mark
@@ -44,15 +43,13 @@ def can_be_narrow(job: Compilation) -> bool:
     settings = job.settings
     if job.target.name != "cpu" or settings.provider != "cpu":
         raise InputError("--precision is for the target cpu, on the CPU provider")
-    if not any(isinstance(entry.action, Narrow) for entry in job.pipeline):
-        raise InputError("--precision needs the pass narrow, which this pipeline lacks")
-    if not (gains := job.target.backend.gains_by_narrow_products):
-        job.notes.append("the model keeps 32 bits, as narrow products gain only from AVX2 on")
-    return gains
+    if obstacle := marking_pass(job.pipeline).obstacle(job.target.backend, settings.precision):
+        job.notes.append(f"the model keeps 32 bits, as {obstacle}")
+    return obstacle is None
 
 
 class Search:
-    """It keeps sessions open until the stack is closed."""
+    """The search keeps sessions open until the stack is closed."""
 
     def __init__(self, job: Compilation, stack: contextlib.ExitStack) -> None:
         self._job, self._budget = job, job.bounds.budget
@@ -75,7 +72,7 @@ class Search:
         )
 
     def plans(self) -> Iterator[Plan]:
-        """Yield ever more careful plans that hold on all inputs. The last has no narrow layer."""
+        """Yield ever more careful plans that hold on all inputs. The last has no rounded layer."""
         tried: list[Plan] = [{}]
         for limit in _LIMITS:
             self._job.settings.progress("measuring the error")
@@ -135,8 +132,8 @@ class Search:
 
     def _describe(self, key: str, mark: Mark | None) -> LayerPrecision:
         layer, work = self._probe.layers[key], self._work.get(key)
-        bits = WIDE if mark is None else mark.taken
-        fewer = max((form for form in layer.forms if form < bits), default=None)
+        bits = mark.taken.bits if mark and mark.taken else WIDE
+        fewer = max((form for form in layer.forms if form.bits < bits), default=None)
         reason = layer.obstacle
         if reason is None and not work:
             reason = "it does not run on these inputs"
@@ -145,7 +142,7 @@ class Search:
             if self._chooser.error({}) > _LIMITS[0]:
                 reason = "rounding in float32 alone uses up the budget"
         elif reason is None and bits > self._job.settings.precision:
-            reason = "it has no narrower kernel that gains"
+            reason = "it has no kernel in fewer bits that gains"
         return LayerPrecision(
             name=layer.name,
             op_type=layer.op_type,

@@ -4,15 +4,12 @@ import shlex
 import pytest
 from kernel_cases import Kernels
 
-from graphpass.backends.cpu import toolchain
-from graphpass.backends.cpu.backend import CpuBackend
-from graphpass.backends.cpu.families import integer
+from graphpass.backends.cpu import isa, toolchain
 
 
 def runnable_arches():
-    best = toolchain.best_arch(toolchain.find_compiler().host_macros())
-    names = list(toolchain.ARCHES)
-    return names[names.index(best.name) :]
+    names = list(isa.ARCHES)
+    return names[names.index(toolchain.host_arch().name) :]
 
 
 ARCHES = runnable_arches()
@@ -31,6 +28,12 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("build", CHOSEN or [best, *others], indirect=True)
 
 
+def grant(monkeypatch, arch, feature):
+    """Have the instruction set register the kernels that need a feature, whatever the CPU has."""
+    monkeypatch.setitem(vars(arch), "features", (*arch.features, feature))
+    monkeypatch.setattr("graphpass.backends.cpu.build.c_features", lambda features: "0")
+
+
 @pytest.fixture
 def build(request, monkeypatch):
     """Builds a model's kernels, for each instruction set in turn."""
@@ -40,8 +43,9 @@ def build(request, monkeypatch):
     monkeypatch.setenv("CC", shlex.join(command))
     if cache := os.environ.get("GRAPHPASS_TEST_CACHE"):  # the sanitized runs share one
         monkeypatch.setenv("GRAPHPASS_CACHE_DIR", cache)
-    # Some families are left to onnxruntime on narrow vectors, but have to be right on them.
+    # x86-64 leaves some kernels out where they would not pay, but their C has to be right there.
+    grant(monkeypatch, isa.BASELINE, isa.Feature.AVX2)
     if request.node.get_closest_marker("any_width"):
-        monkeypatch.setattr(CpuBackend, "lanes", 16)
-        monkeypatch.setattr(integer, "_has_vnni", lambda: True)
+        for each in isa.ARCHES.values():
+            grant(monkeypatch, each, isa.Feature.VNNI)
     return lambda model, **options: Kernels(model, arch, **options)

@@ -12,6 +12,7 @@ from graphpass.backends.cpu import layouts
 from graphpass.backends.cpu.backend import CpuBackend
 from graphpass.backends.cpu.families.conv import PackConv
 from graphpass.backends.cpu.families.table import FAMILIES, FAMILY_PASSES
+from graphpass.backends.cpu.isa import Feature
 from graphpass.kernels.anchor import ANCHOR
 from graphpass.kernels.types import UnsupportedError, element_type
 from graphpass.passes.base import Context
@@ -62,10 +63,21 @@ def test_an_unknown_element_type_is_an_error():
         element_type(ir.DataType.COMPLEX64)
 
 
-@pytest.mark.parametrize(("arch", "variant"), [("avx2", "winograd"), ("avx512", "direct")])
-def test_winograd_needs_more_channels_with_wider_vectors(arch, variant):
-    model = parse("g (float[1,32,n] x) => (y) { y = Conv (x, w) }", w=normal(32, 32, 3))
-    assert anchors_for(model, arch) == [variant]
+@pytest.mark.parametrize(("channels", "lanes"), [(16, 0), (32, 8), (160, 16)])
+def test_winograd_needs_more_channels_with_wider_vectors(channels, lanes):
+    text = f"g (float[1,{channels},n] x) => (y) {{ y = Conv (x, w) }}"
+    (anchor,) = anchors_for(parse(text, w=normal(channels, channels, 3)), "avx512", "avx2")
+    assert anchor.winograd_lanes == lanes
+
+
+def test_a_convolution_gets_a_kernel_only_on_the_instruction_sets_where_that_pays():
+    layers = " ".join(f"x{n + 1} = Conv (x{n}, w)" for n in range(6))
+    model = parse(
+        f"g (float[1,32,h,v] x0) => (y) {{ {layers} y = Sin (x6) }}", w=normal(32, 32, 1, 1)
+    )
+    assert not anchors_for(model, "avx2")
+    (anchor,) = anchors_for(model, "avx512", "avx2")
+    assert anchor.needed_features() == (Feature.AVX512,)
 
 
 def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
@@ -78,12 +90,12 @@ def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():
     ]
 
 
-def anchors_for(model, arch):
-    target = dataclasses.replace(CPU, backend=CPU.backend.for_arches([arch]))
+def anchors_for(model, *arches):
+    target = dataclasses.replace(CPU, backend=CPU.backend.for_arches(arches))
     context = Context(ir.from_proto(model), target)
     APPROXIMATE.set(context.model, True)
-    PackConv().run(context)
-    return [ANCHOR.require(function).variant for function in context.model.functions.values()]
+    PackConv(regions=False).run(context)
+    return [ANCHOR.require(function) for function in context.model.functions.values()]
 
 
 def test_the_default_pipeline_steers_onnxruntime_away_from_skip_layer_norm():

@@ -8,6 +8,7 @@ import pytest
 from helpers import normal, open_session, parse
 from kernel_cases import naming_shapes
 
+from graphpass.backends.cpu.formats import INT8, INT16
 from graphpass.backends.cpu.rounding import Round
 from graphpass.verify.compare.budget import relative_error
 
@@ -95,7 +96,7 @@ def test_an_outlier_costs_only_its_own_block(build, bits):
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_rounded_weights_keep_the_bounds_that_the_kernels_rely_on(bits, as_rows):
     weights = np.concatenate([extremes(512).T, normal(512, 200) ** 3, np.zeros((512, 1))], axis=1)
-    move = Round((1, *weights.shape), bits, as_rows)
+    move = Round((1, *weights.shape), {16: INT16, 8: INT8}[bits], as_rows)
     blocks = move.on_array(weights[None]).reshape(
         512 // {16: 256, 8: 64}[bits], -1, *move.result[2:]
     )

@@ -12,7 +12,8 @@ from kernel_runs import kernels_run
 
 import graphpass
 from graphpass.backends.cpu.families.table import FAMILIES
-from graphpass.backends.cpu.toolchain import AVX2, cross_compiler
+from graphpass.backends.cpu.isa import AVX2
+from graphpass.backends.cpu.toolchain import cross_compiler
 from graphpass.libraries.platforms import PLATFORMS, host_platform
 
 MODEL = parse("g (float[n,64] x) => (float[n,64] y) { a = Tanh (x) b = Mul (a, x) y = Sub (b, a) }")
@@ -29,7 +30,8 @@ HEADERS = {
 
 # zig compiles a whole C runtime before it first links for Windows.
 @pytest.mark.parametrize("with_windows", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_each_platform_gets_a_library_and_the_session_finds_its_own(with_windows):
+def test_each_platform_gets_a_library_and_the_session_finds_its_own(with_windows, monkeypatch):
+    monkeypatch.delenv("GRAPHPASS_ARCH")
     assert HEADERS.keys() == PLATFORMS.keys()
     names = [name for name in PLATFORMS if with_windows or name != "windows-x64"]
     graphpass.optimize(MODEL, "out.onnx", check=False)

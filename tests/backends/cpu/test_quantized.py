@@ -9,7 +9,6 @@ from family_cases import integers
 from helpers import assert_same, normal, parse
 
 from graphpass import optimize
-from graphpass.backends.cpu.families import integer
 
 FULL_RANGE = {"uint8": (0, 255), "int8": (-128, 127)}
 
@@ -108,42 +107,6 @@ def test_integer_convolutions_are_exact(build):
             for result, wanted in zip(session.run(None, feed), expected, strict=True):
                 np.testing.assert_array_equal(result, wanted, strict=True)
         assert kernels.variants_run() == {"intconv"}
-
-
-@pytest.mark.parametrize(
-    ("arch", "has_vnni", "dtype", "bits", "is_taken"),
-    [
-        ("avx512", True, "int8", 8, True),
-        ("avx512", False, "int8", 8, False),
-        ("avx2", True, "int8", 8, False),
-        ("avx2", True, "uint8", 8, False),
-        ("avx2", True, "int8", 7, True),
-        ("baseline", True, "int8", 7, False),
-    ],
-)
-def test_which_integer_matmuls_are_taken(monkeypatch, arch, has_vnni, dtype, bits, is_taken):
-    monkeypatch.setattr(integer, "_has_vnni", lambda: has_vnni)
-    text = "g (uint8[n,64] x) => (y) { s = MatMulInteger (x, w) y = Cast <to = 1> (s) }"
-    model = parse(text, w=integers(dtype, 64, 64, bits=bits))
-    result = optimize(model, "out.onnx", arch=arch, library=False, check=False)
-    assert ("MatMulInteger" not in result.ops_after) == is_taken
-
-
-@pytest.mark.parametrize(
-    ("has_vnni", "image", "bits", "is_taken"),
-    [
-        (True, "int8", 8, True),
-        (False, "int8", 8, False),
-        (False, "int8", 7, False),
-        (False, "uint8", 8, True),
-    ],
-)
-def test_which_unsigned_filters_are_taken(monkeypatch, has_vnni, image, bits, is_taken):
-    monkeypatch.setattr(integer, "_has_vnni", lambda: has_vnni)
-    text = f"g ({image}[n,16,6,6] x) => (y) {{ s = ConvInteger (x, w) y = Cast <to = 1> (s) }}"
-    filters = integers("int8", 8, 16, 1, 1, bits=bits).view("uint8") ^ 128
-    result = optimize(parse(text, w=filters), "out.onnx", arch="avx512", library=False, check=False)
-    assert ("ConvInteger" not in result.ops_after) == is_taken
 
 
 def blockwise(forms, accuracy):

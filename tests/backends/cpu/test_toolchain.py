@@ -17,6 +17,7 @@ STUBS = {
     "fails": "echo 'no developer tools were found' >&2; exit 1",
     "writes nothing": "exit 0",
     "has no headers": f'exec {shutil.which("cc")} -nostdinc "$@"',
+    "is too old": f'exec {shutil.which("cc")} -D__builtin_convertvector=unknown "$@"',
 }
 
 

@@ -100,6 +100,8 @@ typedef struct {
   /* An anchor is computed from the inputs `operands`. Loads see its result as one input more. */
   gp_indices operands;
   const void *parameters; /* the struct that the family's header declares */
+
+  unsigned needs; /* If this is not 0, only a CPU with one of these features gets the kernel. */
 } gp_kernel;
 
 typedef struct {

@@ -17,6 +17,8 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.shared_heads import gather_shared_heads, repeats_of
 from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
+from graphpass.backends.cpu.isa import Needs
 from graphpass.graph.constants import constant_array, constant_scalar
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import outline
@@ -31,7 +33,6 @@ from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context
-from graphpass.passes.precision import WIDE, take_bits
 from graphpass.passes.rewrite import single_use_producer
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
@@ -57,7 +58,10 @@ class Attention(Anchor):
     """Whether f does anything."""
     repeats: int = 1
     """This many heads in a row share each head of the key and the value."""
-    bits: int = WIDE
+    format: ProductFormat | None = None
+
+    def needed_features(self) -> Needs:
+        return needs_of(self.format)
 
     @property
     def variant(self) -> str:
@@ -118,7 +122,7 @@ class FuseAttention(AnchorPass):
             embedded |= {
                 (n, 1): constant_array(n.inputs[1]) for n in region if n.op_type == "Gather"
             }
-            anchor = replace(anchor, bits=take_bits(softmax, least=16))
+            anchor = replace(anchor, format=take_format(softmax, weights_right=False))
             call = outline(context.model, scope, region, embedded, stem="attention")
             ANCHOR.set(context.model.functions[call.op_identifier()], anchor)
             context.count("attentions")

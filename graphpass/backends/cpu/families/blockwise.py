@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.family import OpPass, require, require_features, require_floats
+from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Feature, Needs
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.scope import Scope
@@ -23,8 +24,6 @@ from graphpass.passes.base import Context
 _ATTRIBUTES = ("K", "N", "accuracy_level", "bits", "block_size")
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _INT8_ACCURACY = 4
-_MIN_LANES = 8
-"""On narrower vectors the kernel has no instruction for dot products, and onnxruntime may."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +43,12 @@ class Blockwise(SlottedAnchor):
     def variant(self) -> str:
         return "int8" if self.rounds_left else "float"
 
+    def needed_features(self) -> Needs:
+        if not self.rounds_left:
+            return VECTORS
+        # On Arm, onnxruntime rounds as the kernel does only for 8 bits, and with a dot product.
+        return BYTE_PAIRS if self.bits == 8 else (Feature.AVX2,)
+
 
 @dataclass(frozen=True)
 class FuseBlockwise(OpPass):
@@ -54,9 +59,6 @@ class FuseBlockwise(OpPass):
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
         require(
             not (part := unhandled_part(node, 6, _ATTRIBUTES, {"weight_prepacked": 0})), part or ""
-        )
-        require(
-            context.target.backend.lanes >= _MIN_LANES, "quantized weights on this instruction set"
         )
         x, weights, scales, zeros, order, bias = inputs_by_slot(node, 6)
         require_floats(context.facts, x, scales, bias)
@@ -77,7 +79,10 @@ class FuseBlockwise(OpPass):
             rounds_left=attribute(node, "accuracy_level", 0) == _INT8_ACCURACY,
         )
         is_usual = anchor.bits in (4, 8) and anchor.block in _BLOCK_SIZES
-        require(is_usual and min(anchor.depth, anchor.columns) > 0, "blocks of this size")
+        require(is_usual, f"blocks of {anchor.block} weights of {anchor.bits} bits")
+        require(min(anchor.depth, anchor.columns) > 0, "an empty matrix")
+        factors_in_words = f"{anchor.variant} times weights of {anchor.bits} bits"
+        require_features(context, anchor.needed_features(), factors_in_words)
         # An empty tensor of weights stands for a projection of zeros.
         blocks = math.ceil(anchor.depth / anchor.block)
         wanted = anchor.columns * blocks * anchor.block * anchor.bits // 8

@@ -21,6 +21,8 @@ from graphpass.backends.cpu.families.region.grow import form_regions
 from graphpass.backends.cpu.families.subnormals import has_subnormals
 from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
 from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.formats import ProductFormat, take_format
+from graphpass.backends.cpu.isa import Feature, Needs
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
@@ -31,7 +33,7 @@ from graphpass.graph.walk import operand, operands
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, option
-from graphpass.passes.precision import APPROXIMATE, WIDE, take_bits
+from graphpass.passes.precision import APPROXIMATE
 from graphpass.shapes.analysis import Facts
 
 _CONVS_PER_LAYOUT_CHANGE = {16: 8, 8: 1}
@@ -62,21 +64,28 @@ class Conv(PackedAnchor):
     output_padding: HeightWidth
     in_panels: bool = False
     """Whether the filters are packed in panels. A few stay as they are."""
-    use_winograd: bool = False
+    winograd_lanes: int = 0
+    """Winograd is used on vectors of up to this many floats."""
     flush_subnormals: bool = False
+    needs: Needs = ()
 
     @property
     def variant(self) -> str:
-        if self.layout.bits < WIDE:
-            return f"int{self.layout.bits}"
+        if self.layout.format:
+            return self.layout.format.name
         if self.flush_subnormals:
             return "flushed"
-        if self.use_winograd:
+        if self.winograd_lanes:
             return "winograd"
         return "direct" if self.in_panels else "by-filter"
 
     def parameters(self) -> dict[str, object]:
-        return super().parameters() | {"bits": self.layout.bits}
+        parameters = super().parameters()
+        del parameters["needs"]
+        return parameters | {"format": self.layout.format}
+
+    def needed_features(self) -> Needs:
+        return super().needed_features() or self.needs
 
 
 @dataclass(frozen=True)
@@ -102,26 +111,36 @@ class PackConv(AnchorPass):
             form_regions(
                 context, scope, winograd=winograd is not False, takes_all=bool(self.images)
             )
-        facts, lanes = context.facts, max(context.target.backend.lanes, 8)
-        min_saved = {None: _MIN_SAVED_PRODUCTS[lanes], True: 0, False: math.inf}[winograd]
+        facts = context.facts
         nodes = [node for node in scope.graph if standard_op(node) in ("Conv", "ConvTranspose")]
-        images = {node for node in nodes if facts[operand(node, 1)].rank == 4}
-        takes_images = self.images
-        if takes_images is None and images:
-            changes = layout_changes(scope.graph, facts, block=lanes)
-            takes_images = changes * _CONVS_PER_LAYOUT_CHANGE[lanes] >= len(images)
+        left_with_avx2 = self._left_to_runtime(scope, nodes, facts, lanes=8)
+        left = left_with_avx2
+        if Feature.AVX512 in context.target.backend.features:
+            left = left & self._left_to_runtime(scope, nodes, facts, lanes=16)
         anchors: dict[ir.Node, Conv] = {}
         for node in nodes:
-            is_left = node in images and not takes_images and node.op_type == "Conv"
-            if is_left and (self.images is False or not _is_slow_in_runtime(node, facts, lanes)):
+            if node in left:
                 context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
                 continue
             try:
-                anchors[node] = _anchor(node, facts, min_saved)
+                needs = (Feature.AVX512,) if node in left_with_avx2 else ()
+                anchors[node] = replace(_anchor(node, facts, winograd), needs=needs)
             except UnsupportedError as error:
                 context.remark(node, f"kernels do not support {error}")
         pack(context.model, scope, anchors)
         context.count("convolutions packed", len(anchors))
+
+    def _left_to_runtime(
+        self, scope: Scope, nodes: list[ir.Node], facts: Facts, lanes: int
+    ) -> set[ir.Node]:
+        """Return the nodes in which onnxruntime wins, with vectors of so many floats."""
+        images = [node for node in nodes if facts[operand(node, 1)].rank == 4]
+        takes_images = self.images
+        if takes_images is None and images:
+            changes = layout_changes(scope.graph, facts, block=lanes)
+            takes_images = changes * _CONVS_PER_LAYOUT_CHANGE[lanes] >= len(images)
+        left = {node for node in images if node.op_type == "Conv" and not takes_images}
+        return {n for n in left if self.images is False or not _is_slow_in_runtime(n, facts, lanes)}
 
 
 def _is_slow_in_runtime(node: ir.Node, facts: Facts, block: int) -> bool:
@@ -132,7 +151,7 @@ def _is_slow_in_runtime(node: ir.Node, facts: Facts, block: int) -> bool:
     return (is_grouped and is_ragged and window != [1, 1]) or has_subnormals(node)
 
 
-def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
+def _anchor(node: ir.Node, facts: Facts, winograd: bool | None) -> Conv:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
@@ -142,13 +161,20 @@ def _anchor(node: ir.Node, facts: Facts, min_saved: float) -> Conv:
     conv = _describe(node, tuple(weights.shape.numpy()))
     if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
-    bits = take_bits(operand(node, 1), least=16) if conv.groups == 1 else WIDE
-    conv = _with_packed_weights(conv, bits)
-    if bits < WIDE:
+    product = take_format(operand(node, 1), weights_right=False) if conv.groups == 1 else None
+    conv = _with_packed_weights(conv, product)
+    if product:
         return conv
     if has_subnormals(node):
         return replace(conv, flush_subnormals=True)
-    return replace(conv, use_winograd=_gains_by_winograd(conv, min_saved))
+    if winograd is False:
+        return conv
+    gaining = (
+        lanes
+        for lanes, least in _MIN_SAVED_PRODUCTS.items()
+        if _gains_by_winograd(conv, min_saved=0 if winograd else least)
+    )
+    return replace(conv, winograd_lanes=max(gaining, default=0))
 
 
 def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
@@ -178,7 +204,7 @@ def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
     )
 
 
-def _with_packed_weights(conv: Conv, bits: int) -> Conv:
+def _with_packed_weights(conv: Conv, product: ProductFormat | None) -> Conv:
     """Pack [group, filter, depth] as [group, panel, depth, filter in the panel]."""
     layout, groups, filters = conv.layout, conv.groups, conv.out_channels // conv.groups
     if conv.is_transposed:
@@ -188,10 +214,10 @@ def _with_packed_weights(conv: Conv, bits: int) -> Conv:
         layout = layout.permuted(by_phase, (0, 2, 4, 6, 1, 3, 5))
         filters *= sy * sx
     depth = math.prod(layout.shape) // groups // filters
-    if bits < WIDE:
+    if product:
         channels, taps = conv.in_channels, depth // conv.in_channels
         layout = layout.permuted((filters, channels, taps), (0, 2, 1))
-        rows = Round((filters * taps, channels, 1), bits, as_rows=True)
+        rows = Round((filters * taps, channels, 1), product, as_rows=True)
         return replace(conv, layout=layout.rounded(rows))
     if filters < _MIN_PANEL_FILTERS:
         return replace(conv, layout=layout)

@@ -10,19 +10,18 @@ The weights are stored as signed bytes, with four steps of the depth in each wor
 
 from __future__ import annotations
 
-import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.families.windows import Padding, Window, window_of
-from graphpass.backends.cpu.family import OpPass, require
+from graphpass.backends.cpu.family import OpPass, require, require_features
+from graphpass.backends.cpu.isa import BYTE_DOT, BYTE_PAIRS, Needs
 from graphpass.backends.cpu.layouts import PANEL, Convert, Layout
 from graphpass.backends.cpu.packing import pack_operand
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
-from graphpass.backends.cpu.toolchain import AVX2, AVX512, host_has_vnni
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user
@@ -47,18 +46,23 @@ class IntegerProduct(SlottedAnchor):
 
     layout: Layout
     has_small_weights: bool
+    needs: Needs = ()
 
     @property
     def variant(self) -> str:
         return "small" if self.has_small_weights else "full"
 
     def parameters(self) -> dict[str, object]:
-        parameters = {n: value for n, value in super().parameters().items() if n != "layout"}
+        parameters = super().parameters()
+        del parameters["layout"], parameters["needs"]
         was_unsigned = any(isinstance(move, Convert) for move in self.layout.moves)
         return parameters | {"weights_were_unsigned": was_unsigned}
 
     def constants(self) -> dict[str, int]:
         return {"GP_PANEL": PANEL}
+
+    def needed_features(self) -> Needs:
+        return self.needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,25 +121,23 @@ class PackInteger(OpPass):
             by_slot[2] is None or facts[by_slot[2]].shape in ((), (1,)), "a zero point for each row"
         )
 
-        is_unsigned = weights.dtype == np.uint8
+        is_unsigned, is_conv = weights.dtype == np.uint8, node.op_type == "ConvInteger"
         layout = Layout(weights.shape, element=element_type(facts[operand(node, 1)].dtype))
         if is_unsigned:
             layout = layout.converted(element_type(ir.DataType.INT8), offset=-128)
-        offset = 128 if is_unsigned else 0
-        is_small = max(int(weights.max()) - offset, offset - int(weights.min())) <= _SMALL_WEIGHT
-        # Without VNNI, onnxruntime lets the sums of unsigned and large signed bytes saturate, so
-        # its results are not ours. For unsigned weights its matmul is exact, and the faster one.
-        lanes, is_conv = context.target.backend.lanes, node.op_type == "ConvInteger"
-        wins_anywhere = x.dtype == ir.DataType.UINT8 if is_conv and is_unsigned else is_small
-        wins = (lanes == AVX512.lanes and _has_vnni()) or (lanes >= AVX2.lanes and wins_anywhere)
-        require(wins, "these weights on this instruction set")
+        offset, low, high = 128 if is_unsigned else 0, int(weights.min()), int(weights.max())
+        is_small = max(high - offset, offset - low) <= _SMALL_WEIGHT
         anchor = (_conv if is_conv else _matmul)(node, weights, layout, is_small)
+        # Without a dot product, onnxruntime lets the sums of unsigned and large signed bytes
+        # saturate, so its results are not ours. For unsigned weights its matmul is exact, and the
+        # faster one.
+        wins_in_pairs = x.dtype == ir.DataType.UINT8 if is_conv and is_unsigned else is_small
+        anchor = replace(anchor, needs=BYTE_PAIRS if wins_in_pairs else BYTE_DOT)
+        factors = f"{str(x.dtype).lower()} times {weights.dtype} weights from {low} to {high}"
+        require_features(context, anchor.needs, factors)
         given = operand(node, 1)
         call = outline_anchor(context.model, scope, [node, cast], anchor, by_slot)
         pack_operand(context.model, scope, call, given, anchor.layout)
-
-
-_has_vnni = functools.cache(host_has_vnni)
 
 
 def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:
@@ -145,10 +147,13 @@ def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> In
     """
     require(
         weights.ndim == 2 and weights.shape[0] <= _MAX_DEPTH,
-        "weights that are no matrix of a usual depth",
+        f"weights of the shape {list(weights.shape)}, but only matrices of up to {_MAX_DEPTH} rows",
     )
     (depth, columns), words = weights.shape, math.ceil(weights.shape[0] / _WORD)
-    require(weights.size >= _MIN_WEIGHTS and columns >= PANEL, "so small a matrix")
+    require(
+        weights.size >= _MIN_WEIGHTS and columns >= PANEL,
+        f"a {depth}x{columns} matrix, which has under {_MIN_WEIGHTS} weights or {PANEL} columns",
+    )
     layout = layout.padded((depth, columns), axis=0, unit=_WORD).with_sums()
     layout = layout.in_panels((words + 1, _WORD, columns), axis=2, order=(2, 0, 3, 1))
     return IntegerMatMul(layout=layout, has_small_weights=is_small, depth=depth, columns=columns)
@@ -156,13 +161,13 @@ def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> In
 
 def _conv(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:
     """Pack [filter, channel, tap] as [filter, tap, channel], in whole words of channels."""
-    require(weights.ndim in (3, 4) and attribute(node, "group", 1) == 1, "groups, or three axes")
+    require(weights.ndim in (3, 4), f"a ConvInteger over {weights.ndim - 2} axes")
+    require((groups := attribute(node, "group", 1)) == 1, f"a ConvInteger in {groups} groups")
     window, (filters, channels) = window_of(node, weights.shape[2:]), weights.shape[:2]
     require(window.padding == Padding.EXPLICIT, "padding that depends on the size of the input")
     taps = math.prod(window.size)
-    require(
-        filters >= _MIN_FILTERS and channels * taps <= _MAX_DEPTH, "filters of this number or size"
-    )
+    require(filters >= _MIN_FILTERS, f"{filters} filters, but only {_MIN_FILTERS} or more")
+    require(channels * taps <= _MAX_DEPTH, f"filters of over {_MAX_DEPTH} weights")
     layout = layout.permuted((filters, channels, taps), (0, 2, 1))
     return IntegerConv(
         layout=layout.padded((filters, taps, channels), axis=2, unit=_WORD),

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.halves import exact_half
 from graphpass.backends.cpu.layouts import PANEL, Layout
 from graphpass.backends.cpu.packing import PackedAnchor, pack
@@ -25,7 +26,6 @@ from graphpass.kernels.loop import MAX_RANK, Apply, Immediate, Instruction, Kern
 from graphpass.kernels.types import FLOAT, Scalar
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, option
-from graphpass.passes.precision import WIDE, take_bits
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import static_size
 
@@ -50,12 +50,12 @@ class MatMul(PackedAnchor):
 
     @property
     def variant(self) -> str:
-        if self.layout.bits < WIDE:
-            return f"int{self.layout.bits}"
+        if self.layout.format:
+            return self.layout.format.name
         return "backwards" if self.runs_backwards else "forwards"
 
     def parameters(self) -> dict[str, object]:
-        of_layout = {"weight_type": self.layout.element.onnx.value, "bits": self.layout.bits}
+        of_layout = {"weight_type": self.layout.element.onnx.value, "format": self.layout.format}
         return super().parameters() | of_layout
 
     def with_epilogue(self, kernel: Kernel) -> MatMul:
@@ -84,10 +84,10 @@ def _operand_of_relu(instructions: Sequence[Instruction], register: int) -> int 
     return x if is_test and instructions[zero] == Immediate(Scalar.F32, 0) else None
 
 
-def matmul_layout(depth: int, columns: int, bits: int = WIDE) -> Layout:
+def matmul_layout(depth: int, columns: int, product: ProductFormat | None = None) -> Layout:
     """Pack [depth, columns] as [panel, depth, column in the panel]."""
-    if bits < WIDE:
-        return Layout((depth, columns)).rounded_in_panels((1, depth, columns), bits)
+    if product:
+        return Layout((depth, columns)).rounded_in_panels((1, depth, columns), product)
     return Layout((depth, columns)).in_panels((depth, columns), axis=1, order=(1, 0, 2))
 
 
@@ -119,12 +119,14 @@ class PackMatMul(AnchorPass):
             )
         pack(context.model, scope, anchors, ties_embeddings=True)
         context.count("matmuls packed", len(anchors))
-        context.count("weights narrowed", sum(each.element != FLOAT for each in layouts.values()))
+        context.count(
+            "weights in fewer bits", sum(each.element != FLOAT for each in layouts.values())
+        )
 
     def _layout(self, weight: ir.Value, depth: int, columns: int, opset: int) -> Layout:
-        layout = matmul_layout(depth, columns, take_bits(weight))
+        layout = matmul_layout(depth, columns, take_format(weight))
         stored = constant_array(stored_weight(weight))
-        if not self.narrow or layout.bits < WIDE or stored is None or stored.size < _CACHED_WEIGHTS:
+        if not self.narrow or layout.format or stored is None or stored.size < _CACHED_WEIGHTS:
             return layout
         half = exact_half(stored, opset)
         return layout if half is None else layout.converted(half)

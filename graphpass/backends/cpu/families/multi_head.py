@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
+from graphpass.backends.cpu.isa import Needs
 from graphpass.backends.cpu.slots import ABSENT, SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
 from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
-from graphpass.passes.precision import take_bits
 
 _SLOTS, _BIAS = 5, 3
 _ATTRIBUTES = ("mask_filter_value", "num_heads", "scale")
@@ -33,7 +34,10 @@ class MultiHead(SlottedAnchor):
     scale: float
     """0 stands for one over the root of a head's depth."""
     masked_score: float
-    bits: int
+    format: ProductFormat | None
+
+    def needed_features(self) -> Needs:
+        return needs_of(self.format)
 
     @property
     def variant(self) -> str:
@@ -63,6 +67,6 @@ class FuseMultiHead(OpPass):
             heads=heads,
             scale=attribute(node, "scale", 0.0),
             masked_score=attribute(node, "mask_filter_value", -10000.0),
-            bits=take_bits(node, least=16),
+            format=take_format(node, weights_right=False),
         )
         outline_anchor(context.model, scope, [node], anchor, by_slot)

@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.matmul import matmul_layout
 from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
+from graphpass.backends.cpu.isa import Needs
 from graphpass.backends.cpu.layouts import PANEL
 from graphpass.backends.cpu.packing import pack_operand
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
@@ -22,7 +24,6 @@ from graphpass.graph.walk import is_used
 from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
-from graphpass.passes.precision import take_bits
 
 _ATTRIBUTES = ("mask_filter_value", "num_heads", "qkv_hidden_sizes", "scale")
 _DEFAULTS = dict.fromkeys(["do_rotary", "past_present_share_buffer", "unidirectional"], 0)
@@ -42,7 +43,10 @@ class SelfAttention(SlottedAnchor):
     scale: float
     masked_score: float
     """It is added to the scores of the keys that the mask hides."""
-    bits: int
+    format: ProductFormat | None
+
+    def needed_features(self) -> Needs:
+        return needs_of(self.format)
 
     @property
     def variant(self) -> str:
@@ -88,8 +92,8 @@ class FuseSelfAttention(OpPass):
             width=width,
             scale=attribute(node, "scale", 0.0) or width**-0.5,
             masked_score=attribute(node, "mask_filter_value", -10000.0),
-            bits=take_bits(weights),
+            format=take_format(weights),
         )
         call = outline_anchor(context.model, scope, [node], anchor, by_slot)
-        layout = matmul_layout(depth, columns, anchor.bits)
+        layout = matmul_layout(depth, columns, anchor.format)
         pack_operand(context.model, scope, call, weights, layout)

@@ -8,9 +8,10 @@ typedef struct {
   int spatial_axes, in_channels, out_channels, groups;
   bool is_transposed;
   int window[2], strides[2], dilations[2], pads_before[2], pads_after[2], output_padding[2];
-  bool in_panels; /* whether the filters are packed in panels */
-  int bits;       /* with 16, each filter is a row of a narrow product instead */
-  bool use_winograd, flush_subnormals;
+  bool in_panels;     /* whether the filters are packed in panels */
+  int bits;           /* with 16, each filter is a row of a narrow product instead */
+  int winograd_lanes; /* Winograd is used on vectors of up to this many floats. */
+  bool flush_subnormals;
 } gp_conv_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *);

@@ -148,7 +148,7 @@ static void gp_plan_boxes(gp_conv_plan *c) {
   gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
   c->winograd.axis = y->taps > 1 ? GP_Y : GP_X;
   gp_conv_axis *paired = &c->axes[c->winograd.axis];
-  bool by_winograd = c->conv->use_winograd &&
+  bool by_winograd = GP_LANES <= c->conv->winograd_lanes &&
                      y->positions * x->positions >= GP_MIN_WINOGRAD_POSITIONS &&
                      paired->positions >= 8 * paired->dilation;
   gp_shape_box(y, x, gp_box_positions(c, by_winograd));

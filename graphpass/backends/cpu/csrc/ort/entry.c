@@ -4,17 +4,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "isa/features.h"
 #include "kernel.h"
 #include "ort/cpu.h"
 
-#define GP_DECLARE(arch) extern const gp_library gp_library_##arch;
+#define GP_DECLARE(arch, ...) extern const gp_library gp_library_##arch;
 GP_ARCHES(GP_DECLARE)
 GP_DEVICES(GP_DECLARE)
 
-/* GP_ARCHES lists the fastest first. */
+/* GP_ARCHES lists the fastest first, each with the features that it is compiled for. */
 static const gp_library *gp_best_library(void) {
-#define GP_TRY(arch) \
-  if (gp_cpu_has_##arch()) return &gp_library_##arch;
+  const unsigned features = gp_cpu_features();
+#define GP_TRY(arch, required) \
+  if (gp_has_all(features, required)) return &gp_library_##arch;
   GP_ARCHES(GP_TRY)
   return NULL;
 }
@@ -52,7 +54,7 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   *state = (gp_state){.api = api,
                       .kernel = gp_kernel_of(op),
                       .cores = cores < 1 ? 1 : cores,
-                      .has_dot_product = gp_cpu_has_dot_product()};
+                      .has_dot_product = gp_cpu_features() & (GP_VNNI | GP_DOTPROD)};
   return NULL;
 }
 
@@ -60,8 +62,11 @@ void gp_op_destroy(void *state) { free(state); }
 
 static OrtStatus *gp_add_ops(const OrtApi *api, OrtCustomOpDomain *domain, const char *name,
                              const gp_library *library) {
-  for (const gp_op *op = library->items; op < library->items + library->count; op++)
-    if (!strcmp(op->domain, name)) ORT_TRY(api->CustomOpDomain_Add(domain, &op->ort));
+  const unsigned features = gp_cpu_features();
+  for (const gp_op *op = library->items; op < library->items + library->count; op++) {
+    const bool is_met = !op->kernel->needs || op->kernel->needs & features;
+    if (is_met && !strcmp(op->domain, name)) ORT_TRY(api->CustomOpDomain_Add(domain, &op->ort));
+  }
   return NULL;
 }
 

@@ -12,12 +12,12 @@ from graphpass.backends.cpu.families.matmul import matmul_layout
 from graphpass.backends.cpu.families.region.stages import Kind, Stage
 from graphpass.backends.cpu.families.subnormals import has_subnormals
 from graphpass.backends.cpu.families.windows import Window, window_of
+from graphpass.backends.cpu.formats import take_format
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.walk import operand, operands, users
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute
-from graphpass.passes.precision import WIDE, take_bits
 from graphpass.shapes.analysis import Facts
 
 UNBOUNDED = (-math.inf, math.inf)
@@ -45,19 +45,19 @@ def convolution(node: ir.Node, facts: Facts, winograd: bool) -> tuple[Stage, Lay
     else:
         kind, channels, filters = Kind.DENSE, weights.shape[1] * groups, weights.shape[0]
         by_group = (groups, filters // groups, channels // groups, taps)
-        if groups == 1 and (bits := take_bits(operand(node, 1))) < WIDE:
+        if groups == 1 and (rounded := take_format(operand(node, 1))):
             layout = layout.permuted(by_group[1:], (2, 1, 0))
-            layout = layout.rounded_in_panels((taps, channels, filters), bits)
+            layout = layout.rounded_in_panels((taps, channels, filters), rounded)
         else:
             layout = layout.in_panels(by_group, axis=1, order=(0, 1, 4, 3, 2))
 
     in_vector = filters if kind == Kind.DEPTHWISE else filters // groups
     if in_vector < MIN_FILTERS and (facts[node.outputs[0]].shape or ())[2:] != (1, 1):
-        raise UnsupportedError("so few filters")
+        raise UnsupportedError(f"{in_vector} filters in a group, but only {MIN_FILTERS} or more")
     if any(facts[bias].shape != (filters,) for bias in operands(node)[2:]):
         raise UnsupportedError("a bias that is not known to fit")
     stage = Stage(kind=kind, channels=filters, window=window, groups=groups, bounds=UNBOUNDED)
-    if layout.bits == WIDE and has_subnormals(node):
+    if layout.format is None and has_subnormals(node):
         stage = replace(stage, largest_weight=max(float(np.abs(weights).max()), 1.0))
     elif winograd and kind == Kind.DENSE and groups == 1 and channels >= _MIN_WINOGRAD_CHANNELS:
         fits = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
@@ -71,7 +71,7 @@ def product(node: ir.Node) -> tuple[Stage, Layout, int]:
     stage = Stage(
         kind=Kind.DENSE, channels=columns, window=Window(size=(1, 1)), groups=1, bounds=UNBOUNDED
     )
-    return stage, matmul_layout(depth, columns, take_bits(operand(node, 1))), depth
+    return stage, matmul_layout(depth, columns, take_format(operand(node, 1))), depth
 
 
 def _weights(node: ir.Node, rank: int) -> Array:
@@ -80,7 +80,9 @@ def _weights(node: ir.Node, rank: int) -> Array:
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
         raise UnsupportedError("weights that are not float32 constants")
     if len(tensor.shape) != rank:
-        raise UnsupportedError("weights of another rank")
+        raise UnsupportedError(
+            f"weights with {len(tensor.shape)} axes in a region, but only {rank}"
+        )
     # A region takes each value once, so all of its readers there need one layout.
     for user in users(value):
         is_alike = user.op_type == node.op_type and user.inputs[0] is not value

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.windows import HeightWidth, Window
 from graphpass.backends.cpu.family import Structs
+from graphpass.backends.cpu.formats import ProductFormat, needs_of
+from graphpass.backends.cpu.isa import Needs
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.kernels.anchor import Anchor
 from graphpass.kernels.loop import Kernel, Output
@@ -68,7 +70,7 @@ class Stage:
     operands: tuple[int, ...] = ()
     groups: int = 0
     bounds: tuple[float, float] | None = None
-    bits: int = 0
+    format: ProductFormat | None = None
     use_winograd: bool = False
     largest_weight: float = 0.0
     scales: HeightWidth | None = None
@@ -101,6 +103,10 @@ class Region(Anchor):
     def constants(self) -> dict[str, int]:
         return {name: n for layout in self.layouts for name, n in layout.constants().items()}
 
+    def needed_features(self) -> Needs:
+        """The format with the fewest bits needs the most."""
+        return needs_of(min((each.format for each in self.stages if each.format), default=None))
+
     def inner_kernels(self) -> list[Kernel]:
         return [stage.formula for stage in self.stages if stage.formula is not None]
 
@@ -111,6 +117,6 @@ class Region(Anchor):
 
     def __str__(self) -> str:
         counts = Counter(stage.kind.name.lower() for stage in self.stages)
-        counts.update(f"int{stage.bits}" for stage in self.stages if stage.bits)
+        counts.update(stage.format.name for stage in self.stages if stage.format)
         listed = ", ".join(f"{kind}={count}" for kind, count in counts.items())
         return f"{self.family}/{self.variant} ({listed})"

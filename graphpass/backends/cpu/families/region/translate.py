@@ -15,7 +15,6 @@ from graphpass.backends.cpu.families.region.stages import Kind, Stage
 from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.kernels.expressions import Expr
 from graphpass.ops.standard import attribute
-from graphpass.passes.precision import WIDE
 from graphpass.shapes.fact import Fact
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -100,9 +99,8 @@ class _Translation:
             member.stages[0],
             inputs=(self._read(node, 0),),
             operands=tuple(self._inputs[value] for value in operands(node)[1:]),
+            format=member.layout.format if member.layout else None,
         )
-        if member.layout is not None and member.layout.bits < WIDE:
-            stage = replace(stage, bits=member.layout.bits)
         if clamp is not None:
             stage = replace(stage, bounds=_bounds(clamp, self._members[clamp]))
         self._define((clamp or node).outputs[0], self._add(stage), member.channels_last)
