@@ -57,6 +57,12 @@ def constant_scalar(value: ir.Value | None) -> Array | None:
     return tensor.numpy() if tensor is not None and tensor.size == 1 else None
 
 
+def constant_number(value: ir.Value | None, rank: int) -> float | None:
+    """Return a constant of one element, if it adds no axis to a tensor of this rank."""
+    scalar = constant_scalar(value)
+    return float(scalar.item()) if scalar is not None and scalar.ndim <= rank else None
+
+
 def constant_derived(graph: ir.Graph) -> set[ir.Node]:
     """Return the nodes of a sorted graph that read only constants, directly or indirectly."""
     found: set[ir.Node] = set()

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.families.attention import attention_nodes
 from graphpass.backends.cpu.formats import FORMATS, ProductFormat
 from graphpass.backends.cpu.isa import in_words, meets
 from graphpass.backends.cpu.toolchain import native_macros
@@ -24,6 +23,7 @@ from graphpass.kernels.backend import Backend
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, standard_op
+from graphpass.passes.attention import attention_nodes
 from graphpass.passes.base import Context, option
 from graphpass.passes.precision import APPROXIMATE, MARK, NO_KERNEL, WIDE, Layer, Mark, MarkLayers
 from graphpass.passes.weights import stored_weight

@@ -9,12 +9,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.polynomial import Polynomial
 
-from graphpass.graph.constants import constant_scalar, constant_tensor
-from graphpass.graph.walk import operand, operands
+from graphpass.graph.constants import constant_number, constant_tensor
+from graphpass.graph.walk import is_used, operand, operands, sole_user
 from graphpass.ops import versions
-from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
+from graphpass.ops.axes import last_axes, permutation
+from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, either_way, single_use_producer
+from graphpass.passes.patterns import Number, Op, Pattern
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 from graphpass.shapes.dims import padded, static_size
 
 _MAX_DEPTH = 6
@@ -22,6 +24,25 @@ _GELU_CURVES = {
     "Erf": ("none", Polynomial([0, math.sqrt(0.5)])),
     "Tanh": ("tanh", Polynomial([0, 1, 0, 0.044715]) * math.sqrt(2 / math.pi)),
 }
+
+_X, _W, _GAIN, _BIAS, _EPSILON = Pattern(), Pattern(), Pattern(), Pattern(), Number()
+
+_PRODUCT = Op("MatMul", _X, _W)
+_GEMM = _PRODUCT + _BIAS
+
+_CURVE = Op("Erf|Tanh", _X)
+_GELU_GATE = _CURVE + 1
+
+_MEAN_SQUARE = Op("ReduceMean", _X * _X | Op("Pow", _X, 2), ...)
+_RMS = Op("Sqrt", _MEAN_SQUARE + _EPSILON)
+_INVERSE_RMS = Op("Reciprocal", _RMS) | Number(1, is_bare=True) / _RMS
+_RMS_NORM = (_X / _RMS | _X * _INVERSE_RMS) * _GAIN
+
+_MEAN = Op("ReduceMean", _X, ..., shared=True)
+_CENTRED = Op("Sub", _X, _MEAN)
+
+_LAYER_NORM = Op("LayerNormalization", _X, _GAIN)
+_LAYER_NORM_WITH_BIAS = _LAYER_NORM + _BIAS
 
 
 @dataclass(frozen=True)
@@ -41,34 +62,23 @@ def _is_float(rewriter: Rewriter, node: ir.Node) -> bool:
     return rewriter.facts[node.outputs[0]].dtype == ir.DataType.FLOAT
 
 
-def _number(value: ir.Value | None, rank: int) -> float | None:
-    """Return a constant that adds no axis to a tensor of this rank."""
-    scalar = constant_scalar(value)
-    return float(scalar.item()) if scalar is not None and scalar.ndim <= rank else None
-
-
 def _gemm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts = rewriter.facts
-    if not _is_float(rewriter, node):
-        return None
-    for product, bias in either_way(node):
-        matmul, shape = single_use_producer(product, "MatMul"), facts[bias].shape
-        if matmul is None or shape is None or len(shape) > 2:
+    for match in _GEMM.matches(node.outputs[0]):
+        x, w, bias = match[_X], match[_W], match[_BIAS]
+        shape = facts[bias].shape
+        if shape is None or len(shape) > 2 or not facts[x].rank == facts[w].rank == 2:
             continue
-        if any(facts[v].rank != 2 for v in operands(matmul)):
-            continue
-        if all(
-            own in (1, size)
-            for own, size in zip(padded(shape, 2), facts[product].shape or (), strict=True)
-        ):
-            return rewriter.op("Gemm", *matmul.inputs, bias)
+        sizes = zip(padded(shape, 2), facts[match[_PRODUCT]].shape or (), strict=True)
+        if _is_float(rewriter, node) and all(own in (1, size) for own, size in sizes):
+            return rewriter.op("Gemm", x, w, bias)
     return None
 
 
 def _transposed_operand(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     for index, flag in enumerate(("transA", "transB")):
-        transpose = produced_by(node.inputs[index], "Transpose")
-        if transpose is not None and list(attribute(transpose, "perm", [1, 0])) == [1, 0]:
+        transpose = operand(node, index).producer()
+        if transpose is not None and permutation(transpose, 2) == (1, 0):
             gemm = rewriter.like(node, node.inputs)
             gemm.replace_input_with(index, transpose.inputs[0])
             gemm.attributes[flag] = ir.AttrInt64(flag, int(not attribute(node, flag)))
@@ -80,7 +90,7 @@ def _factors(node: ir.Node, rank: int, depth: int = _MAX_DEPTH) -> tuple[float, 
     """Split a product into its constant and its other factors."""
     constant, others = 1.0, list[ir.Value]()
     for value in operands(node):
-        if (number := _number(value, rank)) is not None:
+        if (number := constant_number(value, rank)) is not None:
             constant *= number
         elif depth and (inner := single_use_producer(value, "Mul")):
             more, rest = _factors(inner, rank, depth - 1)
@@ -95,7 +105,7 @@ def _polynomial(
 ) -> Polynomial | None:
     if value is x:
         return Polynomial([0, 1])
-    if (number := _number(value, rank)) is not None:
+    if (number := constant_number(value, rank)) is not None:
         return Polynomial([number]) if abs(number) < 1e6 else None
     node = value.producer()
     if node is None or not depth or standard_op(node) not in ("Add", "Mul", "Div", "Pow"):
@@ -126,12 +136,11 @@ def _gelu(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 def _gelu_kind(gate: ir.Value, x: ir.Value, rank: int) -> str | None:
     """Return the approximation by which `gate` is 1 + curve(polynomial of x)."""
-    for result, one in either_way(single_use_producer(gate, "Add")):
-        curve = single_use_producer(result, *_GELU_CURVES)
-        if curve is None or _number(one, rank) != 1:
-            continue
-        kind, wanted = _GELU_CURVES[curve.op_type]
-        found = _polynomial(operand(curve, 0), x, rank)
+    if sole_user(gate) is None:
+        return None
+    for match in _GELU_GATE.matches(gate, rank):
+        kind, wanted = _GELU_CURVES[match.node(_CURVE).op_type]
+        found = _polynomial(match[_X], x, rank)
         if found is None or len(found) != len(wanted):
             continue
         if np.allclose(found.coef, wanted.coef, rtol=2e-7, atol=0):
@@ -139,82 +148,32 @@ def _gelu_kind(gate: ir.Value, x: ir.Value, rank: int) -> str | None:
     return None
 
 
-def _row_axes(mean: ir.Node | None, rank: int) -> int:
-    """Return how many of the last axes a ReduceMean runs over, or 0 if it is any other."""
-    axes = constant_ints(mean, "axes", 1) if mean and attribute(mean, "keepdims", 1) else None
-    ends = sorted(axis - rank if axis >= 0 else axis for axis in axes or ())
-    return len(ends) if ends == list(range(-len(ends), 0)) and len(ends) <= rank else 0
-
-
-def _divided(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    if (division := single_use_producer(value, "Div")) is not None:
-        return operand(division, 0), operand(division, 1)
-    product = single_use_producer(value, "Mul")
-    for dividend, factor in either_way(product):
-        if (inverse := single_use_producer(factor, "Reciprocal", "Div")) is None:
-            continue
-        if inverse.op_type == "Reciprocal" or _number(inverse.inputs[0], 0) == 1:
-            return dividend, operands(inverse)[-1]
-    return None
-
-
-def _rms_scaled(value: ir.Value, rank: int) -> tuple[ir.Value, int, float] | None:
-    """Match x / sqrt(mean(x * x) + epsilon), and return x, the number of axes and epsilon."""
-    x, divisor = _divided(value) or (None, None)
-    root = single_use_producer(divisor, "Sqrt")
-    add = root and single_use_producer(root.inputs[0], "Add")
-    for variance, floor in either_way(add):
-        mean, epsilon = single_use_producer(variance, "ReduceMean"), _number(floor, rank)
-        square = mean and single_use_producer(mean.inputs[0], "Pow", "Mul")
-        if x is None or epsilon is None or square is None or square.inputs[0] is not x:
-            continue
-        is_square = (
-            square.inputs[1] is x
-            if square.op_type == "Mul"
-            else _number(square.inputs[1], rank) == 2
-        )
-        if is_square and (axes := _row_axes(mean, rank)):
-            return x, axes, epsilon
-    return None
-
-
-def _uncentred(value: ir.Value, rank: int, axes: int) -> ir.Value | None:
-    """Match x - mean(x) over this many of the last axes, and return x."""
-    difference = produced_by(value, "Sub")
-    if difference is None:
-        return None
-    x, mean = difference.inputs[0], produced_by(difference.inputs[1], "ReduceMean")
-    return x if mean and mean.inputs[0] is x and _row_axes(mean, rank) == axes else None
-
-
 def _norm(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     facts, opset = rewriter.facts, rewriter.scope.opset
     shape = facts[node.outputs[0]].shape
     if shape is None or opset < versions.LAYER_NORM or not _is_float(rewriter, node):
         return None
-    for normal, gain in either_way(node):
-        if (match := _rms_scaled(normal, len(shape))) is None:
-            continue
-        x, axes, epsilon = match
+    for match in _RMS_NORM.matches(node.outputs[0], len(shape)):
+        x, gain, epsilon = match[_X], match[_GAIN], match.number(_EPSILON)
+        axes = last_axes(match.node(_MEAN_SQUARE), len(shape), opset)
         row = shape[-axes:]
-        if facts[x].shape != shape or facts[gain].shape != row or not static_size(row):
+        if not axes or facts[x].shape != shape or facts[gain].shape != row or not static_size(row):
             continue
-        if (uncentred := _uncentred(x, len(shape), axes)) is not None:
-            return rewriter.op("LayerNormalization", uncentred, gain, axis=-axes, epsilon=epsilon)
+        centred = _CENTRED.match(x)
+        if centred and last_axes(centred.node(_MEAN), len(shape), opset) == axes:
+            return rewriter.op("LayerNormalization", centred[_X], gain, axis=-axes, epsilon=epsilon)
         if opset >= versions.RMS_NORM:
             return rewriter.op("RMSNormalization", x, gain, axis=-axes, epsilon=epsilon)
     return None
 
 
 def _norm_with_bias(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    if not _is_float(rewriter, node):
-        return None
-    for normal, bias in either_way(node):
-        norm = single_use_producer(normal, "LayerNormalization")
-        if norm is None or len(operands(norm)) > 2 or constant_tensor(bias) is None:
+    for match in _LAYER_NORM_WITH_BIAS.matches(node.outputs[0]):
+        norm, bias = match.node(_LAYER_NORM), match[_BIAS]
+        shape, axis = rewriter.facts[match[_LAYER_NORM]].shape, attribute(norm, "axis", -1)
+        if shape is None or constant_tensor(bias) is None or any(map(is_used, norm.outputs[1:])):
             continue
-        shape, axis = rewriter.facts[normal].shape, attribute(norm, "axis", -1)
-        if shape is not None and rewriter.facts[bias].shape == shape[axis:]:
+        if _is_float(rewriter, node) and rewriter.facts[bias].shape == shape[axis:]:
             return rewriter.like(norm, [*operands(norm), bias]).outputs[0]
     return None
 

@@ -22,16 +22,22 @@ from graphpass.graph.walk import is_read_only_by, operand, operands, sole_user
 from graphpass.kernels.loop import MAX_RANK
 from graphpass.kernels.lowering import split_mode_of
 from graphpass.kernels.types import UnsupportedError
+from graphpass.ops.axes import permutation
 from graphpass.ops.slices import slices_of
-from graphpass.ops.standard import attribute, from_first, produced_by, standard_op
+from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context
-from graphpass.passes.rewrite import either_way, single_use_producer
+from graphpass.passes.patterns import Match, NoMatchError, Op, Pattern
 from graphpass.shapes.analysis import Facts
+
+_X, _COS, _SIN = Pattern(), Pattern(), Pattern()
+_FIRST, _SECOND = (Op("Slice|Split", _X, ..., shared=True) for _ in range(2))
+_TURNED = Op("Concat", Op("Neg", _SECOND), _FIRST)
+_ROTARY = _X * _COS + _TURNED * _SIN
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(SlottedAnchor):
-    """Its slots are the heads, the cosines, the sines and perhaps the past."""
+    """The slots are the heads, the cosines, the sines and perhaps the past."""
 
     family = "rotary"
     takes_epilogue = False
@@ -54,112 +60,96 @@ class FuseRotary(AnchorPass):
 
     def run_on(self, context: Context, scope: Scope) -> None:
         position = {node: index for index, node in enumerate(scope.graph)}
-        for concat in [node for node in position if standard_op(node) == "Concat"]:
-            match = _Match(context.facts)
-            anchor = match.grow_from(concat) if concat.graph is scope.graph else None
-            if anchor is not None and all(node in position for node in match.nodes):
-                nodes = sorted(set(match.nodes), key=position.__getitem__)
-                outline_anchor(context.model, scope, nodes, anchor, match.by_slot)
+        for turn in [node for node in position if standard_op(node) == "Concat"]:
+            if turn.graph is not scope.graph or not produced_by(turn.inputs[0], "Neg"):
+                continue
+            try:
+                anchor, nodes, by_slot = _find_rotary(turn, context.facts)
+            except NoMatchError as error:
+                context.remark(turn, f"it is no rotary embedding that a kernel takes: {error}")
+                continue
+            if nodes <= position.keys():
+                region = sorted(nodes, key=position.__getitem__)
+                outline_anchor(context.model, scope, region, anchor, by_slot)
                 context.count("rotary embeddings")
         if context.counts:
             sort_nodes(scope.graph)
 
 
-class _Match:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self.nodes: list[ir.Node] = []
-        self.by_slot: list[ir.Value | None] = []
+def _find_rotary(turn: ir.Node, facts: Facts) -> tuple[Rotary, set[ir.Node], list[ir.Value | None]]:
+    """Return the anchor around a Concat, with its nodes and the operand in each slot."""
+    match = _formula_around(turn)
+    heads, new, nodes = match[_X], match[_ROTARY], set(match.nodes)
+    half, rank = _half_width(match, facts), facts[heads].rank or 0
+    if not all(is_read_only_by(match.node(cut), nodes) for cut in (_FIRST, _SECOND)):
+        raise NoMatchError(f"the halves of {heads.name} are read elsewhere too")
 
-    def grow_from(self, turn: ir.Node) -> Rotary | None:
-        negation = single_use_producer(turn.inputs[0], "Neg")
-        if negation is None or len(turn.inputs) != 2 or not self._joins(turn, -1):
-            return None
-        x = self._halved(operand(turn, 1), operand(negation, 0))
-        by_sin = sole_user(turn.outputs[0])
-        if x is None or by_sin is None or standard_op(by_sin) != "Mul":
-            return None
-        total = sole_user(by_sin.outputs[0])
-        if total is None or standard_op(total) != "Add":
-            return None
-        by_cos = single_use_producer(_other(total, by_sin.outputs[0]), "Mul")
-        cos, sin = _other(by_cos, x), _other(by_sin, turn.outputs[0])
-        if by_cos is None or by_cos is by_sin or cos is None or sin is None:
-            return None
-        self.nodes += [negation, turn, by_sin, by_cos, total]
-        *_, width = self._facts[x].shape or ()
-        fits = all(self._is_table(table, x) for table in (cos, sin))
-        inner = (node for node in self.nodes if node is not total)
-        if not fits or not all(is_read_only_by(node, self.nodes) for node in inner):
-            return None
-        assert isinstance(width, int)
-        heads, order = self._absorb_transpose(x)
-        self.by_slot = [heads, cos, sin, self._absorb_append(total.outputs[0])]
-        if any(value and value.producer() in self.nodes for value in self.by_slot):
-            return None
-        return Rotary(half=width // 2, order=order)
+    transpose = heads.producer()
+    order = permutation(transpose) or ()
+    if transpose and order[-1:] == (rank - 1,) and is_read_only_by(transpose, nodes):
+        nodes.add(transpose)
+        heads = operand(transpose, 0)
+    else:
+        order = ()
 
-    def _joins(self, concat: ir.Node, axis: int) -> bool:
-        rank = self._facts[concat.outputs[0]].rank
-        return rank is not None and from_first(attribute(concat, "axis"), rank) == rank + axis
+    past, append = None, sole_user(new)
+    if append and standard_op(append) == "Concat" and _joins(append, -2, facts):
+        first, *others = operands(append)
+        if others == [new] and facts[first].dtype is not None:
+            nodes.add(append)
+            past = first
 
-    def _is_table(self, table: ir.Value, x: ir.Value) -> bool:
-        shape, wanted = self._facts[table].shape or (), self._facts[x].shape or ()
-        return len(shape) <= len(wanted) and shape[-1:] == wanted[-1:]
-
-    def _halved(self, first: ir.Value, second: ir.Value) -> ir.Value | None:
-        """Return the float32 tensor of which these are the two halves, along its last axis."""
-        cuts = [first.producer(), second.producer()]
-        if cuts[0] is None or cuts[1] is None or not cuts[0].inputs or not cuts[1].inputs:
-            return None
-        x = operand(cuts[0], 0)
-        shape, rank = self._facts[x].shape or (), self._facts[x].rank or 0
-        if not 2 <= rank <= MAX_RANK or self._facts[x].dtype != ir.DataType.FLOAT:
-            return None
-        width = shape[-1]
-        if not isinstance(width, int) or width < 2 or width % 2 or cuts[1].inputs[0] is not x:
-            return None
-        spans = [self._span(value, rank, width) for value in (first, second)]
-        self.nodes += filter(None, cuts)
-        return x if spans == [range(width // 2), range(width // 2, width)] else None
-
-    def _span(self, value: ir.Value, rank: int, width: int) -> range | None:
-        """Return the channels that a Slice or a Split takes for the value."""
-        if (cut := produced_by(value, "Slice")) is not None:
-            slices = slices_of(cut, rank) or {}
-            return range(width)[slice(*slices[rank - 1])] if set(slices) == {rank - 1} else None
-        split = produced_by(value, "Split")
-        if split is None or from_first(attribute(split, "axis", 0), rank) != rank - 1:
-            return None
-        try:
-            _, sizes = split_mode_of(split)
-        except UnsupportedError:
-            return None
-        start = (value.index() or 0) * width // 2
-        return (
-            range(start, start + width // 2) if len(sizes) == 2 == sizes.count(sizes[0]) else None
-        )
-
-    def _absorb_transpose(self, x: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:
-        transpose = produced_by(x, "Transpose")
-        order = tuple(attribute(transpose, "perm", ())) if transpose else ()
-        keeps_rows = bool(order) and order[-1] == len(order) - 1
-        if transpose is None or not keeps_rows or not is_read_only_by(transpose, self.nodes):
-            return x, ()
-        self.nodes.append(transpose)
-        return operand(transpose, 0), order
-
-    def _absorb_append(self, new: ir.Value) -> ir.Value | None:
-        append = sole_user(new)
-        if append is None or standard_op(append) != "Concat" or not self._joins(append, -2):
-            return None
-        past, *others = operands(append)
-        if others != [new] or past is new or self._facts[past].dtype is None:
-            return None
-        self.nodes.append(append)
-        return past
+    by_slot = [heads, match[_COS], match[_SIN], past]
+    if any(value and value.producer() in nodes for value in by_slot):
+        raise NoMatchError("one of its own values is an operand too")
+    return Rotary(half=half, order=order), nodes, by_slot
 
 
-def _other(node: ir.Node | None, value: ir.Value) -> ir.Value | None:
-    """Return what a binary op combines the value with."""
-    return next((other for own, other in either_way(node) if own is value), None)
+def _formula_around(turn: ir.Node) -> Match:
+    by_sin = sole_user(turn.outputs[0])
+    total = by_sin and by_sin.outputs and sole_user(by_sin.outputs[0])
+    if not total or standard_op(total) != "Add":
+        raise NoMatchError("its result goes elsewhere than into one product and one sum")
+    # A sum of two turned tensors can match in two ways, and only one is about this Concat.
+    own = (match for match in _ROTARY.matches(total.outputs[0]) if turn in match.nodes)
+    return next(own, None) or _ROTARY.require(total.outputs[0])
+
+
+def _half_width(match: Match, facts: Facts) -> int:
+    """Return half the channels, if the formula is proven to swap the halves of the last axis."""
+    x, fact = match[_X], facts[match[_X]]
+    shape = fact.shape or ()
+    if not 2 <= len(shape) <= MAX_RANK or fact.dtype != ir.DataType.FLOAT:
+        raise NoMatchError(f"{x.name} is not known to be float32 with 2 to {MAX_RANK} axes")
+    if not isinstance(width := shape[-1], int) or width < 2 or width % 2:
+        raise NoMatchError(f"{x.name} has {width} channels, and not an even number")
+    spans = [_span(match[cut], len(shape), width) for cut in (_FIRST, _SECOND)]
+    is_halved = spans == [range(width // 2), range(width // 2, width)]
+    if not is_halved or not _joins(match.node(_TURNED), -1, facts):
+        raise NoMatchError(f"it does not swap the halves of the last axis of {x.name}")
+    for table in (match[_COS], match[_SIN]):
+        own = facts[table].shape or ()
+        if len(own) > len(shape) or own[-1:] != (width,):
+            raise NoMatchError(f"{table.name} is not known to be a table of {width} channels")
+    return width // 2
+
+
+def _joins(concat: ir.Node, axis: int, facts: Facts) -> bool:
+    rank = facts[concat.outputs[0]].rank
+    return rank is not None and attribute(concat, "axis") in (axis, rank + axis)
+
+
+def _span(value: ir.Value, rank: int, width: int) -> range | None:
+    """Return the channels that a Slice or a Split takes for the value."""
+    if (cut := produced_by(value, "Slice")) is not None:
+        slices = slices_of(cut, rank) or {}
+        return range(width)[slice(*slices[rank - 1])] if set(slices) == {rank - 1} else None
+    split = produced_by(value, "Split")
+    if split is None or attribute(split, "axis", 0) not in (-1, rank - 1):
+        return None
+    try:
+        _, sizes = split_mode_of(split)
+    except UnsupportedError:
+        return None
+    start = (value.index() or 0) * width // 2
+    return range(start, start + width // 2) if sizes == (sizes[0], sizes[0]) else None

@@ -18,14 +18,20 @@ from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, users
 from graphpass.ops.purity import is_pure
-from graphpass.ops.standard import attribute, from_first, produced_by, standard_op
-from graphpass.passes.rewrite import single_use_producer
+from graphpass.ops.standard import attribute, standard_op
+from graphpass.passes.patterns import Op, Pattern
 from graphpass.shapes.analysis import Facts
+
+_HEADS, _TARGET = Pattern(), Pattern()
+_LIFTED = Op("Unsqueeze", _HEADS, ..., shared=True)
+_WIDE = Op("Expand", _LIFTED, ...)
+_COPY = Op("Reshape", _WIDE, _TARGET)
 
 
 def gather_shared_heads(scope: Scope, facts: Facts) -> int:
     """Return how many copies were rewritten."""
-    found = [(n, source) for n in scope.graph if (source := _repeated(n, facts)) is not None]
+    reshapes = (node for node in scope.graph if node.op_type == "Reshape")
+    found = [(node, source) for node in reshapes if (source := _repeated(node, facts))]
     for reshape, source in found:
         result, former = reshape.outputs[0], operands(reshape)
         heads, copies = (_heads(value, facts) for value in (source, result))
@@ -38,16 +44,13 @@ def gather_shared_heads(scope: Scope, facts: Facts) -> int:
     return len(found)
 
 
-def repeats_of(gather: ir.Node, facts: Facts) -> int | None:
-    """Return how often a Gather repeats each head, if that is all it does."""
-    picks, source = constant_array(gather.inputs[1]), operand(gather, 0)
-    if picks is None or not (heads := _heads(source, facts)):
-        return None
+def repeats_of(gather: ir.Node, facts: Facts) -> int:
+    """Return how often a Gather repeats each head, or 0 if it does anything else."""
+    picks, heads = constant_array(gather.inputs[1]), _heads(operand(gather, 0), facts)
+    if picks is None or not heads or attribute(gather, "axis") not in (1, -3):
+        return 0
     repeats = picks.size // heads
-    is_of_heads = from_first(attribute(gather, "axis", 0), 4) == 1
-    return (
-        repeats if is_of_heads and np.array_equal(picks, np.arange(heads).repeat(repeats)) else None
-    )
+    return repeats if np.array_equal(picks, np.arange(heads).repeat(repeats)) else 0
 
 
 def _heads(value: ir.Value, facts: Facts) -> int:
@@ -58,25 +61,20 @@ def _heads(value: ir.Value, facts: Facts) -> int:
 
 def _repeated(reshape: ir.Node, facts: Facts) -> ir.Value | None:
     """Return the tensor whose heads the Reshape gives, each several times in a row."""
-    expand = (
-        single_use_producer(reshape.inputs[0], "Expand")
-        if standard_op(reshape) == "Reshape"
-        else None
-    )
-    unsqueeze = expand and produced_by(expand.inputs[0], "Unsqueeze")
-    if expand is None or unsqueeze is None or not _heads(source := operand(unsqueeze, 0), facts):
+    match = _COPY.match(reshape.outputs[0])
+    if match is None or not _heads(source := match[_HEADS], facts):
         return None
     batch, heads, keys, width = facts[source].shape or ()
-    repeats = _heads(reshape.outputs[0], facts) // _heads(source, facts)
+    repeats = _heads(match[_COPY], facts) // _heads(source, facts)
     is_repeat = (
         repeats > 1
         and facts[source].dtype == ir.DataType.FLOAT
-        and facts[unsqueeze.outputs[0]].shape == (batch, heads, 1, keys, width)
-        and facts[expand.outputs[0]].shape == (batch, heads, repeats, keys, width)
+        and facts[match[_LIFTED]].shape == (batch, heads, 1, keys, width)
+        and facts[match[_WIDE]].shape == (batch, heads, repeats, keys, width)
     )
     # Without keys, a 0 in the target copies the repeats, and the Reshape fails for any batch but 0.
     wanted = (batch, heads * repeats, keys, width)
-    gives_heads = wanted in (facts[reshape.outputs[0]].shape, facts[operand(reshape, 1)].contents)
+    gives_heads = wanted in (facts[match[_COPY]].shape, facts[match[_TARGET]].contents)
     return source if is_repeat and gives_heads else None
 
 
