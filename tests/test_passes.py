@@ -2,7 +2,8 @@
 
 A case is ONNX text. `# RUN:` gives the pipeline, and FileCheck lines say what `dump` must then
 print. `# WRT:` names the inputs that get gradients. A case that looks for `remark:` gets the
-remarks after the model. Every case is also run through onnxruntime, before and after.
+remarks after the model. Every case is also run through onnxruntime, before and after, and
+the facts are derived again after each pass.
 """
 
 from pathlib import Path
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 from filecheck.matcher import Matcher
 from filecheck.options import parse_argv_options
+from soundness import assert_facts_rederive
 
 import graphpass
+from graphpass.passes.simplify import chains
+from graphpass.pipeline import manager
 
 HEADER = '<ir_version: 10, opset_import: ["": 20, "local": 1]>\n'
 TESTS = Path(__file__).parent
@@ -30,6 +34,29 @@ def setting(name, preamble, text):
     prefix, lines = f"# {name}:", [*preamble.splitlines(), *text.splitlines()]
     found = [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]
     return found[-1] if found else ()
+
+
+@pytest.fixture(autouse=True)
+def rederived_facts(monkeypatch):
+    run_pass = manager._run_pass
+
+    def run_and_compare(context, *arguments):
+        record = run_pass(context, *arguments)
+        if record.counts:
+            assert_facts_rederive(context.model, context.facts)
+        return record
+
+    monkeypatch.setattr(manager, "_run_pass", run_and_compare)
+
+
+def test_a_replacement_of_another_shape_is_noticed(monkeypatch):
+    def drops_the_transpose(rewriter, node):
+        return rewriter.op("Neg", node.inputs[0])
+
+    monkeypatch.setitem(chains._RULES, "Transpose", [drops_the_transpose])
+    Path("case.onnxtxt").write_text(HEADER + "g (float[n,m] x) => (y) { y = Transpose (x) }")
+    with pytest.raises(AssertionError, match="'y'"):
+        list(graphpass.dump("case.onnxtxt", passes="chains"))
 
 
 @pytest.mark.parametrize(("preamble", "text"), list(cases()))

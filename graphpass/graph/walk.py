@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import onnx_ir as ir
 
@@ -91,6 +91,18 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def flattened(node: ir.Node, is_inner: Callable[[ir.Value], bool]) -> list[ir.Value]:
+    """Return the operands in order, with each inner one replaced by its own node's operands."""
+    leaves, pending = [], operands(node)[::-1]
+    while pending:
+        value = pending.pop()
+        if (inner := value.producer()) is not None and is_inner(value):
+            pending.extend(operands(inner)[::-1])
+        else:
+            leaves.append(value)
+    return leaves
 
 
 def users(value: ir.Value) -> list[ir.Node]:

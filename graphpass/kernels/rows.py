@@ -9,29 +9,18 @@ import onnx_ir as ir
 from graphpass.graph.walk import operands
 from graphpass.kernels.expressions import Expr
 from graphpass.kernels.types import UnsupportedError
-from graphpass.ops import versions
+from graphpass.ops.axes import last_axes
 from graphpass.ops.kinds import REDUCTIONS
-from graphpass.ops.standard import attribute, constant_ints
+from graphpass.ops.standard import attribute
 
 
 def row_axes(node: ir.Node, rank: int | None, opset: int) -> int:
     """Return how many of the last axes the op reduces over."""
-    axes: list[int] | None
     if not rank or any(value.name for value in node.outputs[1:]):
         raise UnsupportedError("a reduction of a scalar, or a norm that returns its statistics")
-    if node.op_type in REDUCTIONS:
-        axes = constant_ints(node, "axes", 1) if attribute(node, "keepdims", 1) else None
-    elif node.op_type == "InstanceNormalization":
-        axes = list(range(2, rank))
-    elif node.op_type.endswith("Softmax") and opset >= versions.SOFTMAX_ON_ONE_AXIS:
-        axes = [attribute(node, "axis", -1)]
-    else:
-        first = attribute(node, "axis", 1 if node.op_type.endswith("Softmax") else -1)
-        axes = list(range(first, 0 if first < 0 else rank))
-    positive = sorted(axis + rank if axis < 0 else axis for axis in axes or ())
-    if not positive or positive[0] < 0 or positive != list(range(positive[0], rank)):
+    if not (count := last_axes(node, rank, opset)):
         raise UnsupportedError("a reduction that drops its axes, or is not over the last ones")
-    return len(positive)
+    return count
 
 
 def elementwise_operands(node: ir.Node) -> list[ir.Value]:

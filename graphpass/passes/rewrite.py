@@ -21,10 +21,7 @@ from graphpass.graph.walk import is_used, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.float16 import CARRIED
 from graphpass.ops.purity import is_pure, is_rewritable
-from graphpass.ops.quantization import (
-    borders_quantization,
-    is_dequantized,
-)
+from graphpass.ops.quantization import borders_quantization, is_dequantized
 from graphpass.ops.standard import produced_by, standard_op
 from graphpass.passes.base import Context
 from graphpass.shapes.analysis import Facts

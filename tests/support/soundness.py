@@ -1,4 +1,4 @@
-"""Holding the facts of shape analysis against real runs."""
+"""Holding the facts of shape analysis against real runs, and against a new derivation."""
 
 import copy
 
@@ -9,6 +9,7 @@ from helpers import open_session
 
 from graphpass.formats.load import model_from_proto
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
+from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
 
 
@@ -40,3 +41,21 @@ def assert_facts_hold(proto, feeds):
                         claimed if isinstance(claimed, int) else sizes.setdefault(claimed, size)
                     )
                     assert size == expected, (name, fact)
+
+
+def assert_facts_rederive(model, carried):
+    """The facts that passes have carried along agree with those that the graph now gives."""
+    inputs = {value: carried[value] for value in model.graph.inputs}
+    fresh = Facts(model)
+    fresh._known = dict(inputs)  # Both then call the inputs' dims by the same symbols.
+    for node in model.graph:
+        fresh._derive(node)
+    shared = {a for fact in inputs.values() for dim in fact.shape or () for a in dims.atoms(dim)}
+    for value in carried._known.keys() & fresh._known.keys():
+        old, new = carried[value], fresh[value]
+        pairs = [*zip(old.shape or (), new.shape or (), strict=False)]
+        pairs += zip(old.contents or (), new.contents or (), strict=False)
+        # Each derivation has its own symbols for the sizes that it cannot tell.
+        told = [p for p in pairs if None not in p and all(dims.atoms(d) <= shared for d in p)]
+        for a, b in [(old.dtype, new.dtype), (old.rank, new.rank), *told]:
+            assert a is None or b is None or a == b, (value.name, old, new)

@@ -17,7 +17,8 @@ from graphpass.kernels.formulas import CONTRIB_FORMULAS
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.support import is_cheap
 from graphpass.kernels.types import is_float
-from graphpass.ops import pointwise, versions
+from graphpass.ops import versions
+from graphpass.ops.axes import POINTWISE, Effect, ops_with
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import standard_op
@@ -26,10 +27,7 @@ from graphpass.passes.fusion.row_groups import has_long_rows, keeps_rows, row_of
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, padded, static_size
 
-_ELEMENTWISE = (
-    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where"}
-)
-_PIECEWISE = frozenset({"Split", "Concat"})
+_PIECEWISE = ops_with(Effect.PIECE)
 _NORMS = frozenset({"InstanceNormalization", "LayerNormalization", "RMSNormalization"})
 """A kernel beats onnxruntime's even for one of these alone."""
 
@@ -63,12 +61,10 @@ def plan_groups(
 def _candidates(
     scope: Scope, facts: Facts, backend: Backend, remark: Callable[[ir.Node, str], None]
 ) -> Iterator[ir.Node]:
-    precomputed, claimed = (
-        constant_derived(scope.graph),
-        backend.left_to_runtime(scope.graph, facts),
-    )
+    precomputed = constant_derived(scope.graph)
+    claimed = backend.left_to_runtime(scope.graph, facts)
     min_row = backend.limits.min_row
-    fusable = _ELEMENTWISE | _PIECEWISE | ROW_FORMULAS.keys()
+    fusable = POINTWISE | _PIECEWISE | ROW_FORMULAS.keys()
     for node in scope.graph:
         is_fusable = standard_op(node) in fusable or contrib_op(node) in CONTRIB_FORMULAS
         if not is_fusable or node in precomputed:
@@ -87,7 +83,7 @@ def _candidates(
 
 def _computes_floats(region: list[ir.Node], facts: Facts) -> bool:
     """Groups of integers alone are mostly shape arithmetic, which onnxruntime has to see."""
-    computing = (node for node in region if node.op_type not in ("Split", "Concat"))
+    computing = (node for node in region if node.op_type not in _PIECEWISE)
     values = (value for node in computing for value in (*operands(node), *node.outputs))
     return any(is_float(facts[value].dtype) for value in values)
 
@@ -191,7 +187,7 @@ class _Grouper:
             return False
         size = static_size(map_shape)
         is_small = size is not None and size <= self._limits.small_map
-        if node.op_type not in _ELEMENTWISE:
+        if node.op_type not in POINTWISE:
             return False
         return is_small or node in self._row_scalars or is_cheap(node, self._facts)
 
@@ -230,7 +226,7 @@ class _Grouper:
                     node is not None
                     and node not in members
                     and node.graph is split.graph
-                    and standard_op(node) in _ELEMENTWISE
+                    and standard_op(node) in POINTWISE
                     and self._partition[node] in self._groups
                     and len(self._partition[node].nodes) == 1
                     and len(node.inputs) <= max_reads

@@ -13,9 +13,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.walk import is_used, operand, operands, optional_operand, users
 from graphpass.ops import versions
-from graphpass.ops.quantization import (
-    borders_quantization,
-)
+from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, attribute_or_default, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts

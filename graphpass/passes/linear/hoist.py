@@ -12,11 +12,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
 from graphpass.ops.purity import is_pure, is_rewritable
-from graphpass.ops.quantization import (
-    QUANTIZATION_MARKERS,
-    borders_quantization,
-    is_dequantized,
-)
+from graphpass.ops.quantization import QUANTIZATION_MARKERS, borders_quantization, is_dequantized
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.walk import operand, operands, sole_user
+from graphpass.graph.walk import flattened, operand, operands, sole_user
 from graphpass.ops import versions
+from graphpass.ops.axes import permutation
 from graphpass.ops.kinds import RESHAPES
 from graphpass.ops.slices import AxisSlice, slices_of
 from graphpass.ops.standard import attribute, constant_ints, from_first, produced_by, standard_op
@@ -96,14 +97,8 @@ def _transposes(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     if inner is None:
         return None
     rank = rewriter.facts[operand(inner, 0)].rank
-    first, second = (
-        attribute(n, "perm", None if rank is None else range(rank)[::-1]) for n in (inner, node)
-    )
-    if (
-        first is None
-        or second is None
-        or not sorted(first) == sorted(second) == list(range(len(first)))
-    ):
+    first, second = permutation(inner, rank), permutation(node, rank)
+    if first is None or second is None or len(first) != len(second):
         return None
     return rewriter.op("Transpose", inner.inputs[0], perm=[first[axis] for axis in second])
 
@@ -171,13 +166,7 @@ def _flat_concat(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     # Flattening a long chain at each of its links would take quadratic time.
     if _is_nested_concat(rewriter, node.outputs[0]):
         return None
-    parts, pending = [], operands(node)[::-1]
-    while pending:
-        value = pending.pop()
-        if (inner := value.producer()) is not None and _is_nested_concat(rewriter, value):
-            pending.extend(operands(inner)[::-1])
-        else:
-            parts.append(value)
+    parts = flattened(node, lambda value: _is_nested_concat(rewriter, value))
     filled = [v for v in parts if rewriter.facts[v].shape != (0,) or constant_tensor(v) is None]
     if not filled or filled == operands(node):
         return None

@@ -18,9 +18,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import chunks, is_derived
 from graphpass.graph.walk import is_used
 from graphpass.ops.purity import is_rewritable
-from graphpass.ops.quantization import (
-    QUANTIZATION_MARKERS,
-)
+from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.passes.base import Context, Pass
 
 _GLIMPSE_ITEMS = 16

@@ -18,18 +18,10 @@ from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.tensors import derived_tensor
-from graphpass.graph.walk import (
-    is_used,
-    operand,
-    operands,
-    sole_user,
-    use_count,
-)
+from graphpass.graph.walk import is_used, operand, operands, sole_user, use_count
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
 from graphpass.ops.purity import is_pure, is_rewritable
-from graphpass.ops.quantization import (
-    QUANTIZATION_MARKERS,
-)
+from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.simplify.precompute import precompute

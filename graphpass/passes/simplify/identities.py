@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.walk import operand, optional_operand, users
-from graphpass.ops.standard import attribute, constant_ints, has_parameter, produced_by
+from graphpass.ops.axes import permutation
+from graphpass.ops.standard import constant_ints, has_parameter, produced_by
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewriter, apply_rules
 from graphpass.passes.simplify.transposes import moves_only_unit_axes
@@ -83,16 +84,12 @@ def _pad(node: ir.Node, facts: Facts) -> ir.Value | None:
 def _transpose(node: ir.Node, facts: Facts) -> ir.Value | None:
     if moves_only_unit_axes(node, facts) and _if_shape_is_kept(node, facts):
         return node.inputs[0]
-    order = attribute(node, "perm")
-    if order is None:
+    if (order := permutation(node)) is None:
         return None
-    if list(order) == list(range(len(order))):
+    if list(order) == sorted(order):
         return node.inputs[0]
-    inner = produced_by(node.inputs[0], "Transpose")
-    inner_order = None if inner is None else attribute(inner, "perm")
-    if inner is None or inner_order is None or sorted(inner_order) != sorted(order):
-        return None
-    return inner.inputs[0] if list(inner_order) == list(np.argsort(order)) else None
+    inner = operand(node, 0).producer()
+    return inner.inputs[0] if inner and permutation(inner) == tuple(np.argsort(order)) else None
 
 
 def _involution(node: ir.Node, facts: Facts) -> ir.Value | None:

@@ -13,26 +13,21 @@ from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import LARGE_BYTES
 from graphpass.graph.walk import operand, operands, sole_user, users
-from graphpass.ops import pointwise, versions
+from graphpass.ops import versions
+from graphpass.ops.axes import POINTWISE, permutation
 from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import borders_quantization
-from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.ops.standard import produced_by, standard_op
 from graphpass.runtime.evaluate import FOLDABLE_DTYPES
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
 
-_POINTWISE = (
-    pointwise.UNARY | pointwise.ARITHMETIC | pointwise.PREDICATES | {"Cast", "Clip", "Where"}
-)
-
 
 def moves_only_unit_axes(node: ir.Node, facts: Facts) -> bool:
     """Tell whether the node is a Transpose that leaves the elements in their order."""
-    shape = facts[operand(node, 0)].shape if standard_op(node) == "Transpose" else None
-    if shape is None:
-        return False
-    order = attribute(node, "perm", range(len(shape))[::-1])
-    if sorted(order) != list(range(len(shape))):
+    shape = facts[operand(node, 0)].shape if node.op_type == "Transpose" else None
+    order = None if shape is None else permutation(node, len(shape))
+    if shape is None or order is None or len(order) != len(shape):
         return False
     moved = [axis for axis in order if shape[axis] != 1]
     return moved == sorted(moved)
@@ -79,7 +74,7 @@ def cancel_transposes(scope: Scope, facts: Facts) -> int:
 
 
 def _is_member(node: ir.Node, graph: ir.Graph) -> bool:
-    return node.graph is graph and node.op_type in _POINTWISE and is_rewritable(node)
+    return node.graph is graph and node.op_type in POINTWISE and is_rewritable(node)
 
 
 def _is_scalar(value: ir.Value, facts: Facts) -> bool:
@@ -96,11 +91,7 @@ def _region_around(start: ir.Node, graph: ir.Graph, facts: Facts, seen: set[ir.N
         region.nodes.append(node)
         for value in operands(node):
             producer = value.producer()
-            if (
-                producer is not None
-                and _is_member(producer, graph)
-                and not _is_scalar(value, facts)
-            ):
+            if producer and _is_member(producer, graph) and not _is_scalar(value, facts):
                 pending.append(producer)
         pending.extend(user for user in users(node.outputs[0]) if _is_member(user, graph))
     return region
@@ -108,18 +99,17 @@ def _region_around(start: ir.Node, graph: ir.Graph, facts: Facts, seen: set[ir.N
 
 def _order_of(node: ir.Node | None) -> list[int]:
     """Return the permutation of a Transpose that may go, or an empty list."""
-    if node is None or standard_op(node) != "Transpose" or borders_quantization(node):
-        return []
-    return list(attribute(node, "perm", []))
+    order = permutation(node)
+    return list(order) if node and order and not borders_quantization(node) else []
 
 
 def _common_order(region: _Region, facts: Facts) -> list[int] | None:
     """Return the permutation by which every result leaves, if it undoes that of every source."""
     readers, graph = region.readers(), region.nodes[0].graph
     order = _order_of(readers[0]) if readers else []
-    if not order or sorted(order) != list(range(len(order))):
-        return None
-    if any(_order_of(reader) != order or reader.graph is not graph for reader in readers):
+    if not order or any(
+        _order_of(reader) != order or reader.graph is not graph for reader in readers
+    ):
         return None
     if any(node.outputs[0].is_graph_output() for node in region.nodes):
         return None

@@ -11,15 +11,10 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.walk import operand, operands
-from graphpass.ops.quantization import (
-    borders_quantization,
-)
+from graphpass.ops.axes import permutation
+from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.slices import slices_of
-from graphpass.ops.standard import (
-    attribute,
-    produced_by,
-    standard_op,
-)
+from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.weights import stored_weight, weight_reader
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape
@@ -109,7 +104,7 @@ class Joiner:
         """Transposed matrices are joined first, so that one Transpose is left."""
         rank = len(shape_of(values[0], self.facts))
         flips = [node for value in values if (node := produced_by(value, "Transpose"))]
-        are_flipped = all(list(attribute(node, "perm", [1, 0])) == [1, 0] for node in flips)
+        are_flipped = all(permutation(node, 2) == (1, 0) for node in flips)
         if rank == 2 and len(flips) == len(values) and are_flipped:
             sources = builder.concat([operand(node, 0) for node in flips], -1 - axis)
             return builder.op("Transpose", sources, perm=[1, 0])

@@ -14,12 +14,10 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
+from graphpass.ops.axes import own_axes
 from graphpass.ops.purity import is_pure
-from graphpass.ops.quantization import (
-    is_dequantized,
-)
-from graphpass.ops.slices import sliced_axes
-from graphpass.ops.standard import attribute, constant_ints, standard_op
+from graphpass.ops.quantization import is_dequantized
+from graphpass.ops.standard import standard_op
 from graphpass.passes.linear.batchmm.operands import is_matrix_product, shape_of
 from graphpass.passes.linear.batchmm.policy import Policy
 from graphpass.shapes import dims
@@ -38,7 +36,7 @@ def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
     sharing: dict[tuple[ir.Value, ir.Value], list[_Member]] = defaultdict(list)
     for node in scope.graph:
         if is_matrix_product(node, facts) and facts[operand(node, 1)].rank == 2:
-            source, path = _trace_selection(operand(node, 0), facts)
+            source, path = _trace_selection(operand(node, 0), facts, scope.opset)
             if path and not is_dequantized(source):
                 sharing[source, operand(node, 1)].append(_Member(node, path))
     batched = 0
@@ -52,29 +50,24 @@ def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
     return batched
 
 
-def _trace_selection(value: ir.Value, facts: Facts) -> tuple[ir.Value, tuple[ir.Value, ...]]:
+def _trace_selection(
+    value: ir.Value, facts: Facts, opset: int
+) -> tuple[ir.Value, tuple[ir.Value, ...]]:
     """Return the tensor that `value` is picked from, by one selecting op and perhaps a Squeeze."""
     path: list[ir.Value] = []
     for op_types in (("Squeeze",), ("Gather", "Slice", "Split")):
         node = value.producer()
-        if node is not None and standard_op(node) in op_types and _keeps_rows(node, facts):
+        if node is not None and standard_op(node) in op_types and _keeps_rows(node, facts, opset):
             path.insert(0, value)
             value = operand(node, 0)
     return value, tuple(path)
 
 
-def _keeps_rows(node: ir.Node, facts: Facts) -> bool:
+def _keeps_rows(node: ir.Node, facts: Facts, opset: int) -> bool:
     """Tell whether the op provably leaves the last axis alone."""
-    rank = facts[operand(node, 0)].rank
-    if rank is None:
-        return False
-    if node.op_type == "Slice":
-        axes = sliced_axes(node)
-    elif node.op_type == "Squeeze":
-        axes = constant_ints(node, "axes", 1)
-    else:
-        axes = [attribute(node, "axis", 0)]
-    return bool(axes) and {-1, rank - 1}.isdisjoint(axes or ())
+    rank = facts[operand(node, 0)].rank or 0
+    axes = own_axes(node, rank or None, opset)
+    return axes is not None and rank - 1 not in axes
 
 
 def _mostly_covers(members: list[_Member], source: ir.Value, facts: Facts) -> bool:

@@ -11,12 +11,10 @@ import onnx_ir as ir
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, operands, sole_user
+from graphpass.graph.walk import flattened, operand, operands, sole_user
 from graphpass.ops import versions
 from graphpass.ops.purity import is_pure
-from graphpass.ops.quantization import (
-    borders_quantization,
-)
+from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
@@ -52,17 +50,6 @@ def _is_inner(value: ir.Value) -> bool:
     return standard_op(value.producer()) in _SUMS and standard_op(sole_user(value)) in _SUMS
 
 
-def _terms(root: ir.Node) -> list[ir.Value]:
-    terms, pending = [], operands(root)[::-1]
-    while pending:
-        value = pending.pop()
-        if (node := value.producer()) is not None and _is_inner(value):
-            pending.extend(operands(node)[::-1])
-        else:
-            terms.append(value)
-    return terms
-
-
 def _leaf(term: ir.Value, facts: Facts) -> _Leaf | None:
     transpose = produced_by(term, "Transpose")
     product = term if transpose is None else operand(transpose, 0)
@@ -80,7 +67,7 @@ def _family(leaf: _Leaf, facts: Facts) -> Hashable:
 
 
 def _reduce(scope: Scope, joiner: Joiner, policy: Policy, root: ir.Node) -> int:
-    terms = _terms(root)
+    terms = flattened(root, _is_inner)
     families: dict[Hashable, list[_Leaf]] = defaultdict(list)
     for leaf in filter(None, (_leaf(term, joiner.facts) for term in terms)):
         families[_family(leaf, joiner.facts)].append(leaf)
