@@ -2,12 +2,14 @@
 
     python tools/emulate.py windows-x64
     python tools/emulate.py linux-arm64
+    python tools/emulate.py linux-arm64 --pytest tests/backends/cpu/test_quantized.py
 
 It optimizes a folder with the cases of every kernel family here, and holds each against its
-original there. After that, FOLDER/python starts that platform's Python, with pytest installed.
+original there. With --pytest it runs tests there instead. FOLDER/python starts that Python.
 
 It needs an x86-64 Linux with micromamba and ziglang, and wine or qemu-aarch64. For Arm it takes
-the C library from Debian's libc6-arm64-cross.
+the C library and the tests' compiler from Debian's gcc-aarch64-linux-gnu. The emulated CPU is
+$QEMU_CPU, by default neoverse-n1, which has the dot product. cortex-a72 does not.
 """
 
 from __future__ import annotations
@@ -37,6 +39,11 @@ _PACKAGES = ("charset-normalizer", "click", "numpy", "onnx", "onnx-ir", "onnxrun
 _WINE_OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"
 # onnxruntime reads this file, and qemu-user would show it the host's.
 _CPUINFO = "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU part\t: 0xd03\n\n"
+# A cross-compiler cannot ask the CPU for its features, so this one is told which is emulated.
+_ARM_COMPILER = """#!/bin/sh
+[ "$1" = -march=native ] && shift && set -- "-mcpu=$QEMU_CPU" "$@"
+exec aarch64-linux-gnu-gcc "$@"
+"""
 
 
 def install(prefix: Path, subdir: str, site: str, tags: list[str], extra: list[str]) -> None:
@@ -70,9 +77,13 @@ def arm_python(prefix: Path) -> str:
     shutil.copytree("/usr/aarch64-linux-gnu/lib", root / "lib")
     (root / "proc").mkdir()
     (root / "proc/cpuinfo").write_text("".join(map(_CPUINFO.format, range(os.cpu_count() or 1))))
+    (compiler := prefix / "cc").write_text(_ARM_COMPILER)
+    compiler.chmod(0o755)
+    exports = f"export QEMU_CPU=${{QEMU_CPU:-neoverse-n1}} CC=${{CC:-{shlex.quote(str(compiler))}}}"
     # With this script as sys.executable, the processes that Python starts are emulated too.
     qemu = ["env", f"PYTHONHOME={prefix}", "qemu-aarch64", "-L", str(root)]
-    return f'exec {shlex.join(qemu)} -0 "$0" {shlex.quote(str(prefix / "bin/python"))} "$@"'
+    python = shlex.quote(str(prefix / "bin/python"))
+    return f'{exports}\nexec {shlex.join(qemu)} -0 "$0" {python} "$@"'
 
 
 def write_cases(folder: Path) -> None:
@@ -107,6 +118,15 @@ def compare(originals: Path, optimized: Path) -> int:
     return int(wrong > 0 or not errors)
 
 
+def run_there(command: list[str | Path], folder: Path) -> int:
+    """Under wine, Python starts only if its standard streams are pipes."""
+    done = subprocess.run(
+        command, cwd=folder, input="", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    print(done.stdout, end="")
+    return done.returncode
+
+
 def main() -> int:
     setups = {"windows-x64": windows_python, "linux-arm64": arm_python}
     parser = argparse.ArgumentParser(
@@ -115,6 +135,7 @@ def main() -> int:
     parser.add_argument("platform", choices=setups)
     parser.add_argument("--folder", type=Path, help="default: build/PLATFORM")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--pytest", nargs=argparse.REMAINDER, help="pass the rest to pytest")
     arguments = parser.parse_args()
     if arguments.inside:
         return compare(Path("cases"), Path("optimized"))
@@ -128,22 +149,13 @@ def main() -> int:
     for name in ("package", "cases", "optimized"):
         shutil.rmtree(folder / name, ignore_errors=True)
     subprocess.run([*_PIP, "--no-deps", "--target", str(folder / "package"), str(ROOT)], check=True)
+    if arguments.pytest is not None:
+        return run_there([python, "-m", "pytest", *arguments.pytest], ROOT)
     write_cases(folder / "cases")
     graphpass.optimize_folder(
         folder / "cases", folder / "optimized", platform=arguments.platform, check=False
     )
-    # Under wine, Python starts only if its standard streams are pipes.
-    command_line = [str(python), __file__, arguments.platform, "--inside"]
-    done = subprocess.run(
-        command_line,
-        cwd=folder,
-        input="",
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    print(done.stdout, end="")
-    return done.returncode
+    return run_there([python, __file__, arguments.platform, "--inside"], folder)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from helpers import assert_same, normal, parse
 
 from graphpass import optimize
 
+IS_ARM = platform.machine() in ("aarch64", "arm64")
+"""There onnxruntime rounds the rows for 4 bits in other ways, and so keeps the op."""
 FULL_RANGE = {"uint8": (0, 255), "int8": (-128, 127)}
 
 
@@ -145,10 +147,10 @@ BLOCKWISE = [
 @pytest.mark.any_width
 @pytest.mark.parametrize("accuracy", [0, 4])
 def test_blockwise_weights(build, accuracy):
-    if accuracy and platform.machine() in ("aarch64", "arm64"):
-        pytest.skip("onnxruntime rounds otherwise on Arm, where graphpass leaves the op to it")
     kernels = build(blockwise(BLOCKWISE, accuracy))
-    assert kernels.ops == {"blockwise": len(BLOCKWISE)}
+    taken = [form for form in BLOCKWISE if not (accuracy and IS_ARM and form[2] == 4)]
+    assert kernels.ops["blockwise"] == len(taken)
+    assert kernels.ops["MatMulNBits"] == len(BLOCKWISE) - len(taken)
     for rows in (1, 2, 3, 7, 9, 131):
         feed = {f"x{n}": normal(rows, depth) for n, (depth, *_) in enumerate(BLOCKWISE)}
         feed["x0"][0, :64] = 0
@@ -163,16 +165,22 @@ def test_blockwise_weights(build, accuracy):
 
 
 @pytest.mark.any_width
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [8] if IS_ARM else [4, 8])
 def test_blocks_that_are_tiny_or_not_finite(build, bits):
-    if platform.machine() in ("aarch64", "arm64"):
-        pytest.skip("onnxruntime rounds otherwise on Arm, where graphpass leaves the op to it")
     kernels = build(blockwise([(96, 48, bits, 32, False)], accuracy=4))
     spoiled = [(32, 1e-37), (32, 1e-44), (32, np.nan), (1, np.inf)]
     for rows, (count, factor) in itertools.product((1, 4), spoiled):
         x = normal(rows, 96)
         x[0, 32 : 32 + count] *= np.float32(factor)
         kernels.agree({"x0": x}, runs={"blockwise/int8", *["blockwise/gemv"] * (rows == 1)})
+
+
+def test_rows_are_rounded_to_the_very_bytes_that_onnxruntime_has(build):
+    """Items that lie halfway between two steps show the last bit of the factor."""
+    kernels = build(blockwise([(96, 48, 8, 32, False)], accuracy=4))
+    steps = np.float32([127, *np.arange(-61.5, 62, 4)])
+    x = (np.abs(normal(64, 3, 1)) * steps).reshape(64, 96) / np.float32(127)
+    kernels.agree({"x0": x}, runs={"blockwise/int8"})
 
 
 @pytest.mark.any_width
