@@ -41,7 +41,10 @@ _WINE_OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"
 _CPUINFO = "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU part\t: 0xd03\n\n"
 # A cross-compiler cannot ask the CPU for its features, so this one is told which is emulated.
 _ARM_COMPILER = """#!/bin/sh
-[ "$1" = -march=native ] && shift && set -- "-mcpu=$QEMU_CPU" "$@"
+for argument; do
+  [ "$argument" = -march=native ] && argument="-mcpu=$QEMU_CPU"
+  shift && set -- "$@" "$argument"
+done
 exec aarch64-linux-gnu-gcc "$@"
 """
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, ClassVar
 
 import onnx_ir as ir
@@ -19,6 +19,9 @@ from graphpass.shapes.fact import Fact
 if TYPE_CHECKING:
     from graphpass.kernels.loop import Kernel
 
+NO_PARAMETER = {"is_parameter": False}
+"""The metadata of a field that the hand-written half is not told."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Anchor(abc.ABC):
@@ -28,6 +31,9 @@ class Anchor(abc.ABC):
     takes_epilogue: ClassVar[bool] = True
     """Whether `fuse` puts it in a group with the ops after it. If not, it is a whole group."""
 
+    needs: tuple[str, ...] = field(default=(), metadata=NO_PARAMETER)
+    """On a processor that has none of these features, the function's body runs."""
+
     @property
     @abc.abstractmethod
     def variant(self) -> str:
@@ -35,15 +41,11 @@ class Anchor(abc.ABC):
 
     def parameters(self) -> dict[str, object]:
         """Return what the hand-written half is told, in forms that the back end can print."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata != NO_PARAMETER}
 
     def constants(self) -> dict[str, int]:
         """Return the constants of the hand-written half that it relies on, with their values."""
         return {}
-
-    def needed_features(self) -> tuple[str, ...]:
-        """Return the features of which a processor needs one, or else the function's body runs."""
-        return ()
 
     def inner_kernels(self) -> list[Kernel]:
         """Return the kernels among its parameters, whose generated halves it calls."""
@@ -58,7 +60,8 @@ class Anchor(abc.ABC):
         raise UnsupportedError(f"a {self.family} that `fuse` has not put in a group")
 
     def __str__(self) -> str:
-        settings = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        shown = (each.name for each in fields(self) if each.name != "needs" or self.needs)
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in shown)
         return f"{self.family}/{self.variant} ({settings})"
 
 

@@ -136,9 +136,5 @@ class Kernel:
         return self.family if self.anchor is None else f"{self.family}/{self.anchor.variant}"
 
     @property
-    def needs(self) -> tuple[str, ...]:
-        return () if self.anchor is None else self.anchor.needed_features()
-
-    @property
     def name(self) -> str:
         return f"kernel_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"

@@ -54,8 +54,8 @@ class Layer:
 
     name: str
     op_type: str
-    holder: ir.Value | ir.Node
-    """This gets the mark."""
+    holder: ir.Value | ir.Node | None
+    """This gets the mark. It is None once the graph is dropped."""
     sites: list[tuple[Scope, list[ir.Node]]]
     """Each has nodes in order, of which only the last has a result that others read."""
     forms: tuple[NumberType, ...] = ()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.backends.cpu.descriptions import c_features
-from graphpass.backends.cpu.emit import emit_library
+from graphpass.backends.cpu.emit import emit_library, needs_of
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.isa import Arch
 from graphpass.backends.cpu.toolchain import Compiler, build_folder, cross_compiler, find_compiler
@@ -48,10 +48,10 @@ class DeviceOps:
     """The same ops for another provider, which go into the library beside the CPU's."""
 
     name: str
-    """It is their GP_ARCH, and the folder under which their C includes the files of `csrc`."""
+    """Their GP_ARCH, and the folder under which their C includes the files of `csrc`."""
     csrc: Path
     sources: tuple[str, ...]
-    """Each is the text of a unit. One of them defines their `gp_library`."""
+    """The text of each unit. One of them defines their `gp_library`."""
 
 
 def build_library(
@@ -94,7 +94,7 @@ def c_files(folder: Path) -> dict[str, bytes]:
 
 def _sources(ops: Mapping[str, Kernel], arch: Arch) -> list[str]:
     """Return the text of each unit for one instruction set, with the kernels that it can run."""
-    own = {name: kernel for name, kernel in ops.items() if arch.may_meet(kernel.needs)}
+    own = {name: kernel for name, kernel in ops.items() if arch.may_meet(needs_of(kernel))}
     names = {name for kernel in own.values() for name in FAMILIES[kernel.family].sources}
     written = (f'#include "{name}"\n' for name in sorted(names.union(_COMMON_SOURCES)))
     return [*written, emit_library(own, arch)]

@@ -13,6 +13,7 @@ from graphpass.backends.cpu.descriptions import (
     describe_library,
 )
 from graphpass.backends.cpu.families.table import FAMILIES
+from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.isa import BASELINE, Arch, meets
 from graphpass.kernels.expressions import CHEAP_PRIMITIVES
 from graphpass.kernels.loop import (
@@ -59,6 +60,14 @@ def emit_library(ops: Mapping[str, Kernel], arch: Arch = BASELINE) -> str:
     )
 
 
+def needs_of(kernel: Kernel) -> tuple[str, ...]:
+    """Return the features of which a CPU needs one. A product's format decides, if there is one."""
+    if kernel.anchor is None:
+        return ()
+    product = kernel.anchor.parameters().get("format")
+    return product.needs if isinstance(product, ProductFormat) else kernel.anchor.needs
+
+
 def _assertions(kernels: Iterable[Kernel]) -> Iterator[str]:
     """Make the build fail where the Python and the C disagree about a constant."""
     relied_on = {("GP_MAX_RANK", MAX_RANK)}
@@ -86,8 +95,8 @@ def _definition(kernel: Kernel, arch: Arch) -> Iterator[str]:
         fields["parameters"] = (
             f"&(const gp_{unit}_parameters){c_literal(kernel.anchor.parameters())}"
         )
-    if not meets(arch.features, kernel.needs):
-        fields["needs"] = c_features(each for each in arch.optional if each in kernel.needs)
+    if not meets(arch.features, needs := needs_of(kernel)):
+        fields["needs"] = c_features(each for each in arch.optional if each in needs)
     yield f"/* {kernel.variant} */"
     if kernel.instructions:
         fields |= _RowFunction(kernel).fields()
@@ -156,7 +165,7 @@ class _RowFunction:
             yield from self._row_loop(loop) if self._kernel.row_axes else self._flat_loop(loop)
 
     def _hoisted_body(self, result: int) -> Iterator[str]:
-        """It has one store. The hoistable values that it reads are no larger, and so are ready."""
+        """There is one store. The hoistable values that go into it are no larger, and so ready."""
         store = len(self._streams)
         ready = {r: store + 1 + n for n, r in enumerate(self._hoistable) if r != result}
         loads = (self._streams[r] for r in self._hoistable[result])

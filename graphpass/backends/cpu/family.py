@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
@@ -16,7 +16,7 @@ from graphpass.kernels.loop import MAX_RANK
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops import versions
 from graphpass.ops.contrib import contrib_op
-from graphpass.ops.standard import standard_op
+from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.shapes.analysis import Facts
 
@@ -33,7 +33,7 @@ class Family:
     passes: Mapping[str, type[Pass]] = field(default_factory=dict)
     """These find its ops in a graph. They go by these names in a pipeline."""
     shared_units: tuple[str, ...] = ()
-    """It calls into these files of `csrc`, which other families use too."""
+    """The family calls into these files of `csrc`, which other families use too."""
     parts: tuple[str, ...] = ()
     """These units lie beside its own, and are compiled with it."""
 
@@ -76,7 +76,7 @@ class OpPass(AnchorPass):
     """A pass that makes an anchor of each node of some types, or says why it cannot."""
 
     op_types: ClassVar[frozenset[tuple[str, str]]]
-    """Each is a domain and the name of an op in it."""
+    """The ops that it takes, each as its domain and its name."""
 
     def run_on(self, context: Context, scope: Scope) -> None:
         for node in list(scope.graph):
@@ -101,6 +101,19 @@ class OpPass(AnchorPass):
 def require(condition: object, what_else: str) -> None:
     if not condition:
         raise UnsupportedError(what_else)
+
+
+def require_handled(
+    node: ir.Node, inputs: int, attributes: Collection[str], defaults: Mapping[str, object]
+) -> None:
+    """Refuse what a node has beyond its first `inputs`, these attributes and those defaults.
+
+    onnxruntime's own ops gain inputs and attributes with every release, and keep their version.
+    """
+    require(not any(node.inputs[inputs:]), f"an input beyond the first {inputs}")
+    for name in node.attributes:
+        is_default = name in defaults and attribute(node, name) == defaults[name]
+        require(name in attributes or is_default, f"the attribute {name}")
 
 
 def require_features(context: Context, needs: Needs, what: str) -> None:

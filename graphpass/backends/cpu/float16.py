@@ -101,7 +101,7 @@ class _Widener:
         """Tell whether to widen an op that onnxruntime would have run in float16."""
         op_type = standard_op(node)
         computed = [v in self._computed for v in operands(node) if self._facts[v].dtype == HALF]
-        if op_type in MOVING:  # A cache that a Concat extends stays narrow.
+        if op_type in MOVING:  # A cache that a Concat extends stays in float16.
             return any(computed) and all(computed)
         return op_type in _CONTINUOUS and any(computed)
 

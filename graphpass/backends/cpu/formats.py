@@ -1,4 +1,4 @@
-"""The number types of rounded products, a row for each. `csrc/narrow/format.h` explains them."""
+"""The number types of rounded products, a row for each. docs/precision.md explains them."""
 
 from __future__ import annotations
 
@@ -88,7 +88,3 @@ def take_format(holder: ir.Node | ir.Value, *, weights_right: bool = True) -> Pr
     assert isinstance(mark.wanted, ProductFormat)
     taken = mark.taken = INT16 if mark.wanted.has_sums and not weights_right else mark.wanted
     return taken
-
-
-def needs_of(product: ProductFormat | None) -> Needs:
-    return product.needs if product else ()

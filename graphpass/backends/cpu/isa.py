@@ -47,9 +47,9 @@ class Arch:
 
     name: str
     features: tuple[Feature, ...] = ()
-    """Its kernels load only on a CPU that has all of these."""
+    """The kernels load only on a CPU that has all of these."""
     optional: tuple[Feature, ...] = ()
-    """Its kernels use these where the CPU has them."""
+    """The kernels use these where the CPU has them."""
     switches: tuple[str, ...] = ()
 
     @property

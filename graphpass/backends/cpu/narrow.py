@@ -34,7 +34,7 @@ _ROUNDING_COST, _BLOCK_COST = 12, 10
 
 
 def _layers_of(context: Context, formats: Sequence[ProductFormat]) -> dict[str, Layer]:
-    layers: dict[ir.Value | ir.Node, Layer] = {}
+    layers: dict[ir.Value | ir.Node | None, Layer] = {}
     for scope in context.scopes():
         for found in () if scope.in_function else _layers_in(scope, context.facts, formats):
             layer = layers.setdefault(found.holder, found)
@@ -148,7 +148,7 @@ class Narrow(MarkLayers):
             return
         for key, layer in self.layers(context, self.bits).items():
             least = Mark(min(layer.forms)) if layer.forms else None
-            if mark := self._marks.get(key, least):
+            if (mark := self._marks.get(key, least)) and layer.holder is not None:
                 MARK.set(layer.holder, mark)
                 APPROXIMATE.set(context.model, True)
                 context.count("layers marked")

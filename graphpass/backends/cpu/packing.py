@@ -9,12 +9,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.formats import needs_of
-from graphpass.backends.cpu.isa import Needs
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.tied_embeddings import look_up_in_halves, look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
@@ -23,7 +21,7 @@ from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import dependencies, operand, operands
-from graphpass.kernels.anchor import ANCHOR, Anchor
+from graphpass.kernels.anchor import ANCHOR, NO_PARAMETER, Anchor
 from graphpass.ops.purity import is_pure
 from graphpass.passes.weights import is_weight_of, weight_reader
 
@@ -32,16 +30,10 @@ from graphpass.passes.weights import is_weight_of, weight_reader
 class PackedAnchor(Anchor):
     """An anchor whose second operand is a weight that the model stores packed."""
 
-    layout: Layout
-
-    def parameters(self) -> dict[str, object]:
-        return {name: value for name, value in super().parameters().items() if name != "layout"}
+    layout: Layout = field(metadata=NO_PARAMETER)
 
     def constants(self) -> dict[str, int]:
         return self.layout.constants()
-
-    def needed_features(self) -> Needs:
-        return needs_of(self.layout.format)
 
 
 Fallback = Callable[[Builder, ir.Node, list[ir.Value]], ir.Value]
@@ -80,11 +72,8 @@ def pack(
             packed = _stored(builder, weight, layout)
             for gather in lookups:
                 look_up_in_panels(scope.around(gather), gather, packed, layout)
-        elif layout.moves and is_weight_of(weight, nodes):
-            packed = _stored(builder, weight, layout)
         else:
-            # Others need the weight as it is. onnxruntime folds these ops, so the file stays small.
-            packed = layout.build_pack(builder, weight)
+            packed = packed_for(nodes, builder, weight, layout) if layout.moves else weight
         for node in nodes:
             anchor = replace(anchors[node], layout=layout)
             key = node.graph, anchor, len(operands(node))
@@ -110,10 +99,7 @@ def pack_argument(
     """Have a function take its input `weights` packed, from its only call."""
     position = function.inputs.index(weights)
     given, builder = operand(call, position), Builder(scope, before=call)
-    if layout.format or is_weight_of(given, [call]):
-        call.replace_input_with(position, _stored(builder, given, layout))
-    else:
-        call.replace_input_with(position, layout.build_pack(builder, given))
+    call.replace_input_with(position, packed_for([call], builder, given, layout))
     remove_orphans([given], is_pure)
     uses = list(weights.uses())
     inside = Builder(function_scope(function, scope.names), before=uses[0].node)
@@ -128,6 +114,15 @@ def pack_operand(
     """Do the same for what the call passes as `weights`."""
     function = model.functions[call.op_identifier()]
     pack_argument(scope, call, function, function.inputs[operands(call).index(weights)], layout)
+
+
+def packed_for(
+    readers: list[ir.Node], builder: Builder, weight: ir.Value, layout: Layout
+) -> ir.Value:
+    if layout.format or is_weight_of(weight, readers):
+        return _stored(builder, weight, layout)
+    # Others need the weight as it is. onnxruntime folds these ops, so the file stays small.
+    return layout.build_pack(builder, weight)
 
 
 def _stored(builder: Builder, weight: ir.Value, layout: Layout) -> ir.Value:

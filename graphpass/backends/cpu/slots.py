@@ -25,7 +25,7 @@ ABSENT = -1
 @dataclass(frozen=True, kw_only=True)
 class SlottedAnchor(Anchor):
     slots: tuple[int, ...] = ()
-    """Each is a position among the operands of the call, or `ABSENT`."""
+    """For each slot, a position among the operands of the call, or `ABSENT`."""
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         if self.takes_epilogue:

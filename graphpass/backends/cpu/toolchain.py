@@ -61,27 +61,16 @@ class Compiler:
         if not output.is_file():
             raise CompilerError(f"`{shlex.join(self.command)}` wrote no output")
 
-    def host_macros(self) -> str:
-        """Return the predefined macros, which tell the version and the CPU's features."""
-        try:
-            return self.macros("-march=native")
-        except CompilerError:  # not every compiler knows `native` on every CPU
-            return self.macros()
-
     def macros(self, *flags: str) -> str:
         return self.run([*flags, "-dM", "-E", "-x", "c", "-"])
 
 
-def macro_names(definitions: str) -> set[str]:
-    return set(re.findall(r"^#define (\w+)", definitions, re.MULTILINE))
-
-
 def native_macros() -> set[str]:
     """Return the macros of this machine's features, or without a compiler, those of AVX2."""
-    try:
-        return macro_names(find_compiler().host_macros())
-    except CompilerError:
-        return {"__x86_64__", "__AVX2__", "__FMA__", "__F16C__"}
+    for flags in (["-march=native"], []):  # Not every compiler knows `native` on every CPU.
+        with contextlib.suppress(CompilerError):
+            return set(re.findall(r"#define (\w+)", find_compiler().macros(*flags)))
+    return {"__x86_64__", "__AVX2__", "__FMA__", "__F16C__"}
 
 
 def host_arch() -> Arch:

@@ -15,7 +15,7 @@ from graphpass.progress import Progress, Step
 class Chooser:
     forms: Mapping[str, tuple[NumberType, ...]]
     gains: Mapping[str, float]
-    """Each is in proportion to the time that a layer saves by a step down."""
+    """A layer's gain is in proportion to the time that it saves by a step down."""
     measure: Callable[[Plan], float]
     """Returns the largest share of its budget that an output uses under a plan."""
     progress: Progress

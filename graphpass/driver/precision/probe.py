@@ -48,18 +48,6 @@ Plan: TypeAlias = Mapping[str, NumberType]
 """A plan has the type of each rounded layer, by the layer's key."""
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """What is known of a layer once the probe is built."""
-
-    name: str
-    op_type: str
-    depth: int
-    has_winograd: bool
-    forms: tuple[NumberType, ...]
-    obstacle: str | None
-
-
 def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
     for entry in pipeline:
         if isinstance(entry.action, MarkLayers):
@@ -128,34 +116,32 @@ class _AddSwitches(Pass):
     marks: dict[tuple[str, NumberType], Mark] = field(default_factory=dict)
     sites: dict[str, str] = field(default_factory=dict)
     """The key of the layer behind each outermost If, by the name of the If."""
-    _found: dict[str, Candidate] = field(default_factory=dict)
+    _found: dict[str, Layer] = field(default_factory=dict)
 
-    def candidates(self) -> dict[str, Candidate]:
-        """Return the layers with those of their forms that a kernel has taken."""
+    def candidates(self) -> dict[str, Layer]:
+        """Return the layers with the forms that a kernel has taken, and without their graph."""
         layers = {}
         for key, layer in self._found.items():
             forms = tuple(form for form in layer.forms if self.marks[key, form].taken == form)
             obstacle = None if forms else layer.obstacle or NO_KERNEL
-            layers[key] = replace(layer, forms=forms, obstacle=obstacle)
+            layers[key] = replace(layer, forms=forms, obstacle=obstacle, holder=None, sites=[])
         return layers
 
     def run(self, context: Context) -> None:
-        deciding, layers = size_sources(context.model), self.marker.layers(context, self.least_bits)
-        for key, layer in layers.items():
-            forms, obstacle = layer.forms, layer.obstacle
-            if forms and any(nodes[-1].outputs[0] in deciding for _, nodes in layer.sites):
-                forms, obstacle = (), "its result decides a size, which any error could change"
-            self._found[key] = Candidate(
-                layer.name, layer.op_type, layer.depth, layer.has_winograd, forms, obstacle
-            )
-        for key, layer in layers.items():
+        deciding = size_sources(context.model)
+        self._found = self.marker.layers(context, self.least_bits)
+        for layer in self._found.values():
+            if layer.forms and any(nodes[-1].outputs[0] in deciding for _, nodes in layer.sites):
+                layer.forms = ()
+                layer.obstacle = "its result decides a size, which any error could change"
+        for key, layer in self._found.items():
             self._add_to(context, key, layer)
         APPROXIMATE.set(context.model, True)
         context.facts.refresh()
 
     def _add_to(self, context: Context, key: str, layer: Layer) -> None:
         forms = []
-        for form in self._found[key].forms:
+        for form in layer.forms:
             mark = self.marks[key, form] = Mark(form)
             switch = ir.val(_switch(key, form), ir.DataType.BOOL, ())
             context.model.graph.inputs.append(switch)

@@ -77,7 +77,7 @@ def test_a_convolution_gets_a_kernel_only_on_the_instruction_sets_where_that_pay
     )
     assert not anchors_for(model, "avx2")
     (anchor,) = anchors_for(model, "avx512", "avx2")
-    assert anchor.needed_features() == (Feature.AVX512,)
+    assert anchor.needs == (Feature.AVX512,)
 
 
 def test_tuning_tries_each_family_left_out_and_each_choice_of_the_convolution():

@@ -62,7 +62,7 @@ def test_a_last_block_that_fills_no_tile_is_streamed(build):
         (13, False, {}, "BFLOAT16"),
     ],
 )
-def test_weights_are_narrowed_only_if_each_is_exact(opset, spoils, options, expected):
+def test_weights_get_16_bits_only_if_each_is_exact(opset, spoils, options, expected):
     w = in_16_bits("BFLOAT16", 512, 256)
     w[0, 0], w[-1, -1] = 2.0**100, 0.1 if spoils else 0.5
     model = parse("g (float[n,512] x) => (y) { y = MatMul (x, w) }", opset, w=w)

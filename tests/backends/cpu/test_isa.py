@@ -122,4 +122,4 @@ def test_an_object_is_compiled_again_only_if_a_file_that_it_includes_changes(mon
     monkeypatch.setattr(build, "c_files", lambda folder: files)
     monkeypatch.setattr(toolchain.Compiler, "make", make)
     assert build_with_a_comment_in("conv/conv.h") == 0
-    assert build_with_a_comment_in("ort/cpu.h") == 2  # The entry point, and then the library.
+    assert build_with_a_comment_in("ort/entry.c") == 2  # The entry point, and then the library.

@@ -16,8 +16,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.backends.cpu.family import AnchorPass
-from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
-from graphpass.backends.cpu.isa import Needs
+from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.graph.constants import constant_array, constant_scalar
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import outline
@@ -53,9 +52,6 @@ class Attention(Anchor):
     repeats: int = 1
     """This many heads in a row share each head of the key and the value."""
     format: ProductFormat | None = None
-
-    def needed_features(self) -> Needs:
-        return needs_of(self.format)
 
     @property
     def variant(self) -> str:

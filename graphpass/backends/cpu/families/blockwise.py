@@ -7,17 +7,23 @@ to be constants, so ops that unpacked them would change the result wherever its 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.family import OpPass, require, require_features, require_floats
-from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Feature, Needs
+from graphpass.backends.cpu.family import (
+    OpPass,
+    require,
+    require_features,
+    require_floats,
+    require_handled,
+)
+from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Feature
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.scope import Scope
-from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
 
@@ -28,7 +34,7 @@ _INT8_ACCURACY = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Blockwise(SlottedAnchor):
-    """Its slots are a tensor, the weights, their scales, and perhaps zero points and a bias."""
+    """The slots are a tensor, the weights, their scales, and perhaps zero points and a bias."""
 
     family = "blockwise"
 
@@ -43,12 +49,6 @@ class Blockwise(SlottedAnchor):
     def variant(self) -> str:
         return "int8" if self.rounds_left else "float"
 
-    def needed_features(self) -> Needs:
-        if not self.rounds_left:
-            return VECTORS
-        # On Arm, onnxruntime rounds as the kernel does only for 8 bits, and with a dot product.
-        return BYTE_PAIRS if self.bits == 8 else (Feature.AVX2,)
-
 
 @dataclass(frozen=True)
 class FuseBlockwise(OpPass):
@@ -57,9 +57,7 @@ class FuseBlockwise(OpPass):
     op_types = frozenset({(CONTRIB_DOMAIN, "MatMulNBits")})
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
-        require(
-            not (part := unhandled_part(node, 6, _ATTRIBUTES, {"weight_prepacked": 0})), part or ""
-        )
+        require_handled(node, 6, _ATTRIBUTES, {"weight_prepacked": 0})
         x, weights, scales, zeros, order, bias = inputs_by_slot(node, 6)
         require_floats(context.facts, x, scales, bias)
         require(order is None, "blocks in an order of their own")
@@ -81,8 +79,11 @@ class FuseBlockwise(OpPass):
         is_usual = anchor.bits in (4, 8) and anchor.block in _BLOCK_SIZES
         require(is_usual, f"blocks of {anchor.block} weights of {anchor.bits} bits")
         require(min(anchor.depth, anchor.columns) > 0, "an empty matrix")
-        factors_in_words = f"{anchor.variant} times weights of {anchor.bits} bits"
-        require_features(context, anchor.needed_features(), factors_in_words)
+        # On Arm, onnxruntime rounds as the kernel does only for 8 bits, and with a dot product.
+        to_round = BYTE_PAIRS if anchor.bits == 8 else (Feature.AVX2,)
+        needs = to_round if anchor.rounds_left else VECTORS
+        require_features(context, needs, f"{anchor.variant} times weights of {anchor.bits} bits")
+        anchor = replace(anchor, needs=needs)
         # An empty tensor of weights stands for a projection of zeros.
         blocks = math.ceil(anchor.depth / anchor.block)
         wanted = anchor.columns * blocks * anchor.block * anchor.bits // 8

@@ -22,7 +22,7 @@ from graphpass.backends.cpu.families.subnormals import has_subnormals
 from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.formats import ProductFormat, take_format
-from graphpass.backends.cpu.isa import Feature, Needs
+from graphpass.backends.cpu.isa import Feature
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
@@ -47,7 +47,7 @@ _MIN_SAVED_PRODUCTS = {16: 144, 8: 24}
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(PackedAnchor):
-    """Its operands are an image, the weights and perhaps a bias. In 1-D the height is 1."""
+    """The operands are an image, the weights and perhaps a bias. In 1-D the height is 1."""
 
     family = "conv"
 
@@ -67,7 +67,6 @@ class Conv(PackedAnchor):
     winograd_lanes: int = 0
     """Winograd is used on vectors of up to this many floats."""
     flush_subnormals: bool = False
-    needs: Needs = ()
 
     @property
     def variant(self) -> str:
@@ -80,12 +79,7 @@ class Conv(PackedAnchor):
         return "direct" if self.in_panels else "by-filter"
 
     def parameters(self) -> dict[str, object]:
-        parameters = super().parameters()
-        del parameters["needs"]
-        return parameters | {"format": self.layout.format}
-
-    def needed_features(self) -> Needs:
-        return super().needed_features() or self.needs
+        return super().parameters() | {"format": self.layout.format}
 
 
 @dataclass(frozen=True)

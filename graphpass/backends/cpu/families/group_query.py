@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.family import OpPass, require, require_floats, require_handled
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
-from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
 
@@ -29,7 +29,7 @@ _DEFAULTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class GroupQuery(SlottedAnchor):
-    """Its slots are the op's inputs, up to the sines."""
+    """The slots are the op's inputs, up to the sines."""
 
     family = "groupquery"
     takes_epilogue = False
@@ -52,7 +52,7 @@ class FuseGroupQuery(OpPass):
     op_types = frozenset({(CONTRIB_DOMAIN, "GroupQueryAttention")})
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
-        require(not (part := unhandled_part(node, _SLOTS, _ATTRIBUTES, _DEFAULTS)), part or "")
+        require_handled(node, _SLOTS, _ATTRIBUTES, _DEFAULTS)
         require(not any(value.name for value in node.outputs[3:]), "an attention's scores")
         is_cached = [is_used(value) for value in node.outputs[:3]] == [True] * 3
         by_slot, facts = inputs_by_slot(node, _SLOTS), context.facts

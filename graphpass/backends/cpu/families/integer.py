@@ -18,9 +18,9 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.windows import Padding, Window, window_of
 from graphpass.backends.cpu.family import OpPass, require, require_features
-from graphpass.backends.cpu.isa import BYTE_DOT, BYTE_PAIRS, Needs
+from graphpass.backends.cpu.isa import BYTE_DOT, BYTE_PAIRS
 from graphpass.backends.cpu.layouts import PANEL, Convert, Layout
-from graphpass.backends.cpu.packing import pack_operand
+from graphpass.backends.cpu.packing import PackedAnchor, pack_operand
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.scope import Scope
@@ -41,28 +41,18 @@ _MIN_WEIGHTS, _MIN_FILTERS = 4096, 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerProduct(SlottedAnchor):
-    """Its slots are a tensor, the packed weights, and perhaps the zero point of each."""
+class IntegerProduct(PackedAnchor, SlottedAnchor):
+    """The slots are a tensor, the packed weights, and perhaps the zero point of each."""
 
-    layout: Layout
     has_small_weights: bool
-    needs: Needs = ()
 
     @property
     def variant(self) -> str:
         return "small" if self.has_small_weights else "full"
 
     def parameters(self) -> dict[str, object]:
-        parameters = super().parameters()
-        del parameters["layout"], parameters["needs"]
         was_unsigned = any(isinstance(move, Convert) for move in self.layout.moves)
-        return parameters | {"weights_were_unsigned": was_unsigned}
-
-    def constants(self) -> dict[str, int]:
-        return {"GP_PANEL": PANEL}
-
-    def needed_features(self) -> Needs:
-        return self.needs
+        return super().parameters() | {"weights_were_unsigned": was_unsigned}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +101,8 @@ class PackInteger(OpPass):
             "weights that are not constant",
         )
         assert cast is not None and weights is not None
-        zeros = [None if v is None else facts[v].shape for v in inputs_by_slot(node, 4)[2:] if v]
         by_slot = inputs_by_slot(node, 4)
+        zeros = [facts[value].shape for value in by_slot[2:] if value is not None]
         require(
             all(shape is not None and len(shape) <= 1 for shape in zeros),
             "zero points with several axes",
@@ -132,10 +122,10 @@ class PackInteger(OpPass):
         # saturate, so its results are not ours. For unsigned weights its matmul is exact, and the
         # faster one.
         wins_in_pairs = x.dtype == ir.DataType.UINT8 if is_conv and is_unsigned else is_small
-        anchor = replace(anchor, needs=BYTE_PAIRS if wins_in_pairs else BYTE_DOT)
+        needs = BYTE_PAIRS if wins_in_pairs else BYTE_DOT
         factors = f"{str(x.dtype).lower()} times {weights.dtype} weights from {low} to {high}"
-        require_features(context, anchor.needs, factors)
-        given = operand(node, 1)
+        require_features(context, needs, factors)
+        given, anchor = operand(node, 1), replace(anchor, needs=needs)
         call = outline_anchor(context.model, scope, [node, cast], anchor, by_slot)
         pack_operand(context.model, scope, call, given, anchor.layout)
 

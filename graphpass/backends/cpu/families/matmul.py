@@ -35,7 +35,7 @@ _CACHED_WEIGHTS = 2**16
 
 @dataclass(frozen=True, kw_only=True)
 class MatMul(PackedAnchor):
-    """Its operands are a tensor and the packed weights."""
+    """The operands are a tensor and the packed weights."""
 
     family = "matmul"
 
@@ -145,6 +145,6 @@ class PackMatMul(AnchorPass):
             return None
         depth, columns = (static_size((dim,)) or 0 for dim in matrix.shape or ())
         if depth * columns < max(self.min_weights, 1) or columns < PANEL:
-            context.remark(node, "it is too small to gain from a kernel")
+            context.remark(node, f"a {depth}x{columns} matrix is too small to gain from a kernel")
             return None
         return depth, columns

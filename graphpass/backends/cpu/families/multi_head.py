@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.family import OpPass, require, require_floats
-from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
-from graphpass.backends.cpu.isa import Needs
+from graphpass.backends.cpu.family import OpPass, require, require_floats, require_handled
+from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.slots import ABSENT, SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
-from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
 
@@ -25,7 +24,7 @@ _ATTRIBUTES = ("mask_filter_value", "num_heads", "scale")
 
 @dataclass(frozen=True, kw_only=True)
 class MultiHead(SlottedAnchor):
-    """Its slots are the query, the key, the value, and perhaps a bias and a mask."""
+    """The slots are the query, the key, the value, and perhaps a bias and a mask."""
 
     family = "multihead"
     takes_epilogue = False
@@ -35,9 +34,6 @@ class MultiHead(SlottedAnchor):
     """0 stands for one over the root of a head's depth."""
     masked_score: float
     format: ProductFormat | None
-
-    def needed_features(self) -> Needs:
-        return needs_of(self.format)
 
     @property
     def variant(self) -> str:
@@ -51,8 +47,7 @@ class FuseMultiHead(OpPass):
     op_types = frozenset({(CONTRIB_DOMAIN, "MultiHeadAttention")})
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
-        part = unhandled_part(node, _SLOTS, _ATTRIBUTES, {"unidirectional": 0})
-        require(not part, part or "")
+        require_handled(node, _SLOTS, _ATTRIBUTES, {"unidirectional": 0})
         require(not any(map(is_used, node.outputs[1:])), "an attention that returns its keys")
         by_slot, facts = inputs_by_slot(node, _SLOTS), context.facts
         *tokens, bias, mask = by_slot

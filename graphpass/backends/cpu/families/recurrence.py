@@ -23,21 +23,20 @@ from graphpass.backends.cpu.families.recurrent_runs import Run, find_runs
 from graphpass.backends.cpu.families.sequences import Indexing, Stacking, as_sequence, find_stacking
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import Layout
-from graphpass.backends.cpu.packing import PackedAnchor
+from graphpass.backends.cpu.packing import PackedAnchor, packed_for
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value, take_name
 from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
-from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, users
-from graphpass.kernels.anchor import ANCHOR
+from graphpass.kernels.anchor import ANCHOR, NO_PARAMETER
 from graphpass.kernels.loop import Instruction, Kernel, Load, Output, Store
 from graphpass.kernels.types import FLOAT, element_type
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context, option
-from graphpass.passes.weights import is_weight_of, stored_weight, weight_reader
+from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import static_size
 from graphpass.shapes.fact import Fact
 
@@ -50,7 +49,7 @@ _OWN_OPERANDS = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence(PackedAnchor):
-    """Its operands are the first state and the packed weights. The generated half is the cell.
+    """The operands are the first state and the packed weights. The generated half is the cell.
 
     Its results are the states after the last step, and then the stacks of some of them.
     """
@@ -66,7 +65,7 @@ class Recurrence(PackedAnchor):
     """For each input, the state that takes its place after the first step."""
     inputs: tuple[Indexing, ...]
     outputs: tuple[Indexing, ...]
-    cell: Kernel = field(repr=False)
+    cell: Kernel = field(repr=False, metadata=NO_PARAMETER)
 
     @property
     def variant(self) -> str:
@@ -74,7 +73,6 @@ class Recurrence(PackedAnchor):
 
     def parameters(self) -> dict[str, object]:
         parameters = super().parameters()
-        del parameters["cell"]
         parameters["inputs"] = tuple(map(astuple, self.inputs))
         parameters["outputs"] = tuple(map(astuple, self.outputs))
         return parameters
@@ -129,7 +127,7 @@ class FuseRecurrence(AnchorPass):
         if len(run.steps) < self.min_steps:
             return f"fewer than {self.min_steps} are equal"
         if len(first.states) > _MAX_STATES or len(first.reads) + _OWN_OPERANDS > _MAX_OPERANDS:
-            return "the cell has too many states or operands"
+            return f"the cell has over {_MAX_STATES} states or over {_MAX_OPERANDS} operands"
         if any(value.graph is None for step in run.steps for value in step.reads):
             return "they read the stack of another run of the same cell"
         if _feeds_itself(run, scope):
@@ -160,7 +158,7 @@ def _feeds_itself(run: Run, scope: Scope) -> bool:
 
 
 class _Rewrite:
-    """It replaces one run with a call."""
+    """The replacement of one run by a call."""
 
     def __init__(self, context: Context, scope: Scope, cells: Cells, run: Run) -> None:
         self._context, self._scope, self._cells, self._run = context, scope, cells, run
@@ -189,7 +187,8 @@ class _Rewrite:
         hidden = self._cells.hidden
         gates = (self._cells.width(weight) or 0) // hidden
         layout = recurrence_layout(hidden, gates)
-        own = operand(self._first.product, 0), self._packed(weight, layout)
+        packed = packed_for([step.product for step in run.steps], self._builder, weight, layout)
+        own = operand(self._first.product, 0), packed
         arguments = [(value, Indexing()) for value in own]
         arguments += [self._argument(position) for position in range(len(run.roles))]
         carried = (role if isinstance(role, int) else _NOT_CARRIED for role in run.roles)
@@ -213,13 +212,6 @@ class _Rewrite:
         self._replace_steps(self._builder.insert(call).outputs)
         remove_orphans([weight, *(value for step in run.steps for value in step.reads)], is_pure)
         sort_nodes(self._scope.graph)
-
-    def _packed(self, weight: ir.Value, layout: Layout) -> ir.Value:
-        if not is_weight_of(weight, [step.product for step in self._run.steps]):
-            return layout.build_pack(self._builder, weight)  # the file holds it only once
-        read = weight_reader(weight)
-        tensor = derived_tensor(lambda: layout.pack(read()), FLOAT.onnx, layout.packed_shape)
-        return self._builder.constant(tensor)
 
     def _argument(self, position: int) -> tuple[ir.Value, Indexing]:
         values = [step.reads[position] for step in self._run.steps]

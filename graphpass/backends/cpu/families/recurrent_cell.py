@@ -33,7 +33,7 @@ PRODUCT = -1
 class Step:
     product: ir.Node
     nodes: Sequence[ir.Node]
-    """These are the cell's ops, in order."""
+    """The cell's ops, in order."""
     reads: Sequence[ir.Value]
     """The cell reads these beside the product. A load's input is a position among them."""
     states: Sequence[ir.Value]
@@ -48,7 +48,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Cells:
-    """It knows what the cells of one graph can be made of, for states of `hidden` columns."""
+    """What the cells of one graph can be made of, for states of `hidden` columns."""
 
     facts: Facts
     opset: int
@@ -160,7 +160,7 @@ class Cells:
 
 
 class _CellLowering:
-    """It follows a range of `hidden` columns back through the cell. A Split only moves that."""
+    """Follows a range of `hidden` columns back through the cell. A Split only moves that range."""
 
     def __init__(self, cells: Cells, product: ir.Value, nodes: Collection[ir.Node]) -> None:
         self.recorder = Recorder()

@@ -12,16 +12,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.backends.cpu.families.matmul import matmul_layout
-from graphpass.backends.cpu.family import OpPass, require, require_floats
-from graphpass.backends.cpu.formats import ProductFormat, needs_of, take_format
-from graphpass.backends.cpu.isa import Needs
+from graphpass.backends.cpu.family import OpPass, require, require_floats, require_handled
+from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.layouts import PANEL
 from graphpass.backends.cpu.packing import pack_operand
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used
-from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
 
@@ -31,7 +30,7 @@ _DEFAULTS = dict.fromkeys(["do_rotary", "past_present_share_buffer", "unidirecti
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention(SlottedAnchor):
-    """Its slots are the input, the packed weights, the bias and perhaps a mask."""
+    """The slots are the input, the packed weights, the bias and perhaps a mask."""
 
     family = "selfattention"
     takes_epilogue = False
@@ -39,14 +38,11 @@ class SelfAttention(SlottedAnchor):
     depth: int
     heads: int
     width: int
-    """It is that of one head."""
+    """The width of one head."""
     scale: float
     masked_score: float
-    """It is added to the scores of the keys that the mask hides."""
+    """This score is added to the scores of the keys that the mask hides."""
     format: ProductFormat | None
-
-    def needed_features(self) -> Needs:
-        return needs_of(self.format)
 
     @property
     def variant(self) -> str:
@@ -63,7 +59,7 @@ class FuseSelfAttention(OpPass):
     op_types = frozenset({(CONTRIB_DOMAIN, "Attention")})
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
-        require(not (part := unhandled_part(node, 4, _ATTRIBUTES, _DEFAULTS)), part or "")
+        require_handled(node, 4, _ATTRIBUTES, _DEFAULTS)
         require(not any(map(is_used, node.outputs[1:])), "an Attention that returns its keys")
         x, weights, bias, mask = by_slot = inputs_by_slot(node, 4)
         facts, tensor = context.facts, constant_tensor(weights)
@@ -77,10 +73,9 @@ class FuseSelfAttention(OpPass):
         (depth, columns), heads = tensor.shape.numpy(), attribute(node, "num_heads", 0)
         thirds = [columns // 3] * 3
         is_even = heads > 0 and columns % (3 * heads) == 0 and columns % PANEL == 0
-        require(
-            is_even and list(attribute(node, "qkv_hidden_sizes", thirds)) == thirds,
-            "heads of these sizes",
-        )
+        require(is_even, f"{heads} heads in {columns} columns, which have to be whole panels")
+        sizes = list(attribute(node, "qkv_hidden_sizes", thirds))
+        require(sizes == thirds, f"a query, a key and a value of the unequal sizes {sizes}")
         is_over_keys = mask is None or (
             facts[mask].dtype == ir.DataType.INT32 and facts[mask].rank in (1, 2)
         )

@@ -25,7 +25,7 @@ class Indexing:
     axis: int = 0
     first: int = 0
     stride: int = 0
-    """It is 0 for a tensor that every step uses whole."""
+    """The stride is 0 for a tensor that every step uses whole."""
 
     def pick(self, builder: Builder, tensor: ir.Value, step: int) -> ir.Value:
         if not self.stride:

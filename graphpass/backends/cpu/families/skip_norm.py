@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.family import OpPass, require, require_floats
+from graphpass.backends.cpu.family import OpPass, require, require_floats, require_handled
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands
@@ -18,7 +18,7 @@ from graphpass.kernels.expressions import Recorder
 from graphpass.kernels.loop import Kernel, Load, Output, Store
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.kernels.types import FLOAT
-from graphpass.ops.contrib import CONTRIB_DOMAIN, unhandled_part
+from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.passes.base import Context
 from graphpass.shapes.fact import Fact
 
@@ -31,7 +31,7 @@ _DEFAULT_EPSILON = 1e-12
 
 @dataclass(frozen=True, kw_only=True)
 class SkipNorm(SlottedAnchor):
-    """It has no C of its own, and lowers to a kernel without an anchor."""
+    """The norm has no C of its own, and lowers to a kernel without an anchor."""
 
     family = "rows"
     takes_epilogue = False
@@ -61,7 +61,7 @@ class FuseSkipNorm(OpPass):
 
     def take(self, context: Context, scope: Scope, node: ir.Node) -> None:
         facts, count = context.facts, 5 if node.op_type == "SkipLayerNormalization" else 4
-        require(not (part := unhandled_part(node, count, ["epsilon"], {})), part or "")
+        require_handled(node, count, ["epsilon"], {})
         require(not any(map(is_used, node.outputs[1:3])), "a norm that returns its statistics")
         require_floats(facts, *node.inputs)
         x, skip = (facts[operand(node, index)].shape or () for index in (0, 1))

@@ -36,7 +36,7 @@ class Window:
     pads_after: HeightWidth = (0, 0)
     output_padding: HeightWidth = (0, 0)
     padding: Padding = Padding.EXPLICIT
-    """It is not explicit only where the pads depend on the size of the input."""
+    """The padding is explicit unless the pads depend on the size of the input."""
     rounds_up: bool = False
 
 
@@ -45,12 +45,12 @@ def window_of(node: ir.Node, size: Sequence[int]) -> Window:
     require_known_attributes(node)
     axes = len(size)
     if axes not in (1, 2):
-        raise UnsupportedError("windows that are not 1-D or 2-D")
+        raise UnsupportedError(f"{axes}-D windows")
 
     def on_both_axes(values: Sequence[int] | None, default: int) -> HeightWidth:
         given = list(values) if values else [default] * axes
         if len(given) != axes or not all(default <= value <= _MAX_WINDOW for value in given):
-            raise UnsupportedError("such sizes, strides or pads")
+            raise UnsupportedError(f"{given} as the sizes, strides or pads of a {axes}-D window")
         return (default, given[0]) if axes == 1 else (given[0], given[1])
 
     window = Window(
@@ -76,7 +76,7 @@ def window_of(node: ir.Node, size: Sequence[int]) -> Window:
     if mode == "VALID":
         return window
     if mode not in ("SAME_UPPER", "SAME_LOWER") or node.op_type == "ConvTranspose":
-        raise UnsupportedError("such an auto_pad")
+        raise UnsupportedError(f"the auto_pad {mode} in a {node.op_type}")
     return _keeping_size(window, Padding[mode])
 
 

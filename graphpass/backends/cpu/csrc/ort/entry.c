@@ -6,7 +6,17 @@
 
 #include "isa/features.h"
 #include "kernel.h"
-#include "ort/cpu.h"
+
+#if defined(_WIN32)
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+static long gp_core_count(void) { return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+#else
+#include <unistd.h>
+
+static long gp_core_count(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
+#endif
 
 #define GP_DECLARE(arch, ...) extern const gp_library gp_library_##arch;
 GP_ARCHES(GP_DECLARE)

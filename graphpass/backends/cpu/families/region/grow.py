@@ -83,9 +83,9 @@ def _has_convolution(nodes: Sequence[ir.Node]) -> bool:
 
 
 def _has_few_filters(nodes: Sequence[ir.Node], facts: Facts) -> bool:
-    """Whether it is one small Conv, on which the conv family is faster, as it keeps ONNX's layout.
+    """Whether the region is one small Conv, on which the conv family is faster.
 
-    That family fills its vectors along a row of the image, so the rows must not be short.
+    That family keeps ONNX's layout. It fills its vectors along a row, which must not be short.
     """
     layer, *others = (node for node in nodes if node.op_type not in FORMULAS)
     if others or layer.op_type != "Conv":
@@ -108,4 +108,7 @@ def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) 
     layouts = {operand(node, 1): m.layout for node, m in inner.items() if m.layout is not None}
     for weights, layout in layouts.items():
         pack_argument(scope, call, function, weights, layout)
-    ANCHOR.set(function, Region(stages=stages, layouts=tuple(layouts.values())))
+    # The format with the fewest bits needs the most.
+    least = min((stage.format for stage in stages if stage.format), default=None)
+    needs = least.needs if least else ()
+    ANCHOR.set(function, Region(stages=stages, layouts=tuple(layouts.values()), needs=needs))

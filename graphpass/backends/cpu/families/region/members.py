@@ -45,7 +45,7 @@ _COORDINATES = {
 
 @dataclass(frozen=True)
 class Image:
-    """This is how ONNX lays out a value. One of a lower rank is broadcast."""
+    """How ONNX lays out a value. One of a lower rank is broadcast."""
 
     channels: int
     channels_last: bool = False
@@ -61,11 +61,11 @@ class Member:
     """What a node is in a region."""
 
     images: dict[int, Image]
-    """These are by the position of the input."""
+    """The images that the node reads, by the position of the input."""
     stages: list[Stage]
     """There is one for each output, with no inputs yet. A Transpose needs none."""
     layout: Layout | None = None
-    """It is that of the second input, which is the weights."""
+    """The layout of the second input, which is the weights."""
     embedded: dict[int, Array | None] = field(default_factory=dict)
     """These constant inputs go into the body."""
 
@@ -79,7 +79,7 @@ class Member:
 
 
 class Members:
-    """It is shown the nodes of a graph in order."""
+    """The members among the nodes of a graph, which have to be considered in order."""
 
     def __init__(self, facts: Facts, opset: int, winograd: bool) -> None:
         self._facts, self._opset, self._winograd = facts, opset, winograd
@@ -101,7 +101,7 @@ class Members:
         elif op_type in _RULES and node.inputs[0] in self._images:
             member = _RULES[op_type](self, node, known[0])
         else:
-            raise UnsupportedError("this op")
+            raise UnsupportedError(f"the op {node.op_type}")
         require_known_attributes(node)
         self._admit(node, member)
 
@@ -137,10 +137,11 @@ class Members:
 
     def _map(self, node: ir.Node, source: Image) -> Member:
         facts = self._facts
-        if why_unsupported(node, facts, self._opset) is not None or any(
-            facts[value].dtype != ir.DataType.FLOAT for value in (*operands(node), node.outputs[0])
-        ):
-            raise UnsupportedError("this op, in this form or at this type")
+        for value in (*operands(node), node.outputs[0]):
+            if (dtype := facts[value].dtype) != ir.DataType.FLOAT:
+                raise UnsupportedError(f"{node.op_type} on the type {dtype}")
+        if (reason := why_unsupported(node, facts, self._opset)) is not None:
+            raise UnsupportedError(f"this {node.op_type} ({reason})")
         reduces = node.op_type not in FORMULAS
         if reduces and (not source.channels_last or row_axes(node, 4, self._opset) != 1):
             raise UnsupportedError("a norm over more than the channels")
@@ -232,9 +233,11 @@ class Members:
 
     def _resize(self, node: ir.Node, source: Image) -> Member:
         if self._opset < versions.RESIZE_WITH_ROI or "axes" in node.attributes:
-            raise UnsupportedError("a Resize in this form")
+            raise UnsupportedError(
+                f"a Resize with axes, or before opset {versions.RESIZE_WITH_ROI}"
+            )
         if attribute(node, "antialias", 0) or attribute(node, "exclude_outside", 0):
-            raise UnsupportedError("a Resize in this form")
+            raise UnsupportedError("a Resize with antialias or exclude_outside")
         mode = attribute(node, "mode", "nearest")
         placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
         rounding = attribute(node, "nearest_mode", "round_prefer_floor")
@@ -243,7 +246,7 @@ class Members:
         elif mode == "linear" and placing in _COORDINATES:
             kind, coordinates = Kind.LINEAR, _COORDINATES[placing]
         else:
-            raise UnsupportedError("a Resize in this mode")
+            raise UnsupportedError(f"a Resize in the mode {mode}, with {placing} and {rounding}")
         stage = Stage(
             kind=kind, channels=source.channels, scales=self._scales(node), coordinates=coordinates
         )

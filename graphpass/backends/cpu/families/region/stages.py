@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.windows import HeightWidth, Window
 from graphpass.backends.cpu.family import Structs
-from graphpass.backends.cpu.formats import ProductFormat, needs_of
-from graphpass.backends.cpu.isa import Needs
+from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.kernels.anchor import Anchor
 from graphpass.kernels.loop import Kernel, Output
@@ -54,7 +53,7 @@ class Coordinates(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """It mirrors `gp_stage` in `csrc/region/region.h`, which explains the fields."""
+    """A stage mirrors `gp_stage` in `csrc/region/region.h`, which explains the fields."""
 
     kind: Kind
     channels: int
@@ -91,7 +90,7 @@ class Region(Anchor):
 
     stages: tuple[Stage, ...]
     layouts: tuple[Layout, ...]
-    """They are those of the weights, in the order of the stages."""
+    """The layouts of the weights, in the order of the stages."""
 
     @property
     def variant(self) -> str:
@@ -102,10 +101,6 @@ class Region(Anchor):
 
     def constants(self) -> dict[str, int]:
         return {name: n for layout in self.layouts for name, n in layout.constants().items()}
-
-    def needed_features(self) -> Needs:
-        """The format with the fewest bits needs the most."""
-        return needs_of(min((each.format for each in self.stages if each.format), default=None))
 
     def inner_kernels(self) -> list[Kernel]:
         return [stage.formula for stage in self.stages if stage.formula is not None]
