@@ -35,7 +35,7 @@ PYTHON = "3.11"
 """Later ones ask Windows about itself in a way that wine 8 cannot answer."""
 
 _PIP = (sys.executable, "-m", "pip", "install", "--quiet")
-_PACKAGES = ("charset-normalizer", "click", "numpy", "onnx", "onnx-ir", "onnxruntime", "rich")
+_PACKAGES = "charset-normalizer click lazy-loader numpy onnx onnx-ir onnxruntime rich".split()
 _WINE_OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b"
 # onnxruntime reads this file, and qemu-user would show it the host's.
 _CPUINFO = "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU part\t: 0xd03\n\n"
