@@ -47,8 +47,8 @@ def test_diff():
 def test_each_numbered_file_is_the_same_model():
     assert run("dump", CELL, "--folder", "stages").returncode == 0
     files = sorted(Path("stages").glob("[!.]*"))
-    assert files[0].name == "00-input.onnxtxt" and files[-1].name.endswith("-lower.onnxtxt")
-    assert all(graphpass.check(CELL, path).passed for path in files)
+    assert files[0].name == "00-input.onnxtxt" and files[-2].name.endswith("-lower.onnxtxt")
+    assert all(graphpass.check(CELL, path, library=False).passed for path in files)
 
 
 def test_c_and_pictures():

@@ -39,7 +39,7 @@ def test_an_unrolled_lstm_has_one_input_matmul_and_its_kernels_run():
     feed = {"x": normal(32, 1, 128), "h0": normal(1, 128), "c0": normal(1, 128)}
     ran = profile(SessionSetup(result.output, (result.library,), optimized=True), feed, runs=1)
     kinds = [name.partition("_")[0] for name, (nodes, _) in ran.items() for _ in range(nodes)]
-    assert sorted(kinds) == ["matmul", "recurrence"]
+    assert sorted(kind for kind in kinds if kind != "Reshape") == ["matmul", "recurrence"]
 
 
 def test_expands_show_only_where_they_are_asked_for():

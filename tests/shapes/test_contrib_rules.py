@@ -5,9 +5,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 from family_cases import cases_of, integers
-from helpers import normal, parse
+from helpers import normal, op_counts, parse
 from soundness import assert_facts_hold
 
+import graphpass
 from graphpass.formats.load import model_from_proto
 from graphpass.shapes.analysis import Facts
 
@@ -156,3 +157,11 @@ def test_the_ops_that_have_kernels(family):
     for case in cases_of(family):
         assert_facts_hold(case.model(), [case.feed()])
         assert all(isinstance(dim, int) for dim in result_of(case.model()).shape)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_no_weights_are_packed_where_the_facts_end(op_type):
+    body = f"a = com.microsoft.SampleOp (x) y = {op_type} (a, w)"
+    model = parse(f"g (float[1,16,9] x) => (y) {{ {body} }}", w=normal(16, 16, 1))
+    graphpass.optimize(model, "out.onnx", check=False, library=False)
+    assert op_counts() == {"SampleOp": 1, op_type: 1}

@@ -20,7 +20,7 @@ import onnx_ir as ir
 from graphpass.backends.cpu.families.region.grow import form_regions
 from graphpass.backends.cpu.families.subnormals import has_subnormals
 from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
-from graphpass.backends.cpu.family import AnchorPass
+from graphpass.backends.cpu.family import AnchorPass, require_floats
 from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.isa import Feature
 from graphpass.backends.cpu.layouts import Layout
@@ -149,6 +149,7 @@ def _anchor(node: ir.Node, facts: Facts, winograd: bool | None) -> Conv:
     weights = constant_tensor(node.inputs[1])
     if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         raise UnsupportedError("weights that are not float32 constants")
+    require_floats(facts, operand(node, 0))
     # The kernel multiplies padding where onnxruntime may not, and zero times Inf is a NaN.
     if not np.isfinite(weights.numpy()).all():
         raise UnsupportedError("weights that are not finite")
