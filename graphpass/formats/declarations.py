@@ -14,7 +14,7 @@ from graphpass.formats.protos import graphs_and_functions
 
 
 class Passthrough(NamedTuple):
-    """This input of the main graph is also an output, and is declared otherwise there."""
+    """An input of the main graph that is also an output, and is declared otherwise there."""
 
     as_input: onnx.ValueInfoProto
     as_output: onnx.ValueInfoProto

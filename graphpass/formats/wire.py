@@ -1,4 +1,4 @@
-"""This is as much of protobuf's wire format as it takes to keep weights out of the parser.
+"""As much of protobuf's wire format as it takes to keep weights out of the parser.
 
 The protobuf library holds a whole message in memory, and copies it on the way in and out.
 """
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 class _Field(NamedTuple):
     number: int
-    """This is 0 unless the field is one with a length."""
+    """The field's number, or 0 unless it is one with a length."""
     start: int
     payload: int
     end: int

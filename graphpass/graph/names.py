@@ -13,7 +13,7 @@ from graphpass.graph.walk import defined_values, nested_graphs, root_graphs, sub
 
 
 class Names:
-    """This hands out names that occur nowhere else in a model."""
+    """A supply of names that occur nowhere else in a model."""
 
     def __init__(self, model: ir.Model) -> None:
         self._taken: set[str | None] = set()

@@ -19,7 +19,7 @@ class Cluster:
     nodes: list[ir.Node]
     rank: int
     users: dict[Cluster, bool] = field(default_factory=dict)
-    """This maps each cluster that reads this one to whether the edge is a barrier."""
+    """Each cluster that reads this one, and whether the edge is a barrier."""
     sources: dict[Cluster, None] = field(default_factory=dict)
 
 

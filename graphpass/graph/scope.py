@@ -18,7 +18,7 @@ REGION_DOMAIN = "graphpass.region"
 
 @dataclass(frozen=True)
 class Scope:
-    """This is the main graph, a function body, or a branch or loop body inside either."""
+    """The main graph, a function body, or a branch or loop body inside either."""
 
     graph: ir.Graph
     opset_imports: dict[str, int]

@@ -18,7 +18,7 @@ _CHUNK_BYTES = 2**22
 
 
 class FileTensor(ir.LazyTensor):
-    """This is a stretch of a model's file or data file, which is mapped only while it is in use."""
+    """A stretch of a model's file or data file, which is mapped only while it is in use."""
 
     def __init__(self, path: Path, offset: int, like: ir.TensorProtocol) -> None:
         super().__init__(

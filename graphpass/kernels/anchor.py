@@ -66,7 +66,7 @@ class Anchor(abc.ABC):
 
 
 ANCHOR: Key[Anchor] = Key("anchor")
-"""It is set on a function whose body computes the anchor."""
+"""The anchor that a function's body computes."""
 
 
 def anchor_of(model: ir.Model, call: ir.Node) -> Anchor | None:

@@ -181,4 +181,4 @@ CONTRIB_FORMULAS: dict[str, Formula] = {
     "Gelu": lambda node, x: _gelu(x, by_tanh=False),
     "QuickGelu": lambda node, x: x * (x * attribute(node, "alpha", 1.702)).apply("sigmoid"),
 }
-"""These are of onnxruntime's own domain. A bias has to stay a vector, so no Expand precedes it."""
+"""The ops of onnxruntime's own domain. A bias has to stay a vector, so no Expand precedes it."""

@@ -112,12 +112,12 @@ class Kernel:
     row_axes: int = 0
     """How many of the last axes make up the row of a `Reduce`."""
     anchor: Anchor | None = None
-    """It is computed from the inputs `operands`. A load reads it as the input after the last."""
+    """The op on the inputs `operands`, whose result a load reads as the input after the last."""
     operands: tuple[int, ...] = ()
 
     @property
     def loads(self) -> dict[int, Load]:
-        """Its loads by their registers. Back ends number them in order, and then the stores."""
+        """The loads by their registers. Back ends number them in order, and then the stores."""
         return {r: item for r, item in enumerate(self.instructions) if isinstance(item, Load)}
 
     @property

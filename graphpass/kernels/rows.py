@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphpass.graph.walk import operands
 from graphpass.kernels.expressions import Expr
 from graphpass.kernels.types import UnsupportedError
-from graphpass.ops.axes import last_axes
+from graphpass.ops.axes import last_axes, own_axes
 from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.standard import attribute
 
@@ -19,7 +19,8 @@ def row_axes(node: ir.Node, rank: int | None, opset: int) -> int:
     if not rank or any(value.name for value in node.outputs[1:]):
         raise UnsupportedError("a reduction of a scalar, or a norm that returns its statistics")
     if not (count := last_axes(node, rank, opset)):
-        raise UnsupportedError("a reduction that drops its axes, or is not over the last ones")
+        found = f"it has the axes {own_axes(node, rank, opset) or '?'} at rank {rank}"
+        raise UnsupportedError(f"a reduction that drops its axes, or not of the last ones: {found}")
     return count
 
 

@@ -22,15 +22,15 @@ class RowLoop:
     """One loop over the row. The last has no reductions, and stores the results."""
 
     before: list[int]
-    """These registers are the same for the whole row, and can be computed by now."""
+    """The registers that are the same for the whole row, and can be computed by now."""
     firsts: dict[int, list[int]]
     """Each `First` in `before` needs these registers, at the start of the row."""
     inside: list[int]
     reductions: dict[int, Reduce]
     reused: int | None
-    """This register of `inside` is read from the spare store, where an earlier loop left it."""
+    """The register of `inside` that is read from the spare store, where an earlier loop left it."""
     kept: int | None
-    """This one is left there."""
+    """The register that this loop leaves there."""
 
 
 def is_costly(item: Instruction) -> bool:

@@ -48,10 +48,12 @@ def why_unsupported(
 ) -> str | None:
     """Say why no kernel can compute the node, at the types and ranks that it is proven to have."""
     values = [*operands(node), *(value for value in node.outputs if value.name)]
-    if any(facts[value].dtype is None or facts[value].rank is None for value in values):
-        return "the type or the rank of an operand is not known"
-    if any((facts[value].rank or 0) > MAX_RANK for value in values):
-        return f"kernels handle at most {MAX_RANK} axes"
+    if any(facts[value].dtype is None for value in values):
+        return "the type of an operand or a result is not known"
+    if any(facts[value].rank is None for value in values):
+        return "the rank of an operand or a result is not known"
+    if (rank := max((facts[value].rank or 0 for value in values), default=0)) > MAX_RANK:
+        return f"kernels handle at most {MAX_RANK} axes, and it has {rank}"
     if any(facts[value].dtype == ir.DataType.FLOAT16 for value in values):
         if not with_float16:
             return "this target leaves float16 to onnxruntime"

@@ -26,7 +26,7 @@ class ElementType:
     """A storage type. A load widens it to its arithmetic type, and a store narrows it again."""
 
     name: str
-    """It is the suffix of the primitives that load and store it."""
+    """The suffix of the primitives that load and store the type."""
     onnx: ir.DataType
     arithmetic: Scalar
     is_computed: bool = True

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 CONTRIB_DOMAIN = "com.microsoft"
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
-"""Its ops work on images whose channels lie in blocks."""
+"""The domain of the ops that work on images whose channels lie in blocks."""
 
 
 def contrib_op(node: ir.Node | None) -> str | None:

@@ -13,7 +13,7 @@ from graphpass.graph.walk import subgraphs
 from graphpass.ops.contrib import CONTRIB_DOMAIN
 
 CARRIED: Key[bool] = Key("carried_in_float32")
-"""This is true of a node that reads or gives float16, but may see no rounding to it.
+"""True of a node that reads or gives float16, but may see no rounding to it.
 
 Whether it does depends on its neighbours, so any rewrite could make it round.
 """
@@ -25,7 +25,7 @@ MOVING = frozenset(
     ReverseSequence Slice Split Squeeze Transpose Unsqueeze
     """.split()
 )
-"""These have a kernel, and only select or rearrange elements."""
+"""The ops that have a kernel, and only select or rearrange elements."""
 
 # Each op has a kernel for float16 from this opset on.
 _KERNELS = {

@@ -5,9 +5,9 @@ REDUCTIONS = frozenset(
 )
 
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
-"""These keep the elements and their order, and change only the shape."""
+"""The ops that keep the elements and their order, and change only the shape."""
 
 PRODUCTS = frozenset(
     "Attention Conv ConvInteger ConvTranspose Einsum GRU Gemm LSTM MatMul MatMulInteger RNN".split()
 )
-"""These take about as many steps as a matrix product of their first two operands."""
+"""The ops that take about as many steps as a matrix product of their first two operands."""

@@ -7,7 +7,7 @@ UNARY = frozenset(
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
     """.split()
 )
-"""These have one input, whose type and shape the result has."""
+"""The ops with one input, whose type and shape the result has."""
 
 ARITHMETIC = frozenset(
     """

@@ -20,7 +20,6 @@ RANGE = 11
 RESIZE_WITH_ROI = 11
 SOFTMAX_ON_ONE_AXIS = 13
 BFLOAT16 = 13
-RESHAPE_ALLOWZERO = 14
 LAYER_NORM = 17
 AVERAGE_CLIPS = 19
 """From here on, onnxruntime counts no part of a window that lies beyond the padding."""

@@ -90,8 +90,8 @@ class _Search:
     def around(self, softmax: ir.Node) -> Attention:
         if reason := self._obstacle(softmax):
             raise NoMatchError(reason)
-        if (axes := last_axes(softmax, self._rank(softmax.outputs[0]), self._opset)) != 1:
-            raise NoMatchError(f"it is over {axes or 'other'} axes, and not the last alone")
+        if last_axes(softmax, self._rank(softmax.outputs[0]), self._opset) != 1:
+            raise NoMatchError("it is not known to be over the last axis alone")
         scores = operand(softmax, 0)
         if (chain := self._back_to_product(scores, _MAX_SCORE_OPS)) is None:
             raise NoMatchError(f"{scores.name} comes from no matmul, or is read elsewhere too")
@@ -110,7 +110,12 @@ class _Search:
             score_ops = []
         others = [(n, v) for n in score_ops for v in operands(n) if v.producer() not in chain]
         return Attention(
-            *(query, key, value, result, self._scale, tuple(score_ops)),
+            query,
+            key,
+            value,
+            result,
+            scale=self._scale,
+            score_ops=tuple(score_ops),
             masks=tuple(v for _, v in others if constant_scalar(v) is None),
             bias=next((v for node, v in others if node is produced_by(scores, "Add")), None),
             zeroes_nan=weights is not softmax.outputs[0],

@@ -1,4 +1,4 @@
-"""This is the one driver of local rewrites, which are indexed by the op that they start from."""
+"""The one driver of local rewrites, which are indexed by the op that they start from."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Rewriter(Builder):
 
 
 Rewrite: TypeAlias = Callable[[Rewriter, ir.Node], ir.Value | None]
-"""This returns what can stand in for the node's first result, and builds only if it matches."""
+"""A rule returns what can stand in for the node's first result, and builds only if it matches."""
 
 
 def apply_rules(context: Context, rules: Mapping[str, Sequence[Rewrite]], change: str) -> None:

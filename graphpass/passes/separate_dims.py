@@ -40,7 +40,7 @@ _INDICES = frozenset({ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64})
 _PLAIN = frozenset({"Gemm", "MatMul"})
 """Nor does it make any from an operand of these ops."""
 _REORDERED = frozenset({"AveragePool", "Conv", "MaxPool", "QLinearConv", "QuantizeLinear"})
-"""It may give these ops a copy of their operand, in another layout."""
+"""The optimizer may give these ops a copy of their operand, in another layout."""
 
 
 @dataclass(frozen=True)

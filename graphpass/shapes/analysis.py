@@ -35,7 +35,7 @@ from graphpass.shapes.fallback import infer_with_onnx
 _RULES = {**pointwise_rules.RULES, **layout_rules.RULES, **compute_rules.RULES}
 
 TRUSTS_DIM_NAMES: Key[bool] = Key("trusts_dim_names")
-"""This is true of a model whose user vouches that input dims of one name are equal."""
+"""True of a model whose user vouches that input dims of one name are equal."""
 GRADIENT_OF: Key[int] = Key("gradient_of")
 """An input that seeds a gradient holds the position of the output whose shape it has."""
 

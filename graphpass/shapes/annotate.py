@@ -131,7 +131,7 @@ def _input_dim_names(model: ir.Model, facts: Facts) -> dict[Dim, str]:
 
 
 class _Labels:
-    """This gives each distinct dim one name."""
+    """One name for each distinct dim."""
 
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self._labels = _input_dim_names(model, facts)

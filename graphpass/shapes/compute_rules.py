@@ -1,4 +1,4 @@
-"""These are the shape rules for products, convolutions, reductions and normalizations."""
+"""The shape rules for products, convolutions, reductions and normalizations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These are the shape rules for the ops of onnxruntime's own domains."""
+"""The shape rules for the ops of onnxruntime's own domains."""
 
 from __future__ import annotations
 
@@ -227,7 +227,7 @@ _BLOCKED: dict[str, ShapeRule] = {
     "Upsample": _upsample,
 }
 RULES = {CONTRIB_DOMAIN: _CONTRIB, BLOCKED_DOMAIN: _BLOCKED}
-"""These are by domain, and then by op."""
+"""The rules by domain, and then by op."""
 _OF_FIRST_TYPE = """
     Attention FusedConv FusedMatMul GroupQueryAttention MatMulBnb4 MatMulNBits MultiHeadAttention
     NhwcFusedConv NhwcMaxPool QLinearAdd QLinearAveragePool QLinearGlobalAveragePool QLinearMul

@@ -1,4 +1,4 @@
-"""These are the shape rules for If, Loop and Scan."""
+"""The shape rules for If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphpass.shapes.dims import symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, Site, normalize_axis, require
 
 _AxisOfCarried: TypeAlias = tuple[int, int | None]
-"""This is the position of a carried value and one of its axes, or None for its rank."""
+"""The position of a carried value and one of its axes, or None for its rank."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Bodies:
     """The rules look into subgraphs through this."""
 
     infer: Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
-    """This takes the facts of a subgraph's inputs, and returns those of its outputs."""
+    """A function from the facts of a subgraph's inputs to those of its outputs."""
     varying: dict[ir.Node, set[_AxisOfCarried]] = field(default_factory=dict)
-    """This holds what each loop was seen to change.
+    """What each loop was seen to change.
 
     An inner loop is visited again for each assumption that an outer one tries. If it started from
     scratch each time, the work would double with every level of nesting.

@@ -32,7 +32,7 @@ _ONE: Monomial = frozenset()
 
 @dataclass(frozen=True)
 class Symbolic:
-    """This is a polynomial that is not a constant, as pairs of a monomial and its coefficient."""
+    """A polynomial that is not a constant, as pairs of a monomial and its coefficient."""
 
     terms: frozenset[tuple[Monomial, int]]
 
@@ -117,6 +117,12 @@ def static_size(shape: Shape | None) -> int | None:
         return None
     sizes = [dim for dim in shape if isinstance(dim, int)]
     return math.prod(sizes) if len(sizes) == len(shape) else None
+
+
+def spelled(shape: Shape | None) -> str:
+    """Spell a shape for a message, with a ? for what is not known before the model runs."""
+    sizes = (str(dim) if isinstance(dim, int) else "?" for dim in shape or ())
+    return "?" if shape is None else f"[{', '.join(sizes)}]"
 
 
 def constant_target(shape: Shape | None) -> list[int] | None:

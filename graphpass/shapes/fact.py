@@ -27,7 +27,7 @@ class Fact:
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     contents: Contents | None = None
-    """These are the elements of a short integer or bool tensor of rank 0 or 1."""
+    """The elements of a short integer or bool tensor of rank 0 or 1."""
 
     @property
     def rank(self) -> int | None:

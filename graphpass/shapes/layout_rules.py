@@ -1,4 +1,4 @@
-"""These are the shape rules for the ops that create, select and rearrange elements."""
+"""The shape rules for the ops that create, select and rearrange elements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These are the shape rules for pointwise ops, and their arithmetic on tracked contents."""
+"""The shape rules for pointwise ops, and their arithmetic on tracked contents."""
 
 from __future__ import annotations
 

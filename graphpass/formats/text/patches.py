@@ -25,7 +25,7 @@ _KEYS: dict[str, tuple[str, ...]] = {
     "TensorProto": ("name",),
     "ValueInfoProto": ("name",),
 }
-"""These fields tell an item of a list from the others."""
+"""The fields that tell an item of a list from the others."""
 
 _DESCENDED = frozenset({"GraphProto", *_KEYS})
 _CREATED = frozenset({"attribute", "attribute_proto", "value_info"})

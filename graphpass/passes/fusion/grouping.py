@@ -25,7 +25,7 @@ from graphpass.ops.standard import standard_op
 from graphpass.passes.base import Context
 from graphpass.passes.fusion.row_groups import has_long_rows, keeps_rows, row_of, row_scalars
 from graphpass.shapes.analysis import Facts
-from graphpass.shapes.dims import Shape, padded, static_size
+from graphpass.shapes.dims import Shape, padded, spelled, static_size
 
 _PIECEWISE = ops_with(Effect.PIECE)
 _NORMS = frozenset({"InstanceNormalization", "LayerNormalization", "RMSNormalization"})
@@ -54,7 +54,8 @@ def plan_groups(
         if node.domain == GROUP_DOMAIN or node.op_type in _NORMS or is_forced:
             groups.append([node])
         elif _computes_floats([node], facts):
-            remark(node, "no neighbour of its shape can form a group with it")
+            shape = spelled(facts[node.outputs[0]].shape)
+            remark(node, f"no neighbour of its shape, {shape}, can form a group with it")
     return groups
 
 
@@ -70,13 +71,14 @@ def _candidates(
         if not is_fusable or node in precomputed:
             continue
         if scope.opset < versions.EXPAND:
-            remark(node, f"groups need opset {versions.EXPAND} or later")
+            remark(node, f"groups need opset {versions.EXPAND} or later, and not {scope.opset}")
         elif node in claimed:
             remark(node, "onnxruntime fuses it with its neighbours itself")
         elif (reason := backend.why_unsupported(node, facts, scope.opset)) is not None:
             remark(node, reason)
         elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset, min_row):
-            remark(node, "its rows have one element, or its operands vary in them")
+            row = spelled(row_of(node, facts, scope.opset))
+            remark(node, f"its rows of {row} are shorter than {min_row}, or unlike its operands")
         else:
             yield node
 
@@ -99,7 +101,7 @@ class _Group:
 
 
 class _Grouper:
-    """It walks backwards, and lets the consumers of each node absorb it."""
+    """The grouper walks backwards, and lets the consumers of each node absorb it."""
 
     def __init__(
         self, scope: Scope, facts: Facts, limits: FusionLimits, candidates: list[ir.Node]

@@ -28,7 +28,7 @@ from graphpass.shapes import dims
 from graphpass.shapes.dims import Shape
 
 COMPACT: Key[ir.Function] = Key("compact_form", lambda body: " ".join(n.op_type for n in body))
-"""It is set on an explicit function, and holds the function that this was made from."""
+"""The function that an explicit function was made from."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from graphpass.passes.fusion.insert_expands import COMPACT, make_explicit
 from graphpass.shapes.annotate import annotate
 
 KERNEL: Key[Kernel] = Key("kernel", lambda kernel: kernel.variant)
-"""It is set on a function that has been lowered."""
+"""The kernel of a function that has been lowered."""
 
 
 @dataclass(frozen=True)

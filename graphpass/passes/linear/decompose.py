@@ -21,13 +21,13 @@ from graphpass.shapes.analysis import Facts
 
 @dataclass(frozen=True, eq=False)
 class Decomposition:
-    """This is what `recompose` needs to put an op back."""
+    """What `recompose` needs to put an op back."""
 
     original: ir.Node
     parts: tuple[ir.Node, ...]
-    """These are in order, and the last one gives the result."""
+    """The new nodes in order, of which the last gives the result."""
     inputs: tuple[tuple[ir.Node, int] | None, ...]
-    """These say where the parts read each input, as the values may be replaced meanwhile."""
+    """Where the parts read each input, as the values may be replaced meanwhile."""
 
 
 ORIGIN: Key[Decomposition] = Key("decomposed_from", lambda found: found.original.op_type)

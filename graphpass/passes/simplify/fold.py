@@ -32,7 +32,7 @@ from graphpass.shapes.dims import static_size
 DEFAULT_MAX_GROWTH = 512 * 1024
 
 UNFOLDABLE: Key[bool] = Key("unfoldable")
-"""This is true of a node that was put in to keep the file small."""
+"""True of a node that was put in to keep the file small."""
 _GROWN: Key[int] = Key("bytes_added_by_folding")
 _COMPUTED: Key[int] = Key("bytes_computed_by_folding")
 """A model holds what all runs of this pass have spent of their two budgets."""
@@ -84,13 +84,12 @@ class Fold(Pass):
             written = sum(sizes[value] for value in node.outputs)
             growth = written - sum(sizes[value] for value in freed)
             room = min(self.max_growth // _NODE_SHARE, self.max_growth - grown)
-            if growth > max(room, min(_FREE_BYTES, self.max_growth)):
-                context.remark(
-                    node, "folding it would enlarge the model by more than max_growth allows"
-                )
+            if growth > (allowed := max(room, min(_FREE_BYTES, self.max_growth))):
+                reason = f"folding it would add {growth} bytes, and max_growth leaves it {allowed}"
+                context.remark(node, reason)
                 continue
-            if computed + written > limits.MAX_FOLDED_BYTES or _takes_too_long(node, sizes):
-                context.remark(node, "folding it would take too much work")
+            if work := _why_too_much_work(node, sizes, computed + written):
+                context.remark(node, f"folding it would take too much work: {work}")
                 continue
             if growth > _FREE_BYTES:
                 grown += growth
@@ -113,12 +112,16 @@ def _fold_batch(context: Context, scope: Scope, nodes: Sequence[ir.Node]) -> Non
         context.count("nodes folded")
 
 
-def _takes_too_long(node: ir.Node, sizes: Mapping[ir.Value, int]) -> bool:
+def _why_too_much_work(node: ir.Node, sizes: Mapping[ir.Value, int], total: int) -> str | None:
+    if total > limits.MAX_FOLDED_BYTES:
+        return f"{total} bytes for the model, where the limit is {limits.MAX_FOLDED_BYTES}"
     if node.op_type not in PRODUCTS:
-        return False
+        return None
     # For matrices of MxK, KxN and MxN floats, this is MKN.
-    floats = (sizes[value] / 4 for value in (*operands(node)[:2], node.outputs[0]))
-    return math.sqrt(math.prod(floats)) > limits.MAX_FOLDED_PRODUCTS
+    steps = math.sqrt(math.prod(sizes[v] / 4 for v in (*operands(node)[:2], node.outputs[0])))
+    if steps > limits.MAX_FOLDED_PRODUCTS:
+        return f"{steps:.0f} multiply-adds, where the limit is {limits.MAX_FOLDED_PRODUCTS}"
+    return None
 
 
 def _is_foldable(node: ir.Node) -> bool:

@@ -36,7 +36,7 @@ class Identities(Pass):
 
 
 _EqualValue: TypeAlias = Callable[[ir.Node, Facts], ir.Value | None]
-"""This returns a value that the node's first result is equal to, bit for bit."""
+"""A rule returns a value that the node's first result is equal to, bit for bit."""
 
 
 def _bypass(equal_value: _EqualValue, rewriter: Rewriter, node: ir.Node) -> ir.Value | None:

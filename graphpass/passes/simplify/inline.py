@@ -29,10 +29,11 @@ class Inline(Pass):
         inlined: dict[ir.Function, None] = {}
         for scope in context.scopes():
             while calls := _calls(context.model, scope):
-                ready = {n: f for n, f in calls.items() if _fits(context.model, scope, f)}
+                ready = {n: f for n, f in calls.items() if not _misfit(context.model, scope, f)}
                 if not ready:
-                    for call in calls:
-                        context.remark(call, "its ops mean something else in the caller's opset")
+                    for call, function in calls.items():
+                        misfit = _misfit(context.model, scope, function)
+                        context.remark(call, f"its ops mean something else in the caller: {misfit}")
                     break
                 for call, function in ready.items():
                     inline_call(scope, call, function)
@@ -53,12 +54,12 @@ def _calls(model: ir.Model, scope: Scope) -> dict[ir.Node, ir.Function]:
     return found
 
 
-def _fits(model: ir.Model, scope: Scope, function: ir.Function) -> bool:
-    """Tell whether the function's ops mean the same in the opsets that the scope imports."""
+def _misfit(model: ir.Model, scope: Scope, function: ir.Function) -> str | None:
+    """Name an op of the function that means something else in the opsets that the scope imports."""
     for node in (node for graph in nested_graphs(function.graph) for node in graph):
         own, callers = function.opset_imports.get(node.domain), scope.opset_imports.get(node.domain)
         if own is None or callers in (None, own) or node.op_identifier() in model.functions:
             continue
         if not means_the_same(node, own, scope.opset_imports[node.domain]):
-            return False
-    return True
+            return f"{node.op_type} differs between the opsets {own} and {callers}"
+    return None

@@ -35,7 +35,7 @@ def moves_only_unit_axes(node: ir.Node, facts: Facts) -> bool:
 
 @dataclass
 class _Region:
-    """These are connected pointwise nodes. Their neighbours change as other regions are rebuilt."""
+    """Connected pointwise nodes, whose neighbours change as other regions are rebuilt."""
 
     nodes: list[ir.Node] = field(default_factory=list)
 

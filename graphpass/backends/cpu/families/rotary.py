@@ -122,7 +122,7 @@ def _half_width(match: Match, facts: Facts) -> int:
     if not 2 <= len(shape) <= MAX_RANK or fact.dtype != ir.DataType.FLOAT:
         raise NoMatchError(f"{x.name} is not known to be float32 with 2 to {MAX_RANK} axes")
     if not isinstance(width := shape[-1], int) or width < 2 or width % 2:
-        raise NoMatchError(f"{x.name} has {width} channels, and not an even number")
+        raise NoMatchError(f"{x.name} is not known to have an even number of channels")
     spans = [_span(match[cut], len(shape), width) for cut in (_FIRST, _SECOND)]
     is_halved = spans == [range(width // 2), range(width // 2, width)]
     if not is_halved or not _joins(match.node(_TURNED), -1, facts):

@@ -15,7 +15,7 @@ from graphpass.passes.linear.batchmm.operands import COLUMNS, ROWS, shape_of
 from graphpass.passes.precision import mark_of
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
-from graphpass.shapes.dims import Dim, static_size
+from graphpass.shapes.dims import Dim, spelled, static_size
 
 _LONE_ROWS = 4
 """Up to here a matmul takes as long as reading its larger operand does."""
@@ -71,7 +71,8 @@ class Policy:
                 return None, "other nodes need their weights as they are"
             rows = static_size((*shared[:-2], shared[ROWS if joined else COLUMNS]))
             is_few = rows is not None and rows <= _FEW_ROWS
-            return (4 if is_few else None), "splitting their result costs more than it saves"
+            why = f"splitting a result of {rows or 'unknown'} rows costs more than it saves"
+            return (4 if is_few else None), why
         if is_free:
             return 2, ""
         extents = [shape_of(part, self.facts)[COLUMNS if joined else ROWS] for part in parts]
@@ -82,7 +83,8 @@ class Policy:
             needed = 2
         elif is_lone or (is_large and _may_be_few(extents)):
             needed = 8
-        return needed, "joining their operands costs more than it saves"
+        sizes = f"{spelled(shape_of(parts[0], self.facts))} beside {spelled(shared)}"
+        return needed, f"joining operands such as {sizes} costs more than it saves"
 
     def _tree(
         self, matmuls: Sequence[ir.Node], free_sides: tuple[bool, bool]
@@ -99,7 +101,8 @@ class Policy:
         if all(free_sides) or (is_wide and _may_be_few(inner)):
             return 2, ""
         is_cheap = any(free_sides) or is_wide or _may_be_few(inner)
-        return (4 if is_cheap else None), "joining their operands costs more than it saves"
+        why = f"joining the inner sizes {spelled(tuple(inner))} costs more than it saves"
+        return (4 if is_cheap else None), why
 
 
 def _at_most(sizes: Sequence[Dim], limit: int) -> bool:

@@ -1,6 +1,6 @@
 """Matmuls of one weight with rows selected from one tensor become a matmul of that tensor.
 
-This is the input side of an unrolled recurrent layer: x[t] @ w for each t is (x @ w)[t].
+On the input side of an unrolled recurrent layer, x[t] @ w for each t is (x @ w)[t].
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from graphpass.shapes.analysis import Facts
 class _Member:
     matmul: ir.Node
     path: tuple[ir.Value, ...]
-    """These are the results of the selecting ops, from the source down to the left operand."""
+    """The results of the selecting ops, from the source down to the left operand."""
 
 
 def batch_selected_rows(scope: Scope, facts: Facts, policy: Policy) -> int:
