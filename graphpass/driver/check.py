@@ -60,7 +60,9 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         if settings.require_kernels and (judged.why_no_kernels or judged.library is None):
             problem = judged.why_no_kernels or no_kernels_note(judged.subject.label)
             raise InputError(f"the kernels would not run: {problem}")
-        not_run = [] if judged.not_run is None else [f"{judged.not_run}. {_MODEL_ALONE}"]
+        opened = [*compared, first]
+        not_run = [f"{each.not_run}. {_MODEL_ALONE}" for each in opened if each.not_run]
+        left_out = tuple(path for each in opened for path in each.left_out)
         bounds = resolve.bounds_of(settings, first.subject.model)
         truth = _reference_for(first.subject, bounds, settings, opener.notes)
         has_other_truth = (
@@ -71,9 +73,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
             on_provider = is_subject or truth.provider != "cpu"
             compared.append(opener.open(reference, on_provider))
         if not compared and not_run:
-            return CheckReport(
-                verdict=Verdict.UNCHECKED, not_run=tuple(not_run), left_out=judged.left_out
-            )
+            return CheckReport(verdict=Verdict.UNCHECKED, not_run=tuple(not_run), left_out=left_out)
         if not compared:
             way_out = "Give a second model, --expected, --golden, --save-golden or --provider cuda"
             if truth.provider != "cpu":
@@ -103,7 +103,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         notes=tuple(dict.fromkeys(notes)),
         no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
         not_run=tuple(not_run),
-        left_out=judged.left_out,
+        left_out=left_out,
         placements=tuple(placement for report in reports for placement in report.placements),
         layers=layers,
         strict=settings.strict,

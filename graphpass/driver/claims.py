@@ -65,6 +65,8 @@ class FileClaims:
         require_folder(path)
         if path.is_file() and LIBRARY_SUFFIXES & {path.suffix, path.resolve().suffix}:
             raise InputError(f"{path} is a library, and would be replaced. {_WAY_OUT}")
+        if path.is_file() and path.suffix.lower() == ".onnx":
+            raise InputError(f"{path} is a model, and would be replaced by {role}. {_WAY_OUT}")
         refuse_if_needed(path)
 
     def _refuse_taken(self, path: Path, role: str) -> None:

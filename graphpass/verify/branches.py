@@ -28,6 +28,7 @@ from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
 
 _SIDES = {"then_branch": True, "else_branch": False}
+_WHERE_SINCE = 9
 _MAX_GUARD_BOUND = 8
 """Exporters guard ops with tests of a rank, or of whether a dim is 0 or 1."""
 
@@ -53,12 +54,16 @@ class Site:
     """The node of the main graph that holds the body."""
     reads_values: bool
     """Whether more than the shapes of the inputs decides if it runs."""
-    is_guard: bool
-    """Whether it runs on a test of shapes against a small number."""
+    bound: float
+    """The largest constant with which its condition compares a size."""
+
+    @property
+    def is_guard(self) -> bool:
+        return not self.reads_values and self.bound <= _MAX_GUARD_BOUND
 
 
 class Branches:
-    """A copy of a model in which each body shows that it runs, and each If can be forced.
+    """A copy of a model in which each body shows that it runs, and can be forced to.
 
     The copy has two more inputs: the number of the branch to force, and a tag whose length tells
     one run from another in onnxruntime's profile.
@@ -110,11 +115,11 @@ class Branches:
     ) -> Iterator[tuple[ir.Graph, ir.Node, Body]]:
         pending: list[tuple[ir.Graph, Body | None]] = [(self.model.graph, None)]
         for graph, parent in pending:
-            for node in (node for node in graph if node.op_type in ("If", "Loop", "Scan")):
+            for node in (node for node in graph if node.op_type in ("If", "Loop")):
                 is_if = node.op_type == "If"
                 known = facts[operand(node, 0)].ints if is_if else None
-                reads_values = not varying.isdisjoint(operands(node)[: 1 if is_if else 2])
-                is_guard = is_if and not reads_values and _is_guard(operand(node, 0))
+                conditions = list(filter(None, node.inputs[: 1 if is_if else 2]))
+                reads_values, bound = not varying.isdisjoint(conditions), _largest_bound(conditions)
                 for name in _SIDES if is_if else ["body"]:
                     if known and bool(known[0]) != _SIDES[name]:  # It is proven never to run.
                         continue
@@ -123,7 +128,7 @@ class Branches:
                     while body in self.sites:  # Two branches may use one name.
                         body = Body(f"{body.result}'", name)
                     number = len(self.sites)
-                    self.sites[body] = Site(number, parent, outermost, reads_values, is_guard)
+                    self.sites[body] = Site(number, parent, outermost, reads_values, bound)
                     pending.append((node.attributes[name].as_graph(), body))
                     yield graph, node, body
 
@@ -132,28 +137,30 @@ class Branches:
         inner.op("Identity", self._tag)
         inner.created[0].name = f"{self._tag.name}.{len(self._markers)}"
         self._markers[inner.created[0].name] = body
-        if body.attribute not in _SIDES:
-            return
         builder = Builder(scope, before=node)
         number = builder.scalar(self.sites[body].number, ir.DataType.INT64)
         is_forced = builder.op("Equal", self._forced, number)
-        if _SIDES[body.attribute]:
-            condition = builder.op("Or", operand(node, 0), is_forced)
-        else:
-            condition = builder.op("And", operand(node, 0), builder.op("Not", is_forced))
-        node.replace_input_with(0, condition)
+        if body.attribute == "else_branch":
+            is_free = builder.op("Not", is_forced)
+            node.replace_input_with(0, builder.op("And", operand(node, 0), is_free))
+        elif body.attribute == "then_branch":
+            node.replace_input_with(0, builder.op("Or", operand(node, 0), is_forced))
+        elif scope.opset >= _WHERE_SINCE:  # A forced loop runs once.
+            count, condition = node.inputs[:2]
+            once, endless = (builder.scalar(n, ir.DataType.INT64) for n in (1, 2**63 - 1))
+            node.replace_input_with(0, builder.op("Where", is_forced, once, count or endless))
+            node.replace_input_with(1, condition and builder.op("Or", condition, is_forced))
 
 
-def _is_guard(condition: ir.Value) -> bool:
-    pending, seen = [condition], {condition}
+def _largest_bound(conditions: list[ir.Value]) -> float:
+    pending, seen, largest = list(conditions), set(conditions), 0.0
     for value in pending:
         node = value.producer()
         if node is None or node.op_type in ("Shape", "Size"):
             continue
         if node.op_type in pointwise.PREDICATES | {"Add", "Div", "Mod", "Sub"}:
             bounds = (abs(n) for each in operands(node) for n in constant_numbers(each))
-            if max(bounds, default=0) > _MAX_GUARD_BOUND:
-                return False
+            largest = max([largest, *bounds])
         pending += [each for each in operands(node) if each not in seen]
         seen.update(operands(node))
-    return True
+    return largest

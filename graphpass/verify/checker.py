@@ -12,11 +12,12 @@ from typing import TypeAlias
 from graphpass.errors import RunError
 from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise, compare
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
-from graphpass.verify.coverage import Coverage
+from graphpass.verify.coverage import Coverage, untried
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.inner import InnerValues
@@ -220,14 +221,23 @@ class Checker:
             self._on_progress("comparing inner values")
             vouch_for = self._inner_values.vouch_for
             lacking = {name: why for name, why in lacking.items() if not vouch_for(name)}
-        coverage = Coverage(
-            reference.live, self._candidate, self._setups, cases, reference.tolerance
-        )
         return (
             *(f"the output {name!r} {why}" for name, why in lacking.items()),
-            *(f"no input runs {body}" for body in coverage.gaps(self._is_alike)),
+            *(f"no input runs {body}" for body in self._untried_bodies(cases)),
             *reference.gaps(cases),
         )
+
+    def _untried_bodies(self, cases: list[Case]) -> list[Body]:
+        reference, holds = self._reference, dict[Body, bool]()
+        coverage = Coverage(self._candidate, self._setups, reference.tolerance, reference.forced)
+        for owner in filter(None, (reference.live, self._candidate)):
+            for body, reaching in untried(owner, cases):
+                if body not in holds:
+                    results = owner.branches.sites[body].outermost.outputs
+                    holds[body] = coverage.holds(owner, body, reaching) or all(
+                        self._is_alike(value.name or "") for value in results
+                    )
+        return [body for body in holds if not holds[body]]
 
     @property
     def _setups(self) -> list[SessionSetup]:

@@ -17,10 +17,12 @@ from graphpass.formats.arrays import read_arrays, write_arrays
 from graphpass.formats.staging import staged_file
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
+from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise
 from graphpass.verify.compare.results import numbers
 from graphpass.verify.compare.scale import local_sizes, typical_size
 from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.coverage import ForcedRun
 from graphpass.verify.feeds import Case, Origin
 
 _FORMAT, _VERSION = "graphpass.golden", 3
@@ -40,6 +42,8 @@ class Golden:
     tolerance: Tolerance
     random_names: set[str | None]
     """The results of the random ops that had draws of their own."""
+    forced: list[ForcedRun]
+    """The results of the branches that no case takes."""
     seeds_dropout: bool = False
     """Before version 3, a Dropout drew from the CPU provider's own generator."""
 
@@ -77,6 +81,15 @@ def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
                 "optimizer_noise": encode_noise(c.optimizer_noise),
             }
             for c in golden.cases
+        ],
+        "forced": [
+            {
+                "body": [run.body.result, run.body.attribute],
+                "case": [c.case for c in golden.cases].index(run.case),
+                "outputs": encode(run.outputs),
+                "noise": encode_noise(run.noise),
+            }
+            for run in golden.forced
         ],
     }
     with staged_file(path, sources) as staged:
@@ -125,7 +138,17 @@ def load_golden(path: Path, given: Tolerance) -> Golden:
             )
             for n, c in enumerate(manifest["cases"], 1)
         ]
-        return Golden(cases, tolerance, set(manifest["random_names"]), manifest["version"] < 3)
+        forced = [
+            ForcedRun(
+                Body(*run["body"]),
+                cases[run["case"]].case,
+                decode(run["outputs"]),
+                _decode_noise(run["noise"]),
+            )
+            for run in manifest.get("forced", ())
+        ]
+        random_names = set(manifest["random_names"])
+        return Golden(cases, tolerance, random_names, forced, manifest["version"] < 3)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
 

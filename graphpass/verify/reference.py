@@ -10,10 +10,12 @@ from functools import cached_property
 
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise, distance
 from graphpass.verify.compare.noise import NoiseMeter
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.coverage import ForcedRun, force, untried
 from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case, conform
@@ -59,6 +61,10 @@ class Reference(abc.ABC):
     @property
     def notes(self) -> list[str]:
         """What a comparison with `expected` cannot show."""
+        return []
+
+    def forced(self, body: Body, cases: Sequence[Case]) -> list[ForcedRun]:
+        """Return the results with a body forced to run, if there are any."""
         return []
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
@@ -116,6 +122,9 @@ class LiveReference(Reference):
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         return self._gaps(cases)
 
+    def forced(self, body: Body, cases: Sequence[Case]) -> list[ForcedRun]:
+        return force(self.subject, body, cases, self.tolerance)
+
     def _max_scale(self) -> float:
         if self.tolerance.is_users:
             return 1  # The user's bounds were chosen for inputs of an ordinary size.
@@ -161,7 +170,9 @@ class LiveReference(Reference):
             GoldenCase(case, outputs, self.noise(case, MAX_PROBES), self.optimizer_noise(case))
             for case, outputs in self.expected.items()
         ]
-        return Golden(cases, self.tolerance, self._random_names)
+        missed = untried(self.subject, list(self.expected))
+        forced = [run for body, reaching in missed for run in self.forced(body, reaching)]
+        return Golden(cases, self.tolerance, self._random_names, forced)
 
 
 class GoldenReference(Reference):
@@ -190,6 +201,9 @@ class GoldenReference(Reference):
 
     def noise(self, case: Case, probes: int) -> dict[str, Noise]:
         return self._stored[case].noise
+
+    def forced(self, body: Body, cases: Sequence[Case]) -> list[ForcedRun]:
+        return [run for run in self._golden.forced if run.body == body]
 
     def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         return self._stored[case].optimizer_noise

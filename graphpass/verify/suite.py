@@ -15,6 +15,7 @@ from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import Generator, Outcome
+from graphpass.verify.inputs.goals import have_other_limits
 from graphpass.verify.model_under_test import ModelUnderTest
 
 
@@ -24,7 +25,7 @@ class Suite:
     def __init__(self, models: Sequence[ModelUnderTest], tolerance: Tolerance, seed: int) -> None:
         self._models, self._seed = models, seed
         self._evidence = Evidence(varying_outputs(models[0].model), tolerance)
-        self._generated = 0
+        self._generated, self._has_generated = 0, False
         self.expected: dict[Case, Feed] = {}
 
     def add_given(self, case: Case, results: Feed) -> None:
@@ -42,10 +43,16 @@ class Suite:
     def complete_given(self) -> None:
         """Add generated sets for what the user's leave untried."""
         cases = list(self.expected)
-        if not (self._evidence.lacking() or self._missed(cases) or self._unfed(cases)):
+        is_lacking = self._evidence.lacking() or self._missed(cases) or self._unfed(cases)
+        has_other_limits = have_other_limits([each.model for each in self._models])
+        if not (is_lacking or has_other_limits):
             return
         with contextlib.suppress(RunError):
             basic = list(self._generator.basic())
+            for outcome in (
+                self._generator.past_limits(only_unshared=True) if has_other_limits else ()
+            ):
+                self._keep(outcome)
             if self._missed(cases):
                 basic += self._generator.past_limits()
             self._search(first=basic)
@@ -56,13 +63,14 @@ class Suite:
         gaps = []
         if unfed := self._unfed(cases):
             gaps.append(f"only the defaults were compared for {listed(unfed)}")
-        if self._generated and (bounds := self._generator.out_of_reach):
+        if self._has_generated and (bounds := self._generator.out_of_reach):
             limit = f"the limit of {min(bounds):,} that only one model has"
-            gaps.append(f"no input is large enough to pass {limit}")
+            gaps.append(f"no input is known to pass {limit}")
         return gaps
 
     @cached_property
     def _generator(self) -> Generator:
+        self._has_generated = True
         return Generator([each.model for each in self._models], self._models[0].run, self._seed)
 
     def _keep(self, outcome: Outcome, origin: Origin = Origin.EXTRA) -> None:

@@ -109,5 +109,5 @@ def test_the_number_of_sets_for_a_large_model(monkeypatch):
     tokens = parse(
         "g (int64[n] x) => (y) { y = Gather (table, x) }", table=np.arange(50, dtype=f32)
     )
-    for model, count in ((values, 6), (tokens, 3)):
+    for model, count in ((values, 6), (tokens, 4)):
         assert len({run.inputs for run in graphpass.check(model, model).runs}) == count

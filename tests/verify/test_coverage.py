@@ -117,6 +117,40 @@ def test_inputs_go_past(as_if_large, name):
     assert verdicts(f"g {LIMITS[name]}", 2**40, 300) == ["match", "mismatch"]
 
 
+def test_given_inputs_get_company_for_a_limit_that_only_one_model_has():
+    found = verdicts(f"g {LIMITS['a batch']}", 2**40, 300, inputs={"x": normal(2, 3, 8, 8)})
+    assert found == ["match", "mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("change", "right", "wrong"),
+    [
+        ("f = Cast <to = 1> (j) l = Log (f) p = Min (l, @)", "high", "low"),
+        ("h = Cast <to = @> (j) p = Cast <to = 1> (h)", 1, 10),
+        ("p = Gather (@, j)", "long", "spoilt"),
+    ],
+)
+def test_one_input_is_as_long_as_is_cheap(change, right, wrong):
+    text = f"""g (float[1,s] x) => (y) {{ d = Shape <start = 1> (x) w = Squeeze (d)
+        j = Range (zero, w, one) {change} y = Add (x, p) }}"""
+    more = {"high": f32(99), "low": f32(7), "long": normal(700), "spoilt": normal(700)}
+    more["spoilt"][-1] = 0
+    models = (model_of(text, choice, **more) for choice in (right, wrong))
+    assert graphpass.check(*models).verdict == "mismatch"
+
+
+def test_either_of_two_dims_is_the_larger(as_if_large):
+    text = """g (float[1,1,h,w] x) => (y) { a = Shape <start = 2, end = 3> (x)
+        b = Shape <start = 3> (x) m = Min (a, b) n = Cast <to = 1> (@) y = Div (x, n) }"""
+    assert verdicts(text, "m", "a") == verdicts(text, "m", "b") == ["match", "mismatch"]
+
+
+def test_a_cap_on_boxes_is_never_a_match():
+    text = f"""g (float[1,n,4] boxes, float[1,1,n] scores) => (y) {{ {CUT}
+        y = NonMaxSuppression (boxes, scores, k) }}"""
+    assert verdicts(text, 300, 100) in (["match", "mismatch"], ["match", "inconclusive"])
+
+
 def test_a_shorter_table_shows():
     text = """g (float[s,4] x) => (y) { n = Shape <end = 1> (x) p = Slice (@, first, n)
         y = Add (x, p) }"""
@@ -156,12 +190,16 @@ SOMETIMES = "m = ReduceMax <keepdims = 0> (x) c = Greater (m, unit)"
 def test_a_branch_that_differs(text, verdict):
     assert verdicts(text, "unit", "nought") == ["match", verdict]
     assert graphpass.optimize(model_of(text, "unit"), "out.onnx", measure=False).check.passed
+    graphpass.save_golden(model_of(text, "unit"), "g.npz")
+    assert graphpass.check("out.onnx", golden="g.npz").passed
+    assert graphpass.check(model_of(text, "nought"), golden="g.npz").verdict == verdict
 
 
 def test_a_loop_that_never_runs():
     text = f"""g (float[n,4] x) => (y) {{ {NEVER} y = Loop (one, c, x) <
         body = b (int64 i, bool go, float[n,4] h) => (bool on, float[n,4] o) {{
-        on = Identity (go) o = Mul (h, @) }}> }}"""
+        on = Identity (go) t2 = Tanh (h) o = Mul (t2, @) }}> }}"""
+    assert graphpass.optimize(model_of(text, "nought"), "out.onnx").check.passed
     assert verdicts(text, "unit", "nought") == ["match", "inconclusive"]
 
 

@@ -60,7 +60,7 @@ def test_a_library_that_cannot_run_fails(library, cause):
     models = ["m.onnx", "m.opt.onnx"]
     assert gate(*models).returncode == 0
     HARMS[cause](library)
-    for arguments in (models, [*models, "--no-strict"], models[1:]):
+    for arguments in (models, [*models, "--no-strict"], models[1:], models[::-1]):
         done = gate(*arguments, "--trust-library")
         assert done.returncode == 2 and done.report["verdict"] == "unchecked"
         assert cause in done.out and "--no-library" in done.out

@@ -109,7 +109,7 @@ def test_small_sizes_come_before_large_ones():
     body = """s = MatMul (q, k) m = ReduceMax <keepdims = 0> (flags) i = Cast <to = 7> (m)
         y = Gather (s, i)"""
     shapes = shapes_of("(float[b,n,8] q, float[b,8,n] k) => (y)", body, flags=f32([1]))
-    assert max(shape["q"][1] for shape in shapes) < 200
+    assert max(shape["q"][1] for shape in shapes[:3]) < 200
 
 
 def test_a_run_on_generated_inputs_has_bounded_memory(monkeypatch):

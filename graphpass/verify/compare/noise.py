@@ -14,7 +14,7 @@ from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import Noise, distance
 from graphpass.verify.compare.perturb import Perturbation, is_wide
 from graphpass.verify.compare.tolerance import Tolerance
-from graphpass.verify.feeds import Case
+from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.model_under_test import ModelUnderTest
 
 
@@ -35,7 +35,8 @@ class NoiseMeter:
             self._probes[case] += 1
             setup, perturbation = self._perturbed
             try:
-                results = self._reference.run(perturbation.feed(case.feed, probe), setup)
+                feed = perturbation.feed(case.feed, probe)
+                results = self._reference.run(feed, setup, is_bounded=case.origin != Origin.GIVEN)
             except RunError:
                 continue
             noise = {

@@ -17,13 +17,15 @@ from graphpass.errors import LoadError, RunError, TooMuchWorkError
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.walk import all_nodes, defined_values, is_used, nested_graphs
 from graphpass.runtime.setup import Feed
+from graphpass.shapes.dims import static_size
+from graphpass.verify.dataflow import size_sources, varying_values
 from graphpass.verify.feeds import required_inputs
 from graphpass.verify.inputs import kinds, plans
-from graphpass.verify.inputs.goals import Goal, size_goals
+from graphpass.verify.inputs.goals import Goal, SizeGoals
 from graphpass.verify.inputs.infer import describe_inputs
 from graphpass.verify.inputs.plans import CasePlan
 from graphpass.verify.inputs.sizes import STRIDE, Role, Sizer, Sizes, Sizing
-from graphpass.verify.inputs.styles import Padding, Spread, Style
+from graphpass.verify.inputs.styles import Spread, Style
 from graphpass.verify.inputs.thresholds import threshold_scales
 
 _RANKS = (2, 4, 3, 1, 0, 5)
@@ -102,6 +104,7 @@ class Generator:
                 yield from filter(None, map(self._further_case, self._value_plans(max_scale)))
             if any(spec.may_be_padded for spec in self._required):
                 yield from filter(None, map(self._further_case, plans.padded()))
+            yield from filter(None, [self._reversed()])
             yield from self.past_limits()
             yield from self.overriding()
 
@@ -138,6 +141,14 @@ class Generator:
             for spec in (*steering, *others[:_MAX_TRIALS]):
                 yield from feeding([spec])
 
+    def _reversed(self) -> Outcome | None:
+        plan = plans.REVERSED
+        sizes = next(self._sizer.choices(plan.sizing))
+        usual = next(self._sizer.choices(replace(plan.sizing, is_reversed=False)))
+        if sizes.shapes == usual.shapes or not self._fits(sizes, _LARGE_BYTES // 4):
+            return None
+        return self._attempt(sizes, self._accepted(plan.style))
+
     def _value_plans(self, max_scale: float) -> list[CasePlan]:
         has_thresholds = any(spec.numbers and spec.numbers.thresholds for spec in self._required)
         count = _EXPLORING_BYTES // self._effort(self._fallback_sizes())
@@ -145,10 +156,15 @@ class Generator:
             count = max(count, _MIN_EXPLORING_CASES)
         return plans.exploring(has_thresholds, threshold_scales(self._models), max_scale)[:count]
 
-    def past_limits(self) -> Iterator[Outcome]:
+    def past_limits(self, only_unshared: bool = False) -> Iterator[Outcome]:
         """For each role, go past the largest limit that the model and its cost allow."""
         base = min(self._working, key=self._effort).sizing
-        for role, goals in size_goals(self._models, self._sizer, base).items():
+        limits = SizeGoals(self._models, self._sizer, base)
+        self.out_of_reach += limits.on_data
+        for role in (role for role in self._sizer.roles if role != Role.TOTAL):
+            if role in (Role.LENGTH, Role.PAST) and not only_unshared:
+                yield from filter(None, [self._longest(role, base, limits.tables(role))])
+            goals = [g for g in limits.of(role) if not (only_unshared and g.is_shared)]
             refusals = 0
             for goal in (goal for goal in goals if not goal.is_exact):
                 if goal.size <= self._reached[role] or (goal.is_shared and refusals > _MAX_TRIALS):
@@ -160,22 +176,39 @@ class Generator:
             for goal in exact[:_MAX_TRIALS]:
                 yield from filter(None, [self._towards(goal, role, base)])
 
+    def _longest(self, role: Role, base: Sizing, tables: list[int]) -> Outcome | None:
+        """A limit may hide in a quotient, a logarithm or a short float, so one case is long."""
+        if not varying_values(self._model.graph).isdisjoint(self._floats_that_set_sizes()):
+            return None  # What such a model costs is not known.
+        budget = min(max(_EXPLORING_BYTES // 16, 4 * self._fixed_effort), _LARGE_BYTES // 4)
+        # Positions may start at 2 in their table.
+        ends = [size - offset for size in tables[:1] for offset in (0, 2)]
+        for size in (*ends, *(n for n in plans.LONG if n < min(tables, default=math.inf))):
+            sizes = next(self._sizer.choices(base.with_size(role, size)))
+            is_worth_it = size > self._reached[role] and self._fits(sizes, budget)
+            if is_worth_it and (outcome := self._attempt(sizes, self._accepted(plans.TYPICAL))):
+                return outcome
+        return None
+
+    def _floats_that_set_sizes(self) -> Iterator[ir.Value]:
+        for value in size_sources(self._model):
+            if (dtype := self._sizer.facts[value].dtype) is not None and dtype.is_floating_point():
+                yield value
+
     def _towards(self, goal: Goal, role: Role, base: Sizing) -> Outcome | None:
         # Some way past a window, more of the results depend on it.
         ample = goal.size + goal.size // 8
         if role == Role.SPATIAL:
             ample += -ample % STRIDE
-        style = self._accepted(Style(Spread.TYPICAL, padding=Padding.NONE, option=0))
-        budget = _LARGE_BYTES // 2 if goal.is_shared else 2 * _LARGE_BYTES
+        budget = _LARGE_BYTES // 4 if goal.is_shared else 2 * _LARGE_BYTES
         for size in [goal.size] if goal.is_exact else dict.fromkeys([ample, goal.size]):
-            sizing = base.with_size(role, size)
             is_affordable = False
-            for sizes in self._sizer.choices(sizing):
+            for sizes in self._sizer.choices(base.with_size(role, size)):
                 if sizes.by_role[role] >= goal.size and self._fits(sizes, budget):
                     is_affordable = True
-                    if (outcome := self._attempt(sizes, style)) is not None:
+                    if (outcome := self._attempt(sizes, self._accepted(plans.TYPICAL))) is not None:
                         return outcome
-        if not is_affordable and not goal.is_shared:
+        if not (is_affordable or goal.is_shared or goal.is_exact or goal.is_offset):
             self.out_of_reach.append(goal.bound)
         return None
 
@@ -259,7 +292,7 @@ class Generator:
         if not _can_be_generated(sizes):
             raise RunError("its inputs are too large to generate")
         for value, size in self._sizer.bytes_of_values(sizes).items():
-            is_static = all(isinstance(dim, int) for dim in self._sizer.facts[value].shape or ())
+            is_static = static_size(self._sizer.facts[value].shape) is not None
             if is_static and size > limits.MAX_GENERATED_VALUE_BYTES:
                 raise TooMuchWorkError(f"its value {value.name!r} takes {size:,} bytes")
             if not is_static and size > _MAX_CHOSEN_VALUE_BYTES and self._errors:

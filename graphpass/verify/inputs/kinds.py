@@ -84,7 +84,8 @@ class Number:
         if style.sign or not draw.dtype.is_signed():
             normal = np.abs(normal) * (style.sign or 1)
         if spread == Spread.WHOLE:
-            return np.rint(normal * 2 * style.scale)
+            has_empty_rows = style.padding == Padding.WHOLE_ROW and len(draw.shape) > 1
+            return np.rint(normal * 2 * style.scale) * (draw.pattern() if has_empty_rows else 1)
         if spread == Spread.MIXED:
             return normal * 10 ** draw.random.uniform(-3 if is_float else 0, 2, draw.shape)
         if spread == Spread.THRESHOLDS:

@@ -36,21 +36,26 @@ class CasePlan:
             yield from (same, replace(same, batch=1))
 
 
-_TYPICAL = Style(Spread.TYPICAL, padding=Padding.NONE, option=0)
+TYPICAL = Style(Spread.TYPICAL, padding=Padding.NONE, option=0)
 _AWKWARD = Style(Spread.TYPICAL, padding=Padding.RIGHT, option=1)
 _PLAIN = [
-    CasePlan(Sizing(1, 32, 192, distinct=False), _TYPICAL),
+    CasePlan(Sizing(1, 32, 192, distinct=False), TYPICAL),
     CasePlan(Sizing(2, 13, 64), _AWKWARD),
     CasePlan(Sizing(1, 1, 1, distinct=False), Style(padding=Padding.NONE, option=2)),
 ]
 _DECODING = [
-    CasePlan(Sizing(1, 1, 64, past=32), _TYPICAL),
+    CasePlan(Sizing(1, 1, 64, past=32), TYPICAL),
     CasePlan(Sizing(2, 13, 64, past=0), _AWKWARD),
     CasePlan(Sizing(2, 5, 32, past=7), Style(option=2)),
 ]
 _SIZINGS = [Sizing(3, 17, 10), Sizing(5, 4, 7), Sizing(17, 3, 5), Sizing(2, 131, 18)]
 
-LAST_RESORTS = [replace(_TYPICAL, spread=spread) for spread in (Spread.ZEROS, Spread.ONES)]
+REVERSED = CasePlan(replace(_PLAIN[1].sizing, is_reversed=True), _AWKWARD)
+"""A case for a model with several dims of one role, in which the first is the largest."""
+LONG = (4100, 1100, 520, 260, 130)
+"""Each length lies just past a power of two."""
+
+LAST_RESORTS = [replace(TYPICAL, spread=spread) for spread in (Spread.ZEROS, Spread.ONES)]
 """Tried where a model runs at no size. After them come the first styles of `searching`."""
 
 
@@ -65,7 +70,7 @@ def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
     return [
         *plans,
         CasePlan(plans[0].sizing, replace(_AWKWARD, sign=1)),
-        CasePlan(plans[1].sizing, replace(_TYPICAL, sign=-1)),
+        CasePlan(plans[1].sizing, replace(TYPICAL, sign=-1)),
     ]
 
 
@@ -75,7 +80,7 @@ def large(has_cache: bool) -> list[CasePlan]:
     sizings = [Sizing(*each, distinct=False) for each in sizes]
     if has_cache:
         sizings = [replace(sizing, length=1, past=2 * sizing.length) for sizing in sizings]
-    return [CasePlan(sizing, _TYPICAL) for sizing in sizings]
+    return [CasePlan(sizing, TYPICAL) for sizing in sizings]
 
 
 def padded() -> list[CasePlan]:
@@ -94,7 +99,8 @@ def exploring(has_thresholds: bool, scales: list[float], max_scale: float) -> li
         Style(Spread.MIXED, scale=100),
         *(Style(Spread.BEYOND, sign=sign) for sign in (1, -1)),
         *(Style(Spread.WIDE, scale) for scale in (1, 100, 1e-3, *scales[2:])),
-        *(Style(Spread.WHOLE, scale) for scale in (1, 4)),
+        Style(Spread.WHOLE, padding=Padding.WHOLE_ROW),
+        Style(Spread.WHOLE, scale=4),
         *(Style(Spread.WIDE, scale) for scale in (3, 0.3, 25)),
     ]
     if has_thresholds:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
 from graphpass.verify.boundaries import constant_numbers
+from graphpass.verify.dataflow import downstream
 
 MAX_SIZE = 2**24
 """A larger constant stands for "no bound"."""
@@ -22,7 +24,25 @@ _BOUNDING = pointwise.PREDICATES | {"Add", "Clip", "Div", "Max", "Min", "Mod", "
 _MOVING = frozenset(
     "Abs Cast Concat Expand Gather Identity Mul Neg Reshape Slice Squeeze Unsqueeze".split()
 )
+_SELECTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 _ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}
+
+
+class Use(enum.Enum):
+    """What a model does with a bound."""
+
+    CUT_OFF = enum.auto()
+    EXACT = enum.auto()
+    """It tests for this very size."""
+    OFFSET = enum.auto()
+    """It shifts or divides a size by it, which may make a window, or be folded away."""
+    TABLE = enum.auto()
+    """It has a table of this length, past which it is likely to fail."""
+    CAP = enum.auto()
+    """It keeps at most so many of the results that the data selects, such as boxes."""
+
+
+_USES = {"Equal": Use.EXACT, **dict.fromkeys(("Add", "Div", "Mod", "Sub"), Use.OFFSET)}
 
 
 @dataclass(frozen=True)
@@ -30,18 +50,20 @@ class SizeLimit:
     bound: int
     dim: Dim | None
     """The size that meets the bound. None stands for any."""
-    is_exact: bool = False
-    """Whether the model tests for this very size."""
-    is_table: bool = False
-    """Whether the bound is the length of a table, past which the model is likely to fail."""
+    use: Use = Use.CUT_OFF
 
 
 def size_limits(model: ir.Model, facts: Facts) -> set[SizeLimit]:
     """The model's functions have to be inlined."""
-    counts: set[ir.Value] = set()
-    found: set[SizeLimit] = set()
-    for node in _reached_by_inputs(model):
-        found.update(_limits_of(node, facts, counts))
+    nodes, counts, found = _live_nodes(model), set[ir.Value](), set[SizeLimit]()
+    selections = [value for node in nodes if node.op_type in _SELECTING for value in node.outputs]
+    selected = downstream(model.graph, selections) if selections else set()
+    for node in nodes:
+        for limit in _limits_of(node, facts, counts):
+            is_cap = node.op_type == "Slice" and limit.use == Use.CUT_OFF
+            found.add(
+                replace(limit, use=Use.CAP) if is_cap and node.inputs[0] in selected else limit
+            )
         if _gives_counts(node, facts, counts):
             counts.update(node.outputs)
     return {
@@ -49,15 +71,20 @@ def size_limits(model: ir.Model, facts: Facts) -> set[SizeLimit]:
     }
 
 
-def _reached_by_inputs(model: ir.Model) -> Iterator[ir.Node]:
-    """Leave out what only unpacks weights."""
-    reached: set[ir.Value] = set()
+def _live_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return those between the inputs and the outputs. The others only unpack weights, or idle."""
+    reached, needed, nodes = set[ir.Value](), set[ir.Value](), []
     for graph in nested_graphs(model.graph):
         reached.update(graph.inputs)
+        needed.update(graph.outputs)
         for node in graph:
             if not reached.isdisjoint(dependencies(node)):
                 reached.update(node.outputs)
-                yield node
+                nodes.append(node)
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(operands(node))
+    return [node for node in nodes if not needed.isdisjoint(node.outputs)]
 
 
 def _gives_counts(node: ir.Node, facts: Facts, counts: set[ir.Value]) -> bool:
@@ -78,21 +105,23 @@ def _limits_of(node: ir.Node, facts: Facts, counts: set[ir.Value]) -> Iterator[S
             yield SizeLimit(size, None)
     if node.op_type == "Slice":
         yield from _cut_offs(node, facts)
+    elif node.op_type == "NonMaxSuppression":
+        yield from (SizeLimit(n, None, Use.CAP) for n in _bounds(optional_operand(node, 2), facts))
     elif node.op_type == "Trilu":
         yield from (SizeLimit(bound, None) for bound in _bounds(optional_operand(node, 1), facts))
     elif node.op_type == "Gather" and node.inputs[1] in counts:
         if isinstance(rows := _axis(node.inputs[0], attribute(node, "axis", 0), facts), int):
-            yield from (SizeLimit(rows, d, is_table=True) for d in _sizes_in(node.inputs[1], facts))
+            yield from (SizeLimit(rows, d, Use.TABLE) for d in _sizes_in(node.inputs[1], facts))
     elif node.op_type in _ROTARY_TABLES:
         table = optional_operand(node, _ROTARY_TABLES[node.op_type])
         if isinstance(rows := _axis(table, 0, facts), int):
-            yield SizeLimit(rows, None, is_table=True)
+            yield SizeLimit(rows, None, Use.TABLE)
     elif node.op_type in _BOUNDING:
         for count in counts.intersection(operands(node)):
             bounds = (n for v in operands(node) if v is not count for n in _bounds(v, facts))
             for bound in bounds:
                 for dim in _sizes_in(count, facts):
-                    yield SizeLimit(bound, dim, is_exact=node.op_type == "Equal")
+                    yield SizeLimit(bound, dim, _USES.get(node.op_type, Use.CUT_OFF))
 
 
 def _cut_offs(node: ir.Node, facts: Facts) -> Iterator[SizeLimit]:
@@ -110,7 +139,7 @@ def _cut_offs(node: ir.Node, facts: Facts) -> Iterator[SizeLimit]:
             if isinstance(bound, int):
                 yield SizeLimit(abs(bound), size)
             elif isinstance(size, int):
-                yield SizeLimit(size, bound, is_table=True)
+                yield SizeLimit(size, bound, Use.TABLE)
 
 
 def _bounds(value: ir.Value | None, facts: Facts) -> list[int]:

@@ -6,11 +6,11 @@ import enum
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import nested_graphs, operand
+from graphpass.graph.walk import nested_graphs, operand, operands
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Atom, Dim
@@ -53,9 +53,12 @@ class Sizing:
     channels: int = 3
     distinct: bool = True
     """Whether each further dim of a role is a step larger, so that swapped axes show."""
+    is_reversed: bool = False
+    """Whether the steps go from the last dim to the first."""
 
     def with_size(self, role: Role, size: int) -> Self:
-        return replace(self, **{role.value: size}, distinct=False)
+        changes: dict[str, Any] = {role: size, "distinct": False}
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ class Sizes:
 class Sizer:
     def __init__(self, model: ir.Model, rank: int) -> None:
         """An input that declares no shape is taken to have this rank."""
-        self._model = model
+        self._nodes = [node for graph in nested_graphs(model.graph) for node in graph]
+        self._bytes: dict[Concrete, dict[ir.Value, int]] = {}
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         self.facts = _facts_with_rank(model, inputs, rank)
         inputs += [v for v in model.graph.inputs if v.is_initializer() and _is_dynamic(v)]
@@ -111,22 +115,25 @@ class Sizer:
         return self._sizes(sizing, self._start(sizing))
 
     def bytes_of_values(self, sizes: Sizes) -> dict[ir.Value, int]:
-        """The size of each value, where the inputs' shapes tell it."""
-        found = {}
-        for value in (value for node in self._nodes() for value in node.outputs):
-            fact = self.facts[value]
-            shape = sizes.concrete.shape(fact.shape)
-            if shape is not None and fact.dtype not in (None, ir.DataType.STRING):
-                found[value] = int(math.prod(shape) * fact.dtype.itemsize)
-        return found
-
-    def _nodes(self) -> Iterator[ir.Node]:
-        return (node for graph in nested_graphs(self._model.graph) for node in graph)
+        """The size of each value. One that the shapes do not tell is as large as its operands."""
+        if sizes.concrete not in self._bytes:
+            found = self._bytes[sizes.concrete] = {}
+            for node in self._nodes:
+                for value in node.outputs:
+                    dtype, shape = (
+                        self.facts[value].dtype,
+                        sizes.concrete.shape(self.facts[value].shape),
+                    )
+                    if shape is not None and dtype not in (None, ir.DataType.STRING):
+                        found[value] = int(math.prod(shape) * dtype.itemsize)
+                    else:
+                        found[value] = max((found.get(v, 0) for v in operands(node)), default=0)
+        return self._bytes[sizes.concrete]
 
     def _infer_roles(self) -> dict[Variable, Role]:
         """The ops decide where they can, and otherwise the position of the axis does."""
         by_ops: dict[Variable, Role] = {}
-        for node in self._nodes():
+        for node in self._nodes:
             for dim, role in _roles_in(node, self.facts):
                 if len(variables := self._solver.variables_in(dim)) == 1:
                     by_ops.setdefault(variables.pop(), role)
@@ -151,7 +158,7 @@ class Sizer:
         steps = {Role.BATCH: 1, Role.LENGTH: 3}
         steps[Role.SPATIAL] = STRIDE if sizing.spatial % STRIDE == 0 else 3
         sizes: Assignment = {}
-        for variable, role in self._roles.items():
+        for variable, role in list(self._roles.items())[:: -1 if sizing.is_reversed else 1]:
             sizes[variable] = following[role]
             if sizing.distinct and self._leader(variable) == variable:
                 following[role] += steps.get(role, 0)
