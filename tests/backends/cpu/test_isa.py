@@ -74,7 +74,7 @@ def test_large_weights_give_what_onnxruntime_gives_here(monkeypatch, hides_the_d
         files, has_it = build.c_files(build._CSRC), False
         asked = b"gp_cpu_features()"
         assert asked in files["ort/entry.c"]
-        hidden = b"(" + asked + b" & ~(GP_VNNI | GP_DOTPROD))"
+        hidden = b"(" + asked + b" & ~GP_BYTE_DOT)"
         files["ort/entry.c"] = files["ort/entry.c"].replace(asked, hidden)
         monkeypatch.setattr(build, "c_files", lambda folder: files)
     model = parse(MATMUL, w=integers("int8", 64, 64))

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 enum { GP_AVX2 = 1, GP_AVX512 = 2, GP_VNNI = 4, GP_NEON = 8, GP_DOTPROD = 16 };
+enum { GP_BYTE_DOT = GP_VNNI | GP_DOTPROD }; /* With these, simd/dot.h takes its native form. */
 
 static inline bool gp_has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 

@@ -64,7 +64,7 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   *state = (gp_state){.api = api,
                       .kernel = gp_kernel_of(op),
                       .cores = cores < 1 ? 1 : cores,
-                      .has_dot_product = gp_cpu_features() & (GP_VNNI | GP_DOTPROD)};
+                      .has_dot_product = gp_cpu_features() & GP_BYTE_DOT};
   return NULL;
 }
 
