@@ -33,19 +33,6 @@ _ROUNDING_COST, _BLOCK_COST = 12, 10
 """Rounding an input, and scaling the sum of a block, each cost about so many multiply-adds."""
 
 
-def _layers_of(context: Context, formats: Sequence[ProductFormat]) -> dict[str, Layer]:
-    layers: dict[ir.Value | ir.Node | None, Layer] = {}
-    for scope in context.scopes():
-        for found in () if scope.in_function else _layers_in(scope, context.facts, formats):
-            layer = layers.setdefault(found.holder, found)
-            if layer is found:
-                continue
-            layer.sites += found.sites
-            if obstacle := found.obstacle or _why_not_shared(layer, context.facts):
-                layer.forms, layer.obstacle = (), obstacle
-    return {f"layer_{number}": layer for number, layer in enumerate(layers.values())}
-
-
 def _layers_in(scope: Scope, facts: Facts, formats: Sequence[ProductFormat]) -> Iterator[Layer]:
     without_weights = tuple(each for each in formats if not each.has_sums)
     position = {node: index for index, node in enumerate(scope.graph)}
@@ -130,7 +117,17 @@ class Narrow(MarkLayers):
             raise ValueError("bits has to be 32, 16 or 8")
 
     def layers(self, context: Context, least_bits: int) -> dict[str, Layer]:
-        return _layers_of(context, _down_to(least_bits))
+        formats = _down_to(least_bits)
+        layers: dict[ir.Value | ir.Node | None, Layer] = {}
+        for scope in context.scopes():
+            for found in () if scope.in_function else _layers_in(scope, context.facts, formats):
+                layer = layers.setdefault(found.holder, found)
+                if layer is found:
+                    continue
+                layer.sites += found.sites
+                if obstacle := found.obstacle or _why_not_shared(layer, context.facts):
+                    layer.forms, layer.obstacle = (), obstacle
+        return {f"layer_{number}": layer for number, layer in enumerate(layers.values())}
 
     def obstacle(self, backend: Backend, least_bits: int) -> str | None:
         machines = {

@@ -90,7 +90,7 @@ def find_compiler() -> Compiler:
 
 
 def _candidates() -> Iterator[tuple[str, ...]]:
-    """Each starts with an absolute path, because builds run in a folder of their own."""
+    """Each command starts with an absolute path, because builds run in a folder of their own."""
     try:
         configured = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
