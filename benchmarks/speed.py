@@ -122,15 +122,13 @@ class Contest:
         )
         return dict(zip(runners, timings, strict=True))
 
-    def memory_ratios(self) -> str:
+    def memory_ratios(self) -> list[str]:
         def peak(model: Path, *libraries: Path) -> float:
             inputs = self.folder / "inputs_0.npz"
             return run_python("-c", ONE_SESSION, model, inputs, *libraries).peak_megabytes
 
         before = peak(self.source)
-        return (
-            f"{peak(self.output, *self.libraries) / before:.2f}, {peak(self.output) / before:.2f}"
-        )
+        return [f"{peak(self.output, *own) / before:.2f}" for own in (self.libraries, ())]
 
 
 def speedups(timings: dict[str, Timing]) -> dict[str, float]:
@@ -212,22 +210,24 @@ def print_speed(table: Table, runs: dict[str, list[dict[str, float]]], columns: 
 def print_further(table: Table, contests: list[Contest], arguments: argparse.Namespace) -> None:
     def pairs(row: dict[str, float]) -> list[str]:
         if not arguments.further:
-            return ["", ""]
+            return [""] * 4
         return [
-            f"{row[f'{WITH}, {kind}']:.2f}, {row[f'{WITHOUT}, {kind}']:.2f}"
+            f"{row[f'{form}, {kind}']:.2f}"
             for kind in ("second", "threaded")
+            for form in (WITH, WITHOUT)
         ]
 
     optimizing = "Cold optimize, s" if arguments.cold else "Optimize, s"
-    titles = "Second input set", "Two threads", "Peak memory", optimizing, "Numerics"
-    print_header("With the library, and without", *titles)
+    kinds = "Second input set", "Two threads", "Peak memory"
+    titles = (title for kind in kinds for title in (kind, "Without the library"))
+    print_header("Model", *titles, optimizing, "Numerics")
     for contest in contests:
         name, seconds = contest.folder.name, f"{contest.optimize_seconds:.0f}"
-        memory = contest.memory_ratios() if arguments.memory else ""
-        print_row(name, *pairs(table[name]), memory, seconds, contest.verdict.value)
+        memory = contest.memory_ratios() if arguments.memory else ["", ""]
+        print_row(name, *pairs(table[name]), *memory, seconds, contest.verdict.value)
     if arguments.further:
         for title, row in zoo_means(table).items():
-            print_row(title, *pairs(row), "", "", "")
+            print_row(title, *pairs(row), "", "", "", "")
 
 
 def parse_arguments() -> argparse.Namespace:

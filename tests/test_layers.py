@@ -45,6 +45,14 @@ def test_imports_only_from_earlier_layers(layer):
                 assert HOMES.get(package, layer) == layer, (path, name)
 
 
+@pytest.mark.parametrize("layer", ["verify", "reports", "driver", "api", "cli"])
+def test_only_the_pipeline_names_a_back_end(layer):
+    for path in SOURCES:
+        if layer in path.relative_to(ROOT).parts[:2]:
+            for name in imports_of(path.read_text(), package_of(path)):
+                assert not name.startswith("graphpass.backends"), (path, name)
+
+
 def test_every_package_is_a_layer_and_goes_into_the_wheel():
     folders = {path.parent.relative_to(ROOT).parts for path in SOURCES} - {("cli",)}
     assert {parts[1] for parts in folders if parts[1:]} <= set(LAYERS)

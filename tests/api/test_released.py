@@ -16,7 +16,7 @@ from helpers import run_in_process as run
 import graphpass
 
 RELEASED = ROOT / "tests" / "data" / "released"
-FIRST_RELEASE = "4f79bd6"
+RELEASES = ["4f79bd6", "93d2327"]
 
 
 def test_nothing_public_was_removed_or_changed():
@@ -26,10 +26,11 @@ def test_nothing_public_was_removed_or_changed():
 
 
 @pytest.mark.parametrize("name", ["model-1.onnxtxt", "optimized-1.onnx"])
-def test_models_match_their_golden_outputs_and_optimize_again(name):
+@pytest.mark.parametrize("golden", ["golden-1.npz", "golden-3.npz"])
+def test_models_match_their_golden_outputs_and_optimize_again(name, golden):
     graphpass.optimize(RELEASED / name, "out.onnx", check=False)
-    assert graphpass.check("out.onnx", golden=RELEASED / "golden-1.npz").passed
-    assert graphpass.check(RELEASED / name, golden=RELEASED / "golden-1.npz", library=False).passed
+    assert graphpass.check("out.onnx", golden=RELEASED / golden).passed
+    assert graphpass.check(RELEASED / name, golden=RELEASED / golden, library=False).passed
 
 
 def test_configuration_and_patches():
@@ -45,9 +46,11 @@ def test_configuration_and_patches():
     assert onnx.load("out.onnx").graph.node[0].doc_string == "needs a patch"
 
 
-def test_a_model_of_the_first_release_runs_with_its_library():
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_model_of_a_release_runs_with_its_library(release):
     """The release itself builds both, so that the repository holds no native code."""
-    command = ["git", "-C", ROOT, "archive", FIRST_RELEASE, "graphpass"]
+    command = ["git", "-C", ROOT, "archive", release, "graphpass"]
     archive = subprocess.run(command, capture_output=True).stdout if shutil.which("git") else b""
     if not archive:
         pytest.skip("this checkout lacks the history")

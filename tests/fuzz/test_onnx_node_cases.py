@@ -94,4 +94,5 @@ def test_node_cases(cases, variant):
     with_kernels = [(*entry, library) for entry in optimized if entry[1].functions]
     print(f"{len(optimized)} cases, {len(with_kernels)} with {len(batch.kernels)} kernels")
     assert len(optimized) > 900
+    assert len(with_kernels) > 400 or variant is with_constants  # Those fold away.
     assert list(filter(None, (failure(*entry) for entry in (*optimized, *with_kernels)))) == []
