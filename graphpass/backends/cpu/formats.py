@@ -26,7 +26,7 @@ class ProductFormat(NumberType):
     least_scales: Callable[[Array, bool], Array] = field(repr=False)
     """Takes a block as [matrix, word, item in the word, column], and whether it is on the left."""
     has_sums: bool = False
-    """Whether the other operand is unsigned. The weights then store sums, and go on the right."""
+    """Whether the weights store their sums, because the other operand is unsigned."""
     constants: dict[str, int] = field(repr=False, compare=False)
     """The layout relies on these constants of the C."""
     needs: Needs = field(repr=False)
@@ -82,9 +82,12 @@ FORMATS = (INT16, INT8)
 
 
 def take_format(holder: ir.Node | ir.Value, *, weights_right: bool = True) -> ProductFormat | None:
-    """Return the format of a layer's kernel, and note in the layer's mark that it was taken."""
+    """Return the format of a layer's kernel, and note in the layer's mark that it was taken.
+
+    Only int16 can round a right operand while the model runs.
+    """
     if (mark := mark_of(holder)) is None:
         return None
     assert isinstance(mark.wanted, ProductFormat)
-    taken = mark.taken = INT16 if mark.wanted.has_sums and not weights_right else mark.wanted
+    taken = mark.taken = mark.wanted if weights_right else INT16
     return taken

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.formats import FORMATS, ProductFormat
+from graphpass.backends.cpu.formats import FORMATS, INT16, ProductFormat
 from graphpass.backends.cpu.isa import in_words, meets
 from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.graph.constants import constant_tensor
@@ -34,7 +34,7 @@ _ROUNDING_COST, _BLOCK_COST = 12, 10
 
 
 def _layers_in(scope: Scope, facts: Facts, formats: Sequence[ProductFormat]) -> Iterator[Layer]:
-    without_weights = tuple(each for each in formats if not each.has_sums)
+    without_weights = tuple(each for each in formats if each is INT16)
     position = {node: index for index, node in enumerate(scope.graph)}
     for node in position:
         op_type, given = standard_op(node) or contrib_op(node), optional_operand(node, 1)
@@ -68,7 +68,7 @@ def _product(
         return replace(layer, obstacle=obstacle)
     overhead = _ROUNDING_COST / (filters * taps) + _BLOCK_COST / channels
     if len(shape) == 3:  # The family conv has its weights on the left.
-        formats = [each for each in formats if not each.has_sums]
+        formats = [each for each in formats if each is INT16]
     if not (forms := tuple(each for each in formats if overhead <= each.max_overhead)):
         sizes = f"{channels} in and {filters} out"
         return replace(layer, obstacle=f"it has too few channels to gain ({sizes})")
