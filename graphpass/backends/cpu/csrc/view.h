@@ -91,12 +91,12 @@ static void gp_make_contiguous(gp_view *view) {
   }
 }
 
-static void gp_narrow(gp_view *view, int axis, int64_t start, int64_t length) {
+static void gp_slice_view(gp_view *view, int axis, int64_t start, int64_t length) {
   view->data += start * view->strides[axis];
   view->shape.dims[axis] = length;
 }
 
-/* Narrows an expanded view to the load's piece. Returns false where Split would refuse. */
+/* Slices an expanded view to the load's piece. Returns false where Split would refuse. */
 static bool gp_take_piece(gp_view *view, const gp_load *load) {
   int axis = gp_axis(&view->shape, load->axis), count = load->sizes.count;
   if (axis < 0) return false;
@@ -116,7 +116,7 @@ static bool gp_take_piece(gp_view *view, const gp_load *load) {
     start = length * load->index;
     if (load->index == count - 1) length = last;
   }
-  gp_narrow(view, axis, start, length);
+  gp_slice_view(view, axis, start, length);
   return true;
 }
 

@@ -15,8 +15,8 @@ from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
 from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 
-_EPILOGUE, _GEMM = "loops/epilogue.c", "gemm/gemm.c"
-_PRODUCTS = (_GEMM, "narrow/product.c", "narrow/rounding.c")
+_EPILOGUE, _DRIVER = "loops/epilogue.c", ("product/driver.c", "product/float32.c")
+_PRODUCTS = (*_DRIVER, "narrow/product.c", "narrow/rounding.c")
 _ATTEND = ("attention/attend.c", *_PRODUCTS)
 _REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 
@@ -26,7 +26,7 @@ FAMILIES = {
     "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
     "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
-    "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, (_GEMM,)),
+    "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, _DRIVER),
     "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, *_PRODUCTS)),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, *_PRODUCTS)),
     "selfattention": Family(
@@ -34,7 +34,7 @@ FAMILIES = {
     ),
     "multihead": Family("multihead", {"multi-head": FuseMultiHead}, _ATTEND),
     "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, _ATTEND),
-    "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, _GEMM)),
+    "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, *_DRIVER)),
     # pack-integer finds both.
     "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE,)),
     "intconv": Family("intconv", {}, (_EPILOGUE,)),

@@ -45,6 +45,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   gp_prefetcher prefetcher;
   gp_plan_prefetch(a, block, &prefetcher);
   gp_gemm_args scoring = {
+      .product = &GP_EXTERN(gp_float32),
       .left = block->queries,
       .left_stride = a->depth,
       .panel_stride = key_lines * GP_PANEL,
@@ -54,6 +55,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       .prefetcher = &prefetcher,
   };
   gp_gemm_args mixing = {
+      .product = &GP_EXTERN(gp_float32),
       .left = block->weights,
       .left_stride = a->scores_pitch,
       .panel_stride = gp_value_lines(a, a->keys) * GP_PANEL,

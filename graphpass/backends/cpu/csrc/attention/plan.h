@@ -4,9 +4,9 @@
 #include <stdatomic.h>
 
 #include "attention/attend.h"
-#include "gemm/gemm.h"
 #include "loops/sweep.h"
 #include "loops/workspace.h"
+#include "product/product.h"
 #include "simd/shuffle.h"
 
 typedef struct {

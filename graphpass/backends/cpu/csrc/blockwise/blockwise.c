@@ -4,7 +4,7 @@
 
 #include "blockwise/gemv.h"
 #include "blockwise/tiles.h"
-#include "simd/narrow.h"
+#include "simd/convert.h"
 #include "simd/subnormals.h"
 
 enum { GP_LEFT, GP_WEIGHTS, GP_SCALES, GP_ZEROS, GP_BIAS };
@@ -46,6 +46,7 @@ GP_INLINE void gp_multiply_strip(const gp_blockwise_plan *w, const gp_strip *str
   const int64_t block = w->op->block,
                 at_once = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / block, 1);
   p.left_stride = w->blocks * block;
+  p.product = &GP_EXTERN(gp_float32);
   p.right = panels;
   for (int64_t first = 0; first < w->blocks; first += at_once) {
     const int64_t end = gp_smaller(first + at_once, w->blocks);

@@ -10,7 +10,7 @@
 #include "simd/dot.h"
 #include "simd/shuffle.h"
 
-enum { GP_STRIP = GP_GEMM_PANELS * GP_PANEL, GP_STRIP_VECTORS = GP_STRIP / GP_LANES };
+enum { GP_STRIP_VECTORS = GP_STRIP / GP_LANES };
 
 typedef struct gp_row_lanes gp_row_lanes;
 

@@ -41,6 +41,7 @@ static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_tile *w, int64
                              float *turned) {
   const int64_t height = c->axes[GP_Y].positions, width = c->axes[GP_X].positions;
   gp_gemm_args p = {
+      .product = &GP_EXTERN(gp_float32),
       .left = w->slab,
       .left_stride = c->depth,
       .right = w->weights,
@@ -132,7 +133,7 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
     return gp_convolve_rounded(c, &w, first, filters, positions);
   }
   int64_t tile =
-      c->conv->in_panels ? GP_CONV_FILTERS * GP_STRIP : GP_LONE_FILTER_VECTORS * GP_LANES;
+      c->conv->in_panels ? GP_CONV_FILTERS * GP_CONV_STRIP : GP_LONE_FILTER_VECTORS * GP_LANES;
   if (prefetcher->count)
     gp_prefetch_set_rate(prefetcher,
                          gp_divide_up(filters * positions * c->depth, tile * c->slice_depth));
@@ -199,7 +200,7 @@ static void gp_finish_box(const gp_conv_plan *c, const gp_conv_box *box, int64_t
     int64_t end = gp_smaller(first + box->size[a] * axis->phases, axis->output);
     start[n] = gp_larger(first, 0);
     view.strides[n] = strides[n] * sizeof(float);
-    gp_narrow(&view, n, start[n] - first, gp_larger(end - start[n], 0));
+    gp_slice_view(&view, n, start[n] - first, gp_larger(end - start[n], 0));
   }
   int n = view.shape.rank;
   view.shape.rank += 2;

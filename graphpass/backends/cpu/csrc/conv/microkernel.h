@@ -2,15 +2,20 @@
  * of positions. Its vectors run along the image, and the weights are broadcast. */
 #pragma once
 
-#include "gemm/gemm.h"
+#include "product/product.h"
 
 enum {
-  GP_STRIP_VECTORS = 3,
-  GP_STRIP = GP_STRIP_VECTORS * GP_LANES,
+  GP_CONV_VECTORS = 3,
+  GP_CONV_STRIP = GP_CONV_VECTORS * GP_LANES,
   GP_LONE_FILTER_VECTORS = 8, /* what a single filter needs to hide the latency of its FMAs */
 };
 
 _Static_assert(GP_PANEL % GP_CONV_FILTERS == 0, "a panel is whole tiles");
+
+typedef struct {
+  const char *next;
+  int64_t step;
+} gp_panel_prefetch;
 
 /* result[f][i] = bias[f] + sum over k of weights[k][f] * slab[offsets[k] + i] */
 typedef struct {
@@ -96,7 +101,7 @@ GP_INLINE int64_t gp_convolve_by(gp_conv_tile *w, int64_t vectors, int width) {
 static void gp_convolve_filter(gp_conv_tile w, int64_t positions) {
   int64_t vectors = gp_divide_up(positions, GP_LANES);
   vectors = gp_convolve_by(&w, vectors, GP_LONE_FILTER_VECTORS);
-  vectors = gp_convolve_by(&w, vectors, GP_STRIP_VECTORS);
+  vectors = gp_convolve_by(&w, vectors, GP_CONV_VECTORS);
   gp_convolve_by(&w, vectors, 1);
 }
 
@@ -108,14 +113,14 @@ static void gp_convolve_panels(const gp_conv_tile *all, int64_t panel_stride, in
   static void (*const microkernels[])(const gp_conv_tile *) = {
       NULL, gp_conv_microkernel_1, gp_conv_microkernel_2, gp_conv_microkernel_3};
   const int64_t tiles_per_panel = GP_PANEL / GP_CONV_FILTERS;
-  const int64_t shares = gp_divide_up(positions, GP_STRIP) * tiles_per_panel;
+  const int64_t shares = gp_divide_up(positions, GP_CONV_STRIP) * tiles_per_panel;
   gp_conv_tile w = *all;
   w.prefetch.step = gp_divide_up(GP_UNROLL * GP_LINE_BYTES, gp_larger(shares, GP_UNROLL));
   for (int64_t position = 0, strip = 0, width; position < positions;
        position += width * GP_LANES, strip++) {
     int64_t vectors = gp_divide_up(positions - position, GP_LANES);
     /* A narrow tile cannot hide the latency of its FMAs, so the last two share what is left. */
-    width = vectors == 4 ? 2 : gp_smaller(vectors, GP_STRIP_VECTORS);
+    width = vectors == 4 ? 2 : gp_smaller(vectors, GP_CONV_VECTORS);
     w.slab = all->slab + position;
     for (uint64_t filter = 0; filter < filters; filter += GP_CONV_FILTERS) {
       int64_t panel = filter / GP_PANEL, lane = filter % GP_PANEL;

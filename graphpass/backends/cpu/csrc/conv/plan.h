@@ -112,11 +112,11 @@ static int64_t gp_box_positions(const gp_conv_plan *c, bool by_winograd) {
 static void gp_shape_box(gp_conv_axis *y, gp_conv_axis *x, int64_t positions) {
   /* A box is tall enough that the halo above and below is not most of the slab. */
   int64_t least_height = gp_smaller(y->positions, 2 * y->halo + 1);
-  int64_t widest = positions / least_height, unit = GP_STRIP;
+  int64_t widest = positions / least_height, unit = GP_CONV_STRIP;
   if (y->positions > 1) {
     /* Strips run on from row to row, through the halo, which so has to be a small share of a row.
      */
-    widest = gp_larger(widest, 2 * GP_STRIP + 32 * x->halo);
+    widest = gp_larger(widest, 2 * GP_CONV_STRIP + 32 * x->halo);
     unit = 1;
   }
   x->box = gp_smaller(gp_part_size(x->positions, widest, unit), x->positions);
@@ -152,7 +152,7 @@ static void gp_plan_boxes(gp_conv_plan *c) {
                      y->positions * x->positions >= GP_MIN_WINOGRAD_POSITIONS &&
                      paired->positions >= 8 * paired->dilation;
   gp_shape_box(y, x, gp_box_positions(c, by_winograd));
-  if (by_winograd) gp_fit_pairs(paired, y->positions == 1 ? 2 * GP_STRIP : 1);
+  if (by_winograd) gp_fit_pairs(paired, y->positions == 1 ? 2 * GP_CONV_STRIP : 1);
   y->boxes = gp_divide_up(y->positions, y->box);
   x->boxes = gp_divide_up(x->positions, x->box);
   c->pitch = x->box + x->halo;

@@ -2,8 +2,8 @@
  */
 #pragma once
 
-#include "gemm/panel.h"
 #include "kernel.h"
+#include "product/panel.h"
 
 typedef struct {
   int slots[4]; /* the image, the weights, and the zero point of each */

@@ -9,11 +9,11 @@
 
 #include "intconv/intconv.h"
 #include "loops/epilogue.h"
-#include "simd/narrow.h"
+#include "simd/convert.h"
 #include "simd/shuffle.h"
 
 #define GP_ITEMS_ARE_SIGNED 1
-#include "gemm/integer.h"
+#include "product/integer.h"
 
 enum { GP_Y, GP_X };
 

@@ -4,8 +4,8 @@
 #include "intmatmul/intmatmul.h"
 
 #define GP_ITEMS_ARE_SIGNED 0
-#include "gemm/integer.h"
 #include "matmul/blocks.h"
+#include "product/integer.h"
 
 typedef struct {
   gp_matmul_plan plan;

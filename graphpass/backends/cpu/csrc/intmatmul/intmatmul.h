@@ -1,8 +1,8 @@
 /* A MatMulInteger with constant weights, and the Cast of its sums to float32. */
 #pragma once
 
-#include "gemm/panel.h"
 #include "kernel.h"
+#include "product/panel.h"
 
 typedef struct {
   int slots[4]; /* the tensor, the weights, and the zero point of each */

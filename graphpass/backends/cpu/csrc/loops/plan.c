@@ -27,7 +27,7 @@ static OrtStatus *gp_place_concat(const gp_call *call, int index, gp_view *store
   for (int64_t i = 0, start = 0; i < output->stores; i++) {
     gp_shape shape = stores[i].shape;
     stores[i] = whole;
-    gp_narrow(&stores[i], axis, start, shape.dims[axis]);
+    gp_slice_view(&stores[i], axis, start, shape.dims[axis]);
     stores[i].shape = shape;
     start += shape.dims[axis];
   }

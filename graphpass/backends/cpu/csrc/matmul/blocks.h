@@ -3,10 +3,10 @@
  * it in registers, and writes to the output itself. */
 #pragma once
 
-#include "gemm/gemm.h"
 #include "loops/epilogue.h"
 #include "loops/workspace.h"
 #include "narrow/product.h"
+#include "product/product.h"
 
 enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_SLICE_DEPTH = 512 };
 

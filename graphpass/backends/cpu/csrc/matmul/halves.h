@@ -6,14 +6,13 @@
 #pragma once
 
 #include "matmul/blocks.h"
-#include "simd/narrow.h"
+#include "simd/convert.h"
 
 enum {
   GP_MAX_STREAMED_ROWS = 8,
   GP_STREAMED_TILE_ROWS = 4,
   GP_STREAMED_SUMS = GP_LANES == 16 ? 16 : 8, /* the registers of a tile */
   GP_STREAMED_PANELS = 4,                     /* the most that are read side by side */
-  GP_STRIP = GP_GEMM_PANELS * GP_PANEL,
   GP_HALVES_SCRATCH = GP_STRIP * (GP_SLICE_DEPTH + GP_UNROLL),
 };
 
@@ -109,6 +108,7 @@ GP_INLINE void gp_multiply_widened(const gp_gemm_args *all, const uint16_t *weig
       const int64_t depth = gp_smaller(slice, all->depth - k);
       const bool is_last = k + depth == all->depth;
       gp_gemm_args p = {
+          .product = &GP_EXTERN(gp_float32),
           .left = all->left + k,
           .left_stride = all->depth,
           .right = strip,

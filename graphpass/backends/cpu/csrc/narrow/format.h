@@ -12,7 +12,7 @@
  * graphpass/backends/cpu/rounding.py makes the weights, and docs/layouts.md has a picture. */
 #pragma once
 
-#include "gemm/panel.h"
+#include "product/panel.h"
 #include "view.h"
 
 enum {

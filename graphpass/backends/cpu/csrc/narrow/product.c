@@ -144,11 +144,11 @@ GP_INLINE void gp_narrow_microkernel(gp_narrow_tile *t, int height, int panels, 
 }
 
 /* Each size has a microkernel for both numbers of bits, with dot products and without. */
-typedef void gp_microkernel(gp_narrow_tile *);
+typedef void gp_narrow_kernel(gp_narrow_tile *);
 
 typedef struct {
   int height, panels;
-  gp_microkernel *by_form[2][2];
+  gp_narrow_kernel *by_form[2][2];
 } gp_tile_size;
 
 #define GP_DEFINE_FORM(name, height, panels, bits, form, may_run) \
@@ -186,7 +186,7 @@ static void gp_run_tiles(gp_narrow_tile *t, const gp_tile_size *size, int64_t co
   static const float zeros[GP_TILE_COLUMNS];
   const gp_gemm_args *p = t->p;
   const gp_narrowing *n = t->narrowing;
-  gp_microkernel *const microkernel =
+  gp_narrow_kernel *const microkernel =
       size->by_form[GP_MAY_HAVE_DOT && n->has_dot_product][n->format.bits == 8];
   const int64_t width =
       gp_smaller(gp_round_up(columns - column, GP_COLUMN_UNIT), size->panels * GP_PANEL);

@@ -1,8 +1,8 @@
 /* The narrow matrix product that all families share. format.h describes its operands. */
 #pragma once
 
-#include "gemm/gemm.h"
 #include "narrow/rounding.h"
+#include "product/product.h"
 
 typedef struct {
   gp_narrow_format format; /* of the whole depth, or of each run */

@@ -1,7 +1,7 @@
 #include "narrow/rounding.h"
 
+#include "simd/convert.h"
 #include "simd/dot.h"
-#include "simd/narrow.h"
 #include "simd/shuffle.h"
 
 /* A shorter block is taken to have this length, so that the squares that underflow do not count. */

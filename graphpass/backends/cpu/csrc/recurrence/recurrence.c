@@ -3,9 +3,9 @@
  */
 #include "recurrence/recurrence.h"
 
-#include "gemm/gemm.h"
 #include "loops/sweep.h"
 #include "loops/workspace.h"
+#include "product/product.h"
 #include "recurrence/team.h"
 
 enum {
@@ -60,29 +60,23 @@ static void gp_multiply_state(const gp_tile *tile) {
   const int64_t hidden = r->cell->hidden, gates = r->cell->gates;
   gp_operand state = tile->step ? gp_state_after(r, 0, tile->step - 1)
                                 : gp_at_step(gp_anchor_operand(r->call, 0), 0, 0);
-  const float *left = (const float *)(state.data + tile->row * state.strides[1]);
   const float *weights = (const float *)gp_anchor_operand(r->call, 1)->data + tile->column * hidden;
-  /* A single row of the microkernel's tiles reads each panel once, however deep that is. */
-  int64_t slice = tile->rows > GP_GEMM_ROWS ? gp_part_size(hidden, GP_TILE_DEPTH, 1) : hidden;
+  gp_gemm_args p = {
+      .product = &GP_EXTERN(gp_float32),
+      .left = (const float *)(state.data + tile->row * state.strides[1]),
+      .left_stride = state.strides[1] / sizeof(float),
+      .panel_stride = hidden * GP_PANEL,
+      .depth = hidden,
+      /* A single row of the microkernel's tiles reads each panel once, however deep that is. */
+      .slice = tile->rows > GP_GEMM_ROWS ? gp_part_size(hidden, GP_TILE_DEPTH, 1) : 0,
+      .result_stride = tile->pitch,
+  };
   int64_t gate_floats = gp_round_up(hidden, GP_PANEL) * hidden, direction = tile->step % 2 ? -1 : 1;
   for (int64_t gate = direction > 0 ? 0 : gates - 1; 0 <= gate && gate < gates; gate += direction) {
-    const float *panels = weights + gate * gate_floats;
-    bool is_last_gate = gate + direction < 0 || gate + direction == gates;
-    const float *next_gate = is_last_gate ? panels : panels + direction * gate_floats;
-    for (int64_t k = 0; k < hidden; k += slice) {
-      gp_gemm_args p = {
-          .left = left + k,
-          .left_stride = state.strides[1] / sizeof(float),
-          .right = panels + k * GP_PANEL,
-          .panel_stride = hidden * GP_PANEL,
-          .depth = gp_smaller(slice, hidden - k),
-          .result = tile->product + gate * r->tile_columns,
-          .result_stride = tile->pitch,
-          .accumulates = k > 0,
-      };
-      const float *after = k + slice < hidden ? p.right + slice * GP_PANEL : next_gate;
-      gp_gemm(&p, tile->rows, tile->columns, after);
-    }
+    const bool is_last = gate + direction < 0 || gate + direction == gates;
+    p.right = weights + gate * gate_floats;
+    p.result = tile->product + gate * r->tile_columns;
+    gp_gemm(&p, tile->rows, tile->columns, is_last ? p.right : p.right + direction * gate_floats);
   }
 }
 
@@ -140,7 +134,7 @@ static void gp_run_member(void *argument, int64_t first, int64_t end) {
   gp_workspace_close(&workspace);
 }
 
-/* Narrows a view to what the first step uses. Returns false if a step would leave the tensor. */
+/* Slices a view to what the first step uses. Returns false if a step would leave the tensor. */
 static bool gp_take_first_step(gp_view *view, gp_sequence sequence, int64_t steps,
                                int64_t *step_bytes) {
   if (!sequence.stride) return true;

@@ -104,15 +104,17 @@ static void gp_add_tap(const gp_piece *piece, int64_t ty, int64_t tx) {
   for (int64_t first = pixels.first; first < pixels.end; first += block) {
     const gp_range own = {first, gp_smaller(first + block, pixels.end)};
     const gp_gemm_args p = {
+        .product = &GP_EXTERN(gp_float32),
         .left = gp_pixel(&piece->source, 0, first),
         .left_stride = piece->source.pitch,
         .right = gp_weights(step) + column * depth,
         .panel_stride = depth * GP_PANEL,
         .depth = depth,
+        .slice = gp_slice_depth(depth),
         .result = piece->scratch,
         .result_stride = gp_pitch_for(step->image.channels),
     };
-    gp_multiply(&p, gp_length(own), gp_length(piece->channels));
+    gp_gemm(&p, gp_length(own), gp_length(piece->channels), p.right);
     gp_scatter(piece, own, reach, p.result_stride);
   }
 }

@@ -3,7 +3,7 @@
 #include "region/layer.h"
 
 enum {
-  GP_STRIP = 8,
+  GP_STRIP_PIXELS = 8,
   GP_MAX_TAPS = 7,
   GP_DEPTHWISE_FLOATS = 1 << 12, /* the rows under a window stay in the level 1 cache */
 };
@@ -43,7 +43,7 @@ GP_INLINE void gp_add_any_line(gp_f32 *sums, const gp_piece *piece, const float 
   for (int64_t t = 0, reach = 0; t < window->size[GP_X]; t++, reach += window->dilations[GP_X]) {
     const gp_f32 weight = gp_read(weights + t * GP_PANEL);
     const float *input = from + reach * pitch;
-    GP_UNROLLED(x, GP_STRIP) {
+    GP_UNROLLED(x, GP_STRIP_PIXELS) {
       if (!at_border || (uint64_t)(left + reach + x * stride) < width)
         sums[x] = gp_accumulate(sums[x], gp_read(input), weight);
       input += stride * pitch;
@@ -74,7 +74,7 @@ GP_INLINE void gp_depthwise_microkernel(const gp_depthwise_row *d, int64_t x, bo
   for (uint64_t c = d->channels.first, end = d->channels.end; c < end; c += GP_LANES) {
     const float *from = corner + c,
                 *weights = filters + c / GP_PANEL * GP_PANEL * depth + c % GP_PANEL;
-    gp_f32 sums[GP_STRIP];
+    gp_f32 sums[GP_STRIP_PIXELS];
     GP_UNROLLED(i, width) sums[i] = gp_read(bias + c);
     for (int64_t n = lines; n > 0; n--, from += down, weights += line) {
       if (taps) gp_add_line(sums, from, pitch, weights, inside, taps, stride, width);

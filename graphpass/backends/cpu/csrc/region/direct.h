@@ -182,30 +182,9 @@ static gp_runs gp_list_runs(const gp_piece *piece, gp_range pixels, const gp_dir
       .starts = table, .count = gp_run_count(step), .stride = stride, .zeros = line.zeros};
 }
 
-/* Multiplies a slice of the depth at a time: some whole runs, or a part of one. The bias and the
- * bounds come with the last. */
-static void gp_multiply(const gp_gemm_args *all, int64_t rows, int64_t columns) {
-  const int64_t runs = gp_larger(all->runs.count, 1);
-  const int64_t depth = gp_part_size(all->depth, GP_DIRECT_DEPTH, GP_UNROLL);
-  const int64_t at_once = gp_part_size(runs, gp_larger(GP_DIRECT_DEPTH / all->depth, 1), 1);
-  gp_gemm_args p = *all;
-  for (int64_t run = 0; run < runs; run += at_once)
-    for (int64_t k = 0; k < all->depth; k += depth) {
-      const int64_t count = gp_smaller(at_once, runs - run);
-      p.depth = gp_smaller(depth, all->depth - k);
-      if (all->runs.count) {
-        p.runs.starts = all->runs.starts + run * p.runs.stride;
-        p.runs.count = count;
-        p.runs.offset = all->runs.offset + k;
-      } else p.left = all->left + k;
-      const bool is_last = run + count == runs && k + p.depth == all->depth;
-      p.bias = is_last ? all->bias : NULL;
-      p.bounds = is_last ? all->bounds : NULL;
-      const float *next = p.right + count * p.depth * GP_PANEL;
-      gp_gemm(&p, rows, columns, is_last ? all->right : next);
-      p.right = next;
-      p.accumulates = true;
-    }
+/* Shallow runs are taken several at a time, and a deep one in equal parts. */
+static int64_t gp_slice_depth(int64_t run) {
+  return run > GP_DIRECT_DEPTH ? gp_part_size(run, GP_DIRECT_DEPTH, GP_UNROLL) : GP_DIRECT_DEPTH;
 }
 
 /* A group has only a line or two of each pixel, which the CPU does not see coming. */
@@ -234,6 +213,7 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
   const int64_t channel = group * gp_group_channels(step), first = piece->channels.first;
   const int64_t filter = group * filters + first;
   gp_gemm_args p = {
+      .product = &GP_EXTERN(gp_float32),
       .left = gp_pixel(&piece->source, 0, pixels.first) + channel,
       .left_stride = piece->source.pitch,
       .right = gp_weights(step) + (group * gp_round_up(filters, GP_PANEL) + first) * depth,
@@ -252,17 +232,18 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
     p.runs.offset = channel;
     p.depth /= runs.count;
   }
+  p.slice = gp_slice_depth(p.depth);
   const int64_t rows = gp_length(pixels), columns = gp_smaller(filters, gp_length(piece->channels));
   if (gp_rounds(step)) return gp_narrow_gemm(&p, &step->narrowing, rows, columns);
   const int64_t padded = gp_round_up(columns, GP_COLUMN_UNIT);
   if (filter + padded <= gp_round_up(step->image.channels, GP_COLUMN_UNIT))
-    return gp_multiply(&p, rows, columns);
+    return gp_gemm(&p, rows, columns, p.right);
 
   /* It would run into the next pixel, so it goes by way of the scratch. */
   float *to = p.result;
   p.result = spare;
   p.result_stride = padded;
-  gp_multiply(&p, rows, columns);
+  gp_gemm(&p, rows, columns, p.right);
   for (int64_t row = 0; row < rows; row++)
     memcpy(to + row * piece->result.pitch, p.result + row * padded, columns * sizeof(float));
 }

@@ -285,6 +285,7 @@ static void gp_multiply_planes(const gp_piece *piece, const gp_winograd_plan *w,
       weights = gp_kept_weights(piece, w) + (filters.first - piece->channels.first) * w->channels;
     else gp_transform_weights(piece->step, w, filters, channels, weights);
     gp_gemm_args p = {
+        .product = &GP_EXTERN(gp_float32),
         .left = source + first,
         .left_stride = w->source_pitch,
         .right = weights,

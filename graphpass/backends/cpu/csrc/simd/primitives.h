@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "kernel.h"
-#include "simd/narrow.h"
+#include "simd/convert.h"
 #include "simd/transcendental.h"
 
 /* The vector at `i` comes after `done` elements. The last one overlaps the one before it, which is

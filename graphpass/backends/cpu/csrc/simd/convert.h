@@ -1,4 +1,4 @@
-/* Conversions between vectors and the types that are narrower than their lanes. */
+/* Conversions between vectors and the types that have fewer bits than their lanes. */
 #pragma once
 
 #include "simd/vector.h"
@@ -32,7 +32,7 @@ GP_INLINE gp_i32 gp_to_f16(gp_f32 x) {
 #define GP_LOAD_8(address) _mm_loadl_epi64((const void *)(address))
 #define GP_LOAD_16(address) _mm_loadu_si128((const void *)(address))
 #else
-/* gcc converts a narrow vector one lane at a time, but vectorizes this loop. */
+/* gcc converts a vector of small items one lane at a time, but vectorizes this loop. */
 #define GP_READ_WIDENED(bits, address)               \
   ({                                                 \
     gp_i32 wide;                                     \

@@ -4,8 +4,8 @@
  * this says in GP_ITEMS_ARE_SIGNED which of the two has the signed bytes. */
 #pragma once
 
-#include "gemm/gemm.h"
 #include "ort/call.h"
+#include "product/product.h"
 #include "simd/dot.h"
 #include "simd/shuffle.h"
 
@@ -28,6 +28,11 @@ static void gp_widen_items(float *to, const uint8_t *items, int64_t words) {
     GP_UNROLLED(n, 2) gp_write(to + 2 * i + n * GP_LANES, shorts[n]);
   }
 }
+
+typedef struct {
+  const char *next;
+  int64_t step;
+} gp_panel_prefetch;
 
 /* The zero points come in as terms: a result is its dot product, plus a term of the weights, plus
  * the product of a factor of its row and one of its column. */

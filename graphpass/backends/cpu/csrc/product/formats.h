@@ -1,0 +1,9 @@
+/* These are the number types of products. Each is a record, in the file of its name. */
+#pragma once
+
+#include "kernel.h"
+#include "product/panel.h"
+
+typedef struct gp_product gp_product;
+
+extern const gp_product GP_EXTERN(gp_float32);

@@ -1,0 +1,114 @@
+/* Every matrix product is a record, and one driver runs them all:
+ *
+ *     for each strip of columns, if the product loads or widens its weights first
+ *       for each slice of the depth, which stays in the cache
+ *         for each column of tiles
+ *           for each tile, the microkernel of its size
+ *
+ * A microkernel keeps its tile of the result in registers. Operands are addressed in words of 32
+ * bits, whatever they hold. */
+#pragma once
+
+#include "product/formats.h"
+#include "simd/prefetch.h"
+#include "simd/tuning.h"
+
+enum {
+  GP_PANEL_VECTORS = GP_PANEL / GP_LANES,
+  GP_STRIP = GP_GEMM_PANELS * GP_PANEL,
+  GP_COLUMN_UNIT = GP_LANES > 8 ? GP_LANES : 8, /* results are written in multiples of this */
+  GP_UNROLL = 4, /* the steps of depth in one turn of a microkernel's loop */
+  GP_TURN_BYTES = GP_UNROLL * GP_LINE_BYTES, /* what such a turn reads of a panel */
+  GP_MAX_TILE = 8,                           /* the most rows, and the most units of columns */
+  GP_TASK_PRODUCTS = 1 << 19,                /* the multiply-adds for which waking a thread pays */
+};
+
+_Static_assert(GP_PANEL % GP_LANES == 0, "a panel is whole vectors");
+_Static_assert(GP_PANEL * sizeof(float) == GP_LINE_BYTES, "a row of a panel is one cache line");
+
+/* The rows of an indirect left operand are scattered in runs of equal depth, as the taps of a
+ * convolution are. Run i of row r is at starts[i * stride + r] + offset. */
+typedef struct {
+  const float *const *starts;
+  int64_t count, stride, offset;
+  const float *zeros; /* a tile skips a run that starts here in all of its rows */
+} gp_runs;
+
+/* result[r][c] (+)= sum over k of left[r][k] * right[k][c] */
+typedef struct {
+  const gp_product *product;
+  void *details; /* what else that product's microkernels need */
+  const float *left;
+  int64_t left_stride;
+  gp_runs runs; /* if there are any, they replace `left`, and `depth` is that of each */
+  const float *right;
+  int64_t panel_stride;
+  /* If not NULL, `right` is a slab with its lines at these offsets, and `left` has the weights. */
+  const int32_t *offsets;
+  int64_t depth;
+  int64_t slice; /* the most steps of the depth that are taken at a time, or 0 for all */
+  float *result;
+  int64_t result_stride;
+  bool accumulates;
+  /* Each of these may be NULL. */
+  const float *bias;         /* is added to each row, and read in whole column units */
+  const float *bounds;       /* the lowest and the highest result */
+  gp_prefetcher *prefetcher; /* is served during the last slice */
+  float *widened; /* has space for one slice of a strip, which is then multiplied as float32 */
+} gp_gemm_args;
+
+/* This tells a microkernel where its tile is. */
+typedef struct {
+  int64_t row, column;
+  int64_t rows, columns; /* what is left of the result, which may be less than the tile */
+  const float *right;    /* its first panel */
+  /* A panel comes from memory once and then serves a whole column of tiles. So each prefetches its
+   * share of the next panels: `step` bytes for each turn, after those of `number` tiles. */
+  const char *next;
+  int64_t step, number;
+} gp_gemm_tile;
+
+typedef void gp_microkernel(const gp_gemm_args *, const gp_gemm_tile *);
+
+/* A product has tiles in a few sizes, which tiles.h lists. Widths are in units of columns. */
+typedef struct {
+  int unit;                        /* a power of two */
+  int row_width, low_width, width; /* for one row, for up to half of GP_GEMM_ROWS, and for more */
+  struct {
+    unsigned heights; /* has a bit for each microkernel */
+    gp_microkernel *microkernels[GP_MAX_TILE + 1];
+  } by_width[GP_MAX_TILE + 1];
+} gp_tiling;
+
+struct gp_product {
+  const gp_tiling *tiling;
+  int bits;       /* of a weight */
+  bool is_sliced; /* if not, its tiles take the whole depth at once */
+  /* Each hook may be NULL. This one prepares the details for the strip that starts at `column`. */
+  void (*load_strip)(const gp_gemm_args *, int64_t column, int64_t columns);
+  /* Writes the slice that starts at step `first` to `widened`, as panels of float32. Returns how
+   * many rows it has computed on the way. */
+  int64_t (*widen)(const gp_gemm_args *, const gp_gemm_tile *, int64_t first);
+};
+
+/* The registers hold a tile of this many panels for this many rows. */
+#define GP_WIDEST(rows)                                                 \
+  ((rows) == 1                                         ? GP_GEMV_PANELS \
+   : (rows) * 2 <= GP_GEMM_ROWS && GP_GEMM_PANELS == 1 ? 2              \
+                                                       : GP_GEMM_PANELS)
+
+#define gp_gemm GP_EXTERN(gp_gemm)
+
+/* Computes whole column units, so the result needs space for them. The caller will read the weights
+ * at `after` next, which are prefetched. */
+void gp_gemm(const gp_gemm_args *, int64_t rows, int64_t columns, const float *after);
+
+/* Spreads the footprints over the tiles of this many results. Returns NULL if they are empty. */
+static gp_prefetcher *gp_prefetch_during(gp_prefetcher *prefetcher, const gp_footprint *footprints,
+                                         int count, int64_t results) {
+  gp_prefetch_reset(prefetcher);
+  for (int i = 0; i < count; i++) gp_prefetch_add(prefetcher, footprints[i]);
+  if (!prefetcher->count) return NULL;
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  return prefetcher;
+}
