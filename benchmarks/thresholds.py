@@ -87,7 +87,7 @@ THRESHOLDS = (
     Threshold("matmul/blocks.h", "GP_BLOCK_COLUMNS", _MATMULS),
     Threshold("matmul/blocks.h", "GP_SLICE_DEPTH", _MATMULS),
     Threshold("matmul/blocks.h", "GP_PREFETCHED_FLOATS", _MATMULS),
-    Threshold("matmul/halves.h", "GP_MAX_STREAMED_ROWS", "^halves-"),
+    Threshold("matmul/blocks.h", "GP_MAX_STREAMED_ROWS", "^halves-"),
     Threshold("recurrence/recurrence.c", "GP_TILE_ROWS", "^recurrence: "),
     Threshold("recurrence/recurrence.c", "GP_TILE_COLUMNS", "^recurrence: "),
     Threshold("recurrence/recurrence.c", "GP_TILE_DEPTH", "^recurrence: "),

@@ -27,7 +27,7 @@ FAMILIES = {
     "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
     "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, _DRIVER),
-    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, *_PRODUCTS)),
+    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, "product/half.c", *_PRODUCTS)),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, *_PRODUCTS)),
     "selfattention": Family(
         "selfattention", {"self-attention": FuseSelfAttention}, (_EPILOGUE, *_ATTEND)

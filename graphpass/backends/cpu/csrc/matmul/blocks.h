@@ -9,6 +9,11 @@
 #include "product/product.h"
 
 enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_SLICE_DEPTH = 512 };
+enum { GP_MAX_STREAMED_ROWS = 8 }; /* for more, it pays to write the weights out as floats */
+enum { GP_WIDENED_FLOATS = GP_STRIP * (GP_SLICE_DEPTH + GP_UNROLL) };
+
+_Static_assert((int)GP_MAX_STREAMED_ROWS >= GP_GEMM_ROWS,
+               "fewer rows fill no tile, and get slices deeper than the scratch");
 
 typedef struct {
   int64_t row, rows, column, columns;
@@ -21,6 +26,7 @@ struct gp_matmul_plan {
   void (*multiply)(const gp_matmul_plan *, gp_result_block, gp_gemm_args p, float *scratch);
   /* If not NULL, it fills the scratch once for all the blocks that have the same rows. */
   void (*load_rows)(const gp_matmul_plan *, gp_result_block, float *scratch);
+  const gp_product *product;
   int64_t scratch_floats;
   gp_epilogue epilogue;
   const void *left, *weights;

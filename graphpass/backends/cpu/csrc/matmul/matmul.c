@@ -2,7 +2,6 @@
 #include "matmul/matmul.h"
 
 #include "matmul/floats.h"
-#include "matmul/halves.h"
 #include "matmul/rounded.h"
 
 /* What the epilogue adds is a bias only if it turns out to be one row. */
@@ -24,13 +23,16 @@ static void gp_plan_direct_writes(gp_matmul_plan *m, const gp_call *call) {
 OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_matmul_parameters *matmul = call->kernel->parameters;
   const gp_view *left = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
-  gp_matmul_plan m = {.multiply = gp_multiply_floats, .runs_backwards = matmul->runs_backwards};
+  gp_matmul_plan m = {.multiply = gp_multiply_floats,
+                      .product = &GP_EXTERN(gp_float32),
+                      .runs_backwards = matmul->runs_backwards};
   if (!gp_size_product(&m, left, matmul->depth, matmul->columns) ||
       !gp_choose_bits(&m, call, matmul->bits, weights))
     return gp_refuse(call, "the operands of a MatMul do not fit");
   if (matmul->weight_type == ORT_FLOAT16 || matmul->weight_type == ORT_BFLOAT16) {
-    m.multiply = matmul->weight_type == ORT_BFLOAT16 ? gp_multiply_bf16 : gp_multiply_f16;
-    m.scratch_floats = m.rows > GP_MAX_STREAMED_ROWS ? GP_HALVES_SCRATCH : 0;
+    m.product =
+        matmul->weight_type == ORT_BFLOAT16 ? &GP_EXTERN(gp_bfloat16) : &GP_EXTERN(gp_float16);
+    m.scratch_floats = m.rows > GP_MAX_STREAMED_ROWS ? GP_WIDENED_FLOATS : 0;
   }
   ORT_TRY(gp_start_epilogue(call, &m.epilogue, &m.shape));
   m.left = left->data;

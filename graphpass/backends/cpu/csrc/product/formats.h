@@ -1,4 +1,4 @@
-/* These are the number types of products. Each is a record, in the file of its name. */
+/* These are the number types of products. Each is a record, which product.h describes. */
 #pragma once
 
 #include "kernel.h"
@@ -7,3 +7,4 @@
 typedef struct gp_product gp_product;
 
 extern const gp_product GP_EXTERN(gp_float32);
+extern const gp_product GP_EXTERN(gp_float16), GP_EXTERN(gp_bfloat16);

@@ -34,7 +34,7 @@ OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *call) {
   const gp_view *bias = gp_operand_in_slot(call, p->slots[GP_BIAS]);
   const gp_view *mask = gp_operand_in_slot(call, p->slots[GP_MASK]);
   const int64_t hidden = p->heads * p->width;
-  gp_matmul_plan m = {.multiply = gp_multiply_floats};
+  gp_matmul_plan m = {.multiply = gp_multiply_floats, .product = &GP_EXTERN(gp_float32)};
   if (input->shape.rank != 3 || !gp_size_product(&m, input, p->depth, 3 * hidden) ||
       !gp_choose_bits(&m, call, p->bits, weights) || gp_size(&bias->shape) != m.columns ||
       (mask && !gp_mask_fits(&mask->shape, m.shape.dims[2], m.shape.dims[1])))
