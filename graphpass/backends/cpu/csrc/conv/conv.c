@@ -37,68 +37,59 @@ typedef struct {
   float *rounded;
 } gp_conv_buffers;
 
-static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_tile *w, int64_t filters,
-                             float *turned) {
+/* The filters are the columns here, so the results are turned afterwards. */
+static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_buffers *buffers,
+                             const float *weights, int64_t filters) {
   const int64_t height = c->axes[GP_Y].positions, width = c->axes[GP_X].positions;
-  gp_gemm_args p = {
+  const float *turned = buffers->spare;
+  const gp_gemm_args p = {
       .product = &GP_EXTERN(gp_float32),
-      .left = w->slab,
+      .left = buffers->slab,
       .left_stride = c->depth,
-      .right = w->weights,
+      .right = weights,
       .panel_stride = c->depth * GP_PANEL,
       .depth = c->depth,
-      .result = turned,
+      .result = buffers->spare,
       .result_stride = c->block_filters,
   };
-  gp_gemm(&p, height * width, filters, w->weights);
+  gp_gemm(&p, height * width, filters, weights);
   for (int64_t y = 0; y < height; y++)
     for (int64_t x = 0; x < width; x++, turned += c->block_filters)
       for (int64_t f = 0; f < filters; f++)
-        w->result[f * c->span + y * c->pitch + x] = turned[f] + w->bias[f];
+        buffers->block[f * c->span + y * c->pitch + x] = turned[f] + buffers->bias[f];
 }
 
-/* This and the next take a slice at a time, which stays in the cache. `after` is the next block's
- * weights. */
-static void gp_convolve_directly(const gp_conv_plan *c, gp_conv_tile w, int64_t filters,
-                                 int64_t positions, const float *after) {
-  const int64_t stride = c->depth * GP_PANEL;
-  for (int64_t left = c->depth; left > 0; left -= w.depth) {
-    w.depth = gp_smaller(c->slice_depth, left);
-    const float *next = w.weights + w.depth * GP_PANEL;
-    gp_convolve_panels(&w, stride, filters, positions, left > w.depth ? next : after, stride);
-    w.weights = next;
-    w.offsets += w.depth;
-    w.bias = NULL;
-  }
-}
-
-/* Returns whether the results hold. */
+/* Transforms the weights of a few channels at a time, which then stay in the cache. `after` is the
+ * next block's weights. Returns whether the results hold. */
 static bool gp_convolve_winograd(const gp_conv_plan *c, const gp_conv_buffers *buffers,
-                                 gp_conv_tile w, int64_t filters, int64_t count,
+                                 gp_gemm_args p, int64_t filters, int64_t count,
                                  const float *after) {
-  const int64_t stride = c->depth * GP_PANEL;
-  const float *weights = w.weights;
-  w.slab = buffers->planes;
-  w.result_stride = c->winograd.span;
-  w.bias = buffers->zeros;
+  const int64_t stride = p.left_stride;
+  const float *weights = p.left;
+  gp_conv_details details = *(gp_conv_details *)p.details;
+  details.bias = buffers->zeros;
+  details.step = gp_prefetch_step(count);
+  p.details = &details;
+  p.right = buffers->planes;
+  p.slice = 0;
+  p.result_stride = c->winograd.span;
   for (int64_t channel = 0, channels; channel < c->inputs; channel += channels) {
     channels = gp_smaller(c->winograd.slice_channels, c->inputs - channel);
-    int64_t transformed_stride = channels * gp_terms_before(c, GP_WINOGRAD_PRODUCTS) * GP_PANEL;
+    p.left_stride = channels * gp_terms_before(c, GP_WINOGRAD_PRODUCTS) * GP_PANEL;
+    p.accumulates = channel > 0;
     for (int64_t panel = 0; panel * GP_PANEL < filters; panel++)
       gp_winograd_transform_weights(c, weights + panel * stride, channels,
-                                    buffers->winograd_weights + panel * transformed_stride);
+                                    buffers->winograd_weights + panel * p.left_stride);
     weights += channels * (stride / c->inputs);
     const float *next = channel + channels < c->inputs ? weights : after;
     for (int m = 0; m < GP_WINOGRAD_PRODUCTS; m++) {
       int64_t before = gp_terms_before(c, m), terms = gp_terms_before(c, m + 1) - before;
-      w.weights = buffers->winograd_weights + channels * before * GP_PANEL;
-      w.depth = channels * terms;
-      w.offsets = buffers->winograd_offsets + c->inputs * before + channel * terms;
-      w.result = buffers->products + m * c->block_filters * c->winograd.span;
-      gp_convolve_panels(&w, transformed_stride, filters, count,
-                         next + channels * before * GP_PANEL, stride);
+      p.left = buffers->winograd_weights + channels * before * GP_PANEL;
+      p.depth = channels * terms;
+      p.offsets = buffers->winograd_offsets + c->inputs * before + channel * terms;
+      p.result = buffers->products + m * c->block_filters * c->winograd.span;
+      gp_gemm(&p, filters, count, next + channels * before * GP_PANEL);
     }
-    w.bias = NULL;
   }
   return gp_winograd_transform_output(c, count, filters, buffers->products, buffers->bias,
                                       buffers->block);
@@ -116,21 +107,24 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
     int64_t channel = phases > 1 ? (first + f) / phases : first + f; /* a division is slow */
     buffers->bias[f] = c->bias && f < filters ? c->bias[channel] : 0;
   }
-  const float *weights =
-      c->weights + (box->group * gp_round_up(c->filters, panel) + filter) * c->depth;
-  gp_conv_tile w = {
-      .weights = weights,
-      .slab = buffers->slab,
+  gp_conv_details details = {
+      .bias = buffers->bias, .prefetcher = prefetcher, .next_stride = c->depth * GP_PANEL};
+  gp_gemm_args p = {
+      .product = c->conv->in_panels ? &gp_filter_panels : &gp_lone_filters,
+      .details = &details,
+      .left = c->weights + (box->group * gp_round_up(c->filters, panel) + filter) * c->depth,
+      .left_stride = c->depth * panel,
+      .right = buffers->slab,
       .offsets = buffers->offsets,
       .depth = c->depth,
-      .bias = buffers->bias,
+      .slice = c->slice_depth,
       .result = buffers->block,
       .result_stride = c->span,
-      .prefetcher = prefetcher,
   };
   if (gp_is_narrow(c->conv->bits)) {
-    w.slab = buffers->rounded;
-    return gp_convolve_rounded(c, &w, first, filters, positions);
+    p.right = buffers->rounded;
+    p.prefetcher = prefetcher;
+    return gp_convolve_rounded(c, p, buffers->bias, first, filters, positions);
   }
   int64_t tile =
       c->conv->in_panels ? GP_CONV_FILTERS * GP_CONV_STRIP : GP_LONE_FILTER_VECTORS * GP_LANES;
@@ -138,23 +132,16 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
     gp_prefetch_set_rate(prefetcher,
                          gp_divide_up(filters * positions * c->depth, tile * c->slice_depth));
 
-  if (!c->conv->in_panels) {
-    gp_trace("conv/by-filter");
-    for (int64_t f = 0; f < filters; f++, w.weights += c->depth, w.bias++, w.result += c->span)
-      gp_convolve_filter(w, positions);
-  } else if (c->is_tiny) {
+  if (c->is_tiny) {
     gp_trace("conv/tiny");
-    gp_convolve_tiny(c, &w, filters, buffers->spare);
-  } else {
-    const float *after = weights + (filter + filters < c->filters ? filters : -filter) * c->depth;
-    if (c->winograd.run &&
-        gp_convolve_winograd(c, buffers, w, filters, gp_pair_count(c, box), after)) {
-      gp_trace("conv/winograd");
-    } else {
-      gp_trace("conv/direct");
-      gp_convolve_directly(c, w, filters, positions, after);
-    }
+    return gp_convolve_tiny(c, buffers, p.left, filters);
   }
+  const float *after = p.left + (filter + filters < c->filters ? filters : -filter) * c->depth;
+  if (c->winograd.run && gp_convolve_winograd(c, buffers, p, filters, gp_pair_count(c, box), after))
+    return gp_trace("conv/winograd");
+  gp_trace(c->conv->in_panels ? "conv/direct" : "conv/by-filter");
+  if (c->conv->in_panels) details.step = gp_prefetch_step(positions);
+  gp_gemm(&p, filters, positions, after);
 }
 
 /* Does the same with subnormals taken for zero. Returns whether the results hold. */

@@ -1,38 +1,37 @@
-/* The microkernel of a convolution keeps a tile of results in registers: a few filters, by a strip
- * of positions. Its vectors run along the image, and the weights are broadcast. */
+/* In the product of a convolution, the filters are the rows and the positions the columns. So its
+ * vectors run along the image, and the weights are broadcast:
+ *
+ *     result[f][i] = bias[f] + sum over k of weights[k][f] * slab[offsets[k] + i]
+ *
+ * A column of tiles is a strip of the slab, which stays in the level 1 cache while the filters pass
+ * over it. */
 #pragma once
 
-#include "product/product.h"
+#include "product/tiles.h"
 
 enum {
   GP_CONV_VECTORS = 3,
   GP_CONV_STRIP = GP_CONV_VECTORS * GP_LANES,
   GP_LONE_FILTER_VECTORS = 8, /* what a single filter needs to hide the latency of its FMAs */
+  GP_TILES_IN_PANEL = GP_PANEL / GP_CONV_FILTERS,
 };
 
 _Static_assert(GP_PANEL % GP_CONV_FILTERS == 0, "a panel is whole tiles");
 
 typedef struct {
-  const char *next;
-  int64_t step;
-} gp_panel_prefetch;
+  const float *bias;         /* of each filter, unless the product accumulates */
+  gp_prefetcher *prefetcher; /* is served during every slice */
+  /* The weights serve every strip, so it is the strips that share the prefetching of the next. */
+  int64_t next_stride, step;
+} gp_conv_details;
 
-/* result[f][i] = bias[f] + sum over k of weights[k][f] * slab[offsets[k] + i] */
-typedef struct {
-  const float *weights, *slab;
-  const int32_t *offsets;
-  int64_t depth;
-  const float *bias; /* if NULL, the sums add to what `result` holds */
-  float *result;
-  int64_t result_stride;
-  gp_panel_prefetch prefetch;
-  gp_prefetcher *prefetcher;
-} gp_conv_tile;
+static int64_t gp_prefetch_step(int64_t positions) {
+  const int64_t shares = gp_divide_up(positions, GP_CONV_STRIP) * GP_TILES_IN_PANEL;
+  return gp_divide_up(GP_TURN_BYTES, gp_larger(shares, GP_UNROLL));
+}
 
-typedef gp_f32 gp_conv_sums[GP_CONV_FILTERS][GP_LONE_FILTER_VECTORS];
-
-GP_INLINE void gp_conv_step(gp_conv_sums sums, const float *weights, const float *image,
-                            int filters, int vectors) {
+GP_INLINE void gp_conv_step(gp_sums sums, const float *weights, const float *image, int filters,
+                            int vectors) {
   gp_f32 pixels[GP_LONE_FILTER_VECTORS];
   GP_UNROLLED(v, vectors) pixels[v] = gp_read(image + v * GP_LANES);
   GP_UNROLLED(f, filters) {
@@ -43,95 +42,53 @@ GP_INLINE void gp_conv_step(gp_conv_sums sums, const float *weights, const float
   }
 }
 
-/* `filters` and `vectors` are constants wherever this is inlined. A lone filter's weights are not
- * in panels. */
-GP_INLINE void gp_conv_microkernel(const gp_conv_tile *w, int filters, int vectors) {
-  const int64_t panel = filters == 1 ? 1 : GP_PANEL, result_stride = w->result_stride;
-  const float *weights = w->weights, *slab = w->slab;
-  const int32_t *offsets = w->offsets, *end = offsets + w->depth;
-  gp_panel_prefetch prefetch = w->prefetch;
-  gp_conv_sums sums;
-  GP_UNROLLED(f, filters)
-    GP_UNROLLED(v, vectors) sums[f][v] = gp_splat(0);
+/* The stride of the weights is from panel to panel. Those of a lone filter are a panel of one. */
+GP_INLINE void gp_conv_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int filters,
+                                   int vectors) {
+  const gp_conv_details *d = p->details;
+  gp_prefetch_some(d->prefetcher);
+  const uint64_t panel = filters == 1 ? 1 : GP_PANEL, filter = t->row, lane = filter % panel;
+  const int64_t result_stride = p->result_stride, step = d->step;
+  const float *weights = p->left + filter / panel * p->left_stride + lane,
+              *slab = p->right + t->column;
+  const int32_t *offsets = p->offsets, *end = offsets + p->depth;
+  const int64_t share = gp_divide_up(t->column, GP_CONV_STRIP) * GP_TILES_IN_PANEL + lane / filters;
+  const char *next = t->next + filter / panel * d->next_stride * sizeof(float) +
+                     share * (p->depth / GP_UNROLL) * step;
+  gp_sums sums;
+  gp_clear_sums(sums, filters, vectors);
 
-  const int32_t *unrolled = filters == 1 ? end : offsets + w->depth % GP_UNROLL;
+  const int32_t *unrolled = filters == 1 ? end : offsets + p->depth % GP_UNROLL;
   for (; offsets < unrolled; offsets++, weights += panel)
     gp_conv_step(sums, weights, slab + *offsets, filters, vectors);
   for (; filters > 1 && offsets < end; offsets += GP_UNROLL, weights += GP_UNROLL * panel) {
     GP_UNROLLED(k, GP_UNROLL)
       gp_conv_step(sums, weights + k * panel, slab + offsets[k], filters, vectors);
-    gp_prefetch(prefetch.next);
-    prefetch.next += prefetch.step;
+    gp_prefetch(next);
+    next += step;
   }
 
-  float *result = w->result;
-  if (w->bias) {
-    GP_UNROLLED(f, filters)
-      GP_UNROLLED(v, vectors) sums[f][v] += w->bias[f];
-  } else {
+  float *result = p->result + filter * result_stride + t->column;
+  if (p->accumulates) {
     GP_UNROLLED(f, filters)
       GP_UNROLLED(v, vectors) sums[f][v] += gp_read(result + f * result_stride + v * GP_LANES);
+  } else {
+    GP_UNROLLED(f, filters)
+      GP_UNROLLED(v, vectors) sums[f][v] += d->bias[filter + f];
   }
   GP_UNROLLED(f, filters)
     GP_UNROLLED(v, vectors) gp_write(result + f * result_stride + v * GP_LANES, sums[f][v]);
 }
 
-static void gp_conv_microkernel_1(const gp_conv_tile *w) {
-  gp_conv_microkernel(w, GP_CONV_FILTERS, 1);
-}
-static void gp_conv_microkernel_2(const gp_conv_tile *w) {
-  gp_conv_microkernel(w, GP_CONV_FILTERS, 2);
-}
-static void gp_conv_microkernel_3(const gp_conv_tile *w) {
-  gp_conv_microkernel(w, GP_CONV_FILTERS, 3);
-}
+/* Filters in panels are computed in whole tiles, so the result and the bias need space for them. */
+#define GP_PANEL_WIDEST(filters) GP_CONV_VECTORS
+#define GP_PANEL_TILE(filters, vectors) (filters == GP_CONV_FILTERS && vectors <= GP_CONV_VECTORS)
+GP_DEFINE_TILING(gp_panel_tiling, gp_conv_microkernel, GP_LANES, GP_PANEL_TILE, GP_PANEL_WIDEST);
 
-/* Takes tiles of `width` vectors while they fit, and returns how many vectors are left. */
-GP_INLINE int64_t gp_convolve_by(gp_conv_tile *w, int64_t vectors, int width) {
-  for (; vectors >= width; vectors -= width) {
-    gp_prefetch_some(w->prefetcher);
-    gp_conv_microkernel(w, 1, width);
-    w->slab += width * GP_LANES;
-    w->result += width * GP_LANES;
-  }
-  return vectors;
-}
+#define GP_LONE_WIDEST(filters) GP_LONE_FILTER_VECTORS
+#define GP_LONE_TILE(filters, vectors) (filters == 1 && vectors != 2 && vectors != 4)
+GP_DEFINE_TILING(gp_lone_tiling, gp_conv_microkernel, GP_LANES, GP_LONE_TILE, GP_LONE_WIDEST);
 
-/* Computes one filter, in whole vectors. */
-static void gp_convolve_filter(gp_conv_tile w, int64_t positions) {
-  int64_t vectors = gp_divide_up(positions, GP_LANES);
-  vectors = gp_convolve_by(&w, vectors, GP_LONE_FILTER_VECTORS);
-  vectors = gp_convolve_by(&w, vectors, GP_CONV_VECTORS);
-  gp_convolve_by(&w, vectors, 1);
-}
-
-/* Computes the filters from the start of a panel on, in whole tiles. A strip of the slab stays in
- * the level 1 cache while they pass over it, and the strips share the prefetching of the weights at
- * `after`. */
-static void gp_convolve_panels(const gp_conv_tile *all, int64_t panel_stride, int64_t filters,
-                               int64_t positions, const float *after, int64_t after_stride) {
-  static void (*const microkernels[])(const gp_conv_tile *) = {
-      NULL, gp_conv_microkernel_1, gp_conv_microkernel_2, gp_conv_microkernel_3};
-  const int64_t tiles_per_panel = GP_PANEL / GP_CONV_FILTERS;
-  const int64_t shares = gp_divide_up(positions, GP_CONV_STRIP) * tiles_per_panel;
-  gp_conv_tile w = *all;
-  w.prefetch.step = gp_divide_up(GP_UNROLL * GP_LINE_BYTES, gp_larger(shares, GP_UNROLL));
-  for (int64_t position = 0, strip = 0, width; position < positions;
-       position += width * GP_LANES, strip++) {
-    int64_t vectors = gp_divide_up(positions - position, GP_LANES);
-    /* A narrow tile cannot hide the latency of its FMAs, so the last two share what is left. */
-    width = vectors == 4 ? 2 : gp_smaller(vectors, GP_CONV_VECTORS);
-    w.slab = all->slab + position;
-    for (uint64_t filter = 0; filter < filters; filter += GP_CONV_FILTERS) {
-      int64_t panel = filter / GP_PANEL, lane = filter % GP_PANEL;
-      int64_t share = strip * tiles_per_panel + lane / GP_CONV_FILTERS;
-      w.weights = all->weights + panel * panel_stride + lane;
-      w.bias = all->bias ? all->bias + filter : NULL;
-      w.result = all->result + filter * all->result_stride + position;
-      w.prefetch.next = (const char *)(after + panel * after_stride) +
-                        share * (all->depth / GP_UNROLL) * w.prefetch.step;
-      gp_prefetch_some(w.prefetcher);
-      microkernels[width](&w);
-    }
-  }
-}
+static const gp_product gp_filter_panels = {
+    .tiling = &gp_panel_tiling, .bits = 32, .is_sliced = true};
+static const gp_product gp_lone_filters = {.tiling = &gp_lone_tiling, .bits = 32};

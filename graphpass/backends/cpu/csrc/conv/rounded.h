@@ -42,29 +42,22 @@ static void gp_round_slab(const gp_conv_plan *c, const float *slab, float *round
   memset(rounded, 0, GP_PANEL * sizeof(float));
 }
 
-/* The tile has the rounded slab, and the offsets of its blocks. */
-static void gp_convolve_rounded(const gp_conv_plan *c, const gp_conv_tile *w, int64_t filter,
-                                int64_t filters, int64_t positions) {
+/* `p` has the rounded slab, and the offsets of its blocks. */
+static void gp_convolve_rounded(const gp_conv_plan *c, gp_gemm_args p, const float *bias,
+                                int64_t filter, int64_t filters, int64_t positions) {
   gp_trace("conv/int16");
-  const gp_gemm_args p = {
-      .left = c->weights + filter * gp_filter_words(c),
-      .left_stride = gp_filter_words(c),
-      .right = w->slab,
-      .panel_stride = GP_PANEL,
-      .result = w->result,
-      .result_stride = w->result_stride,
-      .accumulates = true,
-      .prefetcher = w->prefetcher,
-  };
+  p.left = c->weights + filter * gp_filter_words(c);
+  p.left_stride = gp_filter_words(c);
+  p.panel_stride = GP_PANEL;
+  p.accumulates = true;
   if (p.prefetcher->count)
-    gp_prefetch_set_rate(
-        p.prefetcher, gp_divide_up(filters * positions, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+    gp_prefetch_set_rate(p.prefetcher, gp_divide_up(filters * positions, GP_GEMM_ROWS * GP_STRIP));
   gp_narrowing narrowing = c->narrowing;
   narrowing.format.blocks *= gp_tap_count(c);
   narrowing.line_stride = c->plane;
-  narrowing.offsets = w->offsets;
+  narrowing.offsets = p.offsets;
   for (int64_t f = 0; f < filters; f++)
     for (int64_t i = 0; i < gp_round_up(positions, GP_COLUMN_UNIT); i += GP_LANES)
-      gp_write(w->result + f * w->result_stride + i, gp_splat(w->bias[f]));
+      gp_write(p.result + f * p.result_stride + i, gp_splat(bias[f]));
   gp_narrow_gemm(&p, &narrowing, filters, positions);
 }

@@ -30,9 +30,7 @@ static void gp_run_tiles(const gp_gemm_args *p, int64_t first_row, int64_t rows,
   const int64_t count = rows - first_row;
   if (count <= 0) return;
   const int shift = __builtin_ctz(tiling->unit);
-  const int widest = count == 1                  ? tiling->row_width
-                     : 2 * count <= GP_GEMM_ROWS ? tiling->low_width
-                                                 : tiling->width;
+  const int widest = tiling->widest[gp_smaller(count, GP_MAX_TILE)];
   const uint32_t tiles = gp_divide_up(count, GP_GEMM_ROWS);
   gp_gemm_tile t = {.right = p->right, .step = (GP_TURN_BYTES + tiles - 1) / tiles};
   for (t.columns = columns; t.columns > 0; t.columns = columns - t.column) {

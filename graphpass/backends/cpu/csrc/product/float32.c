@@ -51,14 +51,12 @@ GP_INLINE void gp_float32_microkernel(const gp_gemm_args *p, const gp_gemm_tile 
 
 /* A tile has at most the sums of the largest. Three units are taken at once where they are the
  * last. */
-#define GP_FLOAT32_TILE(rows, width)                                                         \
-  (rows <= GP_GEMM_ROWS && rows * width <= GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL_UNITS && \
-   (width <= GP_WIDEST(rows) * GP_PANEL_UNITS || width == 3))
-
-GP_DEFINE_TILING(gp_float32, GP_FLOAT32_TILE, .unit = GP_COLUMN_UNIT,
-                 .row_width = GP_WIDEST(1) * GP_PANEL_UNITS,
-                 .low_width = GP_WIDEST(2) * GP_PANEL_UNITS,
-                 .width = GP_GEMM_PANELS * GP_PANEL_UNITS);
+#define GP_FLOAT_WIDEST(rows) (GP_WIDEST(rows) * GP_PANEL_UNITS)
+#define GP_FLOAT_TILE(rows, width)                                                     \
+  (rows <= GP_GEMM_ROWS && rows * width <= GP_GEMM_ROWS * GP_STRIP / GP_COLUMN_UNIT && \
+   (width <= GP_FLOAT_WIDEST(rows) || width == 3))
+GP_DEFINE_TILING(gp_float32_tiling, gp_float32_microkernel, GP_COLUMN_UNIT, GP_FLOAT_TILE,
+                 GP_FLOAT_WIDEST);
 
 const gp_product GP_EXTERN(gp_float32) = {
     .tiling = &gp_float32_tiling, .bits = 32, .is_sliced = true};

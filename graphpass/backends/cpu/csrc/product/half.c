@@ -58,9 +58,7 @@ static int64_t gp_widen_halves(const gp_gemm_args *p, const gp_gemm_tile *t, int
 #define GP_HALF_TILE(rows, panels)                                                             \
   (rows <= GP_HALF_ROWS && panels >= GP_LEAST_HALF_PANELS && panels <= GP_HALF_WIDEST(rows) && \
    panels != 3)
-
-GP_DEFINE_TILING(gp_half, GP_HALF_TILE, .unit = GP_PANEL, .row_width = GP_HALF_WIDEST(1),
-                 .low_width = GP_HALF_WIDEST(2), .width = GP_HALF_WIDEST(GP_GEMM_ROWS));
+GP_DEFINE_TILING(gp_half_tiling, gp_half_microkernel, GP_PANEL, GP_HALF_TILE, GP_HALF_WIDEST);
 
 const gp_product GP_EXTERN(gp_float16) = {
     .tiling = &gp_half_tiling, .bits = 16, .widen = gp_widen_halves};

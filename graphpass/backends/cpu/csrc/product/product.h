@@ -72,8 +72,8 @@ typedef void gp_microkernel(const gp_gemm_args *, const gp_gemm_tile *);
 
 /* A product has tiles in a few sizes, which tiles.h lists. Widths are in units of columns. */
 typedef struct {
-  int unit;                        /* a power of two */
-  int row_width, low_width, width; /* for one row, for up to half of GP_GEMM_ROWS, and for more */
+  int unit;                    /* a power of two */
+  int widest[GP_MAX_TILE + 1]; /* by the rows of the whole product; the last is also for more */
   struct {
     unsigned heights; /* has a bit for each microkernel */
     gp_microkernel *microkernels[GP_MAX_TILE + 1];

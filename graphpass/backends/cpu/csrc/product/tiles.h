@@ -12,26 +12,28 @@
 #define GP_EACH_WIDTH(X, ...) \
   X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(8, __VA_ARGS__)
 
-#define GP_DEFINE_TILE(rows, width, name, exists)                                      \
+#define GP_DEFINE_TILE(rows, width, name, microkernel, exists)                        \
   static void name##_##rows##x##width(const gp_gemm_args *p, const gp_gemm_tile *t) { \
-    if (exists(rows, width)) name##_microkernel(p, t, rows, width);                    \
-    else __builtin_trap();                                                             \
+    if (exists(rows, width)) microkernel(p, t, rows, width);                          \
+    else __builtin_trap();                                                            \
   }
-#define GP_TILE_BIT(rows, width, name, exists) | (exists(rows, width)) << rows
-#define GP_LIST_TILE(rows, width, name, exists) exists(rows, width) ? name##_##rows##x##width : NULL,
+#define GP_TILE_BIT(rows, width, name, exists) | exists(rows, width) << rows
+#define GP_LIST_TILE(rows, width, name, exists) exists(rows, width) ? name##_##rows##x##width : 0,
+#define GP_LIST_WIDEST(rows, widest) widest(rows),
 #define GP_DEFINE_WIDTH(...) GP_EACH_HEIGHT(GP_DEFINE_TILE, __VA_ARGS__)
-#define GP_LIST_WIDTH(width, ...)                                   \
-  [width] = {0 GP_EACH_HEIGHT(GP_TILE_BIT, width, __VA_ARGS__),     \
-             {NULL, GP_EACH_HEIGHT(GP_LIST_TILE, width, __VA_ARGS__)}},
-/* clang-format on */
+#define GP_LIST_WIDTH(width, ...)                               \
+  [width] = {0 GP_EACH_HEIGHT(GP_TILE_BIT, width, __VA_ARGS__), \
+             {0, GP_EACH_HEIGHT(GP_LIST_TILE, width, __VA_ARGS__)}},
 
-/* Defines NAME_tiling, with a copy of NAME_microkernel for each size of which `exists` holds. Where
- * a height or the narrowest width is missing, a larger tile has to stop at the end of the result.
- */
-#define GP_DEFINE_TILING(name, exists, ...)    \
-  GP_EACH_WIDTH(GP_DEFINE_WIDTH, name, exists) \
-  static const gp_tiling name##_tiling = {     \
-      __VA_ARGS__, .by_width = {GP_EACH_WIDTH(GP_LIST_WIDTH, name, exists)}}
+/* Defines a tiling with a copy of the microkernel for each size where `exists(rows, width)` holds.
+ * A product of so many rows prefers the width `widest(rows)`. Where a height or the least width is
+ * missing, a larger tile stands in, and has to mind the end of the result. */
+#define GP_DEFINE_TILING(name, microkernel, unit, exists, widest) \
+  GP_EACH_WIDTH(GP_DEFINE_WIDTH, name, microkernel, exists)       \
+  static const gp_tiling name = {unit,                            \
+                                 {0, GP_EACH_HEIGHT(GP_LIST_WIDEST, widest)}, \
+                                 {GP_EACH_WIDTH(GP_LIST_WIDTH, name, exists)}}
+/* clang-format on */
 
 _Static_assert((int)GP_GEMM_ROWS <= GP_MAX_TILE, "a height has no microkernel");
 
