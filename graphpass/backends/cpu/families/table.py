@@ -16,7 +16,7 @@ from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 
 _EPILOGUE, _DRIVER = "loops/epilogue.c", ("product/driver.c", "product/float32.c")
-_PRODUCTS = (*_DRIVER, "narrow/product.c", "narrow/rounding.c")
+_PRODUCTS = (*_DRIVER, "product/int16.c", "product/int8.c")
 _ATTEND = ("attention/attend.c", *_PRODUCTS)
 _REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 

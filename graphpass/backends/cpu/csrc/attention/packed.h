@@ -11,7 +11,7 @@ enum {
 };
 
 _Static_assert(GP_QUERY_BLOCK % GP_GEMM_ROWS == 0, "a block of queries is whole tiles");
-_Static_assert((int)GP_PACKED_KEYS <= GP_MOST_SHORTS_IN_BLOCK, "a chunk is one narrow block");
+_Static_assert((int)GP_PACKED_KEYS <= GP_MOST_SHORTS_IN_BLOCK, "a chunk is one rounded block");
 
 /* With few keys, reading the queries and writing the results takes as long as the products. So the
  * block's results and the next block's queries are fetched meanwhile. */
@@ -32,30 +32,27 @@ static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block,
     };
     gp_prefetch_add(prefetcher, rows);
   }
-  const int64_t tiles =
-      block->rows * (a->keys + a->width) / (GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL);
+  const int64_t tiles = block->rows * (a->keys + a->width) / (GP_GEMM_ROWS * GP_STRIP);
   gp_prefetch_set_rate(prefetcher, gp_larger(tiles, 1));
 }
 
 /* Takes the block's queries through every chunk of the packed key and value. */
 static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
                              float *mixed) {
-  const int64_t key_lines = gp_key_lines(a);
+  const gp_packing key = gp_key_packing(a);
+  const int64_t key_lines = key.panel_words / GP_PANEL;
   gp_softmax softmaxes[GP_QUERY_BLOCK], before[GP_QUERY_BLOCK];
   gp_prefetcher prefetcher;
   gp_plan_prefetch(a, block, &prefetcher);
   gp_gemm_args scoring = {
-      .product = &GP_EXTERN(gp_float32),
       .left = block->queries,
       .left_stride = a->depth,
-      .panel_stride = key_lines * GP_PANEL,
-      .depth = a->depth,
+      .panel_stride = key.panel_words,
       .result = block->weights,
       .result_stride = a->scores_pitch,
       .prefetcher = &prefetcher,
   };
   gp_gemm_args mixing = {
-      .product = &GP_EXTERN(gp_float32),
       .left = block->weights,
       .left_stride = a->scores_pitch,
       .panel_stride = gp_value_lines(a, a->keys) * GP_PANEL,
@@ -73,10 +70,8 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
     block->keys = gp_smaller(a->chunk, keys - done);
     scoring.right = panels->key + done * key_lines;
     mixing.right = panels->value + gp_value_lines(a, done) * GP_PANEL;
-    mixing.depth = block->keys;
     mixing.accumulates = done > 0;
-    gp_multiply_panels(a, panels, scoring, gp_key_format(a), block->rows, block->keys,
-                       mixing.right);
+    gp_multiply_panels(panels, scoring, &key, block->rows, block->keys, mixing.right);
     if (done > 0) memcpy(before, softmaxes, sizeof before);
     gp_weigh(a, block, softmaxes);
     for (int64_t r = 0; done > 0 && r < block->rows; r++) {
@@ -87,8 +82,8 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
     }
     done += block->keys;
     const float *after = panels->key + (done < keys ? done * key_lines : 0);
-    gp_multiply_panels(a, panels, mixing, gp_value_format(block->keys), block->rows, a->width,
-                       after);
+    const gp_packing value = gp_value_packing(a, block->keys);
+    gp_multiply_panels(panels, mixing, &value, block->rows, a->width, after);
   } while (done < keys);
   for (int64_t r = 0; r < block->rows; r++)
     gp_store_result(a, block, r, mixed + r * a->mixed_pitch, softmaxes[r].sum);
@@ -102,16 +97,17 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
   gp_panels panels;
   float *mixed;
   const int64_t wide = gp_larger(a->depth * GP_PANEL, a->chunk * a->mixed_pitch);
-  const int64_t rounded = rows * gp_larger(gp_key_lines(a), 1 + a->chunk / 2) + GP_NARROW_SLACK;
+  const gp_packing key = gp_key_packing(a), value = gp_value_packing(a, a->chunk);
+  const int64_t rounded = gp_larger(gp_rounded_floats(&key, rows), gp_rounded_floats(&value, rows));
   const gp_buffer sizes[] = {
-      {.pointer = &panels.key, .floats = keys * gp_key_lines(a)},
+      {.pointer = &panels.key, .floats = keys / GP_PANEL * key.panel_words},
       {.pointer = &panels.value, .floats = gp_value_lines(a, keys) * a->mixed_pitch},
       {.pointer = &panels.wide, .floats = gp_rounds(a) * wide},
       {.pointer = &block.weights, .floats = rows * a->scores_pitch},
       {.pointer = &block.scores, .floats = a->attention->has_score_ops * rows * a->scores_pitch},
       {.pointer = &mixed, .floats = rows * a->mixed_pitch},
       {.pointer = &block.queries, .floats = gp_round_up(rows * a->depth, GP_LANES)},
-      {.pointer = &panels.rows, .floats = gp_rounds(a) * rounded},
+      {.pointer = &panels.rows, .floats = rounded},
   };
   gp_workspace workspace;
   if (!gp_workspace_open(&workspace, sizes, GP_COUNT_OF(sizes))) {

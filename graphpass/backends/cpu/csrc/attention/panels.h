@@ -3,11 +3,11 @@
 #pragma once
 
 #include "attention/plan.h"
-#include "narrow/product.h"
+#include "product/product.h"
 
 enum {
-  GP_PACKED_BAND = 4,      /* the rows that are packed side by side */
-  GP_MIN_NARROW_SIZE = 48, /* any smaller side does not repay the rounding */
+  GP_PACKED_BAND = 4,       /* the rows that are packed side by side */
+  GP_MIN_ROUNDED_SIZE = 48, /* any smaller side does not repay the rounding */
 };
 
 /* Packs any part of one panel, an item at a time. Columns that the matrix lacks become 0. */
@@ -54,31 +54,30 @@ static void gp_pack_panels(float *panels, const float *matrix, const gp_operand 
     gp_pack_edge(panels + whole * rows, matrix + whole * across, operand, rows, columns - whole);
 }
 
-/* These buffers are a task's own. Only a narrow attention has the last two. */
+/* These buffers are a task's own. Only a quantized attention has the last two. */
 typedef struct {
   float *key, *value;
   float *wide, *rows;
 } gp_panels;
 
 static bool gp_rounds(const gp_attention_plan *a) {
-  return gp_is_narrow(a->attention->bits) &&
-         gp_smaller(a->queries, a->keys) >= GP_MIN_NARROW_SIZE &&
-         gp_smaller(a->depth, a->width) >= GP_MIN_NARROW_SIZE;
+  return gp_is_quantized(gp_product_for(a->attention->bits)) &&
+         gp_smaller(a->queries, a->keys) >= GP_MIN_ROUNDED_SIZE &&
+         gp_smaller(a->depth, a->width) >= GP_MIN_ROUNDED_SIZE;
 }
 
-static gp_narrow_format gp_key_format(const gp_attention_plan *a) {
-  return gp_stored_format(16, a->depth);
+static const gp_product *gp_product_of(const gp_attention_plan *a) {
+  return gp_rounds(a) ? &GP_EXTERN(gp_int16) : &GP_EXTERN(gp_float32);
+}
+
+static gp_packing gp_key_packing(const gp_attention_plan *a) {
+  return gp_stored_packing(gp_product_of(a), a->call->state, a->depth);
 }
 
 /* A chunk is one block, so that a causal query can stop anywhere in it. */
-static gp_narrow_format gp_value_format(int64_t keys) {
-  return gp_format_in_blocks(16, keys, GP_MOST_SHORTS_IN_BLOCK);
-}
-
-/* Returns the lines in a panel of the key. */
-static int64_t gp_key_lines(const gp_attention_plan *a) {
-  const gp_narrow_format format = gp_key_format(a);
-  return gp_rounds(a) ? gp_panel_lines(&format) : a->depth;
+static gp_packing gp_value_packing(const gp_attention_plan *a, int64_t keys) {
+  return gp_packing_in_blocks(gp_product_of(a), a->call->state, keys,
+                              gp_rounds(a) * GP_MOST_SHORTS_IN_BLOCK);
 }
 
 /* Returns the lines in a panel of the value, up to a chunk's start or to the end. */
@@ -88,36 +87,38 @@ static int64_t gp_value_lines(const gp_attention_plan *a, int64_t keys) {
 
 static void gp_pack_key(const gp_attention_plan *a, const gp_panels *panels, const float *key) {
   if (!gp_rounds(a)) return gp_pack_panels(panels->key, key, &a->key, a->depth, a->keys);
-  const gp_narrow_format format = gp_key_format(a);
+  const gp_packing f = gp_key_packing(a);
   for (int64_t c = 0; c < a->keys; c += GP_PANEL) {
     const int64_t columns = gp_smaller(GP_PANEL, a->keys - c);
     gp_pack_panels(panels->wide, key + c * gp_step(&a->key, 0), &a->key, a->depth, columns);
-    gp_round_columns(panels->key + c * gp_panel_lines(&format), GP_PANEL, panels->wide, GP_PANEL,
-                     GP_PANEL, &format);
+    f.product->round_columns(panels->key + c / GP_PANEL * f.panel_words, GP_PANEL, panels->wide,
+                             GP_PANEL, GP_PANEL, &f);
   }
 }
 
 static void gp_pack_value(const gp_attention_plan *a, const gp_panels *panels, const float *value) {
   if (!gp_rounds(a)) return gp_pack_panels(panels->value, value, &a->value, a->keys, a->width);
   for (int64_t done = 0; done < a->keys; done += a->chunk) {
-    const gp_narrow_format format = gp_value_format(gp_smaller(a->chunk, a->keys - done));
+    const gp_packing f = gp_value_packing(a, gp_smaller(a->chunk, a->keys - done));
     const float *chunk = value + done * gp_step(&a->value, 1);
     float *to = panels->value + gp_value_lines(a, done) * GP_PANEL;
-    gp_pack_panels(panels->wide, chunk, &a->value, format.depth, a->width);
+    gp_pack_panels(panels->wide, chunk, &a->value, f.depth, a->width);
     for (int64_t c = 0; c < a->width; c += GP_PANEL)
-      gp_round_columns(to + c * gp_value_lines(a, a->keys), GP_PANEL,
-                       panels->wide + c * format.depth, GP_PANEL, GP_PANEL, &format);
+      f.product->round_columns(to + c * gp_value_lines(a, a->keys), GP_PANEL,
+                               panels->wide + c * f.depth, GP_PANEL, GP_PANEL, &f);
   }
 }
 
 /* `p` has rows of floats, whatever the panels have. */
-static void gp_multiply_panels(const gp_attention_plan *a, const gp_panels *panels, gp_gemm_args p,
-                               gp_narrow_format format, int64_t rows, int64_t columns,
-                               const float *after) {
-  if (!gp_rounds(a)) return gp_gemm(&p, rows, columns, after);
-  gp_round_rows(panels->rows, gp_row_words(&format), p.left, p.left_stride, rows, &format);
-  p.left = panels->rows;
-  p.left_stride = gp_row_words(&format);
-  const gp_narrowing narrowing = gp_narrowing_of(a->call->state, format);
-  gp_narrow_gemm(&p, &narrowing, rows, columns);
+static void gp_multiply_panels(const gp_panels *panels, gp_gemm_args p, const gp_packing *f,
+                               int64_t rows, int64_t columns, const float *after) {
+  p.product = f->product;
+  p.details = f;
+  p.depth = f->depth;
+  if (gp_is_quantized(f->product)) {
+    f->product->round_rows(panels->rows, p.left, p.left_stride, rows, f);
+    p.left = panels->rows;
+    p.left_stride = f->row_words;
+  }
+  gp_gemm(&p, rows, columns, after);
 }

@@ -156,6 +156,7 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_operand_in_slot(call, op->slots[k]);
   gp_blockwise_plan w = {
       .plan.multiply = gp_multiply_blockwise,
+      .plan.packing.product = &GP_EXTERN(gp_float32),
       .op = op,
       .blocks = gp_divide_up(op->depth, op->block),
       .block_words = op->block * op->bits / 32,

@@ -17,13 +17,13 @@
  *     winograd   The slab and the filters are transformed first, and the results after: winograd.h.
  *     tiny       The positions would not fill a vector, so their windows are gathered for gp_gemm.
  *     by-filter  A group has too few filters for a panel, as in a depthwise convolution.
- *     int16      The slab is rounded, as the filters are, for a narrow product: rounded.h.
+ *     int16      The slab is rounded, as the filters are, for a quantized product: quantized.h.
  *     flushed    Subnormals are taken for zero where that cannot matter: subnormals.h.
  *
  * Where Winograd or flushing cannot vouch for a block, it is computed again directly. */
 #include "conv/conv.h"
 
-#include "conv/rounded.h"
+#include "conv/quantized.h"
 #include "conv/winograd.h"
 #include "loops/workspace.h"
 #include "simd/subnormals.h"
@@ -121,7 +121,7 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
       .result = buffers->block,
       .result_stride = c->span,
   };
-  if (gp_is_narrow(c->conv->bits)) {
+  if (gp_is_quantized(c->packing.product)) {
     p.right = buffers->rounded;
     p.prefetcher = prefetcher;
     return gp_convolve_rounded(c, p, buffers->bias, first, filters, positions);
@@ -257,7 +257,7 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   const gp_buffer sizes[] = {
       {.pointer = &buffers->slab, .floats = slab},
       {.pointer = &buffers->rounded,
-       .floats = gp_is_narrow(c->conv->bits) ? gp_rounded_size(c) : 0},
+       .floats = gp_is_quantized(c->packing.product) ? gp_rounded_size(c) : 0},
       {.pointer = &buffers->planes, .floats = planes},
       {.pointer = &buffers->products, .floats = products * c->block_filters * c->winograd.span},
       {.pointer = &buffers->winograd_weights,
@@ -273,7 +273,7 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   if (!gp_workspace_open(workspace, sizes, GP_COUNT_OF(sizes))) return false;
 
   if (!c->is_tiny) gp_list_offsets(c, buffers->offsets);
-  if (gp_is_narrow(c->conv->bits)) gp_list_blocks(c, buffers->offsets);
+  if (gp_is_quantized(c->packing.product)) gp_list_blocks(c, buffers->offsets);
   if (c->winograd.run) {
     gp_winograd_list_offsets(c, buffers->winograd_offsets);
     /* As in the slab, the lanes beyond the box get zeros. */
@@ -300,7 +300,7 @@ static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
       if (c->is_tiny) gp_gather_windows(c, &box, buffers.slab);
       else gp_fill_slab(c, &box, buffers.slab);
       if (c->winograd.run) gp_winograd_transform_input(c, &box, buffers.slab, buffers.planes);
-      if (gp_is_narrow(c->conv->bits)) gp_round_slab(c, buffers.slab, buffers.rounded);
+      if (gp_is_quantized(c->packing.product)) gp_round_slab(c, buffers.slab, buffers.rounded);
     }
     int64_t last_filter = gp_smaller(box.filter + c->part_filters, c->filters);
     for (int64_t filter = box.filter, filters; filter < last_filter; filter += filters) {
@@ -337,9 +337,8 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   c.filters = conv->out_channels / conv->groups * y->phases * x->phases;
   c.depth = c.inputs * y->taps * x->taps;
   int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
-  if (gp_is_narrow(conv->bits))
-    c.narrowing = gp_narrowing_of(call->state, gp_stored_format(conv->bits, c.inputs));
-  int64_t words = gp_is_narrow(conv->bits) ? gp_filter_words(&c) : c.depth;
+  c.packing = gp_stored_packing(gp_product_for(conv->bits), call->state, c.inputs);
+  int64_t words = gp_filter_words(&c);
   if (gp_bytes(weights) != conv->groups * stored_filters * words * (int64_t)sizeof(float) ||
       (bias && gp_size(&bias->shape) != conv->out_channels))
     return gp_refuse(call, "the weights of a convolution do not fit it");

@@ -1,7 +1,7 @@
 /* A convolution takes an image in ONNX's own layout, constant weights and perhaps a bias. */
 #pragma once
 
-#include "narrow/format.h"
+#include "product/formats.h"
 
 /* The two axes are height and width. A 1-D convolution has a height of 1. */
 typedef struct {
@@ -9,7 +9,7 @@ typedef struct {
   bool is_transposed;
   int window[2], strides[2], dilations[2], pads_before[2], pads_after[2], output_padding[2];
   bool in_panels;     /* whether the filters are packed in panels */
-  int bits;           /* with 16, each filter is a row of a narrow product instead */
+  int bits;           /* with 16, each filter is a row of a quantized product instead */
   int winograd_lanes; /* Winograd is used on vectors of up to this many floats. */
   bool flush_subnormals;
 } gp_conv_parameters;

@@ -5,7 +5,7 @@
 #include "conv/conv.h"
 #include "conv/microkernel.h"
 #include "loops/epilogue.h"
-#include "narrow/product.h"
+#include "product/product.h"
 
 enum { GP_Y, GP_X };
 
@@ -49,10 +49,10 @@ typedef struct {
   int64_t span; /* of one filter's results, in which the rows of the box are `pitch` apart */
   int64_t block_filters, part_filters, slice_depth;
   gp_winograd_plan winograd;
-  gp_narrowing narrowing; /* of each tap, if the products are narrow */
-  float least_safe_sum;   /* see subnormals.h; 0 if they are not flushed */
-  bool is_tiny;  /* too few positions to fill a vector, which then runs along the filters */
-  gp_shape grid; /* of the parts: filters, the box on each axis, groups and the batch */
+  gp_packing packing;   /* of each tap */
+  float least_safe_sum; /* see subnormals.h; 0 if they are not flushed */
+  bool is_tiny;         /* too few positions to fill a vector, which then runs along the filters */
+  gp_shape grid;        /* of the parts: filters, the box on each axis, groups and the batch */
 } gp_conv_plan;
 
 /* A part of the work is a box of positions, in one item and one group, from one filter on. */
@@ -192,7 +192,9 @@ static int64_t gp_plan_parts(const gp_call *call, gp_conv_plan *c, int64_t items
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
   /* Filters go in whole output channels, and in whole panels. */
   int64_t groups = c->conv->groups, phases = y->phases * x->phases, unit = phases;
-  const int tile = c->conv->in_panels ? GP_PANEL : gp_is_narrow(c->conv->bits) ? GP_GEMM_ROWS : 1;
+  const int tile = c->conv->in_panels                    ? GP_PANEL
+                   : gp_is_quantized(c->packing.product) ? GP_GEMM_ROWS
+                                                         : 1;
   while (unit % tile) unit += phases;
   int64_t area = y->positions * x->positions,
           boxes = gp_larger(items, 1) * groups * y->boxes * x->boxes;

@@ -71,7 +71,9 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   const gp_view *left = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
   const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
   gp_intmatmul_plan w = {
-      .plan = {.multiply = gp_multiply_bytes, .scratch_floats = GP_GEMM_PANELS * GP_PANEL},
+      .plan = {.multiply = gp_multiply_bytes,
+               .packing.product = &(const gp_product){0},
+               .scratch_floats = GP_GEMM_PANELS * GP_PANEL},
       .form = gp_best_dot(call->state, op->has_small_weights),
       .words = gp_divide_up(op->depth, GP_WORD),
   };

@@ -5,7 +5,6 @@
 
 #include "loops/epilogue.h"
 #include "loops/workspace.h"
-#include "narrow/product.h"
 #include "product/product.h"
 
 enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_SLICE_DEPTH = 512 };
@@ -24,9 +23,7 @@ typedef struct gp_matmul_plan gp_matmul_plan;
 struct gp_matmul_plan {
   /* Computes a block into the result of `p`, whose bias and bounds it applies. */
   void (*multiply)(const gp_matmul_plan *, gp_result_block, gp_gemm_args p, float *scratch);
-  /* If not NULL, it fills the scratch once for all the blocks that have the same rows. */
-  void (*load_rows)(const gp_matmul_plan *, gp_result_block, float *scratch);
-  const gp_product *product;
+  gp_packing packing;
   int64_t scratch_floats;
   gp_epilogue epilogue;
   const void *left, *weights;
@@ -35,7 +32,6 @@ struct gp_matmul_plan {
   int64_t block_rows, block_columns, slice_depth;
   int64_t blocks;
   bool runs_backwards;
-  gp_narrowing narrowing;     /* if the weights are rounded */
   float *output;              /* NULL unless the microkernel can do the epilogue */
   const float *bias, *bounds; /* what it then applies, or NULL */
 };
@@ -50,8 +46,30 @@ static gp_prefetcher *gp_prefetch_epilogue(const gp_matmul_plan *m, gp_result_bl
   const int64_t results = b.rows * gp_round_up(b.columns, GP_PANEL);
   gp_prefetch_reset(prefetcher);
   gp_prefetch_operands(&m->epilogue, prefetcher, b.row * m->columns + b.column, footprint);
-  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_STRIP));
   return prefetcher;
+}
+
+/* Rounded rows are in the scratch. Other products may widen their weights into it. */
+static void gp_multiply_block(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
+                              float *scratch) {
+  const gp_packing *f = &m->packing;
+  gp_prefetcher prefetcher;
+  p.product = f->product;
+  p.left = (const float *)m->left + b.row * f->row_words;
+  p.left_stride = f->row_words;
+  p.right = (const float *)m->weights + b.column / GP_PANEL * f->panel_words;
+  p.panel_stride = f->panel_words;
+  p.depth = f->depth;
+  p.slice = m->slice_depth;
+  p.prefetcher = gp_prefetch_epilogue(m, b, &prefetcher);
+  if (gp_is_quantized(f->product)) {
+    gp_trace(f->product->matmul_variant);
+    p.left = scratch;
+    p.details = f;
+  }
+  if (f->product->widen && b.rows > GP_MAX_STREAMED_ROWS) p.widened = scratch;
+  gp_gemm(&p, b.rows, b.columns, p.right + gp_divide_up(b.columns, GP_PANEL) * f->panel_words);
 }
 
 static void gp_direct_block(const gp_matmul_plan *m, gp_result_block b, float *scratch) {
@@ -87,6 +105,7 @@ static bool gp_is_direct(const gp_matmul_plan *m, int64_t columns) {
 
 static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
   gp_matmul_plan *m = argument;
+  const gp_packing *f = &m->packing;
   float *block, *scratch;
   int64_t floats = gp_is_direct(m, m->columns) ? 0 : m->block_rows * gp_odd_lines(m->block_columns);
   const gp_buffer buffers[] = {{&block, floats}, {&scratch, m->scratch_floats}};
@@ -102,7 +121,10 @@ static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
                          .column = number % across * m->block_columns};
     b.rows = gp_smaller(m->block_rows, m->rows - b.row);
     b.columns = gp_smaller(m->block_columns, m->columns - b.column);
-    if (m->load_rows && b.row != loaded) m->load_rows(m, b, scratch);
+    /* A task rounds its rows once for all the blocks that have them. */
+    if (f->product->round_rows && b.row != loaded)
+      f->product->round_rows(scratch, (const float *)m->left + b.row * m->depth, m->depth, b.rows,
+                             f);
     loaded = b.row;
     if (gp_is_direct(m, b.columns)) gp_direct_block(m, b, scratch);
     else gp_buffered_block(m, b, block, scratch);
@@ -131,6 +153,20 @@ static bool gp_size_product(gp_matmul_plan *m, const gp_view *left, int64_t dept
   m->rows = gp_size(&left->shape) / depth;
   m->depth = depth;
   return true;
+}
+
+/* Gives a product that has its sizes a number type. Returns whether the weights have as many bytes
+ * as it will read. */
+static bool gp_take_weights(gp_matmul_plan *m, const gp_call *call, const gp_product *product,
+                            const gp_view *weights) {
+  const int64_t rows = gp_smaller(m->rows, gp_round_up(GP_BLOCK_ROWS, GP_GEMM_ROWS));
+  m->multiply = gp_multiply_block;
+  m->packing = gp_stored_packing(product, call->state, m->depth);
+  m->scratch_floats = product->widen && rows > GP_MAX_STREAMED_ROWS
+                          ? GP_WIDENED_FLOATS
+                          : gp_rounded_floats(&m->packing, rows);
+  return gp_bytes(weights) ==
+         gp_divide_up(m->columns, GP_PANEL) * m->packing.panel_words * (int64_t)sizeof(float);
 }
 
 /* Returns the job that computes every block. */

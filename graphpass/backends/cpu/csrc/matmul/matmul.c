@@ -1,8 +1,7 @@
 /* This checks the operands of a matmul, and picks the product that suits its weights. */
 #include "matmul/matmul.h"
 
-#include "matmul/floats.h"
-#include "matmul/rounded.h"
+#include "matmul/blocks.h"
 
 /* What the epilogue adds is a bias only if it turns out to be one row. */
 static void gp_plan_direct_writes(gp_matmul_plan *m, const gp_call *call) {
@@ -23,17 +22,13 @@ static void gp_plan_direct_writes(gp_matmul_plan *m, const gp_call *call) {
 OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_matmul_parameters *matmul = call->kernel->parameters;
   const gp_view *left = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
-  gp_matmul_plan m = {.multiply = gp_multiply_floats,
-                      .product = &GP_EXTERN(gp_float32),
-                      .runs_backwards = matmul->runs_backwards};
+  gp_matmul_plan m = {.runs_backwards = matmul->runs_backwards};
+  const gp_product *product = gp_product_for(matmul->bits);
+  if (matmul->weight_type == ORT_FLOAT16) product = &GP_EXTERN(gp_float16);
+  if (matmul->weight_type == ORT_BFLOAT16) product = &GP_EXTERN(gp_bfloat16);
   if (!gp_size_product(&m, left, matmul->depth, matmul->columns) ||
-      !gp_choose_bits(&m, call, matmul->bits, weights))
+      !gp_take_weights(&m, call, product, weights))
     return gp_refuse(call, "the operands of a MatMul do not fit");
-  if (matmul->weight_type == ORT_FLOAT16 || matmul->weight_type == ORT_BFLOAT16) {
-    m.product =
-        matmul->weight_type == ORT_BFLOAT16 ? &GP_EXTERN(gp_bfloat16) : &GP_EXTERN(gp_float16);
-    m.scratch_floats = m.rows > GP_MAX_STREAMED_ROWS ? GP_WIDENED_FLOATS : 0;
-  }
   ORT_TRY(gp_start_epilogue(call, &m.epilogue, &m.shape));
   m.left = left->data;
   m.weights = weights->data;

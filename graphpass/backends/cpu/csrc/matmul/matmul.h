@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "narrow/format.h"
+#include "product/formats.h"
 
 typedef struct {
   int64_t depth, columns;

@@ -8,3 +8,20 @@ typedef struct gp_product gp_product;
 
 extern const gp_product GP_EXTERN(gp_float32);
 extern const gp_product GP_EXTERN(gp_float16), GP_EXTERN(gp_bfloat16);
+extern const gp_product GP_EXTERN(gp_int16), GP_EXTERN(gp_int8);
+
+/* The weights of the quantized ones are rounded to these limits. See quantized.h. */
+enum {
+  GP_SHORTS_IN_BLOCK = 256,
+  GP_MOST_SHORTS_IN_BLOCK = 512, /* the lengths leave room for the rounding of so many */
+  GP_BYTES_IN_BLOCK = 64,
+  GP_ROW_LENGTH = 32750,
+  GP_COLUMN_LENGTH = 65500,
+  GP_BYTES_LENGTH = 178, /* of each half of a block, on either side */
+};
+
+static const gp_product *gp_product_for(int bits) {
+  return bits == 8    ? &GP_EXTERN(gp_int8)
+         : bits == 16 ? &GP_EXTERN(gp_int16)
+                      : &GP_EXTERN(gp_float32);
+}

@@ -37,7 +37,7 @@ typedef struct {
 /* result[r][c] (+)= sum over k of left[r][k] * right[k][c] */
 typedef struct {
   const gp_product *product;
-  void *details; /* what else that product's microkernels need */
+  const void *details; /* what else that product's microkernels need */
   const float *left;
   int64_t left_stride;
   gp_runs runs; /* if there are any, they replace `left`, and `depth` is that of each */
@@ -80,6 +80,15 @@ typedef struct {
   } by_width[GP_MAX_TILE + 1];
 } gp_tiling;
 
+/* This is how the operands of a product lie in memory, for one depth. */
+typedef struct {
+  const gp_product *product;
+  bool has_dot_product;
+  int64_t depth;
+  int64_t blocks, items, words; /* the last two are those of one block, with its padding */
+  int64_t row_words, panel_words, line_stride;
+} gp_packing;
+
 struct gp_product {
   const gp_tiling *tiling;
   int bits;       /* of a weight */
@@ -89,7 +98,49 @@ struct gp_product {
   /* Writes the slice that starts at step `first` to `widened`, as panels of float32. Returns how
    * many rows it has computed on the way. */
   int64_t (*widen)(const gp_gemm_args *, const gp_gemm_tile *, int64_t first);
+
+  /* Only a quantized product has the rest. See quantized.h. */
+  int block;        /* the most steps of the depth that share a scale in a stored weight */
+  int header_lines; /* of each block of a panel */
+  const char *matmul_variant, *region_variant;
+  /* Packs the left operand. A block that holds a NaN or an Inf gets a scale of NaN. */
+  void (*round_rows)(float *to, const float *from, int64_t stride, int64_t rows,
+                     const gp_packing *);
+  /* Does the same for whole vectors of columns, or is NULL. Each stride is from line to line. */
+  void (*round_columns)(float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                        int64_t columns, const gp_packing *);
+  /* Leaves a line of floats for each of `count` steps of a panel's depth, from `first` on. */
+  void (*widen_panel)(float *to, const float *panel, int64_t first, int64_t count,
+                      const gp_packing *);
 };
+
+static bool gp_is_quantized(const gp_product *product) { return product->block; }
+
+/* A `block` of 0 is that of a product without scales. */
+static gp_packing gp_packing_in_blocks(const gp_product *product, const gp_state *state,
+                                       int64_t depth, int64_t block) {
+  gp_packing f = {product, state->has_dot_product, depth, .row_words = depth,
+                  .line_stride = GP_PANEL};
+  f.panel_words = depth * GP_PANEL * product->bits / 32;
+  if (!block) return f;
+  f.blocks = gp_larger(gp_divide_up(depth, block), 1);
+  f.items = gp_round_up(gp_divide_up(depth, f.blocks), 8); /* an even number of words */
+  f.words = f.items * product->bits / 32;
+  f.row_words = f.blocks * (1 + f.words);
+  f.panel_words = f.blocks * (product->header_lines + f.words) * GP_PANEL;
+  return f;
+}
+
+/* This is the packing in which models store their weights. */
+static gp_packing gp_stored_packing(const gp_product *product, const gp_state *state,
+                                    int64_t depth) {
+  return gp_packing_in_blocks(product, state, depth, product->block);
+}
+
+/* Returns the floats that so many rounded rows take, with what is written after the last. */
+static int64_t gp_rounded_floats(const gp_packing *f, int64_t rows) {
+  return gp_is_quantized(f->product) ? rows * f->row_words + GP_PANEL : 0;
+}
 
 /* The registers hold a tile of this many panels for this many rows. */
 #define GP_WIDEST(rows)                                                 \
@@ -109,6 +160,6 @@ static gp_prefetcher *gp_prefetch_during(gp_prefetcher *prefetcher, const gp_foo
   gp_prefetch_reset(prefetcher);
   for (int i = 0; i < count; i++) gp_prefetch_add(prefetcher, footprints[i]);
   if (!prefetcher->count) return NULL;
-  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_GEMM_PANELS * GP_PANEL));
+  gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_STRIP));
   return prefetcher;
 }

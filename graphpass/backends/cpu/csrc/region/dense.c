@@ -4,9 +4,8 @@
 static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
   const gp_stage *stage = step->stage;
   gp_measure_window(step);
-  if (gp_rounds(step))
-    step->narrowing =
-        gp_narrowing_of(call->state, gp_stored_format(stage->bits, gp_source(step)->channels));
+  step->packing =
+      gp_stored_packing(gp_product_for(stage->bits), call->state, gp_group_channels(step));
   const char *problem =
       gp_measure_layer(step, call, stage->groups, gp_lines(step), stage->channels / stage->groups);
   if (problem) return problem;

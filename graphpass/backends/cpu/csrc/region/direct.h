@@ -23,12 +23,11 @@ static int64_t gp_depth(const gp_step *step) {
   return gp_taps(&step->stage->window) * gp_group_channels(step);
 }
 
-static bool gp_rounds(const gp_step *step) { return gp_is_narrow(step->stage->bits); }
+static bool gp_rounds(const gp_step *step) { return gp_is_quantized(step->packing.product); }
 
 /* Returns the lines in a panel of the weights. */
 static int64_t gp_lines(const gp_step *step) {
-  if (!gp_rounds(step)) return gp_depth(step);
-  return gp_taps(&step->stage->window) * gp_panel_lines(&step->narrowing.format);
+  return gp_taps(&step->stage->window) * step->packing.panel_words / GP_PANEL;
 }
 
 static bool gp_is_pointwise(const gp_step *step) {
@@ -99,8 +98,7 @@ static gp_direct_scratch gp_plan_scratch(const gp_step *step) {
   const bool has_copies = taps > 1 && !gp_spans_rows(step);
   s.results = gp_round_up(s.copies + (has_copies ? rows * gp_depth(step) : 0), GP_LINE_FLOATS);
   s.end = s.rounded = s.results + (groups > 1 ? rows * filters : 0);
-  if (gp_rounds(step))
-    s.end += gp_rounded_pixels(step) * gp_row_words(&step->narrowing.format) + GP_NARROW_SLACK;
+  if (gp_rounds(step)) s.end += gp_rounded_floats(&step->packing, gp_rounded_pixels(step));
   return s;
 }
 
@@ -213,7 +211,8 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
   const int64_t channel = group * gp_group_channels(step), first = piece->channels.first;
   const int64_t filter = group * filters + first;
   gp_gemm_args p = {
-      .product = &GP_EXTERN(gp_float32),
+      .product = step->packing.product,
+      .details = &step->packing,
       .left = gp_pixel(&piece->source, 0, pixels.first) + channel,
       .left_stride = piece->source.pitch,
       .right = gp_weights(step) + (group * gp_round_up(filters, GP_PANEL) + first) * depth,
@@ -234,7 +233,6 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
   }
   p.slice = gp_slice_depth(p.depth);
   const int64_t rows = gp_length(pixels), columns = gp_smaller(filters, gp_length(piece->channels));
-  if (gp_rounds(step)) return gp_narrow_gemm(&p, &step->narrowing, rows, columns);
   const int64_t padded = gp_round_up(columns, GP_COLUMN_UNIT);
   if (filter + padded <= gp_round_up(step->image.channels, GP_COLUMN_UNIT))
     return gp_gemm(&p, rows, columns, p.right);
@@ -262,13 +260,13 @@ static void gp_convolve_blocks(const gp_piece *piece, gp_range pixels) {
   }
 }
 
-/* A narrow convolution reads a rounded copy of the source, a part at a time. */
+/* A quantized convolution reads a rounded copy of the source, a part at a time. */
 static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
   const gp_step *step = piece->step;
   if (!gp_rounds(step)) return gp_convolve_blocks(piece, pixels);
-  const gp_narrow_format *format = &step->narrowing.format;
-  gp_trace(format->bits == 8 ? "region/int8" : "region/int16");
-  const int64_t width = piece->result.size[GP_X], pitch = gp_row_words(format);
+  const gp_packing *f = &step->packing;
+  gp_trace(f->product->region_variant);
+  const int64_t width = piece->result.size[GP_X], pitch = f->row_words;
   const int64_t unit = gp_is_pointwise(step) ? GP_GEMM_ROWS : width;
   const int64_t part = gp_part_size(gp_length(pixels), gp_part_pixels(step), unit);
   float *rounded = piece->scratch + gp_plan_scratch(step).rounded;
@@ -280,8 +278,8 @@ static void gp_convolve_pixels(const gp_piece *piece, gp_range pixels) {
     const gp_range read = gp_is_pointwise(step)
                               ? own
                               : gp_pixels_of(&piece->source, gp_rows_under_windows(step, rows));
-    gp_round_rows(rounded, pitch, gp_pixel(&piece->source, 0, read.first), piece->source.pitch,
-                  gp_length(read), format);
+    f->product->round_rows(rounded, gp_pixel(&piece->source, 0, read.first), piece->source.pitch,
+                           gp_length(read), f);
     on_rounded.source.data = (float *)((uintptr_t)rounded - read.first * pitch * sizeof(float));
     gp_convolve_blocks(&on_rounded, own);
   }

@@ -2,7 +2,7 @@
  * gives one image. It mirrors graphpass/backends/cpu/families/region/stages.py. */
 #pragma once
 
-#include "narrow/format.h"
+#include "product/formats.h"
 
 typedef enum {
   GP_IMPORT,
@@ -57,7 +57,7 @@ typedef struct {
   gp_indices operands;
   int groups;
   float bounds[2];
-  int bits; /* of the products of a dense one without groups, if they are narrow */
+  int bits; /* of the products of a dense one without groups, if they are quantized */
   bool use_winograd;
   float largest_weight; /* if subnormals are to be flushed, and otherwise 0 */
 

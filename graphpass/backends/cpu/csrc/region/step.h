@@ -2,8 +2,8 @@
  * the step and computes pieces of its image. */
 #pragma once
 
-#include "narrow/product.h"
 #include "ort/call.h"
+#include "product/product.h"
 #include "region/region.h"
 
 enum { GP_Y, GP_X };
@@ -51,7 +51,7 @@ struct gp_step {
   gp_image image;
   int64_t pads[2];
   const gp_view *tensor, *bias; /* the tensor is the weights, or what is imported or exported */
-  gp_narrowing narrowing;       /* of each tap, if the products are narrow */
+  gp_packing packing;           /* of each tap of a dense convolution */
 
   /* `measure` also leaves these for the planning of chains. */
   int64_t cost;         /* of one element, in multiply-adds */

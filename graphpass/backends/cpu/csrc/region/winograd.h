@@ -12,8 +12,8 @@
  *       compute each tile again directly whose pixels differ too much in size
  *
  * The model stores the taps. Their transforms are four times as large, and reading those from
- * memory would take longer than making them. Narrow taps are widened first, as rounding both
- * transforms would cost more than narrow products save. */
+ * memory would take longer than making them. Quantized taps are widened first, as rounding both
+ * transforms would cost more than quantized products save. */
 #pragma once
 
 #include "region/direct.h"
@@ -126,15 +126,16 @@ GP_OUT_OF_LINE void gp_transform_taps(float *to, int64_t stride, const float *fr
 /* Returns the floats from one tap of a panel to the next, as the model stores them. */
 static int64_t gp_tap_floats(const gp_step *step) { return gp_lines(step) / 9 * GP_PANEL; }
 
-static void gp_transform_narrow_taps(float *to, int64_t stride, const gp_step *step,
-                                     const float *panel, gp_range channels) {
+static void gp_transform_rounded_taps(float *to, int64_t stride, const gp_step *step,
+                                      const float *panel, gp_range channels) {
   enum { GP_WIDENED_CHANNELS = 8, GP_WIDENED = GP_WIDENED_CHANNELS * GP_PANEL };
   _Alignas(GP_LINE_BYTES) float taps[9 * GP_WIDENED];
   const int64_t tap = gp_tap_floats(step);
   for (int64_t c = channels.first; c < channels.end; c += GP_WIDENED_CHANNELS, to += GP_WIDENED) {
     const int64_t count = gp_smaller(GP_WIDENED_CHANNELS, channels.end - c);
     for (int t = 0; t < 9; t++)
-      gp_widen_panel(taps + t * GP_WIDENED, panel + t * tap, c, count, &step->narrowing.format);
+      step->packing.product->widen_panel(taps + t * GP_WIDENED, panel + t * tap, c, count,
+                                         &step->packing);
     gp_transform_taps(to, stride, taps, GP_WIDENED, count * GP_PANEL);
   }
 }
@@ -145,7 +146,7 @@ static void gp_transform_weights(const gp_step *step, const gp_winograd_plan *w,
   const int64_t tap = gp_tap_floats(step), count = gp_length(channels) * GP_PANEL;
   const float *panel = gp_weights(step) + filters.first * gp_lines(step);
   for (int64_t f = filters.first; f < filters.end; f += GP_PANEL, panel += 9 * tap, to += count) {
-    if (gp_rounds(step)) gp_transform_narrow_taps(to, w->weights_stride, step, panel, channels);
+    if (gp_rounds(step)) gp_transform_rounded_taps(to, w->weights_stride, step, panel, channels);
     else gp_transform_taps(to, w->weights_stride, panel + channels.first * GP_PANEL, tap, count);
   }
 }
@@ -374,11 +375,10 @@ static const gp_operation gp_winograd = {
     .compute = gp_compute_winograd,
 };
 
-/* Returns the cost of a direct product, over that of floats. A narrow one ends each block. */
+/* Returns the cost of a direct product, over that of floats. A quantized one ends each block. */
 static double gp_product_cost(const gp_step *step) {
   enum { GP_BLOCK_COST = 4 };
-  const gp_narrow_format *format = &step->narrowing.format;
-  return gp_rounds(step) ? (format->words + GP_BLOCK_COST) / (double)format->items : 1;
+  return gp_rounds(step) ? (step->packing.words + GP_BLOCK_COST) / (double)step->packing.items : 1;
 }
 
 /* Each cost is that of one transform of a vector, in multiply-adds. */

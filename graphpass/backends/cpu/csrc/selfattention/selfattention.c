@@ -2,8 +2,7 @@
 #include "selfattention/selfattention.h"
 
 #include "attention/items.h"
-#include "matmul/floats.h"
-#include "matmul/rounded.h"
+#include "matmul/blocks.h"
 
 enum { GP_INPUT, GP_WEIGHTS, GP_BIAS, GP_MASK };
 
@@ -34,9 +33,10 @@ OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *call) {
   const gp_view *bias = gp_operand_in_slot(call, p->slots[GP_BIAS]);
   const gp_view *mask = gp_operand_in_slot(call, p->slots[GP_MASK]);
   const int64_t hidden = p->heads * p->width;
-  gp_matmul_plan m = {.multiply = gp_multiply_floats, .product = &GP_EXTERN(gp_float32)};
+  gp_matmul_plan m = {0};
   if (input->shape.rank != 3 || !gp_size_product(&m, input, p->depth, 3 * hidden) ||
-      !gp_choose_bits(&m, call, p->bits, weights) || gp_size(&bias->shape) != m.columns ||
+      !gp_take_weights(&m, call, gp_product_for(p->bits), weights) ||
+      gp_size(&bias->shape) != m.columns ||
       (mask && !gp_mask_fits(&mask->shape, m.shape.dims[2], m.shape.dims[1])))
     return gp_refuse(call, "the operands of an Attention do not fit");
   gp_view result = {.shape = m.shape};

@@ -1,7 +1,7 @@
 /* onnxruntime's Attention: a projection to queries, keys and values, and an attention of those. */
 #pragma once
 
-#include "narrow/format.h"
+#include "product/formats.h"
 
 typedef struct {
   int slots[4]; /* the input, the weights, the bias and the mask */

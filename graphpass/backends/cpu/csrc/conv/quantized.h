@@ -1,5 +1,5 @@
-/* In a narrow convolution the filters are the rows of the product, and the positions its columns.
- * The slab is rounded along its channels, so that each position has a scale of its own. */
+/* In a quantized convolution the filters are the rows of the product, and the positions its
+ * columns. The slab is rounded along its channels, so that each position has a scale of its own. */
 #pragma once
 
 #include "conv/slab.h"
@@ -9,12 +9,12 @@ static int64_t gp_tap_count(const gp_conv_plan *c) {
 }
 
 static int64_t gp_filter_words(const gp_conv_plan *c) {
-  return gp_tap_count(c) * gp_row_words(&c->narrowing.format);
+  return gp_tap_count(c) * c->packing.row_words;
 }
 
 /* Returns the floats that each phase of the stride has in the rounded slab. */
 static int64_t gp_rounded_phase(const gp_conv_plan *c) {
-  return gp_panel_lines(&c->narrowing.format) * c->plane;
+  return c->packing.panel_words / GP_PANEL * c->plane;
 }
 
 /* A tile reads up to a panel beyond the last position. */
@@ -24,18 +24,18 @@ static int64_t gp_rounded_size(const gp_conv_plan *c) {
 
 /* Takes the offset of each tap in the slab, and leaves that of each block in the rounded one. */
 static void gp_list_blocks(const gp_conv_plan *c, int32_t *offsets) {
-  const gp_narrow_format *format = &c->narrowing.format;
+  const gp_packing *f = &c->packing;
   const int64_t phase = c->inputs * c->plane;
   for (int64_t tap = gp_tap_count(c) - 1; tap >= 0; tap--) {
     const int64_t first = offsets[tap] / phase * gp_rounded_phase(c) + offsets[tap] % phase;
-    for (int64_t b = 0; b < format->blocks; b++)
-      offsets[tap * format->blocks + b] = first + b * (1 + format->words) * c->plane;
+    for (int64_t b = 0; b < f->blocks; b++)
+      offsets[tap * f->blocks + b] = first + b * (1 + f->words) * c->plane;
   }
 }
 
 static void gp_round_slab(const gp_conv_plan *c, const float *slab, float *rounded) {
   for (int64_t n = c->axes[GP_Y].planes * c->axes[GP_X].planes; n > 0; n--) {
-    gp_round_columns(rounded, c->plane, slab, c->plane, c->plane, &c->narrowing.format);
+    c->packing.product->round_columns(rounded, c->plane, slab, c->plane, c->plane, &c->packing);
     slab += c->inputs * c->plane;
     rounded += gp_rounded_phase(c);
   }
@@ -52,12 +52,13 @@ static void gp_convolve_rounded(const gp_conv_plan *c, gp_gemm_args p, const flo
   p.accumulates = true;
   if (p.prefetcher->count)
     gp_prefetch_set_rate(p.prefetcher, gp_divide_up(filters * positions, GP_GEMM_ROWS * GP_STRIP));
-  gp_narrowing narrowing = c->narrowing;
-  narrowing.format.blocks *= gp_tap_count(c);
-  narrowing.line_stride = c->plane;
-  narrowing.offsets = p.offsets;
+  gp_packing all_taps = c->packing;
+  all_taps.blocks *= gp_tap_count(c);
+  all_taps.line_stride = c->plane;
+  p.product = all_taps.product;
+  p.details = &all_taps;
   for (int64_t f = 0; f < filters; f++)
     for (int64_t i = 0; i < gp_round_up(positions, GP_COLUMN_UNIT); i += GP_LANES)
       gp_write(p.result + f * p.result_stride + i, gp_splat(bias[f]));
-  gp_narrow_gemm(&p, &narrowing, filters, positions);
+  gp_gemm(&p, filters, positions, NULL);
 }
