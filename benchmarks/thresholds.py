@@ -70,7 +70,6 @@ THRESHOLDS = (
     Threshold("conv/plan.h", "GP_SLICE_DEPTH", _CONVS),
     Threshold("conv/plan.h", "GP_SLICE_SLAB_ROWS", _CONVS),
     Threshold("product/product.h", "GP_TASK_PRODUCTS", _MATMULS, threads=2),
-    Threshold("product/integer.h", "GP_MAX_PAIRED_ROWS", "^intmatmul[-:]"),
     Threshold("groupquery/groupquery.c", "GP_TASK_FLOATS", "^groupquery[-:]", threads=2),
     Threshold("intconv/intconv.c", "GP_SLAB_WORDS", "^intconv[-:]"),
     Threshold("intconv/intconv.c", "GP_BAND_POSITIONS", "^intconv[-:]"),

@@ -36,8 +36,8 @@ FAMILIES = {
     "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, _ATTEND),
     "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, *_DRIVER)),
     # pack-integer finds both.
-    "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE,)),
-    "intconv": Family("intconv", {}, (_EPILOGUE,)),
+    "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE, *_DRIVER)),
+    "intconv": Family("intconv", {}, (_EPILOGUE, *_DRIVER)),
     # pack-conv finds these too, so that its options hold for every convolution.
     "region": Family("region", {}, _PRODUCTS, _REGION_PARTS),
 }

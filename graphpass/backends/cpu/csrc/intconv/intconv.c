@@ -17,14 +17,12 @@ typedef struct {
   float *block, *shorts;
 } gp_intconv_buffers;
 
-static void gp_load_filters(const gp_intconv_plan *c, gp_integer_args *p, const uint8_t *weights,
+static void gp_load_filters(const gp_intconv_plan *c, gp_gemm_args *p, const uint8_t *weights,
                             int64_t filters, float *shorts) {
-  p->items = weights;
-  p->item_stride = c->words * GP_WORD;
-  if (!gp_takes_shorts(c->form)) return;
-  gp_widen_items(shorts, weights, filters * c->words);
-  p->items = (const uint8_t *)shorts;
-  p->item_stride *= 2;
+  const bool widens = gp_takes_shorts(c->form);
+  if (widens) gp_widen_items(shorts, weights, filters * c->words);
+  p->left = widens ? shorts : (const float *)weights;
+  p->left_stride = widens ? 2 * c->words : c->words;
 }
 
 static int64_t gp_block_pitch(const gp_intconv_plan *c) { return gp_odd_lines(c->band * c->pitch); }
@@ -49,12 +47,12 @@ static void gp_finish_filters(const gp_intconv_plan *c, float *block, int64_t it
 }
 
 /* The sum of each window is its product with a filter of ones. */
-static void gp_sum_windows(const gp_intconv_plan *c, gp_integer_args p, int64_t positions,
+static void gp_sum_windows(const gp_intconv_plan *c, gp_gemm_args p, int64_t positions,
                            const gp_intconv_buffers *b) {
   int32_t *sums = b->window_sums;
   gp_load_filters(c, &p, (const uint8_t *)c->ones, 1, b->shorts);
   p.result = (float *)sums;
-  gp_integer_gemm(&p, 1, positions);
+  gp_gemm(&p, 1, positions, NULL);
   for (int64_t i = 0; i < gp_round_up(positions, GP_PANEL); i += GP_LANES)
     gp_write_words(sums + i, __builtin_convertvector(gp_read(p.result + i), gp_i32));
 }
@@ -66,15 +64,16 @@ static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers 
   const int64_t top = band * c->band, height = gp_smaller(c->band, c->out[GP_Y] - top);
   const int64_t positions = (height - 1) * c->pitch + c->out[GP_X];
   const int64_t blocks = gp_divide_up(c->op->filters, GP_FILTER_BLOCK);
-  gp_integer_args p = {
-      .form = c->form,
-      .vectors = b->slab,
+  gp_integer_details details = {.form = c->form, .column_factors = b->window_sums};
+  gp_gemm_args p = {
+      .product = &gp_integer,
+      .details = &details,
+      .right = (const float *)b->slab,
       .panel_stride = GP_PANEL,
       .offsets = c->offsets,
-      .words = c->words,
+      .depth = c->words,
       .result = b->block,
       .result_stride = gp_block_pitch(c),
-      .column_factors = b->window_sums,
   };
   gp_fill_slab(c, b->slab, b->line, item, top, height);
   if (c->needs_window_sums) gp_sum_windows(c, p, positions, b);
@@ -82,9 +81,9 @@ static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers 
     const int64_t filter = block * GP_FILTER_BLOCK,
                   filters = gp_smaller(GP_FILTER_BLOCK, c->op->filters - filter);
     gp_load_filters(c, &p, c->weights + filter * c->words * GP_WORD, filters, b->shorts);
-    p.row_terms = c->filter_terms + filter;
-    p.row_factors = c->needs_window_sums ? c->filter_factors + filter : NULL;
-    gp_integer_gemm(&p, filters, positions);
+    details.terms = c->filter_terms + filter;
+    details.row_factors = c->needs_window_sums ? c->filter_factors + filter : NULL;
+    gp_gemm(&p, filters, positions, NULL);
     gp_finish_filters(c, b->block, item, filter, filters, top, height);
   }
 }

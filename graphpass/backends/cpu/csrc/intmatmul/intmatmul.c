@@ -12,46 +12,33 @@ typedef struct {
   gp_dot_form form;
   int64_t words;
   int32_t zero;
-  int32_t *offsets, *weight_factors;
+  int32_t *weight_factors;
   int32_t *row_sums; /* NULL where the weights' zero points are all 0 */
 } gp_intmatmul_plan;
 
 /* The word after the depth has the sum of a column, with each weight raised by 128. */
-static void gp_find_column_terms(const gp_intmatmul_plan *w, const gp_integer_args *p,
-                                 int64_t columns, int32_t *terms) {
+static void gp_find_column_terms(const gp_intmatmul_plan *w, gp_result_block b, int32_t *terms) {
   const int32_t raised = 128 * GP_WORD * w->words, depth = w->plan.depth;
-  for (int64_t c = 0; c < gp_round_up(columns, GP_PANEL); c += GP_LANES) {
-    const int32_t *panel = p->vectors + c / GP_PANEL * p->panel_stride;
+  for (int64_t c = b.column; c < b.column + gp_round_up(b.columns, GP_PANEL); c += GP_LANES) {
+    const int32_t *panel =
+        (const int32_t *)w->plan.weights + c / GP_PANEL * w->plan.packing.panel_words;
     const gp_i32 sums = gp_read_words(panel + w->words * GP_PANEL + c % GP_PANEL) - raised;
-    gp_write_words(terms + c, (sums + depth * gp_read_words(p->column_factors + c)) * -w->zero);
+    gp_write_words(terms + c - b.column,
+                   (sums + depth * gp_read_words(w->weight_factors + c)) * -w->zero);
   }
 }
 
-static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args to,
+static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
                               float *scratch) {
   const gp_intmatmul_plan *w = (const gp_intmatmul_plan *)m;
-  gp_integer_args p = {
+  gp_find_column_terms(w, b, (int32_t *)scratch);
+  p.details = &(gp_integer_details){
       .form = w->form,
-      .items = (const uint8_t *)m->left + b.row * w->words * GP_WORD,
-      .item_stride = w->words * GP_WORD,
-      .panel_stride = (w->words + 1) * GP_PANEL,
-      .offsets = w->offsets,
-      .words = w->words,
-      .result_stride = to.result_stride,
-      .column_terms = (int32_t *)scratch,
       .row_factors = w->row_sums ? w->row_sums + b.row : NULL,
+      .column_factors = w->weight_factors + b.column,
+      .terms = (int32_t *)scratch,
   };
-  const int64_t tiles = b.rows > GP_MAX_PAIRED_ROWS ? gp_divide_up(b.rows, GP_INTEGER_ROWS) : 1;
-  p.prefetch.step = gp_divide_up(GP_GEMM_PANELS * GP_LINE_BYTES, tiles);
-  for (int64_t c = 0; c < b.columns; c += GP_GEMM_PANELS * GP_PANEL) {
-    const int64_t columns = gp_smaller(GP_GEMM_PANELS * GP_PANEL, b.columns - c);
-    p.vectors = (const int32_t *)m->weights + (b.column + c) * (w->words + 1);
-    p.column_factors = w->weight_factors + b.column + c;
-    p.result = to.result + c;
-    p.prefetch.next = (const char *)(p.vectors + columns * (w->words + 1));
-    gp_find_column_terms(w, &p, columns, (int32_t *)scratch);
-    gp_integer_gemm(&p, b.rows, columns);
-  }
+  gp_multiply_block(m, b, p, NULL);
 }
 
 /* Copies the rows as unsigned bytes, padded with zeros to whole words. */
@@ -71,13 +58,13 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   const gp_view *left = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
   const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
   gp_intmatmul_plan w = {
-      .plan = {.multiply = gp_multiply_bytes,
-               .packing.product = &(const gp_product){0},
-               .scratch_floats = GP_GEMM_PANELS * GP_PANEL},
+      .plan = {.multiply = gp_multiply_bytes, .scratch_floats = 2 * GP_BLOCK_COLUMNS},
       .form = gp_best_dot(call->state, op->has_small_weights),
       .words = gp_divide_up(op->depth, GP_WORD),
   };
   gp_matmul_plan *m = &w.plan;
+  m->packing = (gp_packing){&gp_integer, .depth = w.words, .row_words = w.words,
+                            .panel_words = (w.words + 1) * GP_PANEL};
   gp_zero_points zeros;
   const int64_t padded = gp_round_up(op->columns, GP_PANEL);
   if (!gp_size_product(m, left, op->depth, op->columns) ||
@@ -90,7 +77,6 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   uint8_t *copy;
   const gp_buffer buffers[] = {
       {&copy, copies * m->rows * w.words},
-      {&w.offsets, w.words},
       {&w.weight_factors, padded},
       {&w.row_sums, m->rows},
   };
@@ -101,7 +87,6 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   m->left = copies ? copy : (uint8_t *)left->data;
   m->weights = weights->data;
   w.zero = zeros.of_tensor;
-  for (int64_t k = 0; k < w.words; k++) w.offsets[k] = k * GP_PANEL;
   memset(w.weight_factors + op->columns, 0, (padded - op->columns) * sizeof(int32_t));
   if (!gp_list_weight_factors(&zeros, op->columns, w.weight_factors)) w.row_sums = NULL;
   for (int64_t row = 0, pitch = w.words * GP_WORD; w.row_sums && row < m->rows; row++)

@@ -1,16 +1,16 @@
 /* The product of bytes, four steps of the depth to a word. It is exact, and its results are floats.
  *
- * Words of `items` are broadcast, and those of `vectors` fill the lanes. The file that includes
- * this says in GP_ITEMS_ARE_SIGNED which of the two has the signed bytes. */
+ * The words of the left operand are its items. They are broadcast, and those of the right fill the
+ * lanes. The file that includes this says in GP_ITEMS_ARE_SIGNED which of the two has the weights,
+ * whose bytes are signed. If that is the left, the right is a slab. */
 #pragma once
 
 #include "ort/call.h"
-#include "product/product.h"
+#include "product/tiles.h"
 #include "simd/dot.h"
 #include "simd/shuffle.h"
 
 enum { GP_WORD = 4, GP_INTEGER_ROWS = GP_LANES == 16 ? 8 : 4 };
-enum { GP_MAX_PAIRED_ROWS = GP_INTEGER_ROWS / 2 }; /* for these, a whole tile repeats too many */
 
 /* Signed items serve many tiles, so it pays to widen them beforehand, with gp_widen_items. */
 static bool gp_takes_shorts(gp_dot_form form) {
@@ -29,57 +29,35 @@ static void gp_widen_items(float *to, const uint8_t *items, int64_t words) {
   }
 }
 
-typedef struct {
-  const char *next;
-  int64_t step;
-} gp_panel_prefetch;
-
 /* The zero points come in as terms: a result is its dot product, plus a term of the weights, plus
  * the product of a factor of its row and one of its column. */
 typedef struct {
   gp_dot_form form;
-  const uint8_t *items;
-  int64_t item_stride; /* in bytes */
-  const int32_t *vectors;
-  int64_t panel_stride;
-  const int32_t *offsets; /* for each word of the depth, where it is among the vectors */
-  int64_t words;
-  float *result;
-  int64_t result_stride;
   const int32_t *row_factors, *column_factors; /* there are none if the first is NULL */
-  const int32_t *row_terms;                    /* with signed items; may be NULL */
-  const int32_t *column_terms;                 /* with unsigned items */
-  gp_panel_prefetch prefetch;                  /* for each word of each tile in turn */
-} gp_integer_args;
+  const int32_t *terms; /* of each row with signed items, where it may be NULL, or of each column */
+} gp_integer_details;
 
-/* Of its `height` rows, those beyond `rows` repeat the last. The sizes and the form are constants
- * wherever this is inlined. */
-GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int64_t rows,
-                                      int64_t column, int height, int panels, gp_dot_form form) {
-  const int vectors = panels * GP_PANEL_VECTORS;
-  const int64_t panel_stride = p->panel_stride;
-  const int32_t *start = p->vectors + column / GP_PANEL * panel_stride;
-  const uint8_t *items[GP_INTEGER_ROWS];
+/* The depth is in words. The size and the form are constants wherever this is inlined. */
+GP_INLINE void gp_integer_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int height, int panels,
+                               gp_dot_form form) {
+  const int vectors = panels * GP_PANEL_VECTORS, lines = height < GP_INTEGER_ROWS ? panels : 1;
+  const int64_t panel_stride = p->panel_stride, step = t->step * panels / GP_UNROLL;
+  const float *items[GP_INTEGER_ROWS], *right = t->right;
   gp_i32 sums[GP_INTEGER_ROWS][GP_GEMM_PANELS * GP_PANEL_VECTORS];
-  GP_UNROLLED(r, height) {
-    items[r] = p->items + (row + gp_smaller(r, rows - 1)) * p->item_stride;
+  gp_find_rows(p, items, t->row, t->rows, height);
+  GP_UNROLLED(r, height)
     GP_UNROLLED(v, vectors) sums[r][v] = (gp_i32){0};
-  }
-  const int lines = height <= 2 ? panels : 1;
-  const int64_t step = p->prefetch.step;
-  const char *next = p->prefetch.next + row / height * p->words * step;
-  for (int64_t k = 0, words = p->words; k < words; k++, next += step) {
+  const char *next = t->next + t->number * p->depth * step;
+  for (int64_t k = 0, words = p->depth; k < words; k++, next += step) {
     if (!GP_ITEMS_ARE_SIGNED)
       GP_UNROLLED(n, lines) gp_prefetch(next + n * GP_LINE_BYTES);
-    const int32_t *line = start + p->offsets[k];
+    const float *line = right + (GP_ITEMS_ARE_SIGNED ? p->offsets[k] : k * GP_PANEL);
     gp_i32 held[GP_GEMM_PANELS * GP_PANEL_VECTORS];
-    GP_UNROLLED(v, vectors)
-      held[v] = gp_read_words(line + v / GP_PANEL_VECTORS * panel_stride +
-                              v % GP_PANEL_VECTORS * GP_LANES);
+    GP_UNROLLED(v, vectors) held[v] = gp_read_words(line + gp_across(v, panel_stride));
     if (gp_takes_shorts(form)) {
       GP_UNROLLED(odd, 2)
         GP_UNROLLED(r, height) {
-          const gp_i32 item = gp_splat_word(items[r] + (2 * k + odd) * GP_WORD);
+          const gp_i32 item = gp_splat_word(items[r] + 2 * k + odd);
           GP_UNROLLED(v, vectors) {
             const gp_unsigned_shorts bytes = (gp_unsigned_shorts)held[v];
             const gp_i32 shorts = (gp_i32)(odd ? bytes >> 8 : bytes & 0xff);
@@ -89,58 +67,44 @@ GP_INLINE void gp_integer_microkernel(const gp_integer_args *p, int64_t row, int
       continue;
     }
     GP_UNROLLED(r, height) {
-      const gp_i32 item = gp_splat_word(items[r] + k * GP_WORD);
+      const gp_i32 item = gp_splat_word(items[r] + k);
       GP_UNROLLED(v, vectors)
         sums[r][v] = GP_ITEMS_ARE_SIGNED ? gp_dot(sums[r][v], held[v], item, form)
                                          : gp_dot(sums[r][v], item, held[v], form);
     }
   }
+  const gp_integer_details d = *(const gp_integer_details *)p->details;
+  const int64_t row = t->row, rows = t->rows, column = t->column;
   GP_UNROLLED(r, height) {
     if (r >= rows) continue;
     float *result = p->result + (row + r) * p->result_stride + column;
     GP_UNROLLED(v, vectors) {
       const int64_t c = column + v * GP_LANES;
       gp_i32 sum = sums[r][v];
-      if (GP_ITEMS_ARE_SIGNED && p->row_terms) sum += p->row_terms[row + r];
-      if (!GP_ITEMS_ARE_SIGNED) sum += gp_read_words(p->column_terms + c);
-      if (p->row_factors) sum += p->row_factors[row + r] * gp_read_words(p->column_factors + c);
+      if (GP_ITEMS_ARE_SIGNED && d.terms) sum += d.terms[row + r];
+      if (!GP_ITEMS_ARE_SIGNED) sum += gp_read_words(d.terms + c);
+      if (d.row_factors) sum += d.row_factors[row + r] * gp_read_words(d.column_factors + c);
       gp_write(result + v * GP_LANES, __builtin_convertvector(sum, gp_f32));
     }
   }
 }
 
-#define GP_DEFINE_INTEGER_TILE(name, height, panels)                                              \
-  GP_OUT_OF_LINE void name(const gp_integer_args *p, int64_t row, int64_t rows, int64_t column) { \
-    if (panels <= GP_GEMM_PANELS)                                                                 \
-      GP_WITH_DOT_FORM(p->form,                                                                   \
-                       gp_integer_microkernel(p, row, rows, column, height, panels, form));       \
-  }
-
-GP_DEFINE_INTEGER_TILE(gp_integer_wide_row, 1, GP_GEMM_PANELS)
-GP_DEFINE_INTEGER_TILE(gp_integer_pair, 2, 1)
-GP_DEFINE_INTEGER_TILE(gp_integer_wide_pair, 2, GP_GEMM_PANELS)
-GP_DEFINE_INTEGER_TILE(gp_integer_tile, GP_INTEGER_ROWS, 1)
-GP_DEFINE_INTEGER_TILE(gp_integer_wide_tile, GP_INTEGER_ROWS, GP_GEMM_PANELS)
-
-/* Computes whole panels, so the result and the arrays of the columns need space for them. */
-static void gp_integer_gemm(const gp_integer_args *p, int64_t rows, int64_t columns) {
-  for (int64_t column = 0; column < columns;) {
-    const bool is_wide = columns - column > (GP_GEMM_PANELS - 1) * GP_PANEL;
-    for (int64_t row = 0; row < rows;) {
-      const int64_t rest = rows - row;
-      if (rest == 1 && is_wide) {
-        gp_integer_wide_row(p, row++, 1, column);
-      } else if (rest <= GP_MAX_PAIRED_ROWS) {
-        (is_wide ? gp_integer_wide_pair : gp_integer_pair)(p, row, rest, column);
-        row += 2;
-      } else {
-        (is_wide ? gp_integer_wide_tile : gp_integer_tile)(p, row, rest, column);
-        row += GP_INTEGER_ROWS;
-      }
-    }
-    column += (is_wide ? GP_GEMM_PANELS : 1) * GP_PANEL;
-  }
+GP_INLINE void gp_integer_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int height,
+                                      int panels) {
+  const gp_integer_details *d = p->details;
+  GP_WITH_DOT_FORM(d->form, gp_integer_tile(p, t, height, panels, form));
 }
+
+#define GP_INTEGER_WIDEST(rows) GP_GEMM_PANELS
+#define GP_INTEGER_TILE(rows, panels)                      \
+  (rows <= GP_INTEGER_ROWS &&                              \
+   (panels == GP_GEMM_PANELS ? GP_INTEGER_ROWS % rows == 0 \
+                             : panels == 1 && (rows == 2 || rows == GP_INTEGER_ROWS)))
+GP_DEFINE_TILING(gp_integer_tiling, gp_integer_microkernel, GP_PANEL, GP_INTEGER_TILE,
+                 GP_INTEGER_WIDEST);
+
+/* It computes whole panels, so the result and the arrays of the columns need space for them. */
+static const gp_product gp_integer = {.tiling = &gp_integer_tiling, .bits = 8};
 
 /* Returns the sum of a row of items. */
 static int32_t gp_sum_row(const uint8_t *items, int64_t bytes) {
