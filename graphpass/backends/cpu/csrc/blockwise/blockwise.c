@@ -8,70 +8,27 @@
 #include "simd/subnormals.h"
 
 enum { GP_LEFT, GP_WEIGHTS, GP_SCALES, GP_ZEROS, GP_BIAS };
-enum { GP_MAX_UNPACKED_ROWS = 8 }; /* for more, it pays to write the weights out as floats */
 enum { GP_MAX_BLOCK = 256, GP_DEQUANTIZED_DEPTH = 2 * GP_MAX_BLOCK };
 
-#define GP_BY_TILES(b, ...)              \
-  for (int64_t row = 0; row < b.rows;) { \
-    const int64_t rest = b.rows - row;   \
-    if (rest >= GP_TILE_ROWS) {          \
-      const int rows = GP_TILE_ROWS;     \
-      __VA_ARGS__;                       \
-      row += rows;                       \
-    } else if (rest >= 2) {              \
-      const int rows = 2;                \
-      __VA_ARGS__;                       \
-      row += rows;                       \
-    } else {                             \
-      const int rows = 1;                \
-      __VA_ARGS__;                       \
-      row += rows;                       \
-    }                                    \
-  }
-
-GP_INLINE void gp_multiply_strip(const gp_blockwise_plan *w, const gp_strip *strip,
-                                 gp_result_block b, gp_gemm_args p, float *panels, int bits) {
-  if (w->op->rounds_left) {
-    gp_trace("blockwise/int8");
-    GP_WITH_DOT_FORM(w->form,
-                     GP_BY_TILES(b, gp_int8_tile(w, strip, &p, b.row, row, rows, bits, form)));
-    return;
-  }
-  if (!w->dequantizes) {
-    gp_trace("blockwise/float");
-    GP_BY_TILES(b, gp_float_tile(w, strip, &p, b.row, row, rows, bits));
-    return;
-  }
-  gp_trace("blockwise/dequantized");
-  const int64_t block = w->op->block,
-                at_once = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / block, 1);
-  p.left_stride = w->blocks * block;
-  p.product = &GP_EXTERN(gp_float32);
-  p.right = panels;
-  for (int64_t first = 0; first < w->blocks; first += at_once) {
-    const int64_t end = gp_smaller(first + at_once, w->blocks);
-    gp_dequantize(w, strip, first, end, panels, bits);
-    p.left = (const float *)w->plan.left + b.row * p.left_stride + first * block;
-    p.depth = (end - first) * block;
-    p.panel_stride = p.depth * GP_PANEL;
-    p.accumulates = first > 0;
-    gp_gemm(&p, b.rows, strip->columns,
-            (const float *)strip->next + first * w->block_words * GP_STRIP);
-  }
-}
-
-static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
+static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args *p,
                                   float *scratch) {
   const gp_blockwise_plan *w = (const gp_blockwise_plan *)m;
-  float *result = p.result, *panels = scratch + gp_strip_floats(w);
-  for (int64_t c = w->lanes ? gp_gemv_block(w, b, &p) : 0; c < b.columns; c += GP_STRIP) {
-    p.result = result + c;
-    const gp_strip strip =
-        gp_load_strip(w, b.column + c, gp_smaller(GP_STRIP, b.columns - c), scratch);
-    if (w->op->bits == 4) gp_multiply_strip(w, &strip, b, p, panels, 4);
-    else gp_multiply_strip(w, &strip, b, p, panels, 8);
-  }
-  for (int64_t r = 0; w->bias && r < b.rows; r++, result += p.result_stride) {
+  const int64_t length = w->blocks * w->block_words, done = w->lanes ? gp_gemv_block(w, b, p) : 0;
+  float *result = p->result;
+  p->result += done;
+  p->widened = w->dequantizes ? scratch + gp_strip_floats(w) : NULL;
+  p->slice = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / w->op->block, 1) * w->op->block;
+  p->details = &(gp_strip){
+      .w = w,
+      .row = b.row,
+      .column = b.column + done,
+      .words = scratch,
+      .scales = scratch + length * GP_STRIP,
+      .zeros = scratch + (length + w->blocks) * GP_STRIP,
+      .zeros_step = w->zeros ? GP_STRIP : 0,
+  };
+  gp_run_block(m, (gp_result_block){b.row, b.rows, b.column + done, b.columns - done}, p);
+  for (int64_t r = 0; w->bias && r < b.rows; r++, result += p->result_stride) {
     int64_t c = 0;
     for (; c + GP_LANES <= b.columns; c += GP_LANES)
       gp_write(result + c, gp_read(result + c) + gp_read(w->bias + b.column + c));
@@ -142,7 +99,7 @@ static void gp_prepare_rows(const gp_blockwise_plan *w, const float *left) {
 /* A tile scales the sum of each block, which has to stay finite until then. */
 static bool gp_fits_tiles(const gp_matmul_plan *m) {
   const float most = FLT_MAX / GP_MAX_BLOCK / (UINT8_MAX + 1);
-  return m->rows <= GP_MAX_UNPACKED_ROWS &&
+  return m->rows <= GP_MAX_STREAMED_ROWS &&
          gp_largest_magnitude(m->left, m->rows * m->depth, 1, 0) <= most;
 }
 
@@ -156,7 +113,8 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_operand_in_slot(call, op->slots[k]);
   gp_blockwise_plan w = {
       .plan.multiply = gp_multiply_blockwise,
-      .plan.packing.product = &GP_EXTERN(gp_float32),
+      .product = {&gp_blockwise_tiling, op->bits, .load_strip = gp_load_strip,
+                  .widen = gp_widen_blocks},
       .op = op,
       .blocks = gp_divide_up(op->depth, op->block),
       .block_words = op->block * op->bits / 32,
@@ -169,6 +127,12 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
       !gp_has_size(in[GP_ZEROS], m->columns * gp_divide_up(w.blocks * op->bits, 8)))
     return gp_refuse(call, "the operands of a MatMulNBits do not fit");
   ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
+  m->packing = (gp_packing){
+      .product = &w.product,
+      .depth = w.blocks * op->block,
+      .row_words = w.blocks * op->block / (op->rounds_left ? sizeof(float) : 1),
+      .panel_words = w.blocks * w.block_words * GP_PANEL,
+  };
   m->left = in[GP_LEFT]->data;
   m->weights = in[GP_WEIGHTS]->data;
   w.scales = (const float *)in[GP_SCALES]->data;
@@ -184,7 +148,7 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
     const int64_t lanes = is_gemv * m->rows * gp_vectors_in_column(&w);
     const gp_buffer buffers[] = {
         {&w.lanes, lanes * sizeof(gp_row_lanes) / sizeof(float)},
-        {&m->left, blocks * op->block / (op->rounds_left ? sizeof(float) : 1)},
+        {&m->left, m->rows * m->packing.row_words},
         {&w.left_scales, blocks},
         {&w.left_sums, blocks},
     };

@@ -16,6 +16,7 @@ typedef struct gp_row_lanes gp_row_lanes;
 
 typedef struct {
   gp_matmul_plan plan;
+  gp_product product;
   const gp_blockwise_parameters *op;
   int64_t blocks, block_words;
   const float *scales, *bias;
@@ -27,11 +28,13 @@ typedef struct {
   gp_row_lanes *lanes; /* NULL unless gemv.h takes the rows */
 } gp_blockwise_plan;
 
+/* These are the details of the product, which its hook fills anew for each strip. */
 typedef struct {
+  const gp_blockwise_plan *w;
+  int64_t row, column; /* where the product starts in the whole result */
   float *words, *scales, *zeros;
   int64_t zeros_step; /* is 0 where all blocks have the default */
-  int64_t columns;
-  const char *next; /* the weights of the next strip, and its scales */
+  const char *next;   /* the weights of the next strip, and its scales */
   const float *next_scales;
 } gp_strip;
 
@@ -56,37 +59,30 @@ static void gp_transpose_runs(float *to, const float *from, int64_t length, int6
   }
 }
 
-static void gp_load_zeros(const gp_blockwise_plan *w, const gp_strip *strip, int64_t column) {
+static void gp_load_zeros(const gp_strip *strip, int64_t column, int64_t columns) {
+  const gp_blockwise_plan *w = strip->w;
   const int64_t bits = w->op->bits, bytes = gp_divide_up(w->blocks * bits, 8);
   for (int64_t c = 0; c < GP_STRIP; c++) {
     if (!w->zeros) {
       strip->zeros[c] = 1 << (bits - 1);
       continue;
     }
-    const uint8_t *own = w->zeros + (column + gp_smaller(c, strip->columns - 1)) * bytes;
+    const uint8_t *own = w->zeros + (column + gp_smaller(c, columns - 1)) * bytes;
     for (int64_t b = 0; b < w->blocks; b++)
       strip->zeros[b * GP_STRIP + c] = bits == 8 ? own[b] : own[b >> 1] >> (b & 1) * 4 & 15;
   }
 }
 
-static gp_strip gp_load_strip(const gp_blockwise_plan *w, int64_t column, int64_t columns,
-                              float *scratch) {
+static void gp_load_strip(const gp_gemm_args *p, int64_t column, int64_t columns) {
+  gp_strip *strip = (gp_strip *)p->details;
+  const gp_blockwise_plan *w = strip->w;
   const int64_t length = w->blocks * w->block_words;
-  const float *words = (const float *)w->plan.weights + column * length;
-  const float *scales = w->scales + column * w->blocks;
-  const gp_strip strip = {
-      .words = scratch,
-      .scales = scratch + length * GP_STRIP,
-      .zeros = scratch + (length + w->blocks) * GP_STRIP,
-      .zeros_step = w->zeros ? GP_STRIP : 0,
-      .columns = columns,
-      .next = (const char *)(words + GP_STRIP * length),
-      .next_scales = scales + GP_STRIP * w->blocks,
-  };
-  gp_transpose_runs(strip.words, words, length, columns);
-  gp_transpose_runs(strip.scales, scales, w->blocks, columns);
-  gp_load_zeros(w, &strip, column);
-  return strip;
+  const float *scales = w->scales + (strip->column + column) * w->blocks;
+  strip->next = (const char *)(p->right + GP_STRIP * length);
+  strip->next_scales = scales + GP_STRIP * w->blocks;
+  gp_transpose_runs(strip->words, p->right, length, columns);
+  gp_transpose_runs(strip->scales, scales, w->blocks, columns);
+  gp_load_zeros(strip, strip->column + column, columns);
 }
 
 /* The next strip lies right behind this one, so it is asked for in order, at the pace of this. */

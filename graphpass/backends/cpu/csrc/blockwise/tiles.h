@@ -3,32 +3,23 @@
 #pragma once
 
 #include "blockwise/strip.h"
+#include "product/tiles.h"
 
 enum { GP_TILE_ROWS = 4 };
 
-typedef gp_f32 gp_tile_sums[GP_TILE_ROWS][GP_STRIP_VECTORS];
-
-GP_INLINE void gp_write_sums(const gp_strip *strip, gp_tile_sums sums, const gp_gemm_args *p,
-                             int64_t row, int rows) {
-  GP_UNROLLED(v, GP_STRIP_VECTORS)
-    if (v * GP_LANES < strip->columns)
-      GP_UNROLLED(r, rows)
-        gp_write(p->result + (row + r) * p->result_stride + v * GP_LANES, sums[r][v]);
-}
-
 /* Each word of weights meets one word of rounded items, or with 4 bits, the even and the odd ones.
  */
-GP_INLINE void gp_int8_tile(const gp_blockwise_plan *w, const gp_strip *strip,
-                            const gp_gemm_args *p, int64_t first, int64_t row, int rows, int bits,
+GP_INLINE void gp_int8_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits,
                             gp_dot_form form) {
-  const int64_t blocks = w->blocks, block_words = w->block_words, row_bytes = blocks * w->op->block;
-  const int8_t *items = (const int8_t *)w->plan.left + (first + row) * row_bytes;
-  const float *left_scales = w->left_scales + (first + row) * blocks,
-              *left_sums = w->left_sums + (first + row) * blocks;
-  const float *words = strip->words;
-  gp_tile_sums sums;
-  GP_UNROLLED(r, rows)
-    GP_UNROLLED(v, GP_STRIP_VECTORS) sums[r][v] = gp_splat(0);
+  const gp_strip *strip = p->details;
+  const gp_blockwise_plan *w = strip->w;
+  const int64_t blocks = w->blocks, block_words = w->block_words, pitch = p->left_stride,
+                row = t->row;
+  const float *items = p->left + row * pitch, *words = strip->words;
+  const float *left_scales = w->left_scales + (strip->row + row) * blocks,
+              *left_sums = w->left_sums + (strip->row + row) * blocks;
+  gp_sums sums;
+  gp_clear_sums(sums, rows, GP_STRIP_VECTORS);
   for (int64_t b = 0; b < blocks; b++) {
     gp_i32 dots[GP_TILE_ROWS][GP_STRIP_VECTORS];
     GP_UNROLLED(r, rows)
@@ -43,10 +34,10 @@ GP_INLINE void gp_int8_tile(const gp_blockwise_plan *w, const gp_strip *strip,
           if (bits == 4) weights[v] = weights[v] >> 4 * half & 15 * GP_ONES;
         }
         GP_UNROLLED(r, rows) {
-          const gp_i32 own = gp_splat_word(items + r * row_bytes);
+          const gp_i32 own = gp_splat_word(items + r * pitch);
           GP_UNROLLED(v, GP_STRIP_VECTORS) dots[r][v] = gp_dot(dots[r][v], weights[v], own, form);
         }
-        items += sizeof(int32_t);
+        items++;
       }
     }
     GP_UNROLLED(v, GP_STRIP_VECTORS) {
@@ -59,7 +50,7 @@ GP_INLINE void gp_int8_tile(const gp_blockwise_plan *w, const gp_strip *strip,
       }
     }
   }
-  gp_write_sums(strip, sums, p, row, rows);
+  gp_write_tile(p, t, sums, rows, GP_STRIP_VECTORS, t->columns);
 }
 
 /* Returns weight `index` of each word, less its zero point. Under the exponent of 2^23, the bits of
@@ -70,21 +61,18 @@ GP_INLINE gp_f32 gp_centred_weights(const float *words, int index, int bits, gp_
 }
 
 /* The rows are padded with zeros to whole blocks. */
-GP_INLINE void gp_float_tile(const gp_blockwise_plan *w, const gp_strip *strip,
-                             const gp_gemm_args *p, int64_t first, int64_t row, int rows,
-                             int bits) {
-  const int64_t block_words = w->block_words, pitch = w->blocks * w->op->block;
-  const float *items = (const float *)w->plan.left + (first + row) * pitch, *words = strip->words;
-  gp_tile_sums sums;
-  GP_UNROLLED(r, rows)
-    GP_UNROLLED(v, GP_STRIP_VECTORS) sums[r][v] = gp_splat(0);
-  for (int64_t b = 0; b < w->blocks; b++) {
+GP_INLINE void gp_float_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits) {
+  const gp_strip *strip = p->details;
+  const int64_t blocks = strip->w->blocks, block_words = strip->w->block_words,
+                pitch = p->left_stride;
+  const float *items = p->left + t->row * pitch, *words = strip->words;
+  gp_sums sums, dots;
+  gp_clear_sums(sums, rows, GP_STRIP_VECTORS);
+  for (int64_t b = 0; b < blocks; b++) {
     gp_f32 zeros[GP_STRIP_VECTORS];
-    gp_tile_sums dots;
-    GP_UNROLLED(v, GP_STRIP_VECTORS) {
+    GP_UNROLLED(v, GP_STRIP_VECTORS)
       zeros[v] = gp_read(strip->zeros + b * strip->zeros_step + v * GP_LANES);
-      GP_UNROLLED(r, rows) dots[r][v] = gp_splat(0);
-    }
+    gp_clear_sums(dots, rows, GP_STRIP_VECTORS);
     gp_prefetch_scales(strip, b);
     for (int64_t n = 0; n < block_words; n++, words += GP_STRIP, items += 32 / bits) {
       gp_prefetch_words(strip, b * block_words + n);
@@ -100,15 +88,16 @@ GP_INLINE void gp_float_tile(const gp_blockwise_plan *w, const gp_strip *strip,
       GP_UNROLLED(r, rows) sums[r][v] = gp_fma(dots[r][v], scales, sums[r][v]);
     }
   }
-  gp_write_sums(strip, sums, p, row, rows);
+  gp_write_tile(p, t, sums, rows, GP_STRIP_VECTORS, t->columns);
 }
 
-/* Writes some blocks of the strip as panels of float32. */
-GP_INLINE void gp_dequantize(const gp_blockwise_plan *w, const gp_strip *strip, int64_t first,
-                             int64_t end, float *panels, int bits) {
-  const int64_t panel_stride = (end - first) * w->op->block * GP_PANEL;
-  for (int64_t c = 0; c < strip->columns; c += GP_LANES) {
-    float *to = panels + c / GP_PANEL * panel_stride + c % GP_PANEL;
+/* A slice is whole blocks. */
+GP_INLINE void gp_dequantize(const gp_gemm_args *p, int64_t step, int64_t columns, int bits) {
+  const gp_strip *strip = p->details;
+  const gp_blockwise_plan *w = strip->w;
+  const int64_t first = step / w->op->block, end = first + p->depth / w->op->block;
+  for (int64_t c = 0; c < columns; c += GP_LANES) {
+    float *to = p->widened + c / GP_PANEL * p->depth * GP_PANEL + c % GP_PANEL;
     const float *words = strip->words + first * w->block_words * GP_STRIP + c;
     for (int64_t b = first; b < end; b++) {
       const gp_f32 scales = gp_read(strip->scales + b * GP_STRIP + c);
@@ -121,3 +110,28 @@ GP_INLINE void gp_dequantize(const gp_blockwise_plan *w, const gp_strip *strip, 
     }
   }
 }
+
+static int64_t gp_widen_blocks(const gp_gemm_args *p, const gp_gemm_tile *t, int64_t first) {
+  gp_trace("blockwise/dequantized");
+  if (p->product->bits == 4) gp_dequantize(p, first, t->columns, 4);
+  else gp_dequantize(p, first, t->columns, 8);
+  return 0;
+}
+
+GP_INLINE void gp_blockwise_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits) {
+  const gp_blockwise_plan *w = ((const gp_strip *)p->details)->w;
+  gp_trace(w->op->rounds_left ? "blockwise/int8" : "blockwise/float");
+  if (w->op->rounds_left) GP_WITH_DOT_FORM(w->form, gp_int8_tile(p, t, rows, bits, form));
+  else gp_float_tile(p, t, rows, bits);
+}
+
+GP_INLINE void gp_blockwise_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int rows,
+                                        int panels) {
+  if (p->product->bits == 4) gp_blockwise_tile(p, t, rows, 4);
+  else gp_blockwise_tile(p, t, rows, 8);
+}
+
+#define GP_BLOCKWISE_WIDEST(rows) GP_GEMM_PANELS
+#define GP_BLOCKWISE_TILE(rows, panels) (rows <= GP_TILE_ROWS && panels == GP_GEMM_PANELS)
+GP_DEFINE_TILING(gp_blockwise_tiling, gp_blockwise_microkernel, GP_PANEL, GP_BLOCKWISE_TILE,
+                 GP_BLOCKWISE_WIDEST);

@@ -28,17 +28,17 @@ static void gp_find_column_terms(const gp_intmatmul_plan *w, gp_result_block b, 
   }
 }
 
-static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
+static void gp_multiply_bytes(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args *p,
                               float *scratch) {
   const gp_intmatmul_plan *w = (const gp_intmatmul_plan *)m;
   gp_find_column_terms(w, b, (int32_t *)scratch);
-  p.details = &(gp_integer_details){
+  p->details = &(gp_integer_details){
       .form = w->form,
       .row_factors = w->row_sums ? w->row_sums + b.row : NULL,
       .column_factors = w->weight_factors + b.column,
       .terms = (int32_t *)scratch,
   };
-  gp_multiply_block(m, b, p, NULL);
+  gp_run_block(m, b, p);
 }
 
 /* Copies the rows as unsigned bytes, padded with zeros to whole words. */

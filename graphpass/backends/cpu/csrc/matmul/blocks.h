@@ -22,7 +22,7 @@ typedef struct gp_matmul_plan gp_matmul_plan;
 
 struct gp_matmul_plan {
   /* Computes a block into the result of `p`, whose bias and bounds it applies. */
-  void (*multiply)(const gp_matmul_plan *, gp_result_block, gp_gemm_args p, float *scratch);
+  void (*multiply)(const gp_matmul_plan *, gp_result_block, gp_gemm_args *p, float *scratch);
   gp_packing packing;
   int64_t scratch_floats;
   gp_epilogue epilogue;
@@ -50,26 +50,32 @@ static gp_prefetcher *gp_prefetch_epilogue(const gp_matmul_plan *m, gp_result_bl
   return prefetcher;
 }
 
-/* Rounded rows are in the scratch. Other products may widen their weights into it. */
-static void gp_multiply_block(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args p,
-                              float *scratch) {
+/* Multiplies the block's rows, unless `p` has others, by its panels. */
+static void gp_run_block(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args *p) {
   const gp_packing *f = &m->packing;
   gp_prefetcher prefetcher;
-  p.product = f->product;
-  p.left = (const float *)m->left + b.row * f->row_words;
-  p.left_stride = f->row_words;
-  p.right = (const float *)m->weights + b.column / GP_PANEL * f->panel_words;
-  p.panel_stride = f->panel_words;
-  p.depth = f->depth;
-  p.slice = m->slice_depth;
-  p.prefetcher = gp_prefetch_epilogue(m, b, &prefetcher);
-  if (gp_is_quantized(f->product)) {
-    gp_trace(f->product->matmul_variant);
-    p.left = scratch;
-    p.details = f;
+  p->product = f->product;
+  if (!p->left) p->left = (const float *)m->left + b.row * f->row_words;
+  p->left_stride = f->row_words;
+  p->right = (const float *)m->weights + b.column / GP_PANEL * f->panel_words;
+  p->panel_stride = f->panel_words;
+  p->depth = f->depth;
+  p->prefetcher = gp_prefetch_epilogue(m, b, &prefetcher);
+  gp_gemm(p, b.rows, b.columns, p->right + gp_divide_up(b.columns, GP_PANEL) * f->panel_words);
+}
+
+/* Rounded rows are in the scratch. Other products may widen their weights into it. */
+static void gp_multiply_block(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args *p,
+                              float *scratch) {
+  const gp_product *product = m->packing.product;
+  p->details = &m->packing;
+  p->slice = m->slice_depth;
+  if (product->widen && b.rows > GP_MAX_STREAMED_ROWS) p->widened = scratch;
+  if (gp_is_quantized(product)) {
+    gp_trace(product->matmul_variant);
+    p->left = scratch;
   }
-  if (f->product->widen && b.rows > GP_MAX_STREAMED_ROWS) p.widened = scratch;
-  gp_gemm(&p, b.rows, b.columns, p.right + gp_divide_up(b.columns, GP_PANEL) * f->panel_words);
+  gp_run_block(m, b, p);
 }
 
 static void gp_direct_block(const gp_matmul_plan *m, gp_result_block b, float *scratch) {
@@ -80,13 +86,13 @@ static void gp_direct_block(const gp_matmul_plan *m, gp_result_block b, float *s
       .bias = m->bias ? m->bias + b.column : NULL,
       .bounds = m->bounds,
   };
-  m->multiply(m, b, p, scratch);
+  m->multiply(m, b, &p, scratch);
 }
 
 static void gp_buffered_block(const gp_matmul_plan *m, gp_result_block b, float *buffer,
                               float *scratch) {
   const int64_t pitch = gp_odd_lines(b.columns);
-  m->multiply(m, b, (gp_gemm_args){.result = buffer, .result_stride = pitch}, scratch);
+  m->multiply(m, b, &(gp_gemm_args){.result = buffer, .result_stride = pitch}, scratch);
 
   /* The rows are no box of the leading axes, so the view spans them all. Only these are read. */
   uintptr_t row_zero = (uintptr_t)buffer - b.row * pitch * sizeof(float);
