@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpass.backends.cpu.descriptions import c_features
+from graphpass.backends.cpu.descriptions import c_features, product_units
 from graphpass.backends.cpu.emit import emit_library, needs_of
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.isa import Arch
@@ -96,6 +96,8 @@ def _sources(ops: Mapping[str, Kernel], arch: Arch) -> list[str]:
     """Return the text of each unit for one instruction set, with the kernels that it can run."""
     own = {name: kernel for name, kernel in ops.items() if arch.may_meet(needs_of(kernel))}
     names = {name for kernel in own.values() for name in FAMILIES[kernel.family].sources}
+    anchors = (kernel.anchor for kernel in own.values() if kernel.anchor is not None)
+    names.update(name for anchor in anchors for name in product_units(anchor.parameters()))
     written = (f'#include "{name}"\n' for name in sorted(names.union(_COMMON_SOURCES)))
     return [*written, emit_library(own, arch)]
 

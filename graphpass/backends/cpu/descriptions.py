@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.family import Structs
+from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.isa import Feature
 from graphpass.graph.domains import split_qualified
 from graphpass.kernels.loop import Kernel, Load, Output
 from graphpass.kernels.types import ElementType
-from graphpass.passes.precision import WIDE
 
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
@@ -76,10 +76,10 @@ def c_literal(value: object) -> str:
     if isinstance(value, Kernel):
         return f"{value.name}_inner"
     if isinstance(value, dict):
-        members = dict(value)
-        if "format" in members:  # The C knows a product's format by its bits.
-            members["bits"] = product.bits if (product := members.pop("format")) else WIDE
-        return c_struct(**{name: c_literal(member) for name, member in members.items()})
+        members = {name: c_literal(member) for name, member in value.items() if name != "format"}
+        if "format" in value:
+            members["product"] = _product(value["format"])
+        return c_struct(**members)
     if dataclasses.is_dataclass(value):
         return c_literal(vars(value))
     if isinstance(value, enum.Enum):
@@ -89,6 +89,22 @@ def c_literal(value: object) -> str:
     if isinstance(value, int):
         return str(value).lower()
     raise TypeError(f"{value!r} has no literal in C")
+
+
+def _product(numbers: ProductFormat | ElementType | None) -> str:
+    """Point to the record in `csrc/product/formats.h` for a format, or for a type of weights."""
+    if isinstance(numbers, ElementType):
+        return f"&GP_EXTERN(gp_{numbers.onnx.numpy().name})"
+    return f"&GP_EXTERN(gp_{numbers.name if numbers else 'float32'})"
+
+
+def product_units(value: object) -> Iterator[str]:
+    """Name the files of `csrc` with the quantized products that some parameters point to."""
+    if isinstance(value, ProductFormat):
+        yield f"product/{value.name}.c"
+    elif isinstance(value, dict | Structs):
+        for member in value.items if isinstance(value, Structs) else value.values():
+            yield from product_units(member)
 
 
 def c_features(features: Iterable[Feature]) -> str:

@@ -1,4 +1,4 @@
-"""The number types of rounded products, a row for each. docs/precision.md explains them."""
+"""The number types of rounded products. Each is a row here, and `csrc/product/NAME.c` in C."""
 
 from __future__ import annotations
 

@@ -55,8 +55,7 @@ class MatMul(PackedAnchor):
         return "backwards" if self.runs_backwards else "forwards"
 
     def parameters(self) -> dict[str, object]:
-        of_layout = {"weight_type": self.layout.element.onnx.value, "format": self.layout.format}
-        return super().parameters() | of_layout
+        return super().parameters() | {"format": self.layout.format or self.layout.element}
 
     def with_epilogue(self, kernel: Kernel) -> MatMul:
         stores = [store for _, store in kernel.stores]

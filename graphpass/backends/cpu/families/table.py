@@ -15,9 +15,10 @@ from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
 from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 
-_EPILOGUE, _DRIVER = "loops/epilogue.c", ("product/driver.c", "product/float32.c")
-_PRODUCTS = (*_DRIVER, "product/int16.c", "product/int8.c")
-_ATTEND = ("attention/attend.c", *_PRODUCTS)
+_EPILOGUE = "loops/epilogue.c"
+_PRODUCTS = ("product/driver.c", "product/float32.c")
+"""A quantized product is compiled only for a library with a kernel that names it."""
+_ATTEND = ("attention/attend.c", "product/int16.c", *_PRODUCTS)
 _REGION_PARTS = ("dense", "depthwise", "map", "moves", "pool", "resize")
 
 FAMILIES = {
@@ -26,18 +27,20 @@ FAMILIES = {
     "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
     "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
-    "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, _DRIVER),
-    "matmul": Family("matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, "product/half.c", *_PRODUCTS)),
+    "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, _PRODUCTS),
+    "matmul": Family(
+        "matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, "product/half.c", *_PRODUCTS)
+    ),
     "conv": Family("conv", {"pack-conv": PackConv}, (_EPILOGUE, *_PRODUCTS)),
     "selfattention": Family(
         "selfattention", {"self-attention": FuseSelfAttention}, (_EPILOGUE, *_ATTEND)
     ),
     "multihead": Family("multihead", {"multi-head": FuseMultiHead}, _ATTEND),
     "groupquery": Family("groupquery", {"group-query": FuseGroupQuery}, _ATTEND),
-    "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, *_DRIVER)),
+    "blockwise": Family("blockwise", {"blockwise": FuseBlockwise}, (_EPILOGUE, *_PRODUCTS)),
     # pack-integer finds both.
-    "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE, *_DRIVER)),
-    "intconv": Family("intconv", {}, (_EPILOGUE, *_DRIVER)),
+    "intmatmul": Family("intmatmul", {"pack-integer": PackInteger}, (_EPILOGUE, *_PRODUCTS)),
+    "intconv": Family("intconv", {}, (_EPILOGUE, *_PRODUCTS)),
     # pack-conv finds these too, so that its options hold for every convolution.
     "region": Family("region", {}, _PRODUCTS, _REGION_PARTS),
 }

@@ -61,7 +61,7 @@ typedef struct {
 } gp_panels;
 
 static bool gp_rounds(const gp_attention_plan *a) {
-  return gp_is_quantized(gp_product_for(a->attention->bits)) &&
+  return gp_is_quantized(a->attention->product) &&
          gp_smaller(a->queries, a->keys) >= GP_MIN_ROUNDED_SIZE &&
          gp_smaller(a->depth, a->width) >= GP_MIN_ROUNDED_SIZE;
 }

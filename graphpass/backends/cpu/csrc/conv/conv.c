@@ -337,7 +337,7 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   c.filters = conv->out_channels / conv->groups * y->phases * x->phases;
   c.depth = c.inputs * y->taps * x->taps;
   int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
-  c.packing = gp_stored_packing(gp_product_for(conv->bits), call->state, c.inputs);
+  c.packing = gp_stored_packing(conv->product, call->state, c.inputs);
   int64_t words = gp_filter_words(&c);
   if (gp_bytes(weights) != conv->groups * stored_filters * words * (int64_t)sizeof(float) ||
       (bias && gp_size(&bias->shape) != conv->out_channels))

@@ -8,9 +8,9 @@ typedef struct {
   int spatial_axes, in_channels, out_channels, groups;
   bool is_transposed;
   int window[2], strides[2], dilations[2], pads_before[2], pads_after[2], output_padding[2];
-  bool in_panels;     /* whether the filters are packed in panels */
-  int bits;           /* with 16, each filter is a row of a quantized product instead */
-  int winograd_lanes; /* Winograd is used on vectors of up to this many floats. */
+  bool in_panels;            /* whether the filters are packed in panels */
+  const gp_product *product; /* if it is quantized, each filter is a row of it instead */
+  int winograd_lanes;        /* Winograd is used on vectors of up to this many floats. */
   bool flush_subnormals;
 } gp_conv_parameters;
 

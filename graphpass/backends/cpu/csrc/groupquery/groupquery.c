@@ -143,7 +143,10 @@ static OrtStatus *gp_run_item(const gp_call *call, gp_cache_plan *g) {
   const float *result = (float *)g->out[0].data + g->item * g->queries * heads * width;
   views[GP_RESULT] = gp_heads_view(result, heads, width, g->queries, heads * width, width);
   const gp_attention_parameters attention = {
-      .scale = g->op->scale ? g->op->scale : 1 / sqrtf(width), .repeats = heads / shared};
+      .scale = g->op->scale ? g->op->scale : 1 / sqrtf(width),
+      .repeats = heads / shared,
+      .product = &GP_EXTERN(gp_float32),
+  };
   const gp_attention_extras extras = {.keys = g->keys, .is_causal = true, .past = g->past};
   return gp_attend(call, &attention, views, &extras);
 }

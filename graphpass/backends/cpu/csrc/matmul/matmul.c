@@ -23,11 +23,8 @@ OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *call) {
   const gp_matmul_parameters *matmul = call->kernel->parameters;
   const gp_view *left = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
   gp_matmul_plan m = {.runs_backwards = matmul->runs_backwards};
-  const gp_product *product = gp_product_for(matmul->bits);
-  if (matmul->weight_type == ORT_FLOAT16) product = &GP_EXTERN(gp_float16);
-  if (matmul->weight_type == ORT_BFLOAT16) product = &GP_EXTERN(gp_bfloat16);
   if (!gp_size_product(&m, left, matmul->depth, matmul->columns) ||
-      !gp_take_weights(&m, call, product, weights))
+      !gp_take_weights(&m, call, matmul->product, weights))
     return gp_refuse(call, "the operands of a MatMul do not fit");
   ORT_TRY(gp_start_epilogue(call, &m.epilogue, &m.shape));
   m.left = left->data;

@@ -6,8 +6,7 @@
 
 typedef struct {
   int64_t depth, columns;
-  int weight_type; /* by its number in ONNX */
-  int bits;        /* of the products */
+  const gp_product *product;
   bool runs_backwards;
   /* A plain epilogue has one store, and does no more than add its other load and take a Relu. */
   bool is_plain, adds, has_relu;

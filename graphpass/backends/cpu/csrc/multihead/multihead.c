@@ -65,7 +65,7 @@ OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
     items.data[k] = bias ? copies[k] : (const float *)operands[k]->data;
   }
   const float scale = p->scale ? p->scale : 1 / sqrtf(items.depth);
-  const gp_attention_parameters attention = {.scale = scale, .repeats = 1, .bits = p->bits};
+  const gp_attention_parameters attention = {.scale = scale, .repeats = 1, .product = p->product};
   OrtStatus *status = gp_attend_items(call, &attention, &items);
   free(heap);
   return status;

@@ -1,4 +1,5 @@
-/* These are the number types of products. Each is a record, which product.h describes. */
+/* These are the number types of products. Each is a record, which product.h describes, and which
+ * the parameters of a kernel point to by the name that graphpass/backends/cpu/formats.py has. */
 #pragma once
 
 #include "kernel.h"
@@ -19,9 +20,3 @@ enum {
   GP_COLUMN_LENGTH = 65500,
   GP_BYTES_LENGTH = 178, /* of each half of a block, on either side */
 };
-
-static const gp_product *gp_product_for(int bits) {
-  return bits == 8    ? &GP_EXTERN(gp_int8)
-         : bits == 16 ? &GP_EXTERN(gp_int16)
-                      : &GP_EXTERN(gp_float32);
-}

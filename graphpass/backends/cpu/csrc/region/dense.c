@@ -4,8 +4,7 @@
 static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
   const gp_stage *stage = step->stage;
   gp_measure_window(step);
-  step->packing =
-      gp_stored_packing(gp_product_for(stage->bits), call->state, gp_group_channels(step));
+  step->packing = gp_stored_packing(stage->product, call->state, gp_group_channels(step));
   const char *problem =
       gp_measure_layer(step, call, stage->groups, gp_lines(step), stage->channels / stage->groups);
   if (problem) return problem;

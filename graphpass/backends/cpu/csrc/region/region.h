@@ -57,7 +57,7 @@ typedef struct {
   gp_indices operands;
   int groups;
   float bounds[2];
-  int bits; /* of the products of a dense one without groups, if they are quantized */
+  const gp_product *product; /* only that of a dense one without groups may be quantized */
   bool use_winograd;
   float largest_weight; /* if subnormals are to be flushed, and otherwise 0 */
 

@@ -10,7 +10,8 @@ static OrtStatus *gp_attend_projected(const gp_call *call, const float *projecte
                                       const gp_view *result) {
   const gp_selfattention_parameters *p = call->kernel->parameters;
   const int64_t hidden = result->shape.dims[0], tokens = result->shape.dims[1];
-  const gp_attention_parameters attention = {.scale = p->scale, .repeats = 1, .bits = p->bits};
+  const gp_attention_parameters attention = {
+      .scale = p->scale, .repeats = 1, .product = p->product};
   const gp_items items = {
       .data = {projected, projected + hidden, projected + 2 * hidden, (float *)result->data},
       .pitches = {3 * hidden, 3 * hidden, 3 * hidden, hidden},
@@ -35,8 +36,7 @@ OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *call) {
   const int64_t hidden = p->heads * p->width;
   gp_matmul_plan m = {0};
   if (input->shape.rank != 3 || !gp_size_product(&m, input, p->depth, 3 * hidden) ||
-      !gp_take_weights(&m, call, gp_product_for(p->bits), weights) ||
-      gp_size(&bias->shape) != m.columns ||
+      !gp_take_weights(&m, call, p->product, weights) || gp_size(&bias->shape) != m.columns ||
       (mask && !gp_mask_fits(&mask->shape, m.shape.dims[2], m.shape.dims[1])))
     return gp_refuse(call, "the operands of an Attention do not fit");
   gp_view result = {.shape = m.shape};

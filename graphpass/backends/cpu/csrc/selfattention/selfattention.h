@@ -6,7 +6,7 @@
 typedef struct {
   int slots[4]; /* the input, the weights, the bias and the mask */
   int64_t depth, heads, width;
-  int bits; /* of the projection; the attention has no fewer than 16 */
+  const gp_product *product; /* of the projection; the attention has no fewer than 16 bits */
   float scale, masked_score;
 } gp_selfattention_parameters;
 

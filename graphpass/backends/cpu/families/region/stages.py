@@ -78,9 +78,9 @@ class Stage:
     reduces: bool = False
 
     def members(self) -> dict[str, object]:
-        """Return those of the C struct that are not zero."""
+        """Return those of the C struct that are not zero. A format of None is float32's."""
         members = vars(self) | {"inputs": list(self.inputs), "operands": list(self.operands)}
-        return {name: member for name, member in members.items() if member}
+        return {name: member for name, member in members.items() if member or name == "format"}
 
 
 @dataclass(frozen=True, kw_only=True)
