@@ -9,7 +9,7 @@ enum { GP_TILE_ROWS = 4 };
 
 /* Each word of weights meets one word of rounded items, or with 4 bits, the even and the odd ones.
  */
-GP_INLINE void gp_int8_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits,
+GP_INLINE void gp_int8_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int bits,
                             gp_dot_form form) {
   const gp_strip *strip = p->details;
   const gp_blockwise_plan *w = strip->w;
@@ -61,7 +61,7 @@ GP_INLINE gp_f32 gp_centred_weights(const float *words, int index, int bits, gp_
 }
 
 /* The rows are padded with zeros to whole blocks. */
-GP_INLINE void gp_float_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits) {
+GP_INLINE void gp_float_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int bits) {
   const gp_strip *strip = p->details;
   const int64_t blocks = strip->w->blocks, block_words = strip->w->block_words,
                 pitch = p->left_stride;
@@ -111,21 +111,21 @@ GP_INLINE void gp_dequantize(const gp_gemm_args *p, int64_t step, int64_t column
   }
 }
 
-static int64_t gp_widen_blocks(const gp_gemm_args *p, const gp_gemm_tile *t, int64_t first) {
+static int64_t gp_widen_blocks(const gp_gemm_args *p, gp_gemm_tile *t, int64_t first) {
   gp_trace("blockwise/dequantized");
   if (p->product->bits == 4) gp_dequantize(p, first, t->columns, 4);
   else gp_dequantize(p, first, t->columns, 8);
   return 0;
 }
 
-GP_INLINE void gp_blockwise_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int bits) {
+GP_INLINE void gp_blockwise_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int bits) {
   const gp_blockwise_plan *w = ((const gp_strip *)p->details)->w;
   gp_trace(w->op->rounds_left ? "blockwise/int8" : "blockwise/float");
   if (w->op->rounds_left) GP_WITH_DOT_FORM(w->form, gp_int8_tile(p, t, rows, bits, form));
   else gp_float_tile(p, t, rows, bits);
 }
 
-GP_INLINE void gp_blockwise_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int rows,
+GP_INLINE void gp_blockwise_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int rows,
                                         int panels) {
   if (p->product->bits == 4) gp_blockwise_tile(p, t, rows, 4);
   else gp_blockwise_tile(p, t, rows, 8);

@@ -107,8 +107,7 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
     int64_t channel = phases > 1 ? (first + f) / phases : first + f; /* a division is slow */
     buffers->bias[f] = c->bias && f < filters ? c->bias[channel] : 0;
   }
-  gp_conv_details details = {
-      .bias = buffers->bias, .prefetcher = prefetcher, .next_stride = c->depth * GP_PANEL};
+  gp_conv_details details = {.bias = buffers->bias, .next_stride = c->depth * GP_PANEL};
   gp_gemm_args p = {
       .product = c->conv->in_panels ? &gp_filter_panels : &gp_lone_filters,
       .details = &details,
@@ -120,10 +119,10 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
       .slice = c->slice_depth,
       .result = buffers->block,
       .result_stride = c->span,
+      .prefetcher = prefetcher->count ? prefetcher : NULL,
   };
   if (gp_is_quantized(c->packing.product)) {
     p.right = buffers->rounded;
-    p.prefetcher = prefetcher;
     return gp_convolve_rounded(c, p, buffers->bias, first, filters, positions);
   }
   int64_t tile =

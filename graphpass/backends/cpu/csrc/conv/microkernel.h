@@ -19,8 +19,7 @@ enum {
 _Static_assert(GP_PANEL % GP_CONV_FILTERS == 0, "a panel is whole tiles");
 
 typedef struct {
-  const float *bias;         /* of each filter, unless the product accumulates */
-  gp_prefetcher *prefetcher; /* is served during every slice */
+  const float *bias; /* of each filter, unless the product accumulates */
   /* The weights serve every strip, so it is the strips that share the prefetching of the next. */
   int64_t next_stride, step;
 } gp_conv_details;
@@ -43,10 +42,9 @@ GP_INLINE void gp_conv_step(gp_sums sums, const float *weights, const float *ima
 }
 
 /* The stride of the weights is from panel to panel. Those of a lone filter are a panel of one. */
-GP_INLINE void gp_conv_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int filters,
+GP_INLINE void gp_conv_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int filters,
                                    int vectors) {
   const gp_conv_details *d = p->details;
-  gp_prefetch_some(d->prefetcher);
   const uint64_t panel = filters == 1 ? 1 : GP_PANEL, filter = t->row, lane = filter % panel;
   const int64_t result_stride = p->result_stride, step = d->step;
   const float *weights = p->left + filter / panel * p->left_stride + lane,
@@ -55,6 +53,7 @@ GP_INLINE void gp_conv_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t,
   const int64_t share = gp_divide_up(t->column, GP_CONV_STRIP) * GP_TILES_IN_PANEL + lane / filters;
   const char *next = t->next + filter / panel * d->next_stride * sizeof(float) +
                      share * (p->depth / GP_UNROLL) * step;
+  GP_OPAQUE(slab);
   gp_sums sums;
   gp_clear_sums(sums, filters, vectors);
 

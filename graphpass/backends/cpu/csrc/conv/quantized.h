@@ -50,7 +50,7 @@ static void gp_convolve_rounded(const gp_conv_plan *c, gp_gemm_args p, const flo
   p.left_stride = gp_filter_words(c);
   p.panel_stride = GP_PANEL;
   p.accumulates = true;
-  if (p.prefetcher->count)
+  if (p.prefetcher)
     gp_prefetch_set_rate(p.prefetcher, gp_divide_up(filters * positions, GP_GEMM_ROWS * GP_STRIP));
   gp_packing all_taps = c->packing;
   all_taps.blocks *= gp_tap_count(c);

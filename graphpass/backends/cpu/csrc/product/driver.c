@@ -40,12 +40,12 @@ static void gp_run_tiles(const gp_gemm_args *p, int64_t first_row, int64_t rows,
     const int64_t end = t.column + (width << shift);
     const float *next = p->right + end / GP_PANEL * p->panel_stride;
     t.next = (const char *)(end < columns && !p->offsets ? next : after);
-    for (t.row = first_row, t.number = 0; t.row < rows; t.number++) {
-      t.rows = rows - t.row;
-      const int height = gp_next_height(heights, t.rows);
+    for (int64_t row = first_row, height; row < rows; row += height) {
+      t.row = row;
+      t.rows = rows - row;
+      height = gp_next_height(heights, t.rows);
       if (p->prefetcher) gp_prefetch_some(p->prefetcher);
       tiling->by_width[width].microkernels[height](p, &t);
-      t.row += height;
     }
     t.column = end;
     t.right = next;
@@ -56,7 +56,7 @@ static void gp_run_tiles(const gp_gemm_args *p, int64_t first_row, int64_t rows,
 static void gp_run_widened(const gp_gemm_args *p, int64_t first, int64_t rows, int64_t columns,
                            const float *next_strip) {
   const float *next = next_strip + first * GP_STRIP * p->product->bits / 32;
-  const gp_gemm_tile t = {
+  gp_gemm_tile t = {
       .rows = rows, .columns = columns, .right = p->right, .next = (const char *)next};
   const int64_t done = p->product->widen(p, &t, first);
   gp_gemm_args wide = *p;
@@ -86,7 +86,7 @@ static void gp_run_slices(const gp_gemm_args *all, int64_t rows, int64_t columns
       const bool is_last = run + count == runs && k + p.depth == all->depth;
       p.bias = is_last ? all->bias : NULL;
       p.bounds = is_last ? all->bounds : NULL;
-      p.prefetcher = is_last ? all->prefetcher : NULL;
+      p.prefetcher = is_last || all->offsets ? all->prefetcher : NULL;
       /* A slab is in the cache, and its weights are panels on the left. */
       const int64_t lines = run * all->depth + k, words = GP_PANEL * all->product->bits / 32;
       if (all->offsets) p.offsets = all->offsets + k;

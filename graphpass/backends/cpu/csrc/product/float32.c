@@ -11,13 +11,11 @@ GP_INLINE void gp_advance_all(const float **pointers, int count, int64_t step) {
   }
 }
 
-GP_INLINE void gp_float32_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int rows,
-                                      int width) {
+GP_INLINE void gp_float32_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int width) {
   const int vectors = width * GP_COLUMN_UNIT / GP_LANES,
             panels = gp_divide_up(width, GP_PANEL_UNITS);
   const int64_t panel_stride = p->panel_stride, step = gp_smaller(t->step, GP_LINE_BYTES);
-  const char *next =
-      t->next + t->number * (p->depth / GP_UNROLL) * gp_larger(p->runs.count, 1) * step;
+  const char *next = t->next;
   const float *left[GP_GEMM_ROWS], *right[GP_GEMV_PANELS];
   GP_UNROLLED(n, panels) right[n] = t->right + n * panel_stride;
   gp_sums sums;
@@ -46,6 +44,7 @@ GP_INLINE void gp_float32_microkernel(const gp_gemm_args *p, const gp_gemm_tile 
       gp_advance_all(right, panels, GP_PANEL);
     }
   } while (++run < p->runs.count);
+  t->next = next;
   gp_write_tile(p, t, sums, rows, vectors, vectors * GP_LANES);
 }
 

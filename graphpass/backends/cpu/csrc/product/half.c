@@ -12,8 +12,8 @@ enum {
 };
 
 /* Panels beyond the result repeat its last. The next ones are prefetched in order. */
-GP_INLINE void gp_half_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows, int panels,
-                            int type, bool keeps) {
+GP_INLINE void gp_half_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int panels, int type,
+                            bool keeps) {
   const int vectors = panels * GP_PANEL_VECTORS;
   const int64_t depth = p->depth, last = (t->columns - 1) / GP_PANEL;
   const uint16_t *next = (const uint16_t *)t->next;
@@ -35,20 +35,19 @@ GP_INLINE void gp_half_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int ro
   gp_write_tile(p, t, sums, rows, vectors, t->columns);
 }
 
-GP_INLINE void gp_either_half_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int rows,
-                                   int panels, bool keeps) {
+GP_INLINE void gp_either_half_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int panels,
+                                   bool keeps) {
   if (p->product == &GP_EXTERN(gp_bfloat16)) gp_half_tile(p, t, rows, panels, ORT_BFLOAT16, keeps);
   else gp_half_tile(p, t, rows, panels, ORT_FLOAT16, keeps);
 }
 
-GP_INLINE void gp_half_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int rows,
-                                   int panels) {
+GP_INLINE void gp_half_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int panels) {
   gp_trace("matmul/halves-streamed");
   gp_either_half_tile(p, t, rows, panels, false);
 }
 
 /* It takes a product that has a whole tile of rows. */
-static int64_t gp_widen_halves(const gp_gemm_args *p, const gp_gemm_tile *t, int64_t first) {
+static int64_t gp_widen_halves(const gp_gemm_args *p, gp_gemm_tile *t, int64_t first) {
   gp_trace("matmul/halves-widened");
   gp_either_half_tile(p, t, GP_GEMM_ROWS, GP_GEMM_PANELS, true);
   return GP_GEMM_ROWS;

@@ -38,7 +38,7 @@ typedef struct {
 } gp_integer_details;
 
 /* The depth is in words. The size and the form are constants wherever this is inlined. */
-GP_INLINE void gp_integer_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int height, int panels,
+GP_INLINE void gp_integer_tile(const gp_gemm_args *p, gp_gemm_tile *t, int height, int panels,
                                gp_dot_form form) {
   const int vectors = panels * GP_PANEL_VECTORS, lines = height < GP_INTEGER_ROWS ? panels : 1;
   const int64_t panel_stride = p->panel_stride, step = t->step * panels / GP_UNROLL;
@@ -47,7 +47,7 @@ GP_INLINE void gp_integer_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int
   gp_find_rows(p, items, t->row, t->rows, height);
   GP_UNROLLED(r, height)
     GP_UNROLLED(v, vectors) sums[r][v] = (gp_i32){0};
-  const char *next = t->next + t->number * p->depth * step;
+  const char *next = t->next;
   for (int64_t k = 0, words = p->depth; k < words; k++, next += step) {
     if (!GP_ITEMS_ARE_SIGNED)
       GP_UNROLLED(n, lines) gp_prefetch(next + n * GP_LINE_BYTES);
@@ -73,6 +73,7 @@ GP_INLINE void gp_integer_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int
                                          : gp_dot(sums[r][v], item, held[v], form);
     }
   }
+  t->next = next;
   const gp_integer_details d = *(const gp_integer_details *)p->details;
   const int64_t row = t->row, rows = t->rows, column = t->column;
   GP_UNROLLED(r, height) {
@@ -89,7 +90,7 @@ GP_INLINE void gp_integer_tile(const gp_gemm_args *p, const gp_gemm_tile *t, int
   }
 }
 
-GP_INLINE void gp_integer_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int height,
+GP_INLINE void gp_integer_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int height,
                                       int panels) {
   const gp_integer_details *d = p->details;
   GP_WITH_DOT_FORM(d->form, gp_integer_tile(p, t, height, panels, form));

@@ -53,7 +53,7 @@ typedef struct {
   /* Each of these may be NULL. */
   const float *bias;         /* is added to each row, and read in whole column units */
   const float *bounds;       /* the lowest and the highest result */
-  gp_prefetcher *prefetcher; /* is served during the last slice */
+  gp_prefetcher *prefetcher; /* is served during the last slice, or with a slab during all */
   float *widened; /* has space for one slice of a strip, which is then multiplied as float32 */
 } gp_gemm_args;
 
@@ -63,12 +63,13 @@ typedef struct {
   int64_t rows, columns; /* what is left of the result, which may be less than the tile */
   const float *right;    /* its first panel */
   /* A panel comes from memory once and then serves a whole column of tiles. So each prefetches its
-   * share of the next panels: `step` bytes for each turn, after those of `number` tiles. */
+   * share of the next panels, `step` bytes for each turn, and leaves `next` where it has stopped.
+   */
   const char *next;
-  int64_t step, number;
+  int64_t step;
 } gp_gemm_tile;
 
-typedef void gp_microkernel(const gp_gemm_args *, const gp_gemm_tile *);
+typedef void gp_microkernel(const gp_gemm_args *, gp_gemm_tile *);
 
 /* A product has tiles in a few sizes, which tiles.h lists. Widths are in units of columns. */
 typedef struct {
@@ -97,7 +98,7 @@ struct gp_product {
   void (*load_strip)(const gp_gemm_args *, int64_t column, int64_t columns);
   /* Writes the slice that starts at step `first` to `widened`, as panels of float32. Returns how
    * many rows it has computed on the way. */
-  int64_t (*widen)(const gp_gemm_args *, const gp_gemm_tile *, int64_t first);
+  int64_t (*widen)(const gp_gemm_args *, gp_gemm_tile *, int64_t first);
 
   /* Only a quantized product has the rest. See quantized.h. */
   int block;        /* the most steps of the depth that share a scale in a stored weight */

@@ -74,7 +74,7 @@ GP_INLINE void gp_add_block(gp_float_rows to, gp_float_rows from, const float *c
   }
 }
 
-GP_INLINE void gp_add_blocks(const gp_gemm_args *p, const gp_gemm_tile *t, gp_float_rows to,
+GP_INLINE void gp_add_blocks(const gp_gemm_args *p, gp_gemm_tile *t, gp_float_rows to,
                              gp_float_rows from, int height, int panels, gp_dot_form form) {
   const gp_packing *packing = p->details;
   const int vectors = panels * GP_PANEL_VECTORS;
@@ -83,15 +83,14 @@ GP_INLINE void gp_add_blocks(const gp_gemm_args *p, const gp_gemm_tile *t, gp_fl
   const int64_t share =
       gp_smaller(gp_divide_up(panels * lines * t->step, GP_TURN_BYTES), GP_MAX_PREFETCHED_LINES);
   const int64_t prefetched = p->offsets || t->step == GP_TURN_BYTES ? 0 : share * GP_LINE_BYTES;
-  const char *next = t->next + t->number * blocks * gp_larger(p->runs.count, 1) * prefetched;
   int64_t run = 0;
   do {
     const float *left[GP_GEMM_ROWS];
     /* The first run also brings the initial values. */
     if (!gp_find_run(p, left, run, t->row, t->rows, height) && run > 0) continue;
     for (int64_t b = run * blocks, first = 0; b < (run + 1) * blocks; b++, first += 1 + words) {
-      for (const char *end = next + prefetched; next < end; next += GP_LINE_BYTES)
-        gp_prefetch(next);
+      for (int64_t i = 0; i < prefetched; i += GP_LINE_BYTES) gp_prefetch(t->next + i);
+      t->next += prefetched;
       const float *right = t->right + (p->offsets ? p->offsets[b] : b * lines * GP_PANEL);
       gp_add_block(to, from, left, first, right, p->panel_stride, packing->line_stride, words,
                    height, vectors, form);
@@ -118,7 +117,7 @@ GP_OUT_OF_LINE void gp_copy_tile(gp_float_rows to, gp_float_rows from, int64_t r
 
 /* The bias is the initial value, unless the product accumulates. A tile that reaches beyond the
  * result goes by way of a buffer. */
-GP_INLINE void gp_quantized_microkernel(const gp_gemm_args *p, const gp_gemm_tile *t, int height,
+GP_INLINE void gp_quantized_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int height,
                                         int panels) {
   static const float zeros[GP_TILE_COLUMNS];
   _Alignas(GP_LINE_BYTES) float buffer[GP_GEMM_ROWS * GP_TILE_COLUMNS];

@@ -13,7 +13,7 @@
   X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(8, __VA_ARGS__)
 
 #define GP_DEFINE_TILE(rows, width, name, microkernel, exists)                        \
-  static void name##_##rows##x##width(const gp_gemm_args *p, const gp_gemm_tile *t) { \
+  static void name##_##rows##x##width(const gp_gemm_args *p, gp_gemm_tile *t) { \
     if (exists(rows, width)) microkernel(p, t, rows, width);                          \
     else __builtin_trap();                                                            \
   }
@@ -98,7 +98,7 @@ GP_INLINE void gp_float_step(gp_sums sums, const float **left, const float **rig
 }
 
 /* Writes the vectors that have any of the tile's first `columns`. */
-GP_INLINE void gp_write_tile(const gp_gemm_args *p, const gp_gemm_tile *t, gp_sums sums, int rows,
+GP_INLINE void gp_write_tile(const gp_gemm_args *p, gp_gemm_tile *t, gp_sums sums, int rows,
                              int vectors, int64_t columns) {
 #define GP_EACH_SUM(r, v)   \
   GP_UNROLLED(r, rows)      \
