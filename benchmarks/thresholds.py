@@ -46,7 +46,7 @@ class Threshold:
         return self.home.endswith((".c", ".h"))
 
 
-_CONVS = "^(1d|tcn|head|textcnn)-"
+_CONVS = "^(1d|tcn|head|textcnn)-|^intconv[-:]"
 _WINOGRAD = "^(1d|tcn)-"
 _DENSE = "^(dense|1x1|strided|dilated|stem)-"
 _TILED = r"^dense-.*-k3x3|^(residual|unet)-"
@@ -70,9 +70,6 @@ THRESHOLDS = (
     Threshold("conv/plan.h", "GP_SLICE_SLAB_ROWS", _CONVS),
     Threshold("product/product.h", "GP_TASK_PRODUCTS", _MATMULS, threads=2),
     Threshold("groupquery/groupquery.c", "GP_TASK_FLOATS", "^groupquery[-:]", threads=2),
-    Threshold("intconv/intconv.c", "GP_SLAB_WORDS", "^intconv[-:]"),
-    Threshold("intconv/intconv.c", "GP_BAND_POSITIONS", "^intconv[-:]"),
-    Threshold("intconv/intconv.c", "GP_INTEGER_SPEEDUP", "^intconv[-:]", threads=2),
     Threshold("loops/epilogue.h", "GP_CACHED_FLOATS", "^matmul-.*residual|^(tcn|transformer)-"),
     Threshold("loops/across.h", "GP_SHORT_ROW", "^rows-"),
     Threshold("loops/across.h", "GP_SHORT_UNCACHED_ROW", "^rows-"),

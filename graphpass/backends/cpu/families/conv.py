@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.region.grow import form_regions
 from graphpass.backends.cpu.families.subnormals import has_subnormals
-from graphpass.backends.cpu.families.windows import HeightWidth, Padding, window_of
+from graphpass.backends.cpu.families.windows import Padding, Window, window_of
 from graphpass.backends.cpu.family import AnchorPass, require_floats
 from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.isa import Feature
@@ -56,12 +56,7 @@ class Conv(PackedAnchor):
     out_channels: int
     groups: int
     is_transposed: bool
-    window: HeightWidth
-    strides: HeightWidth
-    dilations: HeightWidth
-    pads_before: HeightWidth
-    pads_after: HeightWidth
-    output_padding: HeightWidth
+    window: Window
     in_panels: bool = False
     """Whether the filters are packed in panels. A few stay as they are."""
     winograd_lanes: int = 0
@@ -190,12 +185,7 @@ def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
         out_channels=second if is_transposed else first,
         groups=groups,
         is_transposed=is_transposed,
-        window=window.size,
-        strides=window.strides,
-        dilations=window.dilations,
-        pads_before=window.pads_before,
-        pads_after=window.pads_after,
-        output_padding=window.output_padding,
+        window=window,
     )
 
 
@@ -204,7 +194,7 @@ def _with_packed_weights(conv: Conv, product: ProductFormat | None) -> Conv:
     layout, groups, filters = conv.layout, conv.groups, conv.out_channels // conv.groups
     if conv.is_transposed:
         # It is a plain convolution with a filter for each channel and phase of its stride.
-        (ky, kx), (sy, sx) = conv.window, conv.strides
+        (ky, kx), (sy, sx) = conv.window.size, conv.window.strides
         by_phase = (groups, conv.in_channels // groups, filters, ky // sy, sy, kx // sx, sx)
         layout = layout.permuted(by_phase, (0, 2, 4, 6, 1, 3, 5))
         filters *= sy * sx
@@ -221,9 +211,10 @@ def _with_packed_weights(conv: Conv, product: ProductFormat | None) -> Conv:
 
 
 def _gains_by_winograd(conv: Conv, min_saved: float) -> bool:
-    taps = conv.window[0] if conv.window[0] > 1 else conv.window[1]
-    is_plain = not conv.is_transposed and conv.groups == 1 and conv.strides == (1, 1)
+    size = conv.window.size
+    taps = size[0] if size[0] > 1 else size[1]
+    is_plain = not conv.is_transposed and conv.groups == 1 and conv.window.strides == (1, 1)
     channels = conv.in_channels, conv.out_channels
-    saved = (taps // 2 + 1) * math.prod(conv.window) // taps * math.prod(channels)
+    saved = (taps // 2 + 1) * math.prod(size) // taps * math.prod(channels)
     is_deep = min(channels) >= _MIN_WINOGRAD_CHANNELS and saved >= min_saved * sum(channels)
     return is_plain and is_deep and taps > 1 and taps % 2 == 1

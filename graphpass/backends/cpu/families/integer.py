@@ -68,14 +68,15 @@ class IntegerConv(IntegerProduct):
     family = "intconv"
 
     spatial_axes: int
-    channels: int
-    filters: int
+    in_channels: int
+    out_channels: int
     window: Window
 
     def parameters(self) -> dict[str, object]:
-        parameters = {n: value for n, value in super().parameters().items() if n != "window"}
-        own = ("size", "strides", "dilations", "pads_before", "pads_after")
-        return parameters | {name: getattr(self.window, name) for name in own}
+        parameters = super().parameters()
+        shared = ("spatial_axes", "in_channels", "out_channels", "window")
+        conv = {name: parameters.pop(name) for name in shared}
+        return parameters | {"conv": conv | {"groups": 1}}
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def _conv(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> Inte
         layout=layout.padded((filters, taps, channels), axis=2, unit=_WORD),
         has_small_weights=is_small,
         spatial_axes=weights.ndim - 2,
-        channels=channels,
-        filters=filters,
+        in_channels=channels,
+        out_channels=filters,
         window=window,
     )

@@ -37,6 +37,41 @@ typedef struct {
   float *rounded;
 } gp_conv_buffers;
 
+static const float *gp_image_of(const gp_conv_plan *c, const gp_conv_box *box) {
+  return c->image + (box->item * c->conv->groups + box->group) * c->inputs * c->axes[GP_Y].input *
+                        c->axes[GP_X].input;
+}
+
+GP_INLINE void gp_copy_pixels(const gp_conv_plan *c, float *to, const char *from, int64_t word,
+                              int64_t count) {
+  gp_copy_floats(to, (const float *)from, c->axes[GP_X].stride, count);
+}
+
+GP_OUT_OF_LINE void gp_copy_box(const gp_conv_plan *c, const gp_conv_box *box, float *slab) {
+  gp_fill_slab(c, box, slab, gp_image_of(c, box), sizeof(float), (gp_i32){0});
+}
+
+/* For a tiny output, the slab holds the window of each in turn. */
+GP_OUT_OF_LINE void gp_gather_windows(const gp_conv_plan *c, const gp_conv_box *box, float *slab) {
+  const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
+  const int64_t area = y->input * x->input, taps = y->taps * x->taps, inputs = c->inputs;
+  const float *image = gp_image_of(c, box);
+  memset(slab, 0, y->positions * x->positions * c->depth * sizeof(float));
+  for (int64_t py = 0; py < y->positions; py++)
+    for (int64_t px = 0; px < x->positions; px++, slab += c->depth)
+      for (int64_t ty = 0; ty < y->taps; ty++) {
+        int64_t row = py * y->stride - y->pad + gp_reach(c, GP_Y, ty);
+        for (int64_t tx = 0; row >= 0 && row < y->input && tx < x->taps; tx++) {
+          int64_t column = px * x->stride - x->pad + gp_reach(c, GP_X, tx);
+          if (column < 0 || column >= x->input) continue;
+          const float *from = image + row * x->input + column;
+          float *to = slab + ty * x->taps + tx;
+          for (int64_t channel = 0; channel < inputs; channel++)
+            to[channel * taps] = from[channel * area];
+        }
+      }
+}
+
 /* The filters are the columns here, so the results are turned afterwards. */
 static void gp_convolve_tiny(const gp_conv_plan *c, const gp_conv_buffers *buffers,
                              const float *weights, int64_t filters) {
@@ -159,45 +194,6 @@ static bool gp_convolve_flushed(const gp_conv_plan *c, const gp_conv_box *box,
   return true;
 }
 
-/* Turns the results in the block, where each phase has a filter, into channels. */
-static void gp_weave(const gp_conv_plan *c, const gp_conv_box *box, const float *block,
-                     int64_t filters, float *woven, int64_t strides[3]) {
-  int64_t py = c->axes[GP_Y].phases, px = c->axes[GP_X].phases;
-  strides[1] = box->size[GP_X] * px;
-  strides[2] = box->size[GP_Y] * py * strides[1];
-  for (int64_t f = 0; f < filters; f += py * px)
-    for (int64_t y = 0; y < box->size[GP_Y]; y++)
-      for (int64_t phase = 0; phase < py; phase++, woven += strides[1])
-        gp_interleave(woven, block + (f + phase * px) * c->span + y * c->pitch, c->span, px,
-                      box->size[GP_X]);
-}
-
-static void gp_finish_box(const gp_conv_plan *c, const gp_conv_box *box, int64_t filter,
-                          int64_t filters, float *block, float *spare) {
-  int64_t phases = c->axes[GP_Y].phases * c->axes[GP_X].phases;
-  int64_t strides[3] = {1, c->pitch, c->span}, start[GP_MAX_RANK];
-  if (phases > 1) gp_weave(c, box, block, filters, spare, strides);
-  gp_view view = {.data = (char *)(phases > 1 ? spare : block), .item_bytes = sizeof(float)};
-  for (int a = GP_X; a >= 2 - c->conv->spatial_axes; a--) {
-    const gp_conv_axis *axis = &c->axes[a];
-    int n = view.shape.rank;
-    view.shape.rank++;
-    int64_t first = box->start[a] * axis->phases - axis->crop;
-    int64_t end = gp_smaller(first + box->size[a] * axis->phases, axis->output);
-    start[n] = gp_larger(first, 0);
-    view.strides[n] = strides[n] * sizeof(float);
-    gp_slice_view(&view, n, start[n] - first, gp_larger(end - start[n], 0));
-  }
-  int n = view.shape.rank;
-  view.shape.rank += 2;
-  start[n] = (box->group * c->filters + filter) / phases;
-  view.shape.dims[n] = filters / phases;
-  view.strides[n] = strides[2] * sizeof(float);
-  start[n + 1] = box->item;
-  view.shape.dims[n + 1] = 1;
-  if (gp_size(&view.shape)) gp_finish_block(&c->epilogue, &view, start, 0, gp_size(&view.shape));
-}
-
 /* Prefetches what the epilogue needs for these filters, and their share of the image under the next
  * box. */
 static void gp_plan_prefetch(const gp_conv_plan *c, const gp_conv_box *box, const gp_conv_box *next,
@@ -271,8 +267,10 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
   _Static_assert(sizeof(int32_t) == sizeof(float), "the offsets are counted as floats");
   if (!gp_workspace_open(workspace, sizes, GP_COUNT_OF(sizes))) return false;
 
-  if (!c->is_tiny) gp_list_offsets(c, buffers->offsets);
-  if (gp_is_quantized(c->packing.product)) gp_list_blocks(c, buffers->offsets);
+  const gp_packing *f = &c->packing;
+  if (gp_is_quantized(f->product))
+    gp_list_offsets(c, buffers->offsets, f->blocks, 1 + f->words, f->blocks, 1);
+  else if (!c->is_tiny) gp_list_offsets(c, buffers->offsets, c->inputs, 1, 1, gp_tap_count(c));
   if (c->winograd.run) {
     gp_winograd_list_offsets(c, buffers->winograd_offsets);
     /* As in the slab, the lanes beyond the box get zeros. */
@@ -297,7 +295,7 @@ static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
     if (part + 1 < end) next = gp_box_at(c, part + 1);
     if (part == first || box.filter == 0) {
       if (c->is_tiny) gp_gather_windows(c, &box, buffers.slab);
-      else gp_fill_slab(c, &box, buffers.slab);
+      else gp_copy_box(c, &box, buffers.slab);
       if (c->winograd.run) gp_winograd_transform_input(c, &box, buffers.slab, buffers.planes);
       if (gp_is_quantized(c->packing.product)) gp_round_slab(c, buffers.slab, buffers.rounded);
     }
@@ -321,20 +319,8 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   const gp_view *bias = call->kernel->operands.count > 2 ? gp_anchor_operand(call, 2) : NULL;
   gp_conv_plan c = {.conv = conv};
   gp_shape shape = image->shape;
-  int spatial = conv->spatial_axes;
-  if (shape.rank != spatial + 2 || shape.dims[spatial] != conv->in_channels)
-    return gp_refuse(call, "the input of a convolution has the wrong rank or number of channels");
-  gp_conv_axis *y = &c.axes[GP_Y], *x = &c.axes[GP_X];
-  if (!gp_measure_axis(x, conv, GP_X, shape.dims[0]) ||
-      !gp_measure_axis(y, conv, GP_Y, spatial == 2 ? shape.dims[1] : 1))
-    return gp_refuse(call, "the input of a convolution is smaller than its window");
-  shape.dims[spatial - 1] = y->output;
-  shape.dims[0] = x->output;
-  shape.dims[spatial] = conv->out_channels;
-
-  c.inputs = conv->in_channels / conv->groups;
-  c.filters = conv->out_channels / conv->groups * y->phases * x->phases;
-  c.depth = c.inputs * y->taps * x->taps;
+  const char *problem = gp_measure_conv(&c, &shape, 1);
+  if (problem) return gp_refuse(call, problem);
   int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
   c.packing = gp_stored_packing(conv->product, call->state, c.inputs);
   int64_t words = gp_filter_words(&c);
@@ -352,7 +338,8 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
                           gp_largest_magnitude(c.weights, gp_size(&weights->shape), 1, 0));
   gp_plan_boxes(&c);
   gp_plan_slices(&c);
-  int64_t tasks = gp_plan_parts(call, &c, shape.dims[spatial + 1]);
+  const int tile = conv->in_panels ? GP_PANEL : gp_is_quantized(conv->product) ? GP_GEMM_ROWS : 1;
+  int64_t tasks = gp_plan_parts(call, &c, shape.dims[shape.rank - 1], tile);
   /* Offsets into the slab, and into its transform, have 32 bits. */
   if (gp_slab_size(&c) > INT32_MAX / (c.winograd.run ? 2 * GP_WINOGRAD_PRODUCTS : 1))
     return gp_refuse(call, "the window of a convolution is too large");

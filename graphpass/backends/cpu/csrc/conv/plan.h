@@ -7,8 +7,6 @@
 #include "loops/epilogue.h"
 #include "product/product.h"
 
-enum { GP_Y, GP_X };
-
 enum {
   GP_TINY_POSITIONS = 8,
   GP_MIN_BOX_POSITIONS = 240,
@@ -21,8 +19,7 @@ enum {
   GP_SLICE_SLAB_ROWS = 112,
 };
 
-/* Along one spatial axis, tap t of position p reads the image at p * stride + t * dilation - pad.
- */
+/* This is the window along one axis. That of a transposed convolution has become a plain one. */
 typedef struct {
   int64_t input, output, positions;
   int64_t taps, stride, dilation, pad;
@@ -44,8 +41,9 @@ typedef struct {
   const gp_conv_parameters *conv;
   const float *image, *weights, *bias;
   gp_conv_axis axes[2];
-  int64_t inputs, filters, depth; /* for one group: its channels, its filters, and their length */
-  int64_t pitch, plane;           /* of the slab */
+  /* One group has these words of channels, and these filters of so many words. */
+  int64_t inputs, filters, depth;
+  int64_t pitch, plane; /* of the slab */
   int64_t span; /* of one filter's results, in which the rows of the box are `pitch` apart */
   int64_t block_filters, part_filters, slice_depth;
   gp_winograd_plan winograd;
@@ -60,42 +58,50 @@ typedef struct {
   int64_t item, group, filter, start[2], size[2];
 } gp_conv_box;
 
-/* Returns whether the axis has any output. */
-static bool gp_measure_axis(gp_conv_axis *axis, const gp_conv_parameters *conv, int a,
-                            int64_t input) {
-  int64_t stride = conv->strides[a],
-          extent = (conv->window[a] - 1) * (int64_t)conv->dilations[a] + 1;
-  int64_t pads = conv->pads_before[a] + (int64_t)conv->pads_after[a];
+static gp_conv_axis gp_measure_axis(const gp_conv_parameters *conv, int a, int64_t input) {
+  const gp_window *window = &conv->window;
+  gp_conv_axis axis = {.input = input, .stride = 1, .dilation = 1, .phases = 1};
   if (conv->is_transposed) {
-    int64_t taps = gp_divide_up(conv->window[a], stride);
-    int64_t output = (input - 1) * stride + extent - pads + conv->output_padding[a];
-    *axis = (gp_conv_axis){
-        .input = input,
-        .output = output,
-        .positions = gp_divide_up(output + conv->pads_before[a], stride),
-        .taps = taps,
-        .stride = 1,
-        .dilation = 1,
-        .pad = taps - 1,
-        .phases = stride,
-        .crop = conv->pads_before[a],
-    };
+    axis.phases = window->strides[a];
+    axis.crop = window->pads_before[a];
+    axis.output = gp_transposed_size(window, a, input);
+    axis.positions = gp_divide_up(axis.output + axis.crop, axis.phases);
+    axis.taps = gp_divide_up(window->size[a], axis.phases);
+    axis.pad = axis.taps - 1;
   } else {
-    int64_t output = (input + pads - extent) / stride + 1; /* towards zero, as onnxruntime rounds */
-    *axis = (gp_conv_axis){
-        .input = input,
-        .output = output,
-        .positions = output,
-        .taps = conv->window[a],
-        .stride = stride,
-        .dilation = conv->dilations[a],
-        .pad = conv->pads_before[a],
-        .phases = 1,
-    };
+    axis.output = axis.positions = gp_count_positions(window, a, input, &axis.pad);
+    axis.taps = window->size[a];
+    axis.stride = window->strides[a];
+    axis.dilation = window->dilations[a];
   }
-  axis->halo = (axis->taps - 1) * axis->dilation / axis->stride;
-  axis->planes = gp_smaller(axis->stride, (axis->taps - 1) * axis->dilation + 1);
-  return axis->output > 0;
+  axis.halo = (axis.taps - 1) * axis.dilation / axis.stride;
+  axis.planes = gp_smaller(axis.stride, (axis.taps - 1) * axis.dilation + 1);
+  return axis;
+}
+
+static int64_t gp_tap_count(const gp_conv_plan *c) {
+  return c->axes[GP_Y].taps * c->axes[GP_X].taps;
+}
+
+/* Turns the shape of an image with `packed` channels to a word into that of the result. Returns why
+ * it cannot be, or NULL. */
+static const char *gp_measure_conv(gp_conv_plan *c, gp_shape *shape, int packed) {
+  const gp_conv_parameters *conv = c->conv;
+  const int spatial = conv->spatial_axes;
+  if (shape->rank != spatial + 2 || shape->dims[spatial] != conv->in_channels)
+    return "the input of a convolution has the wrong rank or number of channels";
+  gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
+  *x = gp_measure_axis(conv, GP_X, shape->dims[0]);
+  *y = gp_measure_axis(conv, GP_Y, spatial == 2 ? shape->dims[1] : 1);
+  if (x->output <= 0 || y->output <= 0)
+    return "the input of a convolution is smaller than its window";
+  shape->dims[spatial - 1] = y->output;
+  shape->dims[0] = x->output;
+  shape->dims[spatial] = conv->out_channels;
+  c->inputs = gp_divide_up(conv->in_channels / conv->groups, packed);
+  c->filters = conv->out_channels / conv->groups * y->phases * x->phases;
+  c->depth = c->inputs * gp_tap_count(c);
+  return NULL;
 }
 
 /* Returns about how many positions a box should have, so that its slab stays in the cache. */
@@ -188,13 +194,10 @@ static void gp_plan_slices(gp_conv_plan *c) {
 
 /* Returns the number of tasks. Filters are shared out only if there are too few boxes to keep the
  * tasks even. */
-static int64_t gp_plan_parts(const gp_call *call, gp_conv_plan *c, int64_t items) {
+static int64_t gp_plan_parts(const gp_call *call, gp_conv_plan *c, int64_t items, int tile) {
   const gp_conv_axis *y = &c->axes[GP_Y], *x = &c->axes[GP_X];
-  /* Filters go in whole output channels, and in whole panels. */
+  /* Filters go in whole output channels, and in multiples of `tile`. */
   int64_t groups = c->conv->groups, phases = y->phases * x->phases, unit = phases;
-  const int tile = c->conv->in_panels                    ? GP_PANEL
-                   : gp_is_quantized(c->packing.product) ? GP_GEMM_ROWS
-                                                         : 1;
   while (unit % tile) unit += phases;
   int64_t area = y->positions * x->positions,
           boxes = gp_larger(items, 1) * groups * y->boxes * x->boxes;

@@ -4,10 +4,6 @@
 
 #include "conv/slab.h"
 
-static int64_t gp_tap_count(const gp_conv_plan *c) {
-  return c->axes[GP_Y].taps * c->axes[GP_X].taps;
-}
-
 static int64_t gp_filter_words(const gp_conv_plan *c) {
   return gp_tap_count(c) * c->packing.row_words;
 }
@@ -20,17 +16,6 @@ static int64_t gp_rounded_phase(const gp_conv_plan *c) {
 /* A tile reads up to a panel beyond the last position. */
 static int64_t gp_rounded_size(const gp_conv_plan *c) {
   return c->axes[GP_Y].planes * c->axes[GP_X].planes * gp_rounded_phase(c) + GP_PANEL;
-}
-
-/* Takes the offset of each tap in the slab, and leaves that of each block in the rounded one. */
-static void gp_list_blocks(const gp_conv_plan *c, int32_t *offsets) {
-  const gp_packing *f = &c->packing;
-  const int64_t phase = c->inputs * c->plane;
-  for (int64_t tap = gp_tap_count(c) - 1; tap >= 0; tap--) {
-    const int64_t first = offsets[tap] / phase * gp_rounded_phase(c) + offsets[tap] % phase;
-    for (int64_t b = 0; b < f->blocks; b++)
-      offsets[tap * f->blocks + b] = first + b * (1 + f->words) * c->plane;
-  }
 }
 
 static void gp_round_slab(const gp_conv_plan *c, const float *slab, float *rounded) {

@@ -1,163 +1,144 @@
-/* The filters are the rows of a product, and the positions of a band its columns. With zero points
- * zx and zw, the sum over a window of (x - zx) * (w - zw) is
+/* This is the direct convolution of conv/conv.c, with four channels in each word of the slab. With
+ * zero points zx and zw, the sum over a window of (x - zx) * (w - zw) is
  *
  *     dot(x, w) - zx * (sum(w) - depth * zw) - zw * sum(x). */
-#include "intconv/slab.h"
+#include "intconv/intconv.h"
+
+#include "conv/slab.h"
 #include "loops/workspace.h"
 
-enum {
-  GP_SLAB_WORDS = 1 << 15,
-  GP_BAND_POSITIONS = 384,
-  GP_FILTER_BLOCK = 2 * GP_INTEGER_ROWS,
-  GP_INTEGER_SPEEDUP = 3, /* over a product of floats */
-};
+#define GP_ITEMS_ARE_SIGNED 1
+#include "product/integer.h"
 
 typedef struct {
-  int32_t *slab, *line, *window_sums;
-  float *block, *shorts;
+  gp_conv_plan plan;
+  gp_dot_form form;
+  gp_zero_points zeros;
+  const uint8_t *image, *weights;
+  int32_t *offsets, *ones, *filter_terms, *filter_factors;
+  bool needs_window_sums;
+} gp_intconv_plan;
+
+typedef struct {
+  float *slab, *block, *shorts;
+  int32_t *window_sums;
 } gp_intconv_buffers;
 
-static void gp_load_filters(const gp_intconv_plan *c, gp_gemm_args *p, const uint8_t *weights,
-                            int64_t filters, float *shorts) {
-  const bool widens = gp_takes_shorts(c->form);
-  if (widens) gp_widen_items(shorts, weights, filters * c->words);
-  p->left = widens ? shorts : (const float *)weights;
-  p->left_stride = widens ? 2 * c->words : c->words;
-}
-
-static int64_t gp_block_pitch(const gp_intconv_plan *c) { return gp_odd_lines(c->band * c->pitch); }
-
-static void gp_finish_filters(const gp_intconv_plan *c, float *block, int64_t item, int64_t filter,
-                              int64_t filters, int64_t top, int64_t height) {
-  const int64_t width = c->out[GP_X], block_pitch = gp_block_pitch(c);
-  gp_view view = {
-      .data = (char *)block,
-      .item_bytes = sizeof(float),
-      .shape = {4, {width, height, filters, 1}},
-      .strides = {sizeof(float), c->pitch * sizeof(float), block_pitch * sizeof(float)},
-  };
-  int64_t start[GP_MAX_RANK] = {0, top, filter, item};
-  if (c->op->spatial_axes == 1) {
-    view.shape = (gp_shape){3, {width, filters, 1}};
-    view.strides[1] = view.strides[2];
-    start[1] = filter;
-    start[2] = item;
+GP_INLINE void gp_interleave_channels(float *to, const uint8_t *const rows[GP_WORD], int64_t count,
+                                      int stride, int32_t flip) {
+  for (int64_t next = 0; next < count; next += GP_LANES) {
+    const int64_t i = gp_smaller(next, count - GP_LANES);
+    gp_i32 words = {0};
+    GP_UNROLLED(n, GP_WORD)
+      words |= (stride == 1 ? gp_read_u8(rows[n] + i)
+                            : gp_read_u16((const uint16_t *)rows[n] + i) & 0xff)
+               << 8 * n;
+    gp_write_words(to + i, words ^ flip);
   }
-  gp_finish_block(&c->epilogue, &view, start, 0, filters * height * width);
 }
 
-/* The sum of each window is its product with a filter of ones. */
-static void gp_sum_windows(const gp_intconv_plan *c, gp_gemm_args p, int64_t positions,
-                           const gp_intconv_buffers *b) {
-  int32_t *sums = b->window_sums;
-  gp_load_filters(c, &p, (const uint8_t *)c->ones, 1, b->shorts);
-  p.result = (float *)sums;
-  gp_gemm(&p, 1, positions, NULL);
-  for (int64_t i = 0; i < gp_round_up(positions, GP_PANEL); i += GP_LANES)
-    gp_write_words(sums + i, __builtin_convertvector(gp_read(p.result + i), gp_i32));
+/* Channels beyond the image's repeat its last, and meet weights of 0. */
+GP_INLINE void gp_copy_pixels(const gp_conv_plan *c, float *to, const char *from, int64_t word,
+                              int64_t count) {
+  const int64_t area = c->axes[GP_Y].input * c->axes[GP_X].input, stride = c->axes[GP_X].stride;
+  const int64_t last = c->conv->in_channels - 1 - word * GP_WORD;
+  const int32_t flip = ((const gp_intconv_plan *)c)->zeros.flip * GP_ONES;
+  const uint8_t *rows[GP_WORD];
+  GP_UNROLLED(n, GP_WORD) rows[n] = (const uint8_t *)from + gp_smaller(n, last) * area;
+  /* With a stride of 2, a vector also reads the byte after its last pixel. */
+  const int64_t fitting = stride == 1 ? count : stride == 2 ? count - 1 : 0;
+  const int64_t done = fitting >= GP_LANES ? fitting : 0;
+  if (stride == 1) gp_interleave_channels(to, rows, done, 1, flip);
+  else gp_interleave_channels(to, rows, done, 2, flip);
+  for (int64_t i = done; i < count; i++) {
+    uint32_t bytes = 0;
+    GP_UNROLLED(n, GP_WORD) bytes |= (uint32_t)rows[n][i * stride] << 8 * n;
+    ((uint32_t *)to)[i] = bytes ^ flip;
+  }
 }
 
-static void gp_convolve_band(const gp_intconv_plan *c, const gp_intconv_buffers *b,
-                             int64_t number) {
-  const int64_t part = number % c->parts, band = number / c->parts % c->bands,
-                item = number / c->parts / c->bands;
-  const int64_t top = band * c->band, height = gp_smaller(c->band, c->out[GP_Y] - top);
-  const int64_t positions = (height - 1) * c->pitch + c->out[GP_X];
-  const int64_t blocks = gp_divide_up(c->op->filters, GP_FILTER_BLOCK);
-  gp_integer_details details = {.form = c->form, .column_factors = b->window_sums};
-  gp_gemm_args p = {
+/* Multiplies the slab by some filters, with the terms of their zero points, into the block. */
+static void gp_convolve_bytes(const gp_intconv_plan *w, const gp_intconv_buffers *b,
+                              const void *weights, gp_integer_details terms, int64_t filters,
+                              int64_t positions) {
+  const gp_conv_plan *c = &w->plan;
+  const bool widens = gp_takes_shorts(w->form);
+  if (widens) gp_widen_items(b->shorts, weights, filters * c->depth);
+  terms.form = w->form;
+  const gp_gemm_args p = {
       .product = &gp_integer,
-      .details = &details,
-      .right = (const float *)b->slab,
+      .details = &terms,
+      .left = widens ? b->shorts : weights,
+      .left_stride = widens ? 2 * c->depth : c->depth,
+      .right = b->slab,
       .panel_stride = GP_PANEL,
-      .offsets = c->offsets,
-      .depth = c->words,
+      .offsets = w->offsets,
+      .depth = c->depth,
       .result = b->block,
-      .result_stride = gp_block_pitch(c),
+      .result_stride = c->span,
   };
-  gp_fill_slab(c, b->slab, b->line, item, top, height);
-  if (c->needs_window_sums) gp_sum_windows(c, p, positions, b);
-  for (int64_t block = blocks * part / c->parts; block < blocks * (part + 1) / c->parts; block++) {
-    const int64_t filter = block * GP_FILTER_BLOCK,
-                  filters = gp_smaller(GP_FILTER_BLOCK, c->op->filters - filter);
-    gp_load_filters(c, &p, c->weights + filter * c->words * GP_WORD, filters, b->shorts);
-    details.terms = c->filter_terms + filter;
-    details.row_factors = c->needs_window_sums ? c->filter_factors + filter : NULL;
-    gp_gemm(&p, filters, positions, NULL);
-    gp_finish_filters(c, b->block, item, filter, filters, top, height);
-  }
+  gp_gemm(&p, filters, positions, NULL);
 }
 
-static int64_t gp_planes(const gp_intconv_plan *c) {
-  return c->channel_words * c->phases[GP_Y] * c->phases[GP_X];
+/* Fills the slab. The sum of each window is its product with a filter of ones. */
+GP_OUT_OF_LINE void gp_load_box(const gp_intconv_plan *w, const gp_conv_box *box,
+                                const gp_intconv_buffers *b) {
+  const gp_conv_plan *c = &w->plan;
+  const int64_t area = c->axes[GP_Y].input * c->axes[GP_X].input,
+                positions = gp_positions_in(c, box);
+  const uint8_t *image = w->image + box->item * c->conv->in_channels * area;
+  gp_fill_slab(c, box, b->slab, image, 1, (gp_i32){0} + w->zeros.of_tensor * GP_ONES);
+  if (!w->needs_window_sums) return;
+  gp_convolve_bytes(w, b, w->ones, (gp_integer_details){0}, 1, positions);
+  for (int64_t i = 0; i < gp_round_up(positions, GP_PANEL); i += GP_LANES)
+    gp_write_words(b->window_sums + i, __builtin_convertvector(gp_read(b->block + i), gp_i32));
 }
 
-static void gp_convolve_bands(void *argument, int64_t first, int64_t end) {
-  gp_intconv_plan *c = argument;
+static void gp_intconv_parts(void *argument, int64_t first, int64_t end) {
+  gp_intconv_plan *w = argument;
+  const gp_conv_plan *c = &w->plan;
   gp_intconv_buffers b;
   const gp_buffer buffers[] = {
-      {&b.slab, gp_planes(c) * c->plane + GP_PANEL},
-      {&b.block, GP_FILTER_BLOCK * gp_block_pitch(c)},
-      {&b.window_sums, gp_block_pitch(c)},
-      {&b.shorts, gp_takes_shorts(c->form) ? 2 * (GP_FILTER_BLOCK * c->words + GP_LANES) : 0},
-      {&b.line, gp_line_words(c)},
+      {&b.slab, gp_round_up(gp_slab_size(c), GP_LINE_FLOATS) + GP_PANEL},
+      {&b.block, c->block_filters * c->span},
+      {&b.window_sums, c->span},
+      {&b.shorts, gp_takes_shorts(w->form) ? 2 * (c->block_filters * c->depth + GP_LANES) : 0},
   };
   gp_workspace workspace;
   if (!gp_workspace_open(&workspace, buffers, GP_COUNT_OF(buffers))) {
-    c->epilogue.is_out_of_memory = true;
+    w->plan.epilogue.is_out_of_memory = true;
     return;
   }
   gp_trace("intconv");
-  for (int64_t number = first; number < end; number++) gp_convolve_band(c, &b, number);
+  for (int64_t part = first; part < end; part++) {
+    const gp_conv_box box = gp_box_at(c, part);
+    if (part == first || box.filter == 0) gp_load_box(w, &box, &b);
+    const int64_t last_filter = gp_smaller(box.filter + c->part_filters, c->filters);
+    for (int64_t filter = box.filter; filter < last_filter; filter += c->block_filters) {
+      const int64_t filters = gp_smaller(c->block_filters, last_filter - filter);
+      const gp_integer_details terms = {
+          .row_factors = w->needs_window_sums ? w->filter_factors + filter : NULL,
+          .column_factors = b.window_sums,
+          .terms = w->filter_terms + filter,
+      };
+      gp_convolve_bytes(w, &b, w->weights + filter * c->depth * GP_WORD, terms, filters,
+                        gp_positions_in(c, &box));
+      gp_finish_box(c, &box, filter, filters, b.block, NULL);
+    }
+  }
   gp_workspace_close(&workspace);
 }
 
-/* Returns false if the image does not suit the convolution. */
-static bool gp_measure(gp_intconv_plan *c, const gp_shape *image, gp_shape *result) {
-  const gp_intconv_parameters *op = c->op;
-  const int axes = op->spatial_axes;
-  if (image->rank != axes + 2 || image->dims[axes] != op->channels) return false;
-  c->items = image->dims[axes + 1];
-  c->in[GP_X] = image->dims[0];
-  c->in[GP_Y] = axes == 2 ? image->dims[1] : 1;
-  for (int axis = GP_Y; axis <= GP_X; axis++) {
-    const int64_t extent = (op->size[axis] - 1) * op->dilations[axis] + 1;
-    const int64_t slack = c->in[axis] + op->pads_before[axis] + op->pads_after[axis] - extent;
-    if (slack < 0) return false;
-    c->out[axis] = slack / op->strides[axis] + 1;
-    c->phases[axis] = gp_smaller(op->strides[axis], extent);
-    c->halo[axis] = (extent - 1) / op->strides[axis];
-  }
-  c->channel_words = gp_divide_up(op->channels, GP_WORD);
-  c->words = op->size[GP_Y] * op->size[GP_X] * c->channel_words;
-  c->pitch = c->out[GP_X] + c->halo[GP_X];
-  *result = *image;
-  result->dims[1] = c->out[GP_Y];
-  result->dims[0] = c->out[GP_X];
-  result->dims[axes] = op->filters;
-  return true;
-}
-
-static void gp_plan_bands(gp_intconv_plan *c, int64_t tasks) {
-  const int64_t fitting = GP_SLAB_WORDS / gp_planes(c) / c->pitch - c->halo[GP_Y];
-  /* A lower band would copy more of the halo than of itself, or be too short for the tiles. */
-  const int64_t least = gp_larger(c->halo[GP_Y], 4 * GP_GEMM_PANELS * GP_PANEL / c->pitch);
-  c->band = gp_part_size(c->out[GP_Y],
-                         gp_larger(gp_smaller(fitting, GP_BAND_POSITIONS / c->pitch), least), 1);
-  c->bands = gp_divide_up(c->out[GP_Y], c->band);
-  c->plane = gp_odd_lines((c->band + c->halo[GP_Y]) * c->pitch);
-  const int64_t wanted = gp_divide_up(tasks, gp_larger(c->items * c->bands, 1));
-  c->parts = gp_smaller(wanted, gp_divide_up(c->op->filters, GP_FILTER_BLOCK));
-}
-
-static void gp_list_filter_terms(gp_intconv_plan *c) {
-  const gp_intconv_parameters *op = c->op;
-  const int64_t bytes = c->words * GP_WORD, depth = op->size[GP_Y] * op->size[GP_X] * op->channels;
-  c->needs_window_sums = gp_list_weight_factors(&c->zeros, op->filters, c->filter_factors);
-  for (int64_t f = 0; f < op->filters; f++) {
+static void gp_list_filter_terms(gp_intconv_plan *w) {
+  const gp_conv_plan *c = &w->plan;
+  const int64_t channels = c->conv->in_channels, taps = gp_tap_count(c), bytes = c->depth * GP_WORD;
+  memset(w->ones, 0, bytes);
+  for (int64_t tap = 0; tap < taps; tap++) memset(w->ones + tap * c->inputs, 1, channels);
+  w->needs_window_sums = gp_list_weight_factors(&w->zeros, c->filters, w->filter_factors);
+  for (int64_t f = 0; f < c->filters; f++) {
     const int32_t centred =
-        gp_sum_row(c->weights + f * bytes, bytes) + depth * c->filter_factors[f];
-    c->filter_terms[f] = -c->zeros.of_tensor * centred;
+        gp_sum_row(w->weights + f * bytes, bytes) + taps * channels * w->filter_factors[f];
+    w->filter_terms[f] = -w->zeros.of_tensor * centred;
   }
 }
 
@@ -165,31 +146,33 @@ OrtStatus *GP_EXTERN(gp_run_intconv)(gp_call *call) {
   const gp_intconv_parameters *op = call->kernel->parameters;
   const gp_view *image = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
   const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
-  gp_intconv_plan c = {.op = op, .form = gp_best_dot(call->state, op->has_small_weights)};
-  gp_shape shape;
-  if (!gp_measure(&c, &image->shape, &shape) ||
-      gp_size(&weights->shape) != op->filters * c.words * GP_WORD ||
-      !gp_find_zero_points(&c.zeros, call, op->slots, op->weights_were_unsigned, op->filters))
+  gp_intconv_plan w = {.plan.conv = &op->conv,
+                       .form = gp_best_dot(call->state, op->has_small_weights)};
+  gp_conv_plan *c = &w.plan;
+  gp_shape shape = image->shape;
+  if (gp_measure_conv(c, &shape, GP_WORD) ||
+      gp_size(&weights->shape) != c->filters * c->depth * GP_WORD ||
+      !gp_find_zero_points(&w.zeros, call, op->slots, op->weights_were_unsigned, c->filters))
     return gp_refuse(call, "the operands of a ConvInteger do not fit");
-  const double products = (double)gp_size(&shape) * c.words * GP_WORD;
-  const int64_t tasks = gp_task_count(call, products / GP_INTEGER_SPEEDUP / GP_TASK_PRODUCTS);
-  gp_plan_bands(&c, tasks);
-  if (gp_planes(&c) * c.plane > INT32_MAX) return gp_refuse(call, "a row of the image is too long");
-  ORT_TRY(gp_start_epilogue(call, &c.epilogue, &shape));
+  c->slice_depth = 2 * c->depth; /* The filters of a block stay in the cache, even as shorts. */
+  gp_plan_boxes(c);
+  const int64_t tasks = gp_plan_parts(call, c, shape.dims[shape.rank - 1], GP_INTEGER_ROWS);
+  if (gp_slab_size(c) > INT32_MAX)
+    return gp_refuse(call, "the window of a convolution is too large");
+  ORT_TRY(gp_start_epilogue(call, &c->epilogue, &shape));
 
-  const gp_buffer buffers[] = {{&c.offsets, c.words},
-                               {&c.ones, c.words},
-                               {&c.filter_terms, op->filters},
-                               {&c.filter_factors, op->filters}};
+  const gp_buffer buffers[] = {{&w.offsets, c->depth},
+                               {&w.ones, c->depth},
+                               {&w.filter_terms, c->filters},
+                               {&w.filter_factors, c->filters}};
   gp_heap heap;
   if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
-  c.image = (const uint8_t *)image->data;
-  c.weights = (const uint8_t *)weights->data;
-  memset(c.ones, 1, c.words * GP_WORD);
-  gp_list_offsets(&c);
-  gp_list_filter_terms(&c);
-  OrtStatus *status = gp_run_with_epilogue(
-      &c.epilogue, (gp_job){gp_convolve_bands, &c, c.items * c.bands * c.parts, tasks});
+  w.image = (const uint8_t *)image->data;
+  w.weights = (const uint8_t *)weights->data;
+  gp_list_offsets(c, w.offsets, c->inputs, 1, c->inputs, 1);
+  gp_list_filter_terms(&w);
+  OrtStatus *status =
+      gp_run_with_epilogue(&c->epilogue, (gp_job){gp_intconv_parts, &w, gp_size(&c->grid), tasks});
   free(heap);
   return status;
 }

@@ -33,9 +33,7 @@ static const char *gp_measure_transposed(gp_step *step, const gp_call *call) {
   const gp_image *source = gp_source(step);
   for (int axis = GP_Y; axis <= GP_X; axis++) {
     step->pads[axis] = window->pads_before[axis];
-    step->image.size[axis] = gp_origin(step, axis, source->size[axis] - 1) +
-                             gp_extent(window, axis) - window->pads_after[axis] +
-                             window->output_padding[axis];
+    step->image.size[axis] = gp_transposed_size(window, axis, source->size[axis]);
   }
   const char *problem =
       gp_measure_layer(step, call, gp_taps(window), source->channels, step->image.channels);

@@ -1,7 +1,7 @@
 /* A layer with subnormal weights is first computed with those taken for zero: see subnormals.h. */
 #pragma once
 
-#include "region/window.h"
+#include "region/taps.h"
 #include "simd/subnormals.h"
 
 /* Returns whether the results hold. */

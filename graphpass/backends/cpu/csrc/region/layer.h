@@ -1,7 +1,7 @@
 /* A layer is a step with weights and perhaps a bias. It keeps the bias at the start of `kept`. */
 #pragma once
 
-#include "region/window.h"
+#include "region/taps.h"
 
 enum {
   GP_LEAST_PIXELS = 48, /* for weights that stay in the cache */

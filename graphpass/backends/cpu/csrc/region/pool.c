@@ -1,7 +1,7 @@
 /* Pools take the largest element or the mean of a window, or the mean of a whole item. */
 #include <float.h>
 
-#include "region/window.h"
+#include "region/taps.h"
 
 enum { GP_POOL_VECTORS = 4 };
 

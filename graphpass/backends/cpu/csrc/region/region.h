@@ -2,6 +2,7 @@
  * gives one image. It mirrors graphpass/backends/cpu/families/region/stages.py. */
 #pragma once
 
+#include "image/window.h"
 #include "product/formats.h"
 
 typedef enum {
@@ -20,16 +21,8 @@ typedef enum {
   GP_MAP,
 } gp_stage_kind;
 
-typedef enum { GP_EXPLICIT, GP_SAME_UPPER, GP_SAME_LOWER } gp_padding;
 typedef enum { GP_IMAGE_ONLY, GP_WITH_PADDING, GP_WHOLE_WINDOW } gp_divisor;
 typedef enum { GP_ASYMMETRIC, GP_HALF_PIXEL, GP_ALIGN_CORNERS } gp_coordinates;
-
-/* The two axes are height and width. */
-typedef struct {
-  int size[2], strides[2], dilations[2], pads_before[2], pads_after[2], output_padding[2];
-  gp_padding padding;
-  bool rounds_up;
-} gp_window;
 
 /* An operand of a map has `pitch` floats from one pixel to the next. With 0, it is broadcast. */
 typedef struct {

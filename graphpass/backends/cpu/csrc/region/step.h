@@ -6,7 +6,6 @@
 #include "product/product.h"
 #include "region/region.h"
 
-enum { GP_Y, GP_X };
 enum { GP_MOVE_COST = 8 };    /* of reading and writing an element, in multiply-adds */
 enum { GP_FEW_CHANNELS = 4 }; /* an import of so few has no padding between its pixels */
 

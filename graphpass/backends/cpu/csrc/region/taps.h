@@ -1,36 +1,14 @@
-/* Convolutions and pools slide a window over their source. Along one axis, tap t of position p
- * reads it at p * stride - pad + t * dilation. */
+/* These functions find the part of its source that the window of a step reads. */
 #pragma once
 
 #include "region/step.h"
 
-static int64_t gp_extent(const gp_window *window, int axis) {
-  return (window->size[axis] - 1) * (int64_t)window->dilations[axis] + 1;
-}
-
-static int64_t gp_taps(const gp_window *window) {
-  return window->size[GP_Y] * (int64_t)window->size[GP_X];
-}
-
-/* Sets the size and the pads as onnxruntime does. Returns the smaller size, which may be negative.
- */
+/* Sets the size and the pads. Returns the smaller size, which may be negative. */
 static int64_t gp_measure_window(gp_step *step) {
-  const gp_window *window = &step->stage->window;
   int64_t *size = step->image.size;
-  for (int axis = GP_Y; axis <= GP_X; axis++) {
-    const int64_t input = gp_source(step)->size[axis], stride = window->strides[axis];
-    if (window->padding == GP_EXPLICIT) {
-      step->pads[axis] = window->pads_before[axis];
-      int64_t slack = input + step->pads[axis] + window->pads_after[axis] - gp_extent(window, axis);
-      size[axis] = slack / stride + 1; /* a negative slack rounds towards zero */
-      if (window->rounds_up && slack % stride > 0) size[axis]++;
-      if (window->rounds_up && (size[axis] - 1) * stride >= input + step->pads[axis]) size[axis]--;
-    } else {
-      size[axis] = gp_divide_up(input, stride);
-      int64_t padding = (size[axis] - 1) * stride + gp_extent(window, axis) - input;
-      step->pads[axis] = gp_larger(padding + (window->padding == GP_SAME_LOWER), 0) / 2;
-    }
-  }
+  for (int axis = GP_Y; axis <= GP_X; axis++)
+    size[axis] = gp_count_positions(&step->stage->window, axis, gp_source(step)->size[axis],
+                                    &step->pads[axis]);
   return gp_smaller(size[GP_Y], size[GP_X]);
 }
 
