@@ -144,7 +144,7 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
   }
   gp_conv_details details = {.bias = buffers->bias, .next_stride = c->depth * GP_PANEL};
   gp_gemm_args p = {
-      .product = c->conv->in_panels ? &gp_filter_panels : &gp_lone_filters,
+      .product = &gp_filter_panels,
       .details = &details,
       .left = c->weights + (box->group * gp_round_up(c->filters, panel) + filter) * c->depth,
       .left_stride = c->depth * panel,
@@ -166,6 +166,11 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
     gp_prefetch_set_rate(prefetcher,
                          gp_divide_up(filters * positions * c->depth, tile * c->slice_depth));
 
+  if (!c->conv->in_panels) {
+    gp_trace("conv/by-filter");
+    for (int64_t f = 0; f < filters; f++) gp_convolve_filter(p, f, positions);
+    return;
+  }
   if (c->is_tiny) {
     gp_trace("conv/tiny");
     return gp_convolve_tiny(c, buffers, p.left, filters);
@@ -173,8 +178,8 @@ static void gp_convolve(const gp_conv_plan *c, const gp_conv_box *box,
   const float *after = p.left + (filter + filters < c->filters ? filters : -filter) * c->depth;
   if (c->winograd.run && gp_convolve_winograd(c, buffers, p, filters, gp_pair_count(c, box), after))
     return gp_trace("conv/winograd");
-  gp_trace(c->conv->in_panels ? "conv/direct" : "conv/by-filter");
-  if (c->conv->in_panels) details.step = gp_prefetch_step(positions);
+  gp_trace("conv/direct");
+  details.step = gp_prefetch_step(positions);
   gp_gemm(&p, filters, positions, after);
 }
 

@@ -84,10 +84,22 @@ GP_INLINE void gp_conv_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int f
 #define GP_PANEL_TILE(filters, vectors) (filters == GP_CONV_FILTERS && vectors <= GP_CONV_VECTORS)
 GP_DEFINE_TILING(gp_panel_tiling, gp_conv_microkernel, GP_LANES, GP_PANEL_TILE, GP_PANEL_WIDEST);
 
-#define GP_LONE_WIDEST(filters) GP_LONE_FILTER_VECTORS
-#define GP_LONE_TILE(filters, vectors) (filters == 1 && vectors != 2 && vectors != 4)
-GP_DEFINE_TILING(gp_lone_tiling, gp_conv_microkernel, GP_LANES, GP_LONE_TILE, GP_LONE_WIDEST);
-
 static const gp_product gp_filter_panels = {
     .tiling = &gp_panel_tiling, .bits = 32, .is_sliced = true};
-static const gp_product gp_lone_filters = {.tiling = &gp_lone_tiling, .bits = 32};
+
+/* Takes tiles of `width` vectors for as long as more than `width - 1` are left. */
+GP_INLINE void gp_convolve_by(const gp_gemm_args *p, gp_gemm_tile *t, int64_t positions,
+                              int width) {
+  for (; t->column + (width - 1) * GP_LANES < positions; t->column += width * GP_LANES) {
+    if (p->prefetcher) gp_prefetch_some(p->prefetcher);
+    gp_conv_microkernel(p, t, 1, width);
+  }
+}
+
+/* A lone filter has only a few steps for each tile, so the driver would add a fifth to its time. */
+GP_OUT_OF_LINE void gp_convolve_filter(gp_gemm_args p, int64_t filter, int64_t positions) {
+  gp_gemm_tile t = {.row = filter};
+  gp_convolve_by(&p, &t, positions, GP_LONE_FILTER_VECTORS);
+  gp_convolve_by(&p, &t, positions, GP_CONV_VECTORS);
+  gp_convolve_by(&p, &t, positions, 1);
+}
