@@ -34,8 +34,9 @@ typedef struct {
   int64_t row, column; /* where the product starts in the whole result */
   float *words, *scales, *zeros;
   int64_t zeros_step; /* is 0 where all blocks have the default */
-  const char *next;   /* the weights of the next strip, and its scales */
-  const float *next_scales;
+  /* The next strip lies right behind this one. Its words and scales are so many floats from these.
+   */
+  int64_t words_ahead, scales_ahead;
 } gp_strip;
 
 static int64_t gp_strip_floats(const gp_blockwise_plan *w) {
@@ -78,19 +79,14 @@ static void gp_load_strip(const gp_gemm_args *p, int64_t column, int64_t columns
   const gp_blockwise_plan *w = strip->w;
   const int64_t length = w->blocks * w->block_words;
   const float *scales = w->scales + (strip->column + column) * w->blocks;
-  strip->next = (const char *)(p->right + GP_STRIP * length);
-  strip->next_scales = scales + GP_STRIP * w->blocks;
+  strip->words_ahead = p->right + GP_STRIP * length - strip->words;
+  strip->scales_ahead = scales + GP_STRIP * w->blocks - strip->scales;
   gp_transpose_runs(strip->words, p->right, length, columns);
   gp_transpose_runs(strip->scales, scales, w->blocks, columns);
   gp_load_zeros(strip, strip->column + column, columns);
 }
 
-/* The next strip lies right behind this one, so it is asked for in order, at the pace of this. */
-GP_INLINE void gp_prefetch_words(const gp_strip *strip, int64_t word) {
-  GP_UNROLLED(n, GP_GEMM_PANELS)
-    gp_prefetch(strip->next + (word * GP_GEMM_PANELS + n) * GP_LINE_BYTES);
-}
-
-GP_INLINE void gp_prefetch_scales(const gp_strip *strip, int64_t block) {
-  GP_UNROLLED(n, GP_GEMM_PANELS) gp_prefetch(strip->next_scales + block * GP_STRIP + n * GP_PANEL);
+/* A tile asks for the next strip in order, at the pace at which it reads this. */
+GP_INLINE void gp_prefetch_line(const float *line) {
+  GP_UNROLLED(n, GP_GEMM_PANELS) gp_prefetch(line + n * GP_PANEL);
 }

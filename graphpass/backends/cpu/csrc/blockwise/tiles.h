@@ -13,20 +13,19 @@ GP_INLINE void gp_int8_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, in
                             gp_dot_form form) {
   const gp_strip *strip = p->details;
   const gp_blockwise_plan *w = strip->w;
-  const int64_t blocks = w->blocks, block_words = w->block_words, pitch = p->left_stride,
-                row = t->row;
-  const float *items = p->left + row * pitch, *words = strip->words;
-  const float *left_scales = w->left_scales + (strip->row + row) * blocks,
-              *left_sums = w->left_sums + (strip->row + row) * blocks;
+  const int64_t blocks = w->blocks, block_words = w->block_words, row = t->row;
+  const float *items[GP_TILE_ROWS], *words = strip->words;
+  int64_t k = 0;
+  gp_find_rows(p, items, row, rows, rows);
   gp_sums sums;
   gp_clear_sums(sums, rows, GP_STRIP_VECTORS);
   for (int64_t b = 0; b < blocks; b++) {
     gp_i32 dots[GP_TILE_ROWS][GP_STRIP_VECTORS];
     GP_UNROLLED(r, rows)
       GP_UNROLLED(v, GP_STRIP_VECTORS) dots[r][v] = (gp_i32){0};
-    if (row == 0) gp_prefetch_scales(strip, b);
-    for (int64_t n = 0; n < block_words; n++, words += GP_STRIP) {
-      if (row == 0) gp_prefetch_words(strip, b * block_words + n);
+    if (row == 0) gp_prefetch_line(strip->scales + b * GP_STRIP + strip->scales_ahead);
+    for (const float *end = words + block_words * GP_STRIP; words < end; words += GP_STRIP) {
+      if (row == 0) gp_prefetch_line(words + strip->words_ahead);
       GP_UNROLLED(half, 8 / bits) {
         gp_i32 weights[GP_STRIP_VECTORS];
         GP_UNROLLED(v, GP_STRIP_VECTORS) {
@@ -34,20 +33,24 @@ GP_INLINE void gp_int8_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, in
           if (bits == 4) weights[v] = weights[v] >> 4 * half & 15 * GP_ONES;
         }
         GP_UNROLLED(r, rows) {
-          const gp_i32 own = gp_splat_word(items + r * pitch);
+          const gp_i32 own = gp_splat_word(items[r] + k);
           GP_UNROLLED(v, GP_STRIP_VECTORS) dots[r][v] = gp_dot(dots[r][v], weights[v], own, form);
         }
-        items++;
+        k++;
+        GP_OPAQUE(k);
       }
     }
-    GP_UNROLLED(v, GP_STRIP_VECTORS) {
-      const gp_f32 scales = gp_read(strip->scales + b * GP_STRIP + v * GP_LANES);
-      const gp_f32 zeros = gp_read(strip->zeros + b * strip->zeros_step + v * GP_LANES);
-      GP_UNROLLED(r, rows) {
+    int64_t number = (strip->row + row) * blocks + b;
+    GP_UNROLLED(r, rows) {
+      GP_OPAQUE(number);
+      GP_UNROLLED(v, GP_STRIP_VECTORS) {
+        const gp_f32 scales = gp_read(strip->scales + b * GP_STRIP + v * GP_LANES);
+        const gp_f32 zeros = gp_read(strip->zeros + b * strip->zeros_step + v * GP_LANES);
         const gp_f32 whole = __builtin_convertvector(dots[r][v], gp_f32);
-        const gp_f32 centred = gp_fma(-zeros, gp_splat(left_sums[r * blocks + b]), whole);
-        sums[r][v] = gp_fma(centred, scales * left_scales[r * blocks + b], sums[r][v]);
+        const gp_f32 centred = gp_fma(-zeros, gp_splat(w->left_sums[number]), whole);
+        sums[r][v] = gp_fma(centred, scales * w->left_scales[number], sums[r][v]);
       }
+      number += blocks;
     }
   }
   gp_write_tile(p, t, sums, rows, GP_STRIP_VECTORS, t->columns);
@@ -73,9 +76,10 @@ GP_INLINE void gp_float_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, i
     GP_UNROLLED(v, GP_STRIP_VECTORS)
       zeros[v] = gp_read(strip->zeros + b * strip->zeros_step + v * GP_LANES);
     gp_clear_sums(dots, rows, GP_STRIP_VECTORS);
-    gp_prefetch_scales(strip, b);
-    for (int64_t n = 0; n < block_words; n++, words += GP_STRIP, items += 32 / bits) {
-      gp_prefetch_words(strip, b * block_words + n);
+    gp_prefetch_line(strip->scales + b * GP_STRIP + strip->scales_ahead);
+    for (const float *end = words + block_words * GP_STRIP; words < end;
+         words += GP_STRIP, items += 32 / bits) {
+      gp_prefetch_line(words + strip->words_ahead);
       GP_UNROLLED(index, 32 / bits)
         GP_UNROLLED(v, GP_STRIP_VECTORS) {
           const gp_f32 weights = gp_centred_weights(words + v * GP_LANES, index, bits, zeros[v]);
