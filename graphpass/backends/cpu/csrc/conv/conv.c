@@ -43,8 +43,8 @@ static const float *gp_image_of(const gp_conv_plan *c, const gp_conv_box *box) {
 }
 
 GP_INLINE void gp_copy_pixels(const gp_conv_plan *c, float *to, const char *from, int64_t word,
-                              int64_t count) {
-  gp_copy_floats(to, (const float *)from, c->axes[GP_X].stride, count);
+                              int64_t stride, int64_t count) {
+  gp_copy_floats(to, (const float *)from, stride, count);
 }
 
 GP_OUT_OF_LINE void gp_copy_box(const gp_conv_plan *c, const gp_conv_box *box, float *slab) {

@@ -12,7 +12,7 @@
 /* The file that includes this says how pixels become words. `from` has `count` of them, a stride
  * apart, for the first channel of this word. */
 GP_INLINE void gp_copy_pixels(const gp_conv_plan *, float *to, const char *from, int64_t word,
-                              int64_t count);
+                              int64_t stride, int64_t count);
 
 /* Two vectors more cover what gp_pad writes, and a microkernel reads, beyond the last plane. */
 static int64_t gp_slab_size(const gp_conv_plan *c) {
@@ -70,13 +70,13 @@ GP_INLINE void gp_fill_slab(const gp_conv_plan *c, const gp_conv_box *box, float
       height = 1;
     }
     const int64_t corner = (top + rows[0] * y->stride) * x->input + left + columns[0] * x->stride;
-    const int64_t down = y->stride * x->input * bytes;
+    const int64_t down = y->stride * x->input * bytes, stride = x->stride, pitch = c->pitch;
     for (int64_t word = 0; length > 0 && word < c->inputs; word++) {
-      float *to = slab + (plane * c->inputs + word) * c->plane + rows[0] * c->pitch + columns[0];
+      float *to = slab + (plane * c->inputs + word) * c->plane + rows[0] * pitch + columns[0];
       const char *from = (const char *)image + word * area * sizeof(float) + corner * bytes;
-      for (int64_t row = 0; row < height; row++, to += c->pitch, from += down) {
+      for (int64_t row = 0; row < height; row++, to += pitch, from += down) {
         gp_pad(filled, to, padding);
-        gp_copy_pixels(c, to, from, word, length);
+        gp_copy_pixels(c, to, from, word, stride, length);
         filled = to + length;
       }
     }

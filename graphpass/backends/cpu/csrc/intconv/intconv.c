@@ -39,8 +39,8 @@ GP_INLINE void gp_interleave_channels(float *to, const uint8_t *const rows[GP_WO
 
 /* Channels beyond the image's repeat its last, and meet weights of 0. */
 GP_INLINE void gp_copy_pixels(const gp_conv_plan *c, float *to, const char *from, int64_t word,
-                              int64_t count) {
-  const int64_t area = c->axes[GP_Y].input * c->axes[GP_X].input, stride = c->axes[GP_X].stride;
+                              int64_t stride, int64_t count) {
+  const int64_t area = c->axes[GP_Y].input * c->axes[GP_X].input;
   const int64_t last = c->conv->in_channels - 1 - word * GP_WORD;
   const int32_t flip = ((const gp_intconv_plan *)c)->zeros.flip * GP_ONES;
   const uint8_t *rows[GP_WORD];
