@@ -16,8 +16,10 @@ static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp
   const int64_t length = w->blocks * w->block_words, done = w->lanes ? gp_gemv_block(w, b, p) : 0;
   float *result = p->result;
   p->result += done;
-  p->widened = w->dequantizes ? scratch + gp_strip_floats(w) : NULL;
-  p->slice = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / w->op->block, 1) * w->op->block;
+  if (w->dequantizes) {
+    p->widened = scratch + gp_strip_floats(w);
+    p->slice = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / w->op->block, 1) * w->op->block;
+  }
   p->details = &(gp_strip){
       .w = w,
       .row = b.row,
@@ -27,7 +29,8 @@ static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp
       .zeros = scratch + (length + w->blocks) * GP_STRIP,
       .zeros_step = w->zeros ? GP_STRIP : 0,
   };
-  gp_run_block(m, (gp_result_block){b.row, b.rows, b.column + done, b.columns - done}, p);
+  if (done < b.columns)
+    gp_run_block(m, (gp_result_block){b.row, b.rows, b.column + done, b.columns - done}, p);
   for (int64_t r = 0; w->bias && r < b.rows; r++, result += p->result_stride) {
     int64_t c = 0;
     for (; c + GP_LANES <= b.columns; c += GP_LANES)

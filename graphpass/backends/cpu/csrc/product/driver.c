@@ -18,9 +18,9 @@ static int gp_next_width(const gp_tiling *tiling, int widest, int64_t units) {
 /* Returns the lowest size that covers the next rows. */
 static int gp_next_height(unsigned heights, int64_t rows) {
   const int tallest = 31 - __builtin_clz(heights);
-  if (rows >= tallest + gp_smaller(tallest, 4)) return tallest;
-  /* A low tile cannot hide the latency of its FMAs, so the last two share what is left. */
-  const int wanted = rows > tallest ? (rows + 1) / 2 : rows;
+  if (rows >= tallest + 4) return tallest;
+  /* A few rows cannot hide the latency of their FMAs, so the last two tall tiles share the rest. */
+  const int wanted = rows <= tallest ? rows : tallest > 4 ? (rows + 1) / 2 : tallest;
   return wanted + __builtin_ctz(heights >> wanted);
 }
 
