@@ -1,5 +1,4 @@
-/* The tensor is rounded or padded once. A task then takes its block a strip of columns at a time.
- */
+/* The tensor is rounded or padded once. The driver then takes a block a strip at a time. */
 #include "blockwise/blockwise.h"
 
 #include "blockwise/gemv.h"
@@ -13,22 +12,15 @@ enum { GP_MAX_BLOCK = 256, GP_DEQUANTIZED_DEPTH = 2 * GP_MAX_BLOCK };
 static void gp_multiply_blockwise(const gp_matmul_plan *m, gp_result_block b, gp_gemm_args *p,
                                   float *scratch) {
   const gp_blockwise_plan *w = (const gp_blockwise_plan *)m;
-  const int64_t length = w->blocks * w->block_words, done = w->lanes ? gp_gemv_block(w, b, p) : 0;
+  const int64_t done = w->lanes ? gp_gemv_block(w, b, p) : 0;
   float *result = p->result;
   p->result += done;
   if (w->dequantizes) {
     p->widened = scratch + gp_strip_floats(w);
     p->slice = gp_part_size(w->blocks, GP_DEQUANTIZED_DEPTH / w->op->block, 1) * w->op->block;
   }
-  p->details = &(gp_strip){
-      .w = w,
-      .row = b.row,
-      .column = b.column + done,
-      .words = scratch,
-      .scales = scratch + length * GP_STRIP,
-      .zeros = scratch + (length + w->blocks) * GP_STRIP,
-      .zeros_step = w->zeros ? GP_STRIP : 0,
-  };
+  gp_strip strip = gp_strip_in(scratch, w, b.row, b.column + done);
+  p->details = &strip;
   if (done < b.columns)
     gp_run_block(m, (gp_result_block){b.row, b.rows, b.column + done, b.columns - done}, p);
   for (int64_t r = 0; w->bias && r < b.rows; r++, result += p->result_stride) {
@@ -116,8 +108,7 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_operand_in_slot(call, op->slots[k]);
   gp_blockwise_plan w = {
       .plan.multiply = gp_multiply_blockwise,
-      .product = {&gp_blockwise_tiling, op->bits, .load_strip = gp_load_strip,
-                  .widen = gp_widen_blocks},
+      .product = gp_blockwise_product(op->bits),
       .op = op,
       .blocks = gp_divide_up(op->depth, op->block),
       .block_words = op->block * op->bits / 32,

@@ -34,13 +34,19 @@ typedef struct {
   int64_t row, column; /* where the product starts in the whole result */
   float *words, *scales, *zeros;
   int64_t zeros_step; /* is 0 where all blocks have the default */
-  /* The next strip lies right behind this one. Its words and scales are so many floats from these.
-   */
+  /* The words and the scales of the next strip lie so many floats from these. */
   int64_t words_ahead, scales_ahead;
 } gp_strip;
 
 static int64_t gp_strip_floats(const gp_blockwise_plan *w) {
   return w->blocks * (w->block_words + 2) * GP_STRIP;
+}
+
+static gp_strip gp_strip_in(float *scratch, const gp_blockwise_plan *w, int64_t row,
+                            int64_t column) {
+  float *scales = scratch + w->blocks * w->block_words * GP_STRIP,
+        *zeros = scales + w->blocks * GP_STRIP;
+  return (gp_strip){w, row, column, scratch, scales, zeros, .zeros_step = w->zeros ? GP_STRIP : 0};
 }
 
 /* Transposes `columns` runs of `length` words. The lanes beyond them repeat the last. */

@@ -7,8 +7,7 @@
 
 enum { GP_TILE_ROWS = 4 };
 
-/* Each word of weights meets one word of rounded items, or with 4 bits, the even and the odd ones.
- */
+/* A word of weights meets one word of rounded items, or with 4 bits, the even and the odd ones. */
 GP_INLINE void gp_int8_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, int bits,
                             gp_dot_form form) {
   const gp_strip *strip = p->details;
@@ -139,3 +138,8 @@ GP_INLINE void gp_blockwise_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, 
 #define GP_BLOCKWISE_TILE(rows, panels) (rows <= GP_TILE_ROWS && panels == GP_GEMM_PANELS)
 GP_DEFINE_TILING(gp_blockwise_tiling, gp_blockwise_microkernel, GP_PANEL, GP_BLOCKWISE_TILE,
                  GP_BLOCKWISE_WIDEST);
+
+static gp_product gp_blockwise_product(int bits) {
+  return (gp_product){&gp_blockwise_tiling, bits, .load_strip = gp_load_strip,
+                      .widen = gp_widen_blocks};
+}

@@ -7,15 +7,15 @@
  *     for each box of output positions              plan.h, and gp_conv_parts for the threads
  *       copy the image under it into the slab       slab.h
  *       for each block of filters
- *         for each slice of the depth
+ *         for each slice of the depth               product/driver.c
  *           for each strip of positions
  *             for each tile of filters              microkernel.h
- *         run the epilogue on the block             gp_finish_box
+ *         run the epilogue on the block             slab.h
  *
  * That is the variant "direct". Each of the others changes one thing:
  *
  *     winograd   The slab and the filters are transformed first, and the results after: winograd.h.
- *     tiny       The positions would not fill a vector, so their windows are gathered for gp_gemm.
+ *     tiny       The positions would not fill a vector, so their windows are gathered as rows.
  *     by-filter  A group has too few filters for a panel, as in a depthwise convolution.
  *     int16      The slab is rounded, as the filters are, for a quantized product: quantized.h.
  *     flushed    Subnormals are taken for zero where that cannot matter: subnormals.h.

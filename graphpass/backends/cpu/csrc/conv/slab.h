@@ -71,6 +71,7 @@ GP_INLINE void gp_fill_slab(const gp_conv_plan *c, const gp_conv_box *box, float
     }
     const int64_t corner = (top + rows[0] * y->stride) * x->input + left + columns[0] * x->stride;
     const int64_t down = y->stride * x->input * bytes, stride = x->stride, pitch = c->pitch;
+    /* A word is one float or four channels of bytes, so either way they take the same space. */
     for (int64_t word = 0; length > 0 && word < c->inputs; word++) {
       float *to = slab + (plane * c->inputs + word) * c->plane + rows[0] * pitch + columns[0];
       const char *from = (const char *)image + word * area * sizeof(float) + corner * bytes;

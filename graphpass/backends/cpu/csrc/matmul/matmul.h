@@ -1,5 +1,4 @@
-/* A matmul multiplies a tensor by a matrix of constant weights, which the model stores in panels.
- */
+/* A matmul multiplies a tensor by a constant matrix, which the model stores in panels. */
 #pragma once
 
 #include "product/formats.h"

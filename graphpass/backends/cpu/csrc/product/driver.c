@@ -1,4 +1,4 @@
-/* These are the only loops over the tiles and the depth of a product. product.h has an outline. */
+/* These are the loops over the tiles and the depth of every product. product.h has an outline. */
 #include "product/product.h"
 
 static bool gp_has_width(const gp_tiling *tiling, int width) {

@@ -149,8 +149,7 @@ static bool gp_find_zero_points(gp_zero_points *zeros, const gp_call *call, cons
          gp_size(&zeros->of_weights->shape) == count;
 }
 
-/* Leaves minus the weights' zero point for each of `count` outputs. Returns whether any is not 0.
- */
+/* Leaves minus the weights' zero point for each of `count` outputs. Returns false if all are 0. */
 static bool gp_list_weight_factors(const gp_zero_points *zeros, int64_t count, int32_t *factors) {
   const gp_view *view = zeros->of_weights;
   const uint8_t none = 0;

@@ -63,15 +63,14 @@ typedef struct {
   int64_t rows, columns; /* what is left of the result, which may be less than the tile */
   const float *right;    /* its first panel */
   /* A panel comes from memory once and then serves a whole column of tiles. So each prefetches its
-   * share of the next panels, `step` bytes for each turn, and leaves `next` where it has stopped.
-   */
+   * share of the next panels, `step` bytes for each turn, and moves `next` on by that. */
   const char *next;
   int64_t step;
 } gp_gemm_tile;
 
 typedef void gp_microkernel(const gp_gemm_args *, gp_gemm_tile *);
 
-/* A product has tiles in a few sizes, which tiles.h lists. Widths are in units of columns. */
+/* A product has tiles in a few sizes, which tiles.h defines. Widths are in units of columns. */
 typedef struct {
   int unit;                    /* a power of two */
   int widest[GP_MAX_TILE + 1]; /* by the rows of the whole product; the last is also for more */
@@ -155,12 +154,11 @@ static int64_t gp_rounded_floats(const gp_packing *f, int64_t rows) {
  * at `after` next, which are prefetched. */
 void gp_gemm(const gp_gemm_args *, int64_t rows, int64_t columns, const float *after);
 
-/* Spreads the footprints over the tiles of this many results. Returns NULL if they are empty. */
-static gp_prefetcher *gp_prefetch_during(gp_prefetcher *prefetcher, const gp_footprint *footprints,
-                                         int count, int64_t results) {
+/* Spreads the footprint over the tiles of this many results. Returns NULL if it is empty. */
+static gp_prefetcher *gp_prefetch_during(gp_prefetcher *prefetcher, gp_footprint footprint,
+                                         int64_t results) {
   gp_prefetch_reset(prefetcher);
-  for (int i = 0; i < count; i++) gp_prefetch_add(prefetcher, footprints[i]);
-  if (!prefetcher->count) return NULL;
+  gp_prefetch_add(prefetcher, footprint);
   gp_prefetch_set_rate(prefetcher, gp_divide_up(results, GP_GEMM_ROWS * GP_STRIP));
-  return prefetcher;
+  return prefetcher->count ? prefetcher : NULL;
 }

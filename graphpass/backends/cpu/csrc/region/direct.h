@@ -200,7 +200,7 @@ static gp_prefetcher *gp_prefetch_group(const gp_piece *piece, gp_range pixels, 
       .row_stride = piece->source.pitch,
       .planes = 1,
   };
-  return gp_prefetch_during(prefetcher, &source, 1, gp_length(pixels) * filters);
+  return gp_prefetch_during(prefetcher, source, gp_length(pixels) * filters);
 }
 
 /* A group's last column unit may run into the next group, which is computed after it. */

@@ -299,8 +299,7 @@ static void gp_multiply_planes(const gp_piece *piece, const gp_winograd_plan *w,
     gp_prefetcher prefetcher;
     if (!w->keeps_weights) {
       const gp_footprint taps = gp_next_taps(piece, w, filters, channels);
-      p.prefetcher =
-          gp_prefetch_during(&prefetcher, &taps, 1, GP_POINTS * tiles * gp_length(filters));
+      p.prefetcher = gp_prefetch_during(&prefetcher, taps, GP_POINTS * tiles * gp_length(filters));
     }
     for (int plane = 0; plane < GP_POINTS; plane++) {
       gp_gemm(&p, tiles, gp_length(filters), p.right + w->weights_stride);
