@@ -81,7 +81,8 @@ GP_INLINE void gp_float_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, i
       gp_prefetch_line(words + strip->words_ahead);
       GP_UNROLLED(index, 32 / bits) {
         gp_f32 weights[GP_STRIP_VECTORS];
-        GP_UNROLLED(v, GP_STRIP_VECTORS) weights[v] = gp_centred_weights(words + v * GP_LANES, index, bits, zeros[v]);
+        GP_UNROLLED(v, GP_STRIP_VECTORS)
+          weights[v] = gp_centred_weights(words + v * GP_LANES, index, bits, zeros[v]);
         GP_UNROLLED(r, rows) {
           const gp_f32 item = gp_splat(items[r * pitch + index]);
           GP_UNROLLED(v, GP_STRIP_VECTORS) dots[r][v] = gp_accumulate(dots[r][v], item, weights[v]);

@@ -92,6 +92,7 @@ GP_INLINE void gp_add_blocks(const gp_gemm_args *p, gp_gemm_tile *t, gp_float_ro
       for (int64_t i = 0; i < prefetched; i += GP_LINE_BYTES) gp_prefetch(t->next + i);
       t->next += prefetched;
       const float *right = t->right + (p->offsets ? p->offsets[b] : b * lines * GP_PANEL);
+      GP_OPAQUE(to.data);
       gp_add_block(to, from, left, first, right, p->panel_stride, packing->line_stride, words,
                    height, vectors, form);
       from = to;
@@ -106,8 +107,11 @@ GP_INLINE void gp_add_blocks(const gp_gemm_args *p, gp_gemm_tile *t, gp_float_ro
     }
 }
 
-GP_OUT_OF_LINE void gp_copy_tile(gp_float_rows to, gp_float_rows from, int64_t rows,
-                                 int64_t columns) {
+/* Copies the part of a tile that is inside the result. */
+GP_OUT_OF_LINE void gp_copy_tile(gp_float_rows to, gp_float_rows from, const gp_gemm_tile *t,
+                                 int height, int panels) {
+  const int64_t rows = gp_smaller(t->rows, height),
+                columns = gp_smaller(t->columns, panels * GP_PANEL);
   for (int64_t r = 0; r < rows; r++)
     for (int64_t c = 0; c < columns; c += GP_LANES) {
       GP_OPAQUE(c); /* or the loop becomes a call of memcpy, which is slow for short rows */
@@ -124,19 +128,19 @@ GP_INLINE void gp_quantized_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, 
   const gp_float_rows result = {p->result + t->row * p->result_stride + t->column,
                                 p->result_stride};
   const gp_float_rows bias = {(float *)(p->bias ? p->bias + t->column : zeros), 0};
-  const int64_t rows = gp_smaller(t->rows, height);
-  const int64_t columns = gp_smaller(gp_round_up(t->columns, GP_COLUMN_UNIT), panels * GP_PANEL);
   gp_float_rows to = result, from = p->accumulates ? result : bias;
-  if (rows < height || columns < panels * GP_PANEL) {
+  if (t->rows < height || t->columns <= panels * GP_PANEL - GP_COLUMN_UNIT) {
     to = (gp_float_rows){buffer, GP_TILE_COLUMNS};
-    gp_copy_tile(to, (gp_float_rows){(float *)zeros, 0}, height, panels * GP_PANEL);
-    gp_copy_tile(to, from, rows, columns);
+    GP_UNROLLED(r, height)
+      GP_UNROLLED(v, panels * GP_PANEL_VECTORS)
+        gp_write(buffer + r * to.stride + v * GP_LANES, gp_splat(0));
+    gp_copy_tile(to, from, t, height, panels);
     from = to;
   }
   if (GP_MAY_HAVE_DOT && ((const gp_packing *)p->details)->has_dot_product)
     gp_add_blocks(p, t, to, from, height, panels, GP_DOT_NATIVE);
   else gp_add_blocks(p, t, to, from, height, panels, GP_HAS_PAIRS ? GP_DOT_PAIRS : GP_DOT_WIDENED);
-  if (to.data == buffer) gp_copy_tile(result, to, rows, columns);
+  if (to.data == buffer) gp_copy_tile(result, to, t, height, panels);
 }
 
 #define GP_QUANTIZED_WIDEST(rows) (rows == 1 ? GP_ROW_PANELS : GP_GEMM_PANELS)
