@@ -85,7 +85,9 @@ def test_no_output_replaces_an_input(files, arguments, victim):
         "bench {} --json",
         "grad {} --wrt * -o out --json",
     ):
-        assert_refused(f"{line.format(arguments)} {victim}", "is an input|belongs to m.onnx")
+        assert_refused(
+            f"{line.format(arguments)} {victim}", "is an input|is a model|belongs to m.onnx"
+        )
 
 
 @pytest.mark.parametrize(

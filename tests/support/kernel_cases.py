@@ -41,7 +41,10 @@ class Kernels:
         """With a bridge, `session` runs the library's CUDA kernels, and `on_cpu` the others."""
         result = graphpass.optimize(model, "out.onnx", check=False, arch=arch, **options)
         assert result.arch.endswith(arch), result.notes
-        nodes = onnx.load("out.onnx").graph.node
+        graph = onnx.load("out.onnx").graph
+        # A Reshape to zeros only renames the dims that several inputs of a case share.
+        zeros = {t.name for t in graph.initializer if not onnx.numpy_helper.to_array(t).any()}
+        nodes = (n for n in graph.node if n.op_type != "Reshape" or n.input[1] not in zeros)
         self.ops = Counter(node.op_type.partition("_")[0] for node in nodes)
         self.original = open_session(model)
         self.bodies = open_session("out.onnx")

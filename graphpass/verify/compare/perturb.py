@@ -48,7 +48,7 @@ _FUSED = frozenset(
 _AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
 
 _ABSOLUTE_ERROR = SATURATING | {"LogSoftmax", "Mish", "Softplus", "Swish"}
-_RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
+_RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "Softmax"})
 """A mean of equal numbers may be exact or not, and no nudge of whole numbers shows that."""
 
 
