@@ -135,7 +135,7 @@ class Bias:
 
     def sample(self, draw: Draw) -> Any:
         data = self.numbers.sample(draw)
-        if draw.style.spread != Spread.MASKS:
+        if draw.style.spread != Spread.MASKS or not draw.shape:
             return data
         lowest = draw.random.choice([-np.inf, float(draw.dtype.min)], (*draw.shape[:-1], 1))
         return np.where(draw.pattern(), data, lowest)
