@@ -87,7 +87,7 @@ GP_DEFINE_TILING(gp_panel_tiling, gp_conv_microkernel, GP_LANES, GP_PANEL_TILE, 
 static const gp_product gp_filter_panels = {
     .tiling = &gp_panel_tiling, .bits = 32, .is_sliced = true};
 
-/* Takes tiles of `width` vectors for as long as more than `width - 1` are left. */
+/* Takes tiles of `width` vectors for as long as so many are left. */
 GP_INLINE void gp_convolve_by(const gp_gemm_args *p, gp_gemm_tile *t, int64_t positions,
                               int width) {
   for (; t->column + (width - 1) * GP_LANES < positions; t->column += width * GP_LANES) {

@@ -107,11 +107,11 @@ GP_INLINE void gp_add_blocks(const gp_gemm_args *p, gp_gemm_tile *t, gp_float_ro
     }
 }
 
-/* Copies the part of a tile that is inside the result. */
+/* Copies the column units of a tile that are inside the result. */
 GP_OUT_OF_LINE void gp_copy_tile(gp_float_rows to, gp_float_rows from, const gp_gemm_tile *t,
                                  int height, int panels) {
-  const int64_t rows = gp_smaller(t->rows, height),
-                columns = gp_smaller(t->columns, panels * GP_PANEL);
+  const int64_t rows = gp_smaller(t->rows, height);
+  const int64_t columns = gp_smaller(gp_round_up(t->columns, GP_COLUMN_UNIT), panels * GP_PANEL);
   for (int64_t r = 0; r < rows; r++)
     for (int64_t c = 0; c < columns; c += GP_LANES) {
       GP_OPAQUE(c); /* or the loop becomes a call of memcpy, which is slow for short rows */

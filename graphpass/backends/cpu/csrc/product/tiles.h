@@ -12,10 +12,10 @@
 #define GP_EACH_WIDTH(X, ...) \
   X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__) X(8, __VA_ARGS__)
 
-#define GP_DEFINE_TILE(rows, width, name, microkernel, exists)                        \
+#define GP_DEFINE_TILE(rows, width, name, microkernel, exists)                  \
   static void name##_##rows##x##width(const gp_gemm_args *p, gp_gemm_tile *t) { \
-    if (exists(rows, width)) microkernel(p, t, rows, width);                          \
-    else __builtin_trap();                                                            \
+    if (exists(rows, width)) microkernel(p, t, rows, width);                    \
+    else __builtin_trap();                                                      \
   }
 #define GP_TILE_BIT(rows, width, name, exists) | exists(rows, width) << rows
 #define GP_LIST_TILE(rows, width, name, exists) exists(rows, width) ? name##_##rows##x##width : 0,
@@ -28,9 +28,9 @@
 /* Defines a tiling with a copy of the microkernel for each size where `exists(rows, width)` holds.
  * A product of so many rows prefers the width `widest(rows)`. Where a height or the least width is
  * missing, a larger tile stands in, and has to mind the end of the result. */
-#define GP_DEFINE_TILING(name, microkernel, unit, exists, widest) \
-  GP_EACH_WIDTH(GP_DEFINE_WIDTH, name, microkernel, exists)       \
-  static const gp_tiling name = {unit,                            \
+#define GP_DEFINE_TILING(name, microkernel, unit, exists, widest)             \
+  GP_EACH_WIDTH(GP_DEFINE_WIDTH, name, microkernel, exists)                   \
+  static const gp_tiling name = {unit,                                        \
                                  {0, GP_EACH_HEIGHT(GP_LIST_WIDEST, widest)}, \
                                  {GP_EACH_WIDTH(GP_LIST_WIDTH, name, exists)}}
 /* clang-format on */
