@@ -24,15 +24,23 @@ typedef struct {
   int32_t *window_sums;
 } gp_intconv_buffers;
 
+/* Reads a vector of pixels that are up to 4 apart, and the bytes in the gap after each. */
+GP_INLINE gp_i32 gp_read_pixels(const uint8_t *from, int stride) {
+  if (stride == 1) return gp_read_u8(from);
+  if (stride == 2) return gp_read_u16((const uint16_t *)from) & 0xff;
+  if (stride == 4) return gp_read_words(from) & 0xff;
+  /* Four pixels are in three words. */
+  const gp_i32 bytes = 3 * GP_LANE_NUMBERS;
+  const gp_f32 words = gp_read_part((const float *)from, 3 * GP_LANES / 4);
+  return (gp_i32)gp_pick(words, words, bytes >> 2) >> 8 * (bytes & 3) & 0xff;
+}
+
 GP_INLINE void gp_interleave_channels(float *to, const uint8_t *const rows[GP_WORD], int64_t count,
                                       int stride, int32_t flip) {
   for (int64_t next = 0; next < count; next += GP_LANES) {
     const int64_t i = gp_smaller(next, count - GP_LANES);
     gp_i32 words = {0};
-    GP_UNROLLED(n, GP_WORD)
-      words |= (stride == 1 ? gp_read_u8(rows[n] + i)
-                            : gp_read_u16((const uint16_t *)rows[n] + i) & 0xff)
-               << 8 * n;
+    GP_UNROLLED(n, GP_WORD) words |= gp_read_pixels(rows[n] + i * stride, stride) << 8 * n;
     gp_write_words(to + i, words ^ flip);
   }
 }
@@ -45,11 +53,10 @@ GP_INLINE void gp_copy_pixels(const gp_conv_plan *c, float *to, const char *from
   const int32_t flip = ((const gp_intconv_plan *)c)->zeros.flip * GP_ONES;
   const uint8_t *rows[GP_WORD];
   GP_UNROLLED(n, GP_WORD) rows[n] = (const uint8_t *)from + gp_smaller(n, last) * area;
-  /* With a stride of 2, a vector also reads the byte after its last pixel. */
-  const int64_t fitting = stride == 1 ? count : stride == 2 ? count - 1 : 0;
-  const int64_t done = fitting >= GP_LANES ? fitting : 0;
-  if (stride == 1) gp_interleave_channels(to, rows, done, 1, flip);
-  else gp_interleave_channels(to, rows, done, 2, flip);
+  const int64_t fitting = stride == 1 ? count : count - 1; /* the last gap may be outside */
+  const int64_t done = stride <= 4 && fitting >= GP_LANES ? fitting : 0;
+  GP_UNROLLED(n, 4)
+    if (stride == n + 1) gp_interleave_channels(to, rows, done, n + 1, flip);
   for (int64_t i = done; i < count; i++) {
     uint32_t bytes = 0;
     GP_UNROLLED(n, GP_WORD) bytes |= (uint32_t)rows[n][i * stride] << 8 * n;
