@@ -17,7 +17,7 @@ from graphpass.runtime.sessions import Session
 from graphpass.runtime.timing import BUSY
 from graphpass.verify.feeds import Case
 
-_SECONDS, _MIN_ROUNDS = 1.5, 3
+_SECONDS, _MIN_ROUNDS = 1.5, 1
 _MAX_CASES = 5
 
 

@@ -90,7 +90,8 @@ class Generator:
         """Return a case to time beside the typical one, if the model has a dynamic dim."""
         typical = self._variable_effort(self._working[0])
         with self._until_hopeless():
-            for plan in plans.large(Role.PAST in self._sizer.roles):
+            planned = plans.large(Role.PAST in self._sizer.roles)
+            for plan in planned if self._is_cost_known else planned[-1:]:
                 sizes = next(self._sizer.choices(plan.sizing))
                 is_worth_it = typical < self._variable_effort(sizes) <= _LARGE_BYTES
                 if is_worth_it and (outcome := self._attempt(sizes, self._accepted(plan.style))):
@@ -178,8 +179,8 @@ class Generator:
 
     def _longest(self, role: Role, base: Sizing, tables: list[int]) -> Outcome | None:
         """A limit may hide in a quotient, a logarithm or a short float, so one case is long."""
-        if not varying_values(self._model.graph).isdisjoint(self._floats_that_set_sizes()):
-            return None  # What such a model costs is not known.
+        if not self._is_cost_known:
+            return None
         budget = min(max(_EXPLORING_BYTES // 16, 4 * self._fixed_effort), _LARGE_BYTES // 4)
         # Positions may start at 2 in their table.
         ends = [size - offset for size in tables[:1] for offset in (0, 2)]
@@ -190,10 +191,12 @@ class Generator:
                 return outcome
         return None
 
-    def _floats_that_set_sizes(self) -> Iterator[ir.Value]:
-        for value in size_sources(self._model):
-            if (dtype := self._sizer.facts[value].dtype) is not None and dtype.is_floating_point():
-                yield value
+    @cached_property
+    def _is_cost_known(self) -> bool:
+        """The cost is not known if computed floats set sizes, as the durations of a speech model do."""
+        deciding = size_sources(self._model) & varying_values(self._model.graph)
+        dtypes = (self._sizer.facts[value].dtype for value in deciding)
+        return not any(dtype is not None and dtype.is_floating_point() for dtype in dtypes)
 
     def _towards(self, goal: Goal, role: Role, base: Sizing) -> Outcome | None:
         # Some way past a window, more of the results depend on it.

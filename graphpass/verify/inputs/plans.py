@@ -76,7 +76,7 @@ def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
 
 def large(has_cache: bool) -> list[CasePlan]:
     """Cases of a size that a service gets, from the costliest down."""
-    sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256)]
+    sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256), (1, 64, 256)]
     sizings = [Sizing(*each, distinct=False) for each in sizes]
     if has_cache:
         sizings = [replace(sizing, length=1, past=2 * sizing.length) for sizing in sizings]
