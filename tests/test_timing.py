@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import numpy as np
 import onnx
 import pytest
 from helpers import parse
@@ -44,6 +45,17 @@ def test_a_disturbed_speedup_is_not_printed(monkeypatch):
     for command in (["optimize", "m.onnx"], ["bench", "m.onnx", "m.opt.onnx"]):
         done = run(*command)
         assert timing.BUSY in done.err and "0x" not in done.out and "guard" not in done.out
+
+
+def test_a_model_whose_values_set_its_cost_is_not_timed_on_long_inputs():
+    model = parse(
+        """g (float[1,s] x) => (y) { a = Abs (x) t = ReduceSum <keepdims = 0> (a)
+        frames = Range (zero, t, one) y = Tanh (frames) }""",
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    latency = graphpass.optimize(model, "out.onnx").latency
+    assert (latency.shapes, latency.large.shapes) == ({"x": (1, 8)}, {"x": (1, 32)})
 
 
 def test_dynamic_dims_are_timed_small_and_large():

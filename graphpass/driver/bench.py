@@ -110,8 +110,7 @@ def typical_cases(model: ir.Model, setup: SessionSetup, seed: int) -> list[Case]
     """Return a small one, and a large one if the model has dynamic dims, as their gains differ."""
     with Session(setup) as session:
         try:
-            generator = Generator([model], session.run, seed)
-            outcomes = filter(None, [next(generator.basic()), generator.large()])
+            outcomes = Generator([model], session.run, seed).to_time()
             return [Case(f"generated {n}", feed) for n, (feed, _) in enumerate(outcomes, 1)]
         except RunError as error:
             raise InputError(why_no_inputs("the model", error, setup.provider)) from error

@@ -86,17 +86,19 @@ class Generator:
         if not self._working:
             raise self._errors[0]
 
-    def large(self) -> Outcome | None:
-        """Return a case to time beside the typical one, if the model has a dynamic dim."""
-        typical = self._variable_effort(self._working[0])
+    def to_time(self) -> list[Outcome]:
+        """Return a small case, and a large one if the model has a dynamic dim."""
+        typical = next(self.basic())
+        effort, has_cache = self._variable_effort(self._working[0]), Role.PAST in self._sizer.roles
         with self._until_hopeless():
-            planned = plans.large(Role.PAST in self._sizer.roles)
-            for plan in planned if self._is_cost_known else planned[-1:]:
+            # Where a larger case might take minutes, the typical one serves as the large one.
+            for plan in plans.large(has_cache) if self._is_cost_known else [plans.SHORT]:
                 sizes = next(self._sizer.choices(plan.sizing))
-                is_worth_it = typical < self._variable_effort(sizes) <= _LARGE_BYTES
-                if is_worth_it and (outcome := self._attempt(sizes, self._accepted(plan.style))):
-                    return outcome
-        return None
+                own = self._variable_effort(sizes)
+                is_worth_it = effort < own <= _LARGE_BYTES if self._is_cost_known else own < effort
+                if is_worth_it and (other := self._attempt(sizes, self._accepted(plan.style))):
+                    return [typical, other] if own > effort else [other, typical]
+        return [typical]
 
     def exploring(self, max_scale: float) -> Iterator[Outcome]:
         """Yield cases with other values, as many as the model's size allows, and then the rest."""

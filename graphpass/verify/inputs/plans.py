@@ -50,6 +50,7 @@ _DECODING = [
 ]
 _SIZINGS = [Sizing(3, 17, 10), Sizing(5, 4, 7), Sizing(17, 3, 5), Sizing(2, 131, 18)]
 
+SHORT = CasePlan(Sizing(1, 8, 64, distinct=False), TYPICAL)
 REVERSED = CasePlan(replace(_PLAIN[1].sizing, is_reversed=True), _AWKWARD)
 """A case for a model with several dims of one role, in which the first is the largest."""
 LONG = (4100, 1100, 520, 260, 130)
@@ -76,7 +77,7 @@ def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
 
 def large(has_cache: bool) -> list[CasePlan]:
     """Cases of a size that a service gets, from the costliest down."""
-    sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256), (1, 64, 256)]
+    sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256)]
     sizings = [Sizing(*each, distinct=False) for each in sizes]
     if has_cache:
         sizings = [replace(sizing, length=1, past=2 * sizing.length) for sizing in sizings]
