@@ -195,7 +195,7 @@ class Generator:
 
     @cached_property
     def _is_cost_known(self) -> bool:
-        """The cost is not known if computed floats set sizes, as the durations of a speech model do."""
+        """Whether no computed float sets a size, as the durations of a speech model do."""
         deciding = size_sources(self._model) & varying_values(self._model.graph)
         dtypes = (self._sizer.facts[value].dtype for value in deciding)
         return not any(dtype is not None and dtype.is_floating_point() for dtype in dtypes)
