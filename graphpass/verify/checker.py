@@ -28,6 +28,9 @@ from graphpass.verify.placement import Placement, placement_of
 from graphpass.verify.reference import Reference
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict, worst
 
+_LARGE_BYTES, _SMALL_ERROR = 2**27, 0.02
+"""Segments of such a model take too long for an extra case whose small error noise explains."""
+
 
 @dataclass(frozen=True)
 class _Mode:
@@ -170,11 +173,18 @@ class Checker:
         """The cases that count. An extra one that is too noisy does not."""
         settled: _Runs = {}
         for case, of_case in runs.items():
+            if case.origin == Origin.EXTRA and self._is_large and _is_nearly_right(of_case):
+                continue
             of_case = self._settle(case, of_case)
             verdict = worst(run.verdict for run in of_case)
             if case.origin != Origin.EXTRA or verdict != Verdict.INCONCLUSIVE:
                 settled[case] = of_case
         return settled
+
+    @cached_property
+    def _is_large(self) -> bool:
+        weights = (value.const_value for value in self._candidate.model.graph.initializers.values())
+        return sum(tensor.nbytes for tensor in weights if tensor is not None) > _LARGE_BYTES
 
     def _settle(self, case: Case, of_case: list[Run]) -> list[Run]:
         """The runs of one case, with segments deciding the noisy and locating the wrong."""
@@ -257,6 +267,12 @@ def _may_be_noise(wrong: Difference) -> bool:
     if wrong.misplaced or wrong.beyond_noise:
         return True
     return wrong.noise is not None and not noise_hides_errors(wrong.noise)
+
+
+def _is_nearly_right(runs: list[Run]) -> bool:
+    """Whether noise leaves a case open, although its errors are small."""
+    is_open = worst(run.verdict for run in runs) == Verdict.INCONCLUSIVE
+    return is_open and all(o.max_rel < _SMALL_ERROR for run in runs for o in run.outputs)
 
 
 def _is_too_noisy(run: Run) -> bool:
