@@ -89,7 +89,8 @@ class OutputCheck:
         if _only_library_fails(report):
             failed = (run for run in report.runs if run.verdict == Verdict.MISMATCH)
             start = next((run.divergence for run in failed if run.divergence), None)
-            return None if start is None else ("kernel", start.op_type)
+            is_kernel = start is not None and start.op_type in self._staged.kernels
+            return ("kernel", start.op_type) if start and is_kernel else None
 
         context = Context(self._job.source.load(), self._job.target)
         is_wrong = partial(self._is_wrong, reference)

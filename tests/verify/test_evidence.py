@@ -219,6 +219,14 @@ def test_maps_and_sparse_outputs():
         assert graphpass.check(make(1), make(1.01)).verdict == "mismatch"
 
 
+def test_layers_in_a_branch_have_noise_on_inputs_that_no_nudge_moves():
+    model = parse("""g (float[1,4] x, bool c) => (y) { y = If (c) <then_branch = a () => (p) {
+        w = Constant <value = float[4,1] {0.3, -0.7, 0.9, -0.5}> () p = MatMul (x, w) },
+        else_branch = b () => (q) { q = ReduceMax (x) }> }""")
+    report = graphpass.check(model, model, inputs={"x": f32([[5, 2, 7, 11]]), "c": np.array(True)})
+    assert report.runs[0].outputs[0].noise > 0
+
+
 def test_sums_that_cancel_under_weights_that_are_computed():
     text = """g (float[1,16,9] x) => (y) { w = ConstantOfShape <value = float[1] {0.01}> (sizes)
         y = Conv <pads = [1, 2]> (x, w) }"""

@@ -137,7 +137,7 @@ def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
             exact = builder.like(node, node.inputs).outputs[0]
             change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
             replace_node(scope, node, [builder.op("Add", exact, change)])
-        elif node.op_type in _FUSED or _has_computed_weights(node, varying):
+        elif node.op_type in _FUSED or _has_unreached_weights(node, model.graph, varying):
             # No nudge reaches its weights or its divisor, and whole inputs would round as before.
             data = operand(node, 0)
             node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
@@ -150,11 +150,13 @@ def _is_deviation(node: ir.Node) -> bool:
     return node.op_type == "Sqrt" and bool(divides) and all(divides)
 
 
-def _has_computed_weights(layer: ir.Node, varying: set[ir.Value]) -> bool:
+def _has_unreached_weights(layer: ir.Node, main: ir.Graph, varying: set[ir.Value]) -> bool:
+    """Only the constants of the main graph can be fed."""
     if layer.op_type not in _LAYERS:
         return False
     weights = operand(layer, 1)
-    return weights not in varying and constant_tensor(weights) is None
+    is_fed = constant_tensor(weights) is not None and weights.graph is main
+    return weights not in varying and not is_fed
 
 
 def _weights_to_inputs(graph: ir.Graph) -> Feed:
