@@ -71,19 +71,21 @@ class LibraryBuilder:
 
     def to_ship(self, contents: Contents, stem: Path, was_checked: bool) -> Shipment:
         """Write a library for each of the back end's platforms, named after `stem`."""
+        if not contents:
+            return Shipment()
         if not self.backend.platforms:
             arch = self._build(self.backend, contents, library_path(stem), None)
             return Shipment(library_path(stem), arch) if arch else Shipment()
-        host, shipment = host_platform(), Shipment()
-        for system in self.backend.platforms if contents else ():
+        host = host_platform()
+        own_path, own_arch, libraries = None, None, []
+        for system in self.backend.platforms:
             path = library_path(stem, system)
             arch = self._build(self.backend, contents, path, system)
             was_run = was_checked and system == host
-            library = Library(path=path, platform=system.name, arch=arch, was_run=was_run)
-            shipment = replace(shipment, by_platform=(*shipment.by_platform, library))
+            libraries.append(Library(path=path, platform=system.name, arch=arch, was_run=was_run))
             if system == host:
-                shipment = replace(shipment, own=path, arch=arch)
-        return shipment
+                own_path, own_arch = path, arch
+        return Shipment(own_path, own_arch, tuple(libraries))
 
     def _build(
         self, backend: Backend, contents: Contents, path: Path, system: Platform | None
