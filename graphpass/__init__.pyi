@@ -7,8 +7,6 @@ from .api.commands import optimize_folder as optimize_folder
 from .api.commands import save_golden as save_golden
 from .api.executor import Call as Call
 from .api.executor import Executor as Executor
-from .api.plugins import Pass as Pass
-from .api.plugins import PassContext as PassContext
 from .api.session import session as session
 from .api.session import session_options as session_options
 from .driver.bench import Benchmark as Benchmark
@@ -19,6 +17,8 @@ from .driver.optimize_folder import FolderResult as FolderResult
 from .errors import GraphpassError as GraphpassError
 from .errors import InputError as InputError
 from .errors import InternalError as InternalError
+from .pipeline.plugins import Pass as Pass
+from .pipeline.plugins import PassContext as PassContext
 from .verify.report import CheckReport as CheckReport
 from .verify.report import MismatchError as MismatchError
 from .verify.report import Verdict as Verdict

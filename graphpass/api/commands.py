@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import Parameter
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 from graphpass.driver.bench import Benchmark, run_bench
 from graphpass.driver.check import run_check, run_save_golden
@@ -13,58 +15,96 @@ from graphpass.driver.dump import Stage, run_dump
 from graphpass.driver.grad import GradResult, run_grad
 from graphpass.driver.optimize import OptimizeResult, run_optimize
 from graphpass.driver.optimize_folder import FolderResult, run_optimize_folder
-from graphpass.driver.settings import Bound, PathLike, Shapes, settings_from
+from graphpass.driver.settings import Bound, PathLike, Settings, Shapes, rows_of, settings_from
 from graphpass.driver.source import ModelLike
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
-from graphpass.progress import Progress, no_progress
+from graphpass.progress import Progress
 from graphpass.verify.datasets import InputSource
 from graphpass.verify.report import CheckReport
 
 Inputs: TypeAlias = InputSource | Iterable[InputSource]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+class Keywords(TypedDict, total=False):
+    """What a caller may give for each setting. The table says which function takes it."""
+
+    passes: str | None
+    skip: str | Iterable[str]
+    options: Mapping[str, Mapping[str, OptionValue]] | None
+    plugins: Iterable[Plugin]
+    target: str | None
+    format: str | None
+    library: bool
+    arch: str | Iterable[str]
+    platform: str | Iterable[str]
+    tune: bool
+    precision: int
+    max_error: Bound | None
+    shapes: Shapes | None
+    dims: Mapping[str, int] | None
+    weights: PathLike | None
+    dtypes: Mapping[str, str] | None
+    start_at: str | Iterable[str]
+    outputs: str | Iterable[str]
+    freeze_initializers: bool
+    trust_dim_names: bool
+    opset: int | None
+    external_data: bool | None
+    check: bool
+    strict: bool
+    inputs: Inputs
+    seed: int
+    rtol: Bound | None
+    atol: Bound | None
+    provider: str
+    device: int
+    tf32: bool
+    custom_ops: Iterable[PathLike]
+    reproducer: PathLike | None
+    measure: bool
+    threads: int
+    reserved: Iterable[PathLike]
+    progress: Progress
+    golden: PathLike | None
+    expected: Inputs
+    min_cosine: Bound | None
+    top_k: Bound | None
+    layers: bool
+    require_kernels: bool
+    trust_library: bool
+    seconds: float
+    by_op: bool
+
+
+def _takes_rows_of(command: str, **own_defaults: object) -> Callable[[_Function], _Function]:
+    """Give a function exactly the keywords of a command, in its signature and in its calls."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        defaults = vars(Settings()) | own_defaults
+        for name in rows_of(command):
+            if name not in signature.parameters:
+                default = None if defaults[name] == {} else defaults[name]
+                parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+        signature = signature.replace(parameters=parameters)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            signature.bind(*arguments, **keywords)
+            return function(*arguments, **own_defaults | keywords)
+
+        vars(call)["__signature__"] = signature
+        return cast("_Function", call)
+
+    return decorate
+
+
+@_takes_rows_of("optimize")
 def optimize(
-    model: ModelLike,
-    output: PathLike | None = None,
-    *,
-    passes: str | None = None,
-    skip: str | Iterable[str] = (),
-    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
-    plugins: Iterable[Plugin] = (),
-    target: str | None = None,
-    format: str | None = None,
-    library: bool = True,
-    arch: str | Iterable[str] = (),
-    platform: str | Iterable[str] = (),
-    tune: bool = False,
-    precision: int = 32,
-    max_error: Bound | None = None,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    start_at: str | Iterable[str] = (),
-    outputs: str | Iterable[str] = (),
-    freeze_initializers: bool = False,
-    trust_dim_names: bool = False,
-    opset: int | None = None,
-    external_data: bool | None = None,
-    check: bool = True,
-    strict: bool = False,
-    inputs: Inputs = (),
-    seed: int = 0,
-    rtol: Bound | None = None,
-    atol: Bound | None = None,
-    provider: str = "cpu",
-    device: int = 0,
-    tf32: bool = False,
-    custom_ops: Iterable[PathLike] = (),
-    reproducer: PathLike | None = None,
-    measure: bool = True,
-    threads: int = 1,
-    reserved: Iterable[PathLike] = (),
-    progress: Progress = no_progress,
+    model: ModelLike, output: PathLike | None = None, **keywords: Unpack[Keywords]
 ) -> OptimizeResult:
     """Write an optimized model, by default to `NAME.opt.onnx`, and its kernel library beside it.
 
@@ -130,11 +170,12 @@ def optimize(
         MismatchError: The result does not match the original. Nothing is written.
         InputError: The model, a file or an option cannot be used. Nothing is written.
     """
-    return run_optimize(model, output, settings_from(locals()))
+    return run_optimize(model, output, settings_from(keywords))
 
 
+@_takes_rows_of("optimize")
 def optimize_folder(
-    folder: PathLike, output: PathLike | None = None, **keywords: Any
+    folder: PathLike, output: PathLike | None = None, **keywords: Unpack[Keywords]
 ) -> FolderResult:
     """Optimize every `.onnx` file under a folder, by default into `FOLDER.opt`.
 
@@ -142,41 +183,12 @@ def optimize_folder(
     whole or not at all. It takes the keywords of `optimize`. Each model gets the inputs, shapes
     and bounds that fit it.
     """
-    inspect.signature(optimize).bind(folder, output, **keywords)
     return run_optimize_folder(folder, output, settings_from(keywords))
 
 
+@_takes_rows_of("grad")
 def grad(
-    model: ModelLike,
-    wrt: str | Iterable[str],
-    output: PathLike,
-    *,
-    passes: str | None = None,
-    skip: str | Iterable[str] = (),
-    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
-    plugins: Iterable[Plugin] = (),
-    target: str | None = None,
-    library: bool = True,
-    arch: str | Iterable[str] = (),
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    start_at: str | Iterable[str] = (),
-    outputs: str | Iterable[str] = (),
-    freeze_initializers: bool = False,
-    trust_dim_names: bool = False,
-    opset: int | None = None,
-    check: bool = True,
-    strict: bool = False,
-    inputs: Inputs = (),
-    seed: int = 0,
-    provider: str = "cpu",
-    device: int = 0,
-    tf32: bool = False,
-    custom_ops: Iterable[PathLike] = (),
-    reserved: Iterable[PathLike] = (),
-    progress: Progress = no_progress,
+    model: ModelLike, wrt: str | Iterable[str], output: PathLike, **keywords: Unpack[Keywords]
 ) -> GradResult:
     """Write `forward.onnx` and `backward.onnx`, with their libraries, into the folder `output`.
 
@@ -184,65 +196,24 @@ def grad(
     This raises `MismatchError` if a gradient disagrees with finite differences, and then writes
     nothing.
     """
-    return run_grad(model, output, settings_from(locals()))
+    return run_grad(model, output, settings_from({**keywords, "wrt": wrt}))
 
 
+@_takes_rows_of("dump")
 def dump(
-    model: ModelLike,
-    *,
-    passes: str | None = None,
-    skip: str | Iterable[str] = (),
-    options: Mapping[str, Mapping[str, OptionValue]] | None = None,
-    plugins: Iterable[Plugin] = (),
-    target: str | None = None,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    start_at: str | Iterable[str] = (),
-    outputs: str | Iterable[str] = (),
-    freeze_initializers: bool = False,
-    trust_dim_names: bool = False,
-    opset: int | None = None,
-    wrt: str | Iterable[str] = (),
-    reserved: Iterable[PathLike] = (),
+    model: ModelLike, *, wrt: str | Iterable[str] = (), **keywords: Unpack[Keywords]
 ) -> Iterator[Stage]:
     """Yield the model as it is loaded, and then after each pass.
 
     `passes=""` runs none, and `wrt` selects the pipeline of `grad`. `optimize` explains the other
     keywords.
     """
-    yield from run_dump(model, settings_from(locals()))
+    return run_dump(model, settings_from({**keywords, "wrt": wrt}))
 
 
+@_takes_rows_of("check", strict=True)
 def check(
-    reference: ModelLike,
-    candidate: ModelLike | None = None,
-    *,
-    golden: PathLike | None = None,
-    expected: Inputs = (),
-    inputs: Inputs = (),
-    seed: int = 0,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    rtol: Bound | None = None,
-    atol: Bound | None = None,
-    max_error: Bound | None = None,
-    min_cosine: Bound | None = None,
-    top_k: Bound | None = None,
-    layers: bool = False,
-    strict: bool = True,
-    library: bool = True,
-    require_kernels: bool = False,
-    provider: str = "cpu",
-    device: int = 0,
-    tf32: bool = False,
-    trust_library: bool = False,
-    custom_ops: Iterable[PathLike] = (),
-    reserved: Iterable[PathLike] = (),
-    progress: Progress = no_progress,
+    reference: ModelLike, candidate: ModelLike | None = None, **keywords: Unpack[Keywords]
 ) -> CheckReport:
     """Compare two models, or one with stored outputs, with itself on CUDA or with its library.
 
@@ -259,54 +230,26 @@ def check(
     `max_error`, `min_cosine` and `top_k` judge whole outputs, for models that differ on purpose.
     `layers` adds the errors of inner values. `optimize` explains the other keywords.
     """
-    settings = settings_from(locals())
+    settings = settings_from(keywords)
     if folders := folders_among([reference] if candidate is None else [reference, candidate]):
         return check_folders(folders, settings)
     return run_check(reference, candidate, settings)
 
 
-def save_golden(
-    model: ModelLike,
-    path: PathLike,
-    *,
-    inputs: Inputs = (),
-    seed: int = 0,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    custom_ops: Iterable[PathLike] = (),
-) -> int:
+@_takes_rows_of("save_golden")
+def save_golden(model: ModelLike, path: PathLike, **keywords: Unpack[Keywords]) -> int:
     """Store inputs with the model's outputs and noise on the CPU, and return how many sets."""
-    return run_save_golden(model, path, settings_from(locals()))
+    return run_save_golden(model, path, settings_from(keywords))
 
 
-def bench(
-    models: Iterable[ModelLike],
-    *,
-    inputs: Inputs = (),
-    seed: int = 0,
-    shapes: Shapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    weights: PathLike | None = None,
-    dtypes: Mapping[str, str] | None = None,
-    threads: int = 1,
-    seconds: float = 3.0,
-    by_op: bool = True,
-    provider: str = "cpu",
-    device: int = 0,
-    tf32: bool = False,
-    trust_library: bool = False,
-    custom_ops: Iterable[PathLike] = (),
-    reserved: Iterable[PathLike] = (),
-    progress: Progress = no_progress,
-) -> list[Benchmark]:
+@_takes_rows_of("bench")
+def bench(models: Iterable[ModelLike], **keywords: Unpack[Keywords]) -> list[Benchmark]:
     """Time models in turn under ORT_ENABLE_ALL, for about `seconds` on each set of inputs.
 
     Folders are timed model by model. `by_op` adds the time by op type.
     `optimize` and `check` explain the other keywords.
     """
-    settings, models = settings_from(locals()), list(models)
+    settings, models = settings_from(keywords), list(models)
     if folders := folders_among(models):
         return bench_folders(folders, settings)
     return run_bench(models, settings)

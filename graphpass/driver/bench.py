@@ -97,7 +97,7 @@ def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_C
         setup = resolve.timing_setup(settings, source.path, found.loadable)
         yield _Contender(source.label, True, setup)
     elif found.path is not None:
-        warnings.warn(found.problem or cpu_only_note(found.path), stacklevel=4)
+        warnings.warn(found.problem or cpu_only_note(found.path), stacklevel=5)
 
 
 def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:

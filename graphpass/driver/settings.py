@@ -1,7 +1,7 @@
 """The table of settings, which gives each option its flag, its config key and its keyword.
 
 A field's name is its keyword and, with dashes or underscores, its config key. To add an option,
-add a field here and the keyword in `api/commands.py`, and read it where it matters.
+add a field here and its type to `Keywords` in `api/commands.py`, and read it where it matters.
 
 `--help` is built from this module, so it imports nothing heavy.
 """

@@ -22,7 +22,8 @@ from graphpass.formats.validate import validate
 from graphpass.graph.names import name_everything
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.walk import nested_graphs, root_graphs
-from graphpass.passes.base import Context, Pass
+from graphpass.passes import base
+from graphpass.passes.base import Context
 
 ENTRY_POINT_GROUP = "graphpass.passes"
 
@@ -58,8 +59,8 @@ class PassContext:
         self._context.remark(node, reason)
 
 
-class CustomPass(abc.ABC):
-    """The base of a user's pass, whose public name is `graphpass.Pass`.
+class Pass(abc.ABC):
+    """The base of a user's pass.
 
     If the pass is a dataclass, its int, float, bool and str fields are its options.
     """
@@ -68,16 +69,16 @@ class CustomPass(abc.ABC):
     def run(self, context: PassContext) -> None: ...
 
 
-Plugin: TypeAlias = str | os.PathLike[str] | Mapping[str, type[CustomPass]]
+Plugin: TypeAlias = str | os.PathLike[str] | Mapping[str, type[Pass]]
 """A table of passes by name, or a Python file that has one as `PASSES`."""
 
 
 @dataclass(frozen=True)
-class CustomPassAdapter(Pass):
+class CustomPassAdapter(base.Pass):
     """Runs a user's pass, and restores afterwards what the built-in passes rely on."""
 
     name: str
-    action: CustomPass
+    action: Pass
 
     def run(self, context: Context) -> None:
         model = context.model
@@ -95,24 +96,22 @@ class CustomPassAdapter(Pass):
         context.start_over(model)
 
 
-def custom_passes(
-    plugins: Iterable[Plugin], reserved: Iterable[str]
-) -> dict[str, type[CustomPass]]:
+def custom_passes(plugins: Iterable[Plugin], reserved: Iterable[str]) -> dict[str, type[Pass]]:
     """Collect the passes of installed packages, then those of the plugins."""
-    found: dict[str, type[CustomPass]] = {}
+    found: dict[str, type[Pass]] = {}
     tables = (p if isinstance(p, Mapping) else _table_in(Path(p)) for p in plugins)
     for name, kind in itertools.chain(_installed(), *(table.items() for table in tables)):
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"{name!r} cannot name a pass. Use letters, digits, '-' and '_'")
         if name in reserved or found.get(name, kind) is not kind:
             raise InputError(f"there are two passes named {name!r}. Rename the custom one")
-        if not (isinstance(kind, type) and issubclass(kind, CustomPass)):
+        if not (isinstance(kind, type) and issubclass(kind, Pass)):
             raise InputError(f"the custom pass {name} is not a subclass of graphpass.Pass")
         found[name] = kind
     return found
 
 
-def _installed() -> Iterator[tuple[str, type[CustomPass]]]:
+def _installed() -> Iterator[tuple[str, type[Pass]]]:
     entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     for entry in sorted(entries, key=lambda entry: entry.name):
         try:
@@ -123,7 +122,7 @@ def _installed() -> Iterator[tuple[str, type[CustomPass]]]:
             ) from error
 
 
-def _table_in(path: Path) -> Mapping[str, type[CustomPass]]:
+def _table_in(path: Path) -> Mapping[str, type[Pass]]:
     spec = importlib.util.spec_from_file_location(f"graphpass_plugin_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path}: there is no such Python file")

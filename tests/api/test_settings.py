@@ -9,6 +9,7 @@ from helpers import ROOT, SAMPLES
 from helpers import run_in_process as run
 
 import graphpass
+from graphpass.api.commands import Keywords
 from graphpass.driver.settings import TABLE, Settings, rows_of, settings_from
 from graphpass.pipeline.targets import TARGETS
 from graphpass.runtime.setup import PROVIDERS
@@ -23,6 +24,12 @@ def test_a_function_has_the_keywords_and_defaults_of_its_rows(name):
     assert settings.keys() == rows_of(name).keys()
     defaults = {key: p.default for key, p in settings.items() if p.default is not p.empty}
     assert settings_from(defaults) == Settings(strict=name == "check")
+
+
+def test_every_keyword_has_a_type_and_only_its_functions_take_it():
+    assert Keywords.__annotations__.keys() == TABLE.keys() - {"wrt"}
+    with pytest.raises(TypeError, match="tune"):
+        graphpass.dump(SAMPLES / "mlp.onnx", tune=True)
 
 
 @pytest.mark.parametrize("name", cli.commands)
