@@ -7,15 +7,17 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
 import graphpass
+from graphpass.reports.layout import Row, Section, Styled, printable
 
-from . import files, options, terminal
-from .files import STANDARD_STREAM
+from . import options, terminal
+from .invocation import STANDARD_STREAM, Invocation
 
 _DEFAULT = "default"
 
@@ -36,51 +38,37 @@ _COLOURS = re.compile(
 @click.option("--diff", is_flag=True, help="Print only what each pass changed.")
 @click.option("--summary", is_flag=True, help="Print each pass's nodes, time and changes.")
 @click.option("--folder", type=options.FILE, help="Write each stage to a numbered file here.")
-@click.option("--c", "c_file", type=options.FILE, help="Write the generated C. - is stdout.")
+@click.option("--c", type=options.FILE, help="Write the generated C. - is stdout.")
 @click.option("--dot", type=options.FILE, help="Draw the last stage in DOT format.")
 @click.option("--svg", type=options.FILE, help="Draw the last stage as SVG, with Graphviz.")
 @options.remarks
 @options.settings_of("dump", without={"passes"})
 @options.common
-def dump(
-    model: str | None,
-    passes: str | None,
-    diff: bool,
-    summary: bool,
-    folder: str | None,
-    c_file: str | None,
-    dot: str | None,
-    svg: str | None,
-    remarks: bool,
-    quiet: bool,
-    **flags: Any,
-) -> None:
+def dump(model: str | None, diff: bool, summary: bool, folder: str | None, **flags: Any) -> None:
     """Print a model's IR, before and after each pass; or list the passes."""
-    from .config import merge_settings
-    from .pass_list import list_passes
-    from .summary import pass_table, remark_lines
+    from .summary import pass_sections, remark_lines
 
+    passes, remarks = flags["passes"], flags["remarks"]
     if model is None and passes is not None and _names_a_file(passes):
         model, passes = passes, _DEFAULT
     flags["passes"] = None if passes == _DEFAULT else passes
-    arguments, config = merge_settings("dump", flags)
+    run = Invocation("dump", flags, model)
+    arguments = run.arguments
     if model is None:
-        if diff or summary or folder or c_file or dot or svg or remarks:
+        if diff or summary or folder or run.reports or remarks:
             raise click.UsageError("this needs a MODEL")
-        list_passes(arguments, only_pipeline=passes not in (None, _DEFAULT))
+        run.show(_pass_list(arguments, only_pipeline=passes not in (None, _DEFAULT)))
         return
-    if passes is None and not (diff or summary or folder or c_file or remarks):
+    if passes is None and not (diff or summary or folder or flags["c"] or remarks):
         arguments["passes"] = ""
-    if svg and not shutil.which("dot"):
+    if flags["svg"] and not shutil.which("dot"):
         raise graphpass.InputError("--svg needs Graphviz's `dot`. Install it, or use --dot")
-    reports = {"--c": c_file, "--dot": dot, "--svg": svg}
-    arguments["reserved"] = files.reserve(reports, config, [model])
+    arguments["reserved"] = run.reserve()
     if folder and Path(folder).resolve() in map(Path.resolve, arguments["reserved"]):
         raise click.UsageError(f"{folder} cannot be both a file and the folder for the stages")
-
-    shows_more = summary or folder or c_file or dot or svg or (remarks and passes is None)
+    shows_more = summary or folder or run.reports or (remarks and passes is None)
     prints_ir = diff or not shows_more
-    stages = graphpass.dump(files.read_model(model), **arguments)
+    stages = graphpass.dump(run.read_models()[0], **arguments)
     previous, records = "", []
     for number, stage in enumerate(stages):
         for note in stage.notes:
@@ -96,15 +84,32 @@ def dump(
         if stage.record:
             records.append(stage.record)
         previous = text
-    if summary:
-        terminal.console(stderr=STANDARD_STREAM in reports.values()).print(pass_table(records))
-    write = files.writer([model], arguments)
-    if c_file:
-        write(c_file, stage.c_source() or "/* This model has no kernels. */\n")
-    if dot:
-        write(dot, stage.dot())
-    if svg:
-        write(svg, _render(stage.dot()))
+    run.show(pass_sections(records, summary, False))
+    run.write("c", lambda: stage.c_source() or "/* This model has no kernels. */\n")
+    run.write("dot", stage.dot)
+    run.write("svg", lambda: _render(stage.dot()))
+
+
+def _pass_list(arguments: Mapping[str, Any], only_pipeline: bool) -> Iterator[Section]:
+    from graphpass.driver import resolve
+    from graphpass.driver.settings import settings_from
+    from graphpass.pipeline.options import options_of
+    from graphpass.pipeline.spec import Catalog
+
+    settings = settings_from(arguments)
+    catalog, target = Catalog(settings.plugins), resolve.target_of(settings)
+    names = [entry.name for entry in resolve.pipeline_of(settings, target, catalog)]
+    lists = {f"Pipeline for the target {target.name}, in order:": names}
+    if not only_pipeline:
+        lists["Other passes:"] = [name for name in catalog.kinds if name not in names]
+    for title, members in lists.items():
+        rows: list[Row] = []
+        for name in members:
+            rows.append([Styled(f"  {name:15}", "cyan"), catalog.description(name)])
+            for option in options_of(catalog.kinds[name]).values():
+                default = f"<{option.type.__name__}>" if option.default is None else option.default
+                rows.append(["", f"  {option.name}={default}  {option.help}".rstrip()])
+        yield Section(rows, title=title)
 
 
 def _names_a_file(text: str) -> bool:
@@ -128,8 +133,6 @@ def _print_stage(stage: graphpass.Stage, text: str, previous: str | None, titled
 
 
 def _print(lines: list[str], is_diff: bool = False) -> None:
-    from graphpass.reports.text import printable
-
     screen = terminal.console()
     lines = list(map(printable, lines))
     if screen.is_terminal and not screen.no_color:

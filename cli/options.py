@@ -100,7 +100,7 @@ def _all(decorators: Sequence[_Decorator]) -> Callable[[_Command], _Command]:
 
 remarks = click.option("--remarks", is_flag=True, help="Say why ops were not batched or fused.")
 
-json_report = click.option("--json", "json_file", type=FILE, help="Write the results as JSON.")
+json_report = click.option("--json", type=FILE, help="Write the results as JSON.")
 markdown_report = click.option("--markdown", type=FILE, help="Write the results as Markdown.")
 
 common = _all(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from graphpass.formats.text.ci_commands import without_ci_commands
 from graphpass.progress import Step
+from graphpass.reports.layout import Cell, Row, Section, Styled, printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 _UNBOUNDED_WIDTH = 10_000
 _BAR_WIDTH = 30
+_LABEL_WIDTH = 8
+_FIGURE = re.compile(r"[-+<\d]|inf|nan|$")
 
 
 class _Log:
@@ -59,23 +63,47 @@ def console(stderr: bool = False) -> Console:
 def plain(content: str, style: str = "") -> Text:
     from rich.text import Text
 
-    from graphpass.reports.text import printable
-
     return Text("\n".join(map(printable, content.split("\n"))), style)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], left: int = 1) -> Table:
-    """The first `left` columns are names, and the others figures."""
+def show(screen: Console, sections: Iterable[Section]) -> None:
+    for number, section in enumerate(each for each in sections if each.rows):
+        rows = section.rows[: section.shown]
+        if number:
+            screen.print()
+        if section.title:
+            screen.print(_cell(section.title, "bold"))
+        if section.columns:
+            screen.print(_table(section, rows))
+        else:
+            _print_lines(screen, rows)
+        if hidden := len(section.rows) - len(rows):
+            screen.print(plain(f"and {hidden} more, which --json lists", "dim"))
+
+
+def _print_lines(screen: Console, rows: Sequence[Row]) -> None:
+    width = max([_LABEL_WIDTH, *(len(str(label)) for label, *cells in rows if cells)])
+    for label, *cells in rows:
+        first = _cell(label, "dim" if cells else "")
+        if cells:
+            first.pad_right(width - len(first))
+        screen.print(first, *map(_cell, cells))
+
+
+def _table(section: Section, rows: Sequence[Row]) -> Table:
     from rich.table import Table
 
-    result = Table(box=None, header_style="dim", pad_edge=False, show_header=any(columns))
-    for index, title in enumerate(columns):
-        result.add_column(
-            plain(title), justify="left" if index < left else "right", overflow="fold"
-        )
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for index, title in enumerate(section.columns):
+        are_figures = index >= section.names and all(_FIGURE.match(str(r[index])) for r in rows)
+        table.add_column(title, justify="right" if are_figures else "left", overflow="fold")
     for row in rows:
-        result.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
-    return result
+        table.add_row(*map(_cell, row))
+    return table
+
+
+def _cell(cell: Cell, style: str = "") -> Text:
+    return plain(printable(str(cell)), cell.style if isinstance(cell, Styled) else style)
 
 
 def say(message: str) -> None:
@@ -119,17 +147,3 @@ def _as_status(activity: str) -> RenderableType:
     line = Table.grid(padding=(0, 1))
     line.add_row(plain(activity), ProgressBar(activity.total, activity.done, width=_BAR_WIDTH))
     return line
-
-
-def duration(seconds: float) -> str:
-    for unit, scale in (("s", 1), ("ms", 1e-3)):
-        if seconds >= scale * 0.9995:
-            return f"{seconds / scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"
-    return f"{seconds * 1e6:.3g} us"
-
-
-def file_size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"

@@ -45,7 +45,11 @@ def suggestion(unknown: str, known: Iterable[str], or_list: bool = True) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 
 
-def listed(names: Sequence[str], most: int = 3) -> str:
-    """Quote the first few names, and count the rest."""
-    more = f" and {len(names) - most} more" if names[most:] else ""
-    return ", ".join(map(repr, names[:most])) + more
+def first_few(texts: Sequence[str], most: int = 3, separator: str = ", ") -> str:
+    """Join the first few, and count the rest."""
+    more = f" and {len(texts) - most} more" if texts[most:] else ""
+    return separator.join(texts[:most]) + more
+
+
+def listed(names: Sequence[str]) -> str:
+    return first_few([repr(name) for name in names])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import operands, subgraphs
-from graphpass.reports.text import printable
+from graphpass.reports.layout import printable
 
 _STYLE = (
     'graph [fontname="Helvetica", fontsize=10, bgcolor="white", ranksep=0.25];',

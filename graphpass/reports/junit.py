@@ -5,14 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from xml.etree import ElementTree
 
-from graphpass.reports.text import (
-    cells,
-    columns,
-    describe_mode,
-    histogram_lines,
-    printable,
-    remarks,
-)
+from graphpass.reports.check import cells, circumstances, columns, histogram_rows
+from graphpass.reports.layout import printable
 from graphpass.verify.report import CheckReport, Run, Verdict, describe_failure
 
 
@@ -35,7 +29,7 @@ def _suite(title: str, report: CheckReport) -> ElementTree.Element:
         outcome = "skipped" if report.passed else "failure"
         ElementTree.SubElement(case, outcome, message=printable(report.summary()))
     for run in report.runs:
-        name = printable(f"{run.inputs} ({describe_mode(run)})")
+        name = printable(f"{run.inputs} ({_describe_mode(run)})")
         case = ElementTree.SubElement(suite, "testcase", classname=printable(run.model), name=name)
         if run.verdict == Verdict.MISMATCH:
             ElementTree.SubElement(case, "failure", message=printable(describe_failure(run)))
@@ -46,7 +40,7 @@ def _suite(title: str, report: CheckReport) -> ElementTree.Element:
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
     suite.set("errors", "0")
-    if lines := remarks(report):
+    if lines := [*circumstances(report), *report.notes]:
         ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
     return suite
 
@@ -57,5 +51,11 @@ def _details(run: Run, titles: tuple[str, ...]) -> str:
         lines.append(
             ", ".join(f"{c}: {v}" for c, v in zip(titles, cells(output, titles), strict=True) if v)
         )
-        lines += histogram_lines(output)
+        lines += [" ".join(row) for row in histogram_rows(output)]
     return "\n".join(map(printable, lines))
+
+
+def _describe_mode(run: Run) -> str:
+    library = "with library on CUDA" if run.provider == "cuda" else "with library"
+    modes = {library: run.library, "ORT optimizer on": run.runtime_optimizer}
+    return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"
