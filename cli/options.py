@@ -51,13 +51,13 @@ def setting(name: str, row: Row) -> _Decorator:
 
 
 def _click_arguments(row: Row) -> dict[str, Any]:
+    if row.choices:
+        return {"type": click.Choice(row.choices)}
     match row.kind:
         case Kind.SWITCH | Kind.FLAG:
             return {"is_flag": True, "default": None}
         case Kind.TEXT | Kind.LIST | Kind.PIPELINE:
-            return {"type": click.Choice(row.choices) if row.choices else str}
-        case Kind.WHOLE if row.choices:
-            return {"type": click.Choice([int(choice) for choice in row.choices])}
+            return {}
         case Kind.WHOLE:
             return {"type": click.IntRange(row.minimum)}
         case Kind.NUMBER:

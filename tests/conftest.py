@@ -22,7 +22,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_timing_decides(monkeypatch):
     """The guard finds no kernel slow, whatever else the machine is doing."""
-    monkeypatch.setattr("graphpass.driver.race.time_in_turn", even_clock.time_in_turn)
+    monkeypatch.setattr("graphpass.driver.speed.time_in_turn", even_clock.time_in_turn)
 
 
 @pytest.fixture(autouse=True)

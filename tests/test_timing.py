@@ -39,8 +39,8 @@ def test_a_disturbed_speedup_is_not_printed(monkeypatch):
     def disturbed(runners, *arguments):
         return [timing.Timing((0.001 * n,) * 3, True) for n, _ in enumerate(runners, 1)]
 
-    monkeypatch.setattr("graphpass.driver.race.time_in_turn", disturbed)
-    monkeypatch.setattr("graphpass.driver.bench.time_setups", disturbed)
+    monkeypatch.setattr("graphpass.driver.speed.time_in_turn", disturbed)
+    monkeypatch.setattr("graphpass.driver.bench.time_sessions", disturbed)
     onnx.save(parse(TEXT.replace("SHAPE", "4")), "m.onnx")
     for command in (["optimize", "m.onnx"], ["bench", "m.onnx", "m.opt.onnx"]):
         done = run(*command)

@@ -11,13 +11,11 @@ from typing import Any
 from graphpass.driver.folders import models_under
 from graphpass.errors import InputError, RunError
 from graphpass.libraries.lookup import (
-    cpu_only_note,
     domains_in_file,
     examine_library,
     find_library,
     no_kernels_note,
 )
-from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.engine import (
     InferenceSession,
     SessionOptions,
@@ -98,11 +96,9 @@ def _register(
             found = examine_library(Path(named), own, trust_any=True)
         if found.is_untrusted:
             problems.append(f"{found.problem}. trust_library=True loads it")
-        elif found.path is None or found.loadable is None:
-            problems += filter(None, [found.problem])
-        elif not has_kernels_for(found.loadable, provider):
-            problems.append(cpu_only_note(found.path))
-        else:
+        elif (problem := found.problem_on(provider)) is not None:
+            problems.append(problem)
+        elif found.loadable is not None:
             register_libraries([found.loadable], options)
     for problem in dict.fromkeys(problems):
         if is_required:

@@ -18,9 +18,8 @@ from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike, Source, library_for, open_source
 from graphpass.errors import InputError, RunError
-from graphpass.libraries.lookup import cpu_only_note
-from graphpass.libraries.manifest import has_kernels_for
-from graphpass.runtime.sessions import Session, profile, run_once, time_setups
+from graphpass.runtime.profiles import profile
+from graphpass.runtime.sessions import Session, run_once, time_sessions
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.feeds import Case, read_cases
@@ -93,11 +92,11 @@ def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_C
     """Yield the model alone, and then with its library if it has one."""
     yield _Contender(source.label, False, resolve.timing_setup(settings, source.path))
     found = library_for(source, model, settings.trust_library)
-    if found.loadable is not None and has_kernels_for(found.loadable, settings.provider):
+    if (problem := found.problem_on(settings.provider)) is None and found.loadable:
         setup = resolve.timing_setup(settings, source.path, found.loadable)
         yield _Contender(source.label, True, setup)
-    elif found.path is not None:
-        warnings.warn(found.problem or cpu_only_note(found.path), stacklevel=5)
+    elif problem and found.path:
+        warnings.warn(problem, stacklevel=5)
 
 
 def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:
@@ -118,9 +117,10 @@ def typical_cases(model: ir.Model, setup: SessionSetup, seed: int) -> list[Case]
 
 def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iterator[Benchmark]:
     settings.progress(f"timing on {case.label}")
-    setups = [entry.setup for entry in entries]
     try:
-        timings = time_setups(setups, case.feed, settings.seconds, _MIN_ROUNDS)
+        with contextlib.ExitStack() as stack:
+            sessions = [stack.enter_context(Session(entry.setup)) for entry in entries]
+            timings = time_sessions(sessions, case.feed, settings.seconds, _MIN_ROUNDS)
     except RunError as failure:
         for label, _, setup in entries:  # find out which one it was
             try:

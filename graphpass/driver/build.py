@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
@@ -31,22 +31,15 @@ class Library:
     """Whether the check ran it. If not, it ran the same kernels as built for this machine."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shipment:
     """The libraries that go with a model, or with a folder of them."""
 
+    staged: list[Path] = field(default_factory=list)
     own: Path | None = None
-    """The one that this machine loads."""
+    """Where the one that this machine loads is to go."""
     arch: str | None = None
     by_platform: tuple[Library, ...] = ()
-
-    @property
-    def files(self) -> list[Path]:
-        return [each.path for each in self.by_platform] or list(filter(None, [self.own]))
-
-    def moved_to(self, folder: Path) -> Shipment:
-        libraries = (replace(each, path=folder / each.path.name) for each in self.by_platform)
-        return Shipment(self.own and folder / self.own.name, self.arch, tuple(libraries))
 
 
 @dataclass(frozen=True)
@@ -69,23 +62,22 @@ class LibraryBuilder:
             return None
         return cache.loadable(path, is_usable=is_path_for_runtime(path))
 
-    def to_ship(self, contents: Contents, stem: Path, was_checked: bool) -> Shipment:
-        """Write a library for each of the back end's platforms, named after `stem`."""
-        if not contents:
-            return Shipment()
-        if not self.backend.platforms:
-            arch = self._build(self.backend, contents, library_path(stem), None)
-            return Shipment(library_path(stem), arch) if arch else Shipment()
-        host = host_platform()
-        own_path, own_arch, libraries = None, None, []
-        for system in self.backend.platforms:
-            path = library_path(stem, system)
-            arch = self._build(self.backend, contents, path, system)
-            was_run = was_checked and system == host
-            libraries.append(Library(path=path, platform=system.name, arch=arch, was_run=was_run))
-            if system == host:
-                own_path, own_arch = path, arch
-        return Shipment(own_path, own_arch, tuple(libraries))
+    def to_ship(self, contents: Contents, stem: Path, folder: Path, was_checked: bool) -> Shipment:
+        """Stage a library for each platform, beside `stem` and named after it, for `folder`."""
+        shipment, host = Shipment(), host_platform()
+        systems: Sequence[Platform | None] = self.backend.platforms
+        for system in systems or [None]:
+            staged = library_path(stem, system)
+            if not (arch := self._build(self.backend, contents, staged, system)):
+                continue
+            shipment.staged.append(staged)
+            path, was_run = folder / staged.name, was_checked and system == host
+            if system in (None, host):
+                shipment.own, shipment.arch = path, arch
+            if system is not None:
+                library = Library(path=path, platform=system.name, arch=arch, was_run=was_run)
+                shipment.by_platform += (library,)
+        return shipment
 
     def _build(
         self, backend: Backend, contents: Contents, path: Path, system: Platform | None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
@@ -15,8 +15,7 @@ from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.source import ModelLike, library_for, open_source
 from graphpass.errors import InputError, RunError
-from graphpass.libraries.lookup import Found, cpu_only_note, no_kernels_note
-from graphpass.libraries.manifest import has_kernels_for
+from graphpass.libraries.lookup import Found, no_kernels_note
 from graphpass.runtime.versions import require_support
 from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
@@ -57,19 +56,20 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         if candidate is not None:
             compared.append(opener.open(candidate, on_provider=True, is_second=True))
         judged = (compared or [first])[0]
-        if settings.require_kernels and (judged.why_no_kernels or judged.library is None):
-            problem = judged.why_no_kernels or no_kernels_note(judged.subject.label)
+        problem = judged.library.problem_on(judged.subject.setup.provider)
+        if settings.require_kernels and (problem or judged.library.loadable is None):
+            problem = problem or no_kernels_note(judged.subject.label)
             raise InputError(f"the kernels would not run: {problem}")
-        opened = [*compared, first]
-        not_run = [f"{each.not_run}. {_MODEL_ALONE}" for each in opened if each.not_run]
-        left_out = tuple(path for each in opened for path in each.left_out)
+        unusable = [each.library for each in (*compared, first) if each.library.problem]
+        not_run = [f"{found.problem}. {_MODEL_ALONE}" for found in unusable]
+        left_out = tuple(found.path for found in unusable if found.path)
         bounds = resolve.bounds_of(settings, first.subject.model)
         truth = _reference_for(first.subject, bounds, settings, opener.notes)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
         )
         is_subject = candidate is None and has_other_truth
-        if is_subject or first.library is not None:
+        if is_subject or first.library.loadable is not None:
             on_provider = is_subject or truth.provider != "cpu"
             compared.append(opener.open(reference, on_provider))
         if not compared and not_run:
@@ -81,7 +81,8 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
             reasons = "".join(f"; {note}" for note in opener.notes)
             raise InputError(f"there is nothing to compare with{reasons}. {way_out}")
         reports = [
-            Checker(truth, c.subject, c.library, settings.progress).check() for c in compared
+            Checker(truth, c.subject, c.library.loadable, settings.progress).check()
+            for c in compared
         ]
         failure = reports[0].failure
         layers = _layers(truth, compared[0], reports[0], settings) if settings.layers else ()
@@ -130,8 +131,8 @@ def _layers(
     label = (report.failure or report.runs[0]).inputs
     feed = next(case.feed for case in truth.expected if case.label == label)
     setup = candidate.subject.setup
-    if candidate.library is not None and has_kernels_for(candidate.library, setup.provider):
-        setup = replace(setup, libraries=(*setup.libraries, candidate.library))
+    if candidate.library.problem_on(setup.provider) is None:
+        setup = setup.with_library(candidate.library.loadable)
     try:
         models = truth.subject.model, candidate.subject.model
         return error_growth(models, (truth.subject.setup, setup), feed)
@@ -190,14 +191,9 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
     return len(golden.cases)
 
 
-@dataclass(frozen=True)
-class _Opened:
+class _Opened(NamedTuple):
     subject: ModelUnderTest
-    library: Path | None
-    why_no_kernels: str | None
-    not_run: str | None
-    """Why a library that ships with the model cannot be run."""
-    left_out: tuple[Path, ...]
+    library: Found
 
 
 class _Opener:
@@ -218,10 +214,7 @@ class _Opener:
         found = Found()
         if self._settings.library:
             found = library_for(source, model, self._settings.trust_library)
-        problem = found.problem
-        if found.path and found.loadable and not has_kernels_for(found.loadable, setup.provider):
-            self.notes.append(problem := cpu_only_note(found.path))
-        left_out = (found.path,) if found.path and not found.loadable else ()
+        if found.loadable and (problem := found.problem_on(setup.provider)):
+            self.notes.append(problem)
         subject = ModelUnderTest(source.label, setup, model, self._scratch)
-        self._stack.enter_context(subject)
-        return _Opened(subject, found.loadable, problem, found.problem, left_out)
+        return _Opened(self._stack.enter_context(subject), found)

@@ -20,6 +20,7 @@ from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
 from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError
+from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
 from graphpass.formats.text.save import save_text
 from graphpass.graph.domains import is_group_domain, move_to_own_domain
@@ -31,7 +32,6 @@ from graphpass.libraries.manifest import has_kernels_for
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import NamedPass, PassRecord, run_pipeline
 from graphpass.runtime.engine import why_not_runnable
-from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.versions import require_support
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.feeds import read_cases
@@ -71,7 +71,6 @@ class Compilation:
         self.target = resolve.target_of(settings)
         self.pipeline = resolve.pipeline_of(settings, self.target)
         resolve.custom_ops_of(settings)  # a missing file fails before the work, and not after
-        resolve.threads_of(settings)
         if settings.check or settings.tune:
             require_provider(settings)
 
@@ -125,21 +124,22 @@ class Compilation:
     def ship(self, staged: StagedModel) -> Shipment:
         """Build a model's libraries beside it, and see that they may replace what is there."""
         model = staged.destination.model
-        shipment = self.builder.to_ship(staged.contents, staged.files[-1], self.settings.check)
-        for library in shipment.files:
-            refuse_if_needed(model.with_name(library.name), library, [model])
-        if (own := shipment.own) is not None:
-            if not has_kernels_for(own, self.settings.provider):
-                self.notes.append(cpu_only_note(model.with_name(own.name)))
-            if not allows_execution(own):
-                self.notes.append(
-                    f"{model.with_name(own.name)} cannot be loaded where it is, as its folder is "
-                    "mounted noexec"
-                )
+        shipment = self.builder.to_ship(
+            staged.contents, staged.files[-1], model.parent, self.settings.check
+        )
+        for library in shipment.staged:
+            refuse_if_needed(path := model.with_name(library.name), library, [model])
+            if path == shipment.own and not has_kernels_for(library, self.settings.provider):
+                self.notes.append(cpu_only_note(path))
+            if path == shipment.own and not allows_execution(library):
+                problem = "cannot be loaded where it is, as its folder is mounted noexec"
+                self.notes.append(f"{path} {problem}")
         return shipment
 
-    def setup_of(self, staged: StagedModel) -> SessionSetup:
-        return resolve.candidate_setup(self.settings, staged.runnable)
+    def subject(self, label: str, path: Path, library: Path | None = None) -> ModelUnderTest:
+        """Open a model that the passes have made, on the provider that the user chose."""
+        setup = resolve.candidate_setup(self.settings, path).with_library(library)
+        return ModelUnderTest(label, setup, load_model(path), self.scratch)
 
     @contextlib.contextmanager
     def reference(self, bounds: Tolerance | None = None) -> Iterator[LiveReference]:

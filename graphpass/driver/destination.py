@@ -8,8 +8,8 @@ from pathlib import Path
 
 from graphpass.driver.claims import FileClaims, refuse_if_needed, require_folder
 from graphpass.driver.neighbours import model_that_needs
-from graphpass.driver.settings import TABLE, PathLike
-from graphpass.errors import InputError, suggestion
+from graphpass.driver.settings import PathLike
+from graphpass.errors import InputError
 from graphpass.formats.save import data_path
 from graphpass.libraries.manifest import is_kernel_library
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES, Platform, library_path, library_paths
@@ -62,9 +62,6 @@ def destination_for(
     origin: Path | None, output: PathLike | None, format: str | None
 ) -> Destination:
     """Without an output, or with a folder, the name comes from the input's."""
-    formats = TABLE["format"].choices
-    if format is not None and format not in formats:
-        raise InputError(f"there is no format {format!r}. {suggestion(format, formats)}")
     path = None if output is None else Path(output)
     if path is None or path.is_dir():
         if origin is None:

@@ -71,7 +71,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
             )
             checks = GradientChecker(job, forward, backward).run() if settings.check else ()
             shipments = job.ship(forward), job.ship(backward)
-            files = [*shipments[0].files, *forward.files, *shipments[1].files, *backward.files]
+            files = [*shipments[0].staged, *forward.files, *shipments[1].staged, *backward.files]
             outdated = [path for place in places for path in place.outdated_libraries(files)]
             publish_named("grad", files, folder, job.claims.sources, outdated)
 
@@ -90,7 +90,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
 def _describe(half: Half, staged: StagedModel, shipment: Shipment) -> GradModel:
     return GradModel(
         output=staged.destination.model,
-        library=shipment.moved_to(staged.destination.model.parent).own,
+        library=shipment.own,
         inputs=tuple(value.name or "" for value in half.model.graph.inputs),
         outputs=tuple(value.name or "" for value in half.model.graph.outputs),
         ops=staged.ops,

@@ -11,7 +11,6 @@ import numpy as np
 
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.errors import InputError, RunError
-from graphpass.formats.load import load_model
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import Array
 from graphpass.libraries.manifest import has_kernels_for
@@ -38,7 +37,10 @@ class GradientChecker:
         job = self._job
         with job.reference() as reference, contextlib.ExitStack() as stack:
             original = reference.subject
-            halves = [stack.enter_context(self._subject(staged)) for staged in self._staged]
+            halves = [
+                stack.enter_context(job.subject(s.destination.model.name, s.runnable))
+                for s in self._staged
+            ]
             paired = random_names(original.model) & random_names(halves[0].model)
             for subject in (original, halves[0]):
                 subject.fix_draws(paired)
@@ -51,10 +53,6 @@ class GradientChecker:
                 job.notes.append(f"the gradients are UNCHECKED, as {problem}")
                 return ()
             return tuple(c for case in chosen for c in self._check_case(reference, case, halves))
-
-    def _subject(self, staged: StagedModel) -> ModelUnderTest:
-        label, model = staged.destination.model.name, load_model(staged.runnable)
-        return ModelUnderTest(label, self._job.setup_of(staged), model, self._job.scratch)
 
     def _check_case(
         self, reference: LiveReference, case: Case, halves: Sequence[ModelUnderTest]
@@ -101,8 +99,7 @@ class GradientChecker:
         for subject, staged in zip(halves, self._staged, strict=True):
             setup = subject.setup
             if as_deployed:
-                libraries = (*setup.libraries, *filter(None, [staged.loadable]))
-                setup = replace(setup, libraries=libraries, optimized=True)
+                setup = replace(setup.with_library(staged.loadable), optimized=True)
                 if staged.loadable and not has_kernels_for(staged.loadable, setup.provider):
                     setup = replace(setup, provider="cpu")
             names = [value.name or "" for value in subject.model.graph.inputs]

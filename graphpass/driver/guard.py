@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphpass.driver import race
+from graphpass.driver import speed
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.isolation import Isolator, Suspect
 from graphpass.driver.resolve import timing_setup
@@ -85,7 +85,7 @@ class Guard:
         library = self._job.builder.to_run(rest.contents)
         with contextlib.ExitStack() as loser:
             rival = loser.enter_context(self._session_with(library))
-            loss = race.clear_slowdown(self._session, rival, self._feeds)
+            loss = speed.clear_slowdown(self._session, rival, self._feeds)
             if loss is None:
                 return False
             loser.pop_all()

@@ -17,15 +17,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphpass.driver import race
+from graphpass.driver import speed
 from graphpass.errors import RunError
 from graphpass.formats.load import load_model
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import dependencies, nested_graphs, operands
 from graphpass.ops.purity import is_pure
-from graphpass.runtime.profiles import Argument, Workload
-from graphpass.runtime.sessions import Session, workloads
+from graphpass.runtime.profiles import Argument, Workload, workloads
+from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
 
 _MARGIN = 1.1
@@ -86,7 +86,7 @@ class Isolator:
     def _suspect(self, name: str, shares: Sequence[dict[Workload, float]]) -> Suspect | None:
         times = [self._times(share) for share in shares]
         slowdowns = [each.kernel / each.body for each in times]
-        if not race.loses_overall(slowdowns, _MARGIN):
+        if not speed.loses_overall(slowdowns, _MARGIN):
             return None
         return Suspect(name, max(slowdowns), max(each.kernel - each.body for each in times))
 
@@ -101,8 +101,8 @@ class Isolator:
         setup = replace(self._setup, model=model.SerializeToString())
         without_kernels = replace(setup, libraries=setup.libraries[:-1])
         with Session(setup) as kernel, Session(without_kernels) as body:
-            own, other = race.time_in_turn([kernel, body], feed, _SECONDS, _MIN_ROUNDS)
-        return race.steady_slowdown(own, other)
+            own, other = speed.time_in_turn([kernel, body], feed, _SECONDS, _MIN_ROUNDS)
+        return speed.steady_slowdown(own, other)
 
     def _alone(self, workload: Workload) -> tuple[onnx.ModelProto, Feed]:
         """Return a model of one call, with its inputs."""

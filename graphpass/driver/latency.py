@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graphpass.driver import race
+from graphpass.driver import speed
 from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.resolve import candidate_setup, timing_setup
@@ -79,7 +79,7 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
             sessions = [stack.enter_context(Session(setup)) for setup in setups]
             timed = {case: _time(job, sessions, case) for case in shown}
             losses = {
-                case.label: race.clear_slowdown(sessions[-1], sessions[0], [case.feed])
+                case.label: speed.clear_slowdown(sessions[-1], sessions[0], [case.feed])
                 for case in cases
                 if (latency := timed.get(case)) is None or latency.speedup < 1
             }
@@ -94,7 +94,7 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
 
 
 def _time(job: Compilation, sessions: Sequence[Session], case: Case) -> Latency | None:
-    baseline, *others = race.time_in_turn(sessions, case.feed, _SECONDS, _MIN_ROUNDS)
+    baseline, *others = speed.time_in_turn(sessions, case.feed, _SECONDS, _MIN_ROUNDS)
     if baseline.is_disturbed:
         return None
     seconds = [baseline.median / timing.speedup_over(baseline) for timing in others]

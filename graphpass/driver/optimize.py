@@ -76,10 +76,9 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
         job, destination = optimization.job, optimization.destination
         with optimization.staged() as (result, staged):
             shipment = job.ship(staged)
-            files = [*shipment.files, *staged.files]
+            files = [*shipment.staged, *staged.files]
             outdated = destination.outdated_libraries(files)
             publish(files, destination.model.parent, job.claims.sources, outdated)
-    shipment = shipment.moved_to(destination.model.parent)
     return replace(
         result,
         library=shipment.own,

@@ -66,7 +66,7 @@ def run_optimize_folder(
             parts.append(staged.contents)
 
         builder = LibraryBuilder(backend, shared_scratch, settings.progress)
-        shipment = builder.to_ship(joined(parts), folder_stem(folder), settings.check)
+        shipment = builder.to_ship(joined(parts), folder_stem(folder), target, settings.check)
         if shipment.own is not None and settings.check:
             ran = [model for model, result in results.items() if result.check and result.check.runs]
             _require_loading(folder, ran, builder.to_run(joined(parts)), settings)
@@ -74,7 +74,6 @@ def run_optimize_folder(
         copy.copy_files(folder)
         swap_in(folder, place, copy.sources(data_sources(settings)))
 
-    shipment = shipment.moved_to(target)
     return FolderResult(
         output=target,
         library=shipment.own,
@@ -97,10 +96,9 @@ def _require_loading(
 ) -> None:
     """Each model was checked with a library of its own kernels, from the same sources."""
     for model in (model for model in models if is_path_for_runtime(folder / model)):
-        setup = resolve.candidate_setup(settings, folder / model)
-        libraries = (*setup.libraries, *filter(None, [library]))
+        setup = resolve.candidate_setup(settings, folder / model).with_library(library)
         try:
-            with Session(replace(setup, libraries=libraries)) as session:
+            with Session(setup) as session:
                 session.open()
         except RunError as error:
             problem = f"{model} does not load with the folder's library"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from graphpass.driver.claims import FileClaims, refuse_if_needed
@@ -14,15 +13,13 @@ from graphpass.driver.destination import Destination
 from graphpass.driver.providers import DIFFERS_ON_CUDA
 from graphpass.driver.resolve import candidate_setup
 from graphpass.errors import InputError
-from graphpass.formats.load import load_model
 from graphpass.formats.record import record_name
+from graphpass.formats.save import save_model
 from graphpass.passes.base import Context
-from graphpass.pipeline.blame import first_wrong_pass
-from graphpass.pipeline.manager import NamedPass
+from graphpass.pipeline.manager import NamedPass, trace_pipeline
 from graphpass.verify.checker import Checker
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.locate.reproducer import Reproducer
-from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport, MismatchError, Verdict
 
@@ -69,11 +66,7 @@ class OutputCheck:
     def _run(
         self, reference: LiveReference, path: Path, library: Path | None
     ) -> tuple[CheckReport, Reproducer | None]:
-        setup = candidate_setup(self._job.settings, path)
-        candidate = ModelUnderTest(
-            "the optimized model", setup, load_model(path), self._job.scratch
-        )
-        with candidate:
+        with self._job.subject("the optimized model", path) as candidate:
             checker = Checker(reference, candidate, library, self._job.settings.progress)
             return checker.check(), checker.reproducer
 
@@ -92,10 +85,17 @@ class OutputCheck:
             is_kernel = start is not None and start.op_type in self._staged.kernels
             return ("kernel", start.op_type) if start and is_kernel else None
 
+        path = self._job.scratch / "partly-optimized.onnx"
         context = Context(self._job.source.load(), self._job.target)
-        is_wrong = partial(self._is_wrong, reference)
-        name = first_wrong_pass(context, self._pipeline, self._job.scratch, is_wrong)
-        return None if name is None else ("pass", name)
+        for entry, record in trace_pipeline(context, self._pipeline, with_inner=True):
+            if record.inner:  # The model was checked after each of them.
+                continue
+            # A custom pass may change the model without saying so.
+            if record.counts or entry.is_custom:
+                save_model(context.model, path)
+                if self._is_wrong(reference, path):
+                    return "pass", entry.name
+        return None
 
     def _mismatch(
         self,
@@ -116,7 +116,9 @@ class OutputCheck:
             saved = Path(folder or tempfile.mkdtemp(prefix="graphpass-reproducer-"))
             try:
                 reproducer.save(saved, self._staged.loadable, self._job.claims.sources)
-                command = reproducer.command(self._job.setup_of(self._staged))
+                command = reproducer.command(
+                    candidate_setup(self._job.settings, self._staged.runnable)
+                )
                 lines.append(f"A reproducer is in {saved}. Run it there with `{command}`.")
             except InputError as error:
                 lines.append(f"A reproducer could not be saved in {saved}: {error}.")

@@ -15,7 +15,7 @@ from graphpass.passes.target import Target
 from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.spec import Catalog
 from graphpass.pipeline.targets import target_for
-from graphpass.runtime.setup import PROVIDERS, SessionSetup
+from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.tolerance import Tolerance
 
@@ -23,7 +23,7 @@ _DEFAULT_ERRORS = {32: None, 16: 0.002, 8: 0.05}
 
 
 def target_of(settings: Settings) -> Target:
-    target = target_for(settings.target, _provider(settings), _split(settings.arch))
+    target = target_for(settings.target, settings.provider, _split(settings.arch))
     if platforms := _split(settings.platform):
         if target.name != "cpu":
             raise InputError("--platform is for the target cpu")
@@ -49,23 +49,14 @@ def reference_setup(settings: Settings, model: Path) -> SessionSetup:
 
 def candidate_setup(settings: Settings, model: Path | bytes) -> SessionSetup:
     """Say how to run a model on the provider that the user chose."""
-    if settings.device < 0:
-        raise InputError("devices are counted from 0")
     on_cpu = SessionSetup(model, custom_ops_of(settings))
-    return replace(on_cpu, provider=_provider(settings), tf32=settings.tf32, device=settings.device)
+    return replace(on_cpu, provider=settings.provider, tf32=settings.tf32, device=settings.device)
 
 
 def timing_setup(settings: Settings, model: Path, library: Path | None = None) -> SessionSetup:
     """Say how to run a model that is timed, which is as a user would."""
-    setup = candidate_setup(settings, model)
-    libraries = setup.libraries if library is None else (*setup.libraries, library)
-    return replace(setup, libraries=libraries, optimized=True, threads=threads_of(settings))
-
-
-def threads_of(settings: Settings) -> int:
-    if settings.threads < 1:
-        raise InputError("there has to be at least one thread")
-    return settings.threads
+    setup = candidate_setup(settings, model).with_library(library)
+    return replace(setup, optimized=True, threads=settings.threads)
 
 
 def custom_ops_of(settings: Settings) -> tuple[Path, ...]:
@@ -86,8 +77,6 @@ def bounds_of(settings: Settings, model: ir.Model) -> Tolerance:
         raise InputError("--min-cosine has to be over 0, and no cosine is over 1")
     if any(k < 1 or k % 1 for k in top_k.values()):
         raise InputError("--top-k takes a whole number, from 1 on")
-    if settings.precision not in _DEFAULT_ERRORS:
-        raise InputError(f"the precision has to be 32, 16 or 8, not {settings.precision!r}")
     if (default := _DEFAULT_ERRORS[settings.precision]) is not None:
         max_error.setdefault(None, default)
     return Tolerance(rtol=rtol, atol=atol, budget=Budget(max_error, min_cosine, top_k))
@@ -103,12 +92,6 @@ def _by_output(bound: Bound | None, outputs: list[str]) -> dict[str | None, floa
         if not 0 <= number < math.inf:
             raise InputError(f"a tolerance must be finite and not negative, unlike {number}")
     return {None if name == "*" else name: number for name, number in bounds.items()}
-
-
-def _provider(settings: Settings) -> str:
-    if (name := settings.provider) not in PROVIDERS:
-        raise InputError(f"there is no provider {name!r}. {suggestion(name, PROVIDERS)}")
-    return name
 
 
 def _split(entries: Iterable[str]) -> list[str]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from graphpass.errors import InputError, suggestion
 from graphpass.progress import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Row:
     flag: str | None = None
     help: str = ""
     metavar: str | None = None
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | int, ...] = ()
     minimum: int | None = None
     in_config: bool = True
     """What belongs to a single run, such as the file to compare with, has no config key."""
@@ -106,7 +107,7 @@ class Settings:
     precision: int = _row(
         32, Kind.WHOLE, "optimize", "--precision",
         "32 (default) keeps the results. 16 and 8 multiply in as few bits as --max-error allows.",
-        choices=("32", "16", "8"))
+        choices=(32, 16, 8))
 
     # What is written
     format: str | None = _row(
@@ -233,9 +234,17 @@ class Settings:
     # The caller
     reserved: Sequence[PathLike] = _row((), Kind.PYTHON, f"{_RUN} dump", in_config=False)
     progress: Progress = _row(no_progress, Kind.PYTHON, _RUN, in_config=False)
+
+    def __post_init__(self) -> None:
+        for name, row in TABLE.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if row.choices and value not in row.choices:
+                hint = suggestion(str(value), map(str, row.choices))
+                raise InputError(f"there is no {name} {value!r}. {hint}")
+            if row.minimum is not None and value < row.minimum:
+                raise InputError(f"{name} has to be at least {row.minimum}, not {value}")
 # fmt: on
-
-
 TABLE: Mapping[str, Row] = {each.name: each.metadata["row"] for each in fields(Settings)}
 
 

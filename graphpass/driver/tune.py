@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import shutil
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from graphpass.driver import speed
 from graphpass.driver.bench import typical_cases
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.resolve import timing_setup
@@ -20,11 +20,8 @@ from graphpass.graph.walk import all_nodes
 from graphpass.passes.base import Context, Pass
 from graphpass.pipeline.manager import NamedPass, run_pipeline
 from graphpass.pipeline.targets import PORTABLE
-from graphpass.runtime.sessions import time_setups
+from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
-
-_SECONDS, _MIN_ROUNDS = 2.0, 7
-_CLEARLY_FASTER = 1.02
 
 
 @dataclass(frozen=True)
@@ -59,13 +56,13 @@ class Tuner:
         if not has_library or settings.provider != target.backend.provider:
             raise InputError("only a model with a kernel library for its provider can be tuned")
         self._job = job
-        self._setup = timing_setup(settings, job.source.path)
         self._tried: set[str] = set()
 
     def fastest(self) -> tuple[list[NamedPass], list[str]]:
         """Try one change at a time, and keep it if it is faster. Also return which were kept."""
         job = self._job
-        cases = job.cases or typical_cases(job.original, self._setup, job.settings.seed)
+        setup = timing_setup(job.settings, job.source.path)
+        cases = job.cases or typical_cases(job.original, setup, job.settings.seed)
         feeds = [case.feed for case in cases]
         best, changes = list(job.pipeline), list[str]()
         champion = self._build(best)
@@ -78,12 +75,19 @@ class Tuner:
             job.settings.progress(f"tuning: {labels[-1]}")
             if varied == best or (challenger := self._build(varied)) is None:
                 continue
-            if self._speedup(champion, challenger, feeds) > _CLEARLY_FASTER:
+            if self._is_faster(challenger, champion, feeds):
                 best, changes = varied, labels
                 champion, challenger = challenger, champion
             assert isinstance(challenger.model, Path)
             shutil.rmtree(challenger.model.parent)
         return best, changes
+
+    def _is_faster(self, new: SessionSetup, old: SessionSetup, feeds: Sequence[Feed]) -> bool:
+        try:
+            with Session(old) as session, Session(new) as rival:
+                return speed.clear_slowdown(session, rival, feeds) is not None
+        except RunError as error:
+            raise InputError(f"{self._job.source.label} cannot be tuned: {error}") from error
 
     def _build(self, pipeline: Sequence[NamedPass]) -> SessionSetup | None:
         """Return None if the pipeline gives a model that has been timed already."""
@@ -93,25 +97,11 @@ class Tuner:
             return None
         self._tried.add(outline)
         folder = new_folder(self._job.scratch)
-        save_model(context.model, folder / "model.onnx")
+        save_model(context.model, folder / "tuned.onnx")
         library = self._job.builder.to_run(
             {GROUP_DOMAIN: context.kernels} if context.kernels else {}
         )
-        libraries = (*self._setup.libraries, *filter(None, [library]))
-        return replace(self._setup, model=folder / "model.onnx", libraries=libraries)
-
-    def _speedup(
-        self, champion: SessionSetup, challenger: SessionSetup, feeds: Sequence[Feed]
-    ) -> float:
-        """Return the geometric mean over the inputs."""
-        ratios = []
-        for feed in feeds:
-            try:
-                old, new = time_setups([champion, challenger], feed, _SECONDS, _MIN_ROUNDS)
-            except RunError as error:
-                raise InputError(f"{self._job.source.label} cannot be tuned: {error}") from error
-            ratios.append(1 if new.is_disturbed else new.speedup_over(old))
-        return statistics.geometric_mean(ratios)
+        return timing_setup(self._job.settings, folder / "tuned.onnx", library)
 
 
 def _variations(pipeline: Sequence[NamedPass]) -> list[_Variation]:

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from graphpass.formats import wire
 from graphpass.graph.domains import is_group_domain
 from graphpass.libraries.cache import trusted_copy
-from graphpass.libraries.manifest import is_kernel_library, read_manifest
+from graphpass.libraries.manifest import has_kernels_for, is_kernel_library, read_manifest
 from graphpass.libraries.platforms import (
     PLATFORMS,
     folder_stem,
@@ -42,6 +42,11 @@ class Found:
     problem: str | None = None
     """Why the kernels would not run."""
     is_untrusted: bool = False
+
+    def problem_on(self, provider: str) -> str | None:
+        if self.path and self.loadable and not has_kernels_for(self.loadable, provider):
+            return cpu_only_note(self.path)
+        return self.problem
 
 
 def domains_of(functions: Iterable[ir.Function | onnx.FunctionProto]) -> Domains:

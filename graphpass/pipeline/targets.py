@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from graphpass.backends.cpu.backend import CpuBackend
 from graphpass.backends.cuda.backend import CudaBackend
-from graphpass.errors import InputError, suggestion
 from graphpass.passes.target import Target
 
 _SIMPLIFY = "inline,simplify,shape-prop,custom"
@@ -49,10 +48,5 @@ TARGETS = {target.name: target for target in (CPU, CUDA, PORTABLE)}
 
 def target_for(name: str | None, provider: str = "cpu", arches: Sequence[str] = ()) -> Target:
     """Look a target up by its name. Without one, the provider decides."""
-    if name is None:
-        target = CPU if provider == "cpu" else PORTABLE
-    elif name in TARGETS:
-        target = TARGETS[name]
-    else:
-        raise InputError(f"there is no target {name!r}. {suggestion(name, TARGETS)}")
+    target = TARGETS[name or ("cpu" if provider == "cpu" else "portable")]
     return replace(target, backend=target.backend.for_arches(arches))

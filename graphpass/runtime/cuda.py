@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from graphpass.errors import GraphpassError
 from graphpass.runtime import cuda_errors
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 
@@ -48,10 +47,6 @@ def preload() -> None:
 
 def runs(session: ort.InferenceSession) -> bool:
     return PROVIDER in session.get_providers()
-
-
-def error_for(message: str) -> GraphpassError | None:
-    return cuda_errors.classify(message, ort.cuda_version)
 
 
 def placement(session: ort.InferenceSession) -> tuple[NodesByType, NodesByType]:

@@ -17,16 +17,8 @@ import numpy as np
 import onnxruntime as ort
 
 from graphpass.errors import InputError, LoadError, RunError
-from graphpass.runtime import cuda
+from graphpass.runtime import cuda, cuda_errors
 from graphpass.runtime.bounds import Bounds, bounded
-from graphpass.runtime.profiles import (
-    Event,
-    Shape,
-    Workload,
-    by_op_type,
-    by_workload,
-    result_shapes,
-)
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing, time_beside_other_jobs
 
@@ -73,9 +65,8 @@ class Engine:
     def open(self, number: int, setup: SessionSetup) -> None:
         self._sessions[number] = _start(setup, _options(setup))
 
-    def close(self, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            self._sessions.pop(number, None)
+    def close(self, number: int) -> None:
+        self._sessions.pop(number, None)
 
     def run(self, number: int, feed: Feed, bounds: Bounds | None = None) -> dict[str, Any]:
         session = self._sessions[number]
@@ -103,25 +94,15 @@ class Engine:
     def placement(self, number: int) -> tuple[NodesByType, NodesByType]:
         return cuda.placement(self._sessions[number])
 
-    def profile(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[str, tuple[int, float]]:
-        return by_op_type(_profiled(setup, [feed] * runs), runs)
-
-    def workloads(self, setup: SessionSetup, feed: Feed, runs: int) -> dict[Workload, float]:
-        return by_workload(_profiled(setup, [feed] * runs), runs)
-
-    def result_shapes(self, setup: SessionSetup, feeds: Sequence[Feed]) -> dict[str, list[Shape]]:
-        return result_shapes(_profiled(setup, feeds))
-
-
-def _profiled(setup: SessionSetup, feeds: Sequence[Feed]) -> list[Event]:
-    with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
-        options = _options(setup)
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        session = _start(setup, options)
-        for feed in feeds:
-            _run(session, feed)
-        events: list[Event] = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
-    return events
+    def profile(self, setup: SessionSetup, feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+        with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
+            options = _options(setup)
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            session = _start(setup, options)
+            for feed in feeds:
+                _run(session, feed)
+            events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        return [e for e in events if e.get("cat") == "Node" and e["name"].endswith("_kernel_time")]
 
 
 def _options(setup: SessionSetup) -> SessionOptions:
@@ -174,7 +155,7 @@ def _reporting(kind: type[RunError], on_gpu: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base class.
-        of_gpu = cuda.error_for(_plain(error)) if on_gpu else None
+        of_gpu = cuda_errors.classify(_plain(error), ort.cuda_version) if on_gpu else None
         raise of_gpu or kind(_brief(error)) from error
 
 

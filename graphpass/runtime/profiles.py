@@ -1,13 +1,15 @@
-"""Reading the events that onnxruntime's profiler writes."""
+"""What onnxruntime's profiler tells about a model's runs."""
 
 from __future__ import annotations
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
-Event: TypeAlias = Mapping[str, Any]
+from graphpass.runtime.sessions import profiler_events
+from graphpass.runtime.setup import Feed, SessionSetup
+
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -24,10 +26,10 @@ class Workload(NamedTuple):
     arguments: tuple[Argument, ...]
 
 
-def by_op_type(events: Sequence[Event], runs: int) -> dict[str, tuple[int, float]]:
+def profile(setup: SessionSetup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
     """For each op type: how many nodes ran, and their seconds in a typical run."""
     durations = defaultdict(list)
-    for event in _of_nodes(events):
+    for event in profiler_events(setup, [feed] * runs):
         node = event["args"]["op_name"], event["name"], event["args"].get("node_index")
         durations[node].append(event["dur"] * 1e-6)
     nodes = Counter(op_type for op_type, _, _ in durations)
@@ -37,10 +39,10 @@ def by_op_type(events: Sequence[Event], runs: int) -> dict[str, tuple[int, float
     return {op_type: (count, seconds[op_type]) for op_type, count in nodes.items()}
 
 
-def by_workload(events: Sequence[Event], runs: int) -> dict[Workload, float]:
+def workloads(setup: SessionSetup, feed: Feed, runs: int = 2) -> dict[Workload, float]:
     """The seconds that each workload takes in an undisturbed run."""
     durations = defaultdict(list)
-    for event in _of_nodes(events):
+    for event in profiler_events(setup, [feed] * runs):
         op_type = event["args"]["op_name"]
         if op_type in ("If", "Loop", "Scan", "SequenceMap"):  # Their nodes have events too.
             continue
@@ -56,14 +58,10 @@ def by_workload(events: Sequence[Event], runs: int) -> dict[Workload, float]:
     }
 
 
-def result_shapes(events: Sequence[Event]) -> dict[str, list[Shape]]:
+def result_shapes(setup: SessionSetup, feeds: Sequence[Feed]) -> dict[str, list[Shape]]:
     """For each node by its name: the shape of its first result, each time that it ran."""
     shapes: dict[str, list[Shape]] = defaultdict(list)
-    for event in _of_nodes(events):
+    for event in profiler_events(setup, feeds):
         for tensor in event["args"].get("output_type_shape", ())[:1]:
             shapes[event["name"].removesuffix("_kernel_time")] += map(tuple, tensor.values())
     return dict(shapes)
-
-
-def _of_nodes(events: Sequence[Event]) -> Iterator[Event]:
-    return (e for e in events if e.get("cat") == "Node" and e["name"].endswith("_kernel_time"))

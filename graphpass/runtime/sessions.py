@@ -19,7 +19,6 @@ from typing import Any, Self
 from graphpass import limits
 from graphpass.errors import DeviceFaultError, GraphpassError, RunError
 from graphpass.runtime.bounds import Bounds
-from graphpass.runtime.profiles import Shape, Workload
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing
 
@@ -114,7 +113,7 @@ class Session:
     def close(self) -> None:
         place, self._place = self._place, None
         if place is not None and place[0].is_usable:
-            place[0].call("close", [place[1]])
+            place[0].call("close", place[1])
 
     def run(self, feed: Feed, is_bounded: bool = False) -> Feed:
         """A run on generated inputs is bounded, since they may ask for anything."""
@@ -137,37 +136,16 @@ def run_once(setup: SessionSetup, feed: Feed) -> Feed:
         return session.run(feed)
 
 
-def time_setups(
-    setups: Sequence[SessionSetup], feed: Feed, seconds: float, min_rounds: int = 3
-) -> list[Timing]:
-    """Time the setups in turn, for about `seconds` in all."""
-    with contextlib.ExitStack() as stack:
-        sessions = [stack.enter_context(Session(setup)) for setup in setups]
-        return time_sessions(sessions, feed, seconds, min_rounds)
-
-
 def time_sessions(
     sessions: Sequence[Session], feed: Feed, seconds: float, min_rounds: int
 ) -> list[Timing]:
-    """Like `time_setups`, for sessions that stay open."""
+    """Time the sessions in turn, for about `seconds` in all."""
     numbers = [session.open() for session in sessions]
     timings: list[Timing] = _worker().call("time", numbers, feed, seconds, min_rounds)
     return timings
 
 
-def workloads(setup: SessionSetup, feed: Feed, runs: int = 2) -> dict[Workload, float]:
-    """For each op and the shapes of its arguments: their seconds in one run."""
-    result: dict[Workload, float] = _worker().call("workloads", _anchored(setup), feed, runs)
-    return result
-
-
-def profile(setup: SessionSetup, feed: Feed, runs: int = 5) -> dict[str, tuple[int, float]]:
-    """For each op type: how many nodes ran, and their seconds in a typical run."""
-    result: dict[str, tuple[int, float]] = _worker().call("profile", _anchored(setup), feed, runs)
-    return result
-
-
-def result_shapes(setup: SessionSetup, feeds: Sequence[Feed]) -> dict[str, list[Shape]]:
-    """For each node by its name: the shape of its first result, each time that it ran."""
-    result: dict[str, list[Shape]] = _worker().call("result_shapes", _anchored(setup), feeds)
-    return result
+def profiler_events(setup: SessionSetup, feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+    """Run the model on each feed, and return an event for each time that a node ran."""
+    events: list[dict[str, Any]] = _worker().call("profile", _anchored(setup), feeds)
+    return events

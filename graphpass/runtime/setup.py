@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,8 +11,6 @@ Feed: TypeAlias = dict[str, Any]
 
 NodesByType: TypeAlias = dict[str, tuple[str, ...]]
 """The names of nodes, by their op type."""
-
-PROVIDERS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -26,3 +24,6 @@ class SessionSetup:
     provider: str = "cpu"
     tf32: bool = False
     device: int = 0
+
+    def with_library(self, library: Path | None) -> SessionSetup:
+        return self if library is None else replace(self, libraries=(*self.libraries, library))

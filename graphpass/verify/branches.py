@@ -20,7 +20,7 @@ from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
 from graphpass.ops import pointwise
-from graphpass.runtime.sessions import result_shapes
+from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.boundaries import constant_numbers

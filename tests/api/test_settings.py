@@ -12,7 +12,6 @@ import graphpass
 from graphpass.api.commands import Keywords
 from graphpass.driver.settings import TABLE, Settings, rows_of, settings_from
 from graphpass.pipeline.targets import TARGETS
-from graphpass.runtime.setup import PROVIDERS
 
 FUNCTIONS = ["optimize", "grad", "dump", "check", "save_golden", "bench"]
 
@@ -40,7 +39,10 @@ def test_a_command_has_the_flags_of_its_rows(name):
 
 
 def test_the_choices_are_those_that_exist():
-    assert TABLE["target"].choices == tuple(TARGETS) and TABLE["provider"].choices == PROVIDERS
+    assert TABLE["target"].choices == tuple(TARGETS) and TABLE["provider"].choices == (
+        "cpu",
+        "cuda",
+    )
     assert {name for row in TABLE.values() for name in row.commands.split()} == set(FUNCTIONS)
 
 

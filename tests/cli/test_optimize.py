@@ -10,7 +10,7 @@ from helpers import SAMPLES, assert_same, normal, op_counts, open_session, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.runtime.sessions import profile
+from graphpass.runtime.profiles import profile
 from graphpass.runtime.setup import SessionSetup
 
 
@@ -120,16 +120,15 @@ def test_wrong_options(arguments, hint):
 
 
 def test_tuning_keeps_the_faster_alternative(monkeypatch):
-    def speedup(self, champion, challenger, feeds):
-        ops = {node.op_type.partition("_")[0] for node in onnx.load(challenger.model).graph.node}
-        return 1.5 if "attention" not in ops and {"matmul", "fused"} <= ops else 0.9
+    def is_faster(self, new, old, feeds):
+        ops = {node.op_type.partition("_")[0] for node in onnx.load(new.model).graph.node}
+        return "attention" not in ops and {"matmul", "fused"} <= ops
 
     model = SAMPLES / "transformer_block.onnx"
-    monkeypatch.setattr("graphpass.driver.tune._SECONDS", 0.01)
     assert graphpass.optimize(
         SAMPLES / "mlp.onnx", "out.onnx", tune=True, measure=False
     ).check.passed
-    monkeypatch.setattr("graphpass.driver.tune.Tuner._speedup", speedup)
+    monkeypatch.setattr("graphpass.driver.tune.Tuner._is_faster", is_faster)
     result = graphpass.optimize(model, "out.onnx", tune=True, measure=False)
     assert result.notes == ("tuning chose skipping attention",) and result.check.passed
     assert "attention" not in [record.name for record in result.passes]

@@ -11,8 +11,8 @@ from helpers import normal, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.driver import isolation, race
-from graphpass.runtime import sessions
+from graphpass.driver import isolation, speed
+from graphpass.runtime import profiles
 from graphpass.runtime.setup import SessionSetup
 from graphpass.runtime.timing import Timing
 
@@ -28,7 +28,7 @@ def feed(rows):
 
 
 def kernels_that_run(model, libraries, inputs):
-    ran = sessions.profile(SessionSetup(model, tuple(libraries), optimized=True), inputs, runs=1)
+    ran = profiles.profile(SessionSetup(model, tuple(libraries), optimized=True), inputs, runs=1)
     return {name.partition("_")[0] for name in ran} & {"matmul", "fused"}
 
 
@@ -68,10 +68,10 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     def equal_shares(setup, inputs):
-        return dict.fromkeys(sessions.workloads(setup, inputs), 1.0)
+        return dict.fromkeys(profiles.workloads(setup, inputs), 1.0)
 
     monkeypatch.setattr(isolation, "workloads", equal_shares)
-    monkeypatch.setattr(race, "time_in_turn", clock := Clock())
+    monkeypatch.setattr(speed, "time_in_turn", clock := Clock())
     return clock
 
 
@@ -156,8 +156,8 @@ def test_a_loss_has_to_repeat(clock):
 
 def test_noise_in_the_typical_round_alone_is_no_loss():
     quiet, disturbed = Timing((1, 1, 1)), Timing((3, 1, 3))
-    assert race.steady_slowdown(disturbed, quiet) == 1
-    assert race.steady_slowdown(Timing((2, 9, 2)), quiet) == 2
+    assert speed.steady_slowdown(disturbed, quiet) == 1
+    assert speed.steady_slowdown(Timing((2, 9, 2)), quiet) == 2
 
 
 def test_a_kernel_in_a_branch_is_timed(clock):
@@ -198,18 +198,13 @@ def test_a_slower_result_says_so(clock):
     assert all(way_out in message for way_out in ("--tune", "--target portable", "--inputs"))
 
 
-def test_threads_reach_every_timing(clock, monkeypatch):
-    def time_setups(setups, *arguments):
-        tuned.extend(setups)
-        return [Timing((1,)) for _ in setups]
-
-    tuned = []
-    monkeypatch.setattr("graphpass.driver.tune.time_setups", time_setups)
+def test_threads_reach_every_timing(clock):
     onnx.save(MODEL, "model.onnx")
     Path("graphpass.toml").write_text("threads = 2")
     assert "2 threads" in run("optimize", "model.onnx").out
     clock.setups.clear()
     assert "3 threads" in run("optimize", "model.onnx", "--tune", "--threads", 3).out
-    assert {s.threads for s in tuned} == {s.threads for s in clock.setups} == {3}
-    with pytest.raises(graphpass.InputError, match="at least one thread"):
+    assert {s.threads for s in clock.setups} == {3}
+    assert any(getattr(s.model, "name", "") == "tuned.onnx" for s in clock.setups)
+    with pytest.raises(graphpass.InputError, match="threads has to be at least 1"):
         graphpass.optimize(MODEL, "out.onnx", threads=0, check=False)

@@ -10,7 +10,7 @@ def time_in_turn(runners, feed, seconds, min_rounds):
 if __name__ == "__main__":
     from graphpass.cli.main import main
 
-    from graphpass.driver import race
+    from graphpass.driver import speed
 
-    race.time_in_turn = time_in_turn
+    speed.time_in_turn = time_in_turn
     main()

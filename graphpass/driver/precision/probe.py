@@ -16,11 +16,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.driver import resolve
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError
-from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
@@ -39,10 +37,9 @@ from graphpass.passes.precision import (
     NumberType,
 )
 from graphpass.pipeline.manager import NamedPass, run_pipeline
-from graphpass.runtime.sessions import result_shapes
+from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed
 from graphpass.verify.dataflow import size_sources
-from graphpass.verify.model_under_test import ModelUnderTest
 
 Plan: TypeAlias = Mapping[str, NumberType]
 """A plan has the type of each rounded layer, by the layer's key."""
@@ -77,15 +74,14 @@ class Probe:
 
         path = new_folder(job.scratch) / "probe.onnx"
         save_model(context.model, path, external=True)
-        setup = resolve.reference_setup(settings, path)
+        library = None
         if context.kernels:
             builder = replace(
                 job.builder, backend=job.target.backend.for_arches([NATIVE]), notes=[]
             )
             if (library := builder.to_run({GROUP_DOMAIN: context.kernels})) is None:
                 raise InputError(f"--precision has to measure kernels, but {builder.notes[0]}")
-            setup = replace(setup, libraries=(*setup.libraries, library))
-        self.subject = ModelUnderTest("the probe", setup, load_model(path), job.scratch)
+        self.subject = job.subject("the probe", path, library)
 
     def run(self, feed: Feed, plan: Plan) -> Feed:
         return self.subject.run(self._with_switches(feed, plan))

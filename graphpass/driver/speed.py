@@ -13,15 +13,15 @@ from graphpass.runtime.timing import Timing
 MARGIN = 1.03
 """Two sessions of one model can differ by nearly this much, through where their memory lies."""
 _LARGE_LOSS = 1.25
-_HEAT_SECONDS = 0.4
-_HEAT_ROUNDS = (1, 3, 3)
-"""The fewest rounds of each heat. The first is short, because most races end with it."""
+_TIMING_SECONDS = 0.4
+_TIMING_ROUNDS = (1, 3, 3)
+"""The fewest rounds of each timing. The first is short, as most comparisons end with it."""
 
 
 def time_in_turn(
     runners: Sequence[Session], feed: Feed, seconds: float, min_rounds: int
 ) -> list[Timing]:
-    """Every timing of the guard and the summary comes from here."""
+    """Every timing of the guard, the tuner and the summary comes from here."""
     return sessions.time_sessions(runners, feed, seconds, min_rounds)
 
 
@@ -33,11 +33,11 @@ def loses_overall(slowdowns: Collection[float], margin: float) -> bool:
 
 
 def clear_slowdown(runner: Session, rival: Session, feeds: Sequence[Feed]) -> float | None:
-    """Return the worst slowdown of `runner`, if it loses each of several heats."""
-    for rounds in _HEAT_ROUNDS:
-        heat = [time_in_turn([runner, rival], feed, _HEAT_SECONDS, rounds) for feed in feeds]
-        slowdowns = [steady_slowdown(own, other) for own, other in heat]
-        if not loses_overall(slowdowns, MARGIN) or any(own.is_disturbed for own, _ in heat):
+    """Return the worst slowdown of `runner`, if it loses in each of several timings."""
+    for rounds in _TIMING_ROUNDS:
+        pairs = [time_in_turn([runner, rival], feed, _TIMING_SECONDS, rounds) for feed in feeds]
+        slowdowns = [steady_slowdown(own, other) for own, other in pairs]
+        if not loses_overall(slowdowns, MARGIN) or any(own.is_disturbed for own, _ in pairs):
             return None
     return max(slowdowns)
 
