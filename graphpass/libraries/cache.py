@@ -48,10 +48,9 @@ def trim() -> None:
     """Drop what was used least recently, down to the limit. A library leaves its hash behind."""
     room = _limit()
     with contextlib.suppress(*_UNUSABLE):
-        entries = [(entry.stat(), Path(entry)) for entry in os.scandir(_folder())]
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            room -= status.st_size
-            if room >= 0 or path.suffix == _BUILT_HERE:
+        for entry in sorted(os.scandir(_folder()), key=lambda entry: -entry.stat().st_mtime):
+            room -= entry.stat().st_size
+            if room >= 0 or (path := Path(entry)).suffix == _BUILT_HERE:
                 continue
             with contextlib.suppress(OSError):  # Another run may have dropped it, or be using it.
                 if is_kernel_library(path):

@@ -65,16 +65,15 @@ def build_library(
     """Write the library and name its instruction sets, which come with the fastest first."""
     compiler = find_compiler() if system is None else cross_compiler(system)
     listed = (f"X({arch.name}, {c_features(arch.features)})" for arch in arches)
-    entry = [
-        f"#define GP_ARCHES(X) {' '.join(listed)}",
-        f"#define GP_DEVICES(X) {' '.join(f'X({device.name})' for device in devices)}",
-        '#include "ort/entry.c"',
-        Manifest(list(domains), ["cpu", *(device.name for device in devices)]).in_c() + "\n",
-    ]
-    units = [
+    entry = f"#define GP_ARCHES(X) {' '.join(listed)}\n"
+    entry += f"#define GP_DEVICES(X) {' '.join(f'X({device.name})' for device in devices)}\n"
+    manifest = Manifest(list(domains), ["cpu", *(device.name for device in devices)])
+    *units, generated = (_Unit(text, tuple(a.flags)) for a in arches for text in _sources(ops, a))
+    units += [
+        # The manifest joins a generated unit, so that all the others serve every model.
+        _Unit(f"{generated.source}{manifest.in_c()}\n", generated.flags),
         # The entry point has to run on any CPU, to find out which kernels can.
-        _Unit("\n".join(entry), ()),
-        *(_Unit(source, tuple(arch.flags)) for arch in arches for source in _sources(ops, arch)),
+        _Unit(f'{entry}#include "ort/entry.c"\n', ()),
         *(_Unit(source, (f"-DGP_ARCH={d.name}",)) for d in devices for source in d.sources),
     ]
     files = c_files(_CSRC)
@@ -113,14 +112,14 @@ class _Build:
 
     def __init__(self, compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> None:
         self._compiler, self._folder, self._files = compiler, folder, files
-        for name, data in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
         # The macros tell the compiler's version and target.
         self._setting = repr((compiler, sorted(compiler.macros().splitlines()), _FLAGS))
 
     def library(self, units: Sequence[_Unit], linked: Sequence[str]) -> Path:
         def link(name: str) -> list[str]:
+            for file, data in self._included(units).items():
+                (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / file).write_bytes(data)
             with ThreadPoolExecutor() as pool:
                 objects = [path.name for path in pool.map(self._object, units)]
             return ["-shared", *objects, *linked]

@@ -61,6 +61,7 @@ class Compiler:
         if not output.is_file():
             raise CompilerError(f"`{shlex.join(self.command)}` wrote no output")
 
+    @functools.cache  # noqa: B019 (a process has few compilers)
     def macros(self, *flags: str) -> str:
         return self.run([*flags, "-dM", "-E", "-x", "c", "-"])
 
