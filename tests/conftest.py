@@ -1,4 +1,8 @@
+import functools
+import gc
+import importlib.metadata
 import os
+import sys
 
 import even_clock
 import pytest
@@ -7,6 +11,20 @@ from precompiled import use_precompiled_intrinsics
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["GRAPHPASS_ARCH"] = "native"  # The default would compile each kernel twice.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin in each process that a test starts.
+
+
+def pytest_collection_finish():
+    """Each full collection would walk over all the modules and tests again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_entry_points():
+    """Every pipeline looks for installed passes, which reads a file of each package."""
+    look_up = importlib.metadata.entry_points
+    remembered = functools.cache(lambda path, **query: look_up(**query))
+    importlib.metadata.entry_points = lambda **query: remembered(tuple(sys.path), **query)
 
 
 @pytest.fixture(scope="session", autouse=True)

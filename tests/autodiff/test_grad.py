@@ -9,6 +9,7 @@ import onnx
 import pytest
 from helpers import SAMPLES, assert_same, normal, op_counts, open_session, parse
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 from graphpass.autodiff.sweep import RULES
@@ -202,9 +203,7 @@ def test_weights_are_constants_unless_given_and_the_backward_waits():
 
 
 def test_the_training_sample_learns():
-    done = subprocess.run(
-        [sys.executable, SAMPLES / "train_lstm.py"], capture_output=True, text=True
-    )
+    done = subprocess.run([python(), SAMPLES / "train_lstm.py"], capture_output=True, text=True)
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines()]
     assert losses[-1] < losses[0] / 10, done.stderr
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 from helpers import ROOT, parse
+from warm_python import python
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_the_action_writes_a_summary_and_a_verdict(candidate, args, status, verd
     }
     assert all(name in (ROOT / "action.yml").read_text() for name in given)
     environment = os.environ | given | {"GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "output"}
-    command = [sys.executable, ROOT / "tools" / "action.py"]
+    command = [python(), ROOT / "tools" / "action.py"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == status and not done.stderr
     assert Path("output").read_text() == f"verdict={verdict}\n"
@@ -39,10 +40,10 @@ def test_the_action_writes_a_summary_and_a_verdict(candidate, args, status, verd
     assert last == f"::{first.removeprefix('::stop-commands::')}::"
 
 
-def run_action(**variables):
+def run_action(interpreter, **variables):
     onnx.save(parse("g (float[3] x) => (y) { y = Tanh (x) }"), "m.onnx")
     models = {"GRAPHPASS_REFERENCE": "m.onnx", "GRAPHPASS_CANDIDATE": "m.onnx"}
-    command = [sys.executable, ROOT / "tools" / "action.py"]
+    command = [interpreter, ROOT / "tools" / "action.py"]
     return subprocess.run(command, env=os.environ | models | variables).returncode
 
 
@@ -51,10 +52,10 @@ def run_action(**variables):
     [("Windows", r'--junit "a\\b #\"', "a\\\\b #\\"), ("Linux", r"--junit a\ b#", "a b#")],
 )
 def test_a_backslash_escapes_except_on_windows(system, args, name):
-    assert run_action(RUNNER_OS=system, GRAPHPASS_ARGS=args) == 0 and Path(name).exists()
+    assert run_action(python(), RUNNER_OS=system, GRAPHPASS_ARGS=args) == 0 and Path(name).exists()
 
 
 def test_nothing_is_imported_from_the_workspace():
     for name in ("graphpass", "numpy", "onnxruntime", "queue"):
         Path(f"{name}.py").write_text("raise SystemExit(9)")
-    assert run_action() == 0
+    assert run_action(sys.executable) == 0

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnx
 import pytest
 from helpers import SAMPLES, normal, parse
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 
@@ -144,7 +144,7 @@ def test_the_file_behind_stdin():
     before = snapshot()
     for flags in (["-o", "m.onnx"], ["-o", "out.onnx", "--json", "m.onnx"]):
         with Path("m.onnx").open("rb") as model:
-            command = [sys.executable, "-m", "graphpass", "optimize", "-", *flags]
+            command = [python(), "-m", "graphpass", "optimize", "-", *flags]
             assert subprocess.run(command, stdin=model, capture_output=True).returncode == 2
     assert snapshot() == before
 

@@ -3,18 +3,17 @@ import pty
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from helpers import SAMPLES, run_cli
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 from graphpass.pipeline.registry import PASSES
 
 CELL = SAMPLES / "lstm_cell.onnxtxt"
-COMMAND = [sys.executable, "-m", "graphpass"]
 
 
 def test_the_list_of_passes():
@@ -73,7 +72,7 @@ def test_through_pipes():
 
 
 def test_a_closed_pipe_is_quiet():
-    command = [*COMMAND, "dump", SAMPLES / "lstm.onnx", "--passes"]
+    command = [python(), "-m", "graphpass", "dump", SAMPLES / "lstm.onnx", "--passes"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.stdout.close()
@@ -84,7 +83,12 @@ def test_a_closed_pipe_is_quiet():
 def test_colour_on_a_terminal(no_colour):
     ours, theirs = pty.openpty()
     env = os.environ | {"NO_COLOR": no_colour, "TERM": "xterm"}
-    subprocess.run([*COMMAND, "dump", SAMPLES / "mlp.onnx"], stdout=theirs, env=env, check=True)
+    subprocess.run(
+        [python(), "-m", "graphpass", "dump", SAMPLES / "mlp.onnx"],
+        stdout=theirs,
+        env=env,
+        check=True,
+    )
     assert (b"\x1b[" in os.read(ours, 4096)) != bool(no_colour)
     os.close(ours)
     os.close(theirs)

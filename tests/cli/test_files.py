@@ -13,6 +13,7 @@ import onnx
 import pytest
 from helpers import SAMPLES
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 
@@ -38,7 +39,7 @@ def run_after(preparation):
         "signal.signal(signal.SIGINT, signal.default_int_handler)",
     ]
     script = "\n".join([*lines, preparation, "from graphpass.cli.main import main", "main()"])
-    return subprocess.run([sys.executable, "-c", script, *NEW], capture_output=True, text=True)
+    return subprocess.run([python(), "-c", script, *NEW], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
@@ -117,7 +118,7 @@ def test_two_runs_share_one_cache(tmp_path):
 
     def optimize(name):
         arguments = ["optimize", SAMPLES / "mlp.onnx", "-o", name, "--strict"]
-        return subprocess.run([sys.executable, even_clock.__file__, *arguments], env=env).returncode
+        return subprocess.run([python(), even_clock.__file__, *arguments], env=env).returncode
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(optimize, ["a.onnx", "b.onnx"])) == [0, 0]

@@ -3,7 +3,6 @@
 import os
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import onnx
 import pytest
 from helpers import normal, parse
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 
@@ -157,5 +157,5 @@ def test_a_private_file_on_stdin():
     Path("whole.onnx").chmod(0o600)
     flags = "optimize - -o out/m.onnx --no-check --no-library --json out/j".split()
     with Path("whole.onnx").open("rb") as file:
-        subprocess.run([sys.executable, "-m", "graphpass", *flags], stdin=file, check=True)
+        subprocess.run([python(), "-m", "graphpass", *flags], stdin=file, check=True)
     assert not list(open_to_others("out"))

@@ -18,6 +18,7 @@ import pytest
 from helpers import assert_same, normal, open_session, parse
 from helpers import run_in_process as run
 from kernel_runs import kernels_run
+from warm_python import python
 
 import graphpass
 from graphpass.driver.folders import models_under, settings_by_model
@@ -195,7 +196,7 @@ graphpass.optimize_folder("in", "out", check=False, progress=die_at)
 def test_a_kill_leaves_the_old_folder_whole(moment):
     graphpass.optimize_folder("in", "out", check=False, target="portable")
     before = contents("out")
-    assert subprocess.run([sys.executable, "-c", KILLED, moment]).returncode == -signal.SIGKILL
+    assert subprocess.run([python(), "-c", KILLED, moment]).returncode == -signal.SIGKILL
     assert contents("out") == before
     graphpass.optimize_folder("in", "out", check=False)
     assert "kernels.so" in contents("out")
@@ -204,7 +205,7 @@ def test_a_kill_leaves_the_old_folder_whole(moment):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux exchanges two folders")
 def test_the_output_is_never_away():
     graphpass.optimize_folder("in", "out", check=False, target="portable")
-    subprocess.run([sys.executable, "-c", KILLED, "the last rename"], check=True)
+    subprocess.run([python(), "-c", KILLED, "the last rename"], check=True)
     assert "kernels.so" in contents("out")
 
 

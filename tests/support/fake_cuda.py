@@ -5,11 +5,13 @@ It computes on the CPU. A library's CUDA kernels run through the bridge, in `cud
 
 import json
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
 import onnxruntime as ort
+from warm_python import python
 
 from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime import sessions
@@ -39,6 +41,7 @@ def use(monkeypatch, **habits):
     bootstrap = sessions._BOOTSTRAP.replace(
         "from graphpass", "import fake_cuda; fake_cuda.install(); from graphpass"
     )
+    monkeypatch.setattr(sessions, "sys", SimpleNamespace(executable=python(), path=sys.path))
     monkeypatch.setattr(sessions, "_BOOTSTRAP", bootstrap)
     monkeypatch.setattr(sessions._per_thread, "worker", None, raising=False)
     return lambda kind: [

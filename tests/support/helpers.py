@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from graphpass.cli.main import run
+from warm_python import python
 
 import graphpass
 
@@ -78,14 +79,15 @@ def op_counts(path="out.onnx"):
 
 
 def run_cli(*arguments, stdin=b"", env=None):
-    command = [sys.executable, "-m", "graphpass", *map(str, arguments)]
+    """Python reads its own variables only as it starts, so an `env` takes a new interpreter."""
+    command = [sys.executable if env else python(), "-m", "graphpass", *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, env=env)
     done.out, done.err = done.stdout.decode(errors="replace"), done.stderr.decode()
     return done
 
 
 def run_in_process(*arguments):
-    """Like `run_cli`, but without the second that a new interpreter takes to import onnx."""
+    """Like `run_cli`, for a test whose subject is not the process."""
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         returncode = run([str(argument) for argument in arguments])
