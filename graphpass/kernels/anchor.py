@@ -43,6 +43,10 @@ class Anchor(abc.ABC):
         """Return what the hand-written half is told, in forms that the back end can print."""
         return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata != NO_PARAMETER}
 
+    def by_slot(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        """Put the kernel's operands in the order in which the hand-written half knows them."""
+        return operands
+
     def constants(self) -> dict[str, int]:
         """Return the constants of the hand-written half that it relies on, with their values."""
         return {}

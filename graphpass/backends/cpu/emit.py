@@ -43,8 +43,8 @@ _COSTLY_PRIMITIVE_COST = 4
 def emit_library(ops: Mapping[str, Kernel], arch: Arch = BASELINE) -> str:
     """`ops` has a kernel for the name of each function. Functions may share one."""
     kernels = sorted(set(ops.values()), key=lambda kernel: kernel.name)
-    headers = {FAMILIES[kernel.family].header for kernel in kernels} | _COMMON_HEADERS
-    anchors = (kernel.anchor for kernel in kernels if kernel.anchor is not None)
+    anchors = [kernel.anchor for kernel in kernels if kernel.anchor is not None]
+    headers = {FAMILIES[anchor.family].header for anchor in anchors} | _COMMON_HEADERS
     inner = dict.fromkeys(kernel for anchor in anchors for kernel in anchor.inner_kernels())
     return "\n".join(
         [
@@ -91,13 +91,14 @@ def _definition(kernel: Kernel, arch: Arch) -> Iterator[str]:
     unit = FAMILIES[kernel.family].unit
     fields: dict[str, object] = {"run": f"GP_EXTERN(gp_run_{unit})", "cost": _cost(kernel)}
     if kernel.anchor is not None:
-        fields["operands"] = c_list("int", kernel.operands)
+        fields["operands"] = c_list("int", kernel.anchor.by_slot(kernel.operands))
         fields["parameters"] = (
             f"&(const gp_{unit}_parameters){c_literal(kernel.anchor.parameters())}"
         )
     if not meets(arch.features, needs := needs_of(kernel)):
         fields["needs"] = c_features(each for each in arch.optional if each in needs)
     yield f"/* {kernel.variant} */"
+    yield f"OrtStatus *{fields['run']}(gp_call *);"
     if kernel.instructions:
         fields |= _RowFunction(kernel).fields()
         yield from _RowFunction(kernel).lines()

@@ -25,8 +25,8 @@ from graphpass.shapes.analysis import Facts
 class Family:
     """A family's C is the unit `csrc/UNIT/UNIT.c`.
 
-    Its header declares the function `gp_run_UNIT` and, if the family has an anchor, the struct
-    `gp_UNIT_parameters` with a member for each of the anchor's parameters.
+    The unit defines the function `gp_run_UNIT`. If the family has an anchor, `UNIT.h` beside it
+    declares the struct `gp_UNIT_parameters`, with a member for each of the anchor's parameters.
     """
 
     unit: str

@@ -6,7 +6,7 @@ So a family's C knows its operands by slots, and the anchor says where each slot
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from graphpass.graph.constants import constant_array
 from graphpass.graph.outline import outline
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operands, optional_operand
-from graphpass.kernels.anchor import ANCHOR, Anchor
+from graphpass.kernels.anchor import ANCHOR, NO_PARAMETER, Anchor
 from graphpass.kernels.loop import Kernel, Output
 from graphpass.kernels.types import element_type
 from graphpass.shapes.fact import Fact
@@ -24,8 +24,11 @@ ABSENT = -1
 
 @dataclass(frozen=True, kw_only=True)
 class SlottedAnchor(Anchor):
-    slots: tuple[int, ...] = ()
+    slots: tuple[int, ...] = field(default=(), metadata=NO_PARAMETER)
     """For each slot, a position among the operands of the call, or `ABSENT`."""
+
+    def by_slot(self, operands: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(ABSENT if slot == ABSENT else operands[slot] for slot in self.slots)
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         if self.takes_epilogue:

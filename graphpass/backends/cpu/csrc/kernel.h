@@ -97,7 +97,8 @@ typedef struct {
   GP_LIST(gp_indices) stores; /* for each, the loads whose shapes broadcast to its shape */
   GP_LIST(gp_output) outputs;
 
-  /* An anchor is computed from the inputs `operands`. Loads see its result as one input more. */
+  /* An anchor is computed from the inputs `operands`, which has -1 in the slot of an absent one.
+   * Loads see its result as one input more. */
   gp_indices operands;
   const void *parameters; /* the struct that the family's header declares */
 

@@ -105,7 +105,7 @@ static bool gp_has_size(const gp_view *optional, int64_t size) {
 OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   const gp_blockwise_parameters *op = call->kernel->parameters;
   const gp_view *in[GP_BIAS + 1];
-  for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_operand_in_slot(call, op->slots[k]);
+  for (int k = 0; k <= GP_BIAS; k++) in[k] = gp_anchor_operand(call, k);
   gp_blockwise_plan w = {
       .plan.multiply = gp_multiply_blockwise,
       .product = gp_blockwise_product(op->bits),
@@ -135,7 +135,6 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
   w.dequantizes = !op->rounds_left && !gp_fits_tiles(m);
   m->scratch_floats = gp_strip_floats(&w) + w.dequantizes * GP_DEQUANTIZED_DEPTH * GP_STRIP;
 
-  gp_heap heap = NULL;
   if (op->rounds_left || op->depth % op->block) {
     const int64_t blocks = m->rows * w.blocks;
     const bool is_gemv = op->rounds_left && !w.zeros && m->rows <= GP_MAX_GEMV_ROWS;
@@ -146,12 +145,10 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
         {&w.left_scales, blocks},
         {&w.left_sums, blocks},
     };
-    if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+    ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
     gp_prepare_rows(&w, (const float *)in[GP_LEFT]->data);
     if (is_gemv) gp_spread_rows(&w);
     else w.lanes = NULL;
   }
-  OrtStatus *status = gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
-  free(heap);
-  return status;
+  return gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
 }

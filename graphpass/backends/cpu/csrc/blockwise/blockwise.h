@@ -5,9 +5,6 @@
 #include "kernel.h"
 
 typedef struct {
-  int slots[5]; /* the tensor, the weights, the scales, the zero points and the bias */
   int64_t depth, columns, bits, block;
   bool rounds_left;
 } gp_blockwise_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *);

@@ -270,7 +270,7 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
       {.pointer = &buffers->winograd_offsets, .floats = c->inputs * terms},
   };
   _Static_assert(sizeof(int32_t) == sizeof(float), "the offsets are counted as floats");
-  if (!gp_workspace_open(workspace, sizes, GP_COUNT_OF(sizes))) return false;
+  if (!gp_workspace_require(c->epilogue.call, workspace, sizes, GP_COUNT_OF(sizes))) return false;
 
   const gp_packing *f = &c->packing;
   if (gp_is_quantized(f->product))
@@ -286,13 +286,10 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
 }
 
 static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
-  gp_conv_plan *c = argument;
+  const gp_conv_plan *c = argument;
   gp_workspace workspace;
   gp_conv_buffers buffers;
-  if (!gp_open_buffers(c, &workspace, &buffers)) {
-    c->epilogue.is_out_of_memory = true;
-    return;
-  }
+  if (!gp_open_buffers(c, &workspace, &buffers)) return;
 
   gp_conv_box next = gp_box_at(c, first);
   for (int64_t part = first; part < end; part++) {
@@ -321,7 +318,7 @@ static void gp_conv_parts(void *argument, int64_t first, int64_t end) {
 OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   const gp_conv_parameters *conv = call->kernel->parameters;
   const gp_view *image = gp_anchor_operand(call, 0), *weights = gp_anchor_operand(call, 1);
-  const gp_view *bias = call->kernel->operands.count > 2 ? gp_anchor_operand(call, 2) : NULL;
+  const gp_view *bias = gp_anchor_operand(call, 2);
   gp_conv_plan c = {.conv = conv};
   gp_shape shape = image->shape;
   const char *problem = gp_measure_conv(&c, &shape, 1);

@@ -13,5 +13,3 @@ typedef struct {
   int winograd_lanes;        /* Winograd is used on vectors of up to this many floats. */
   bool flush_subnormals;
 } gp_conv_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *);

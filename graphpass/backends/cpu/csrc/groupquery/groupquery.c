@@ -153,7 +153,7 @@ static OrtStatus *gp_run_item(const gp_call *call, gp_cache_plan *g) {
 
 OrtStatus *GP_EXTERN(gp_run_groupquery)(gp_call *call) {
   gp_cache_plan g = {.op = call->kernel->parameters};
-  for (int k = 0; k < GP_SLOTS; k++) g.in[k] = gp_operand_in_slot(call, g.op->slots[k]);
+  for (int k = 0; k < GP_SLOTS; k++) g.in[k] = gp_anchor_operand(call, k);
   const char *problem = gp_measure(&g);
   if (problem) return gp_refuse(call, problem);
   g.out[0].shape = (gp_shape){3, {g.op->heads * g.width, g.queries, g.items}};
@@ -162,11 +162,7 @@ OrtStatus *GP_EXTERN(gp_run_groupquery)(gp_call *call) {
     g.out[k].shape = (gp_shape){4, {g.width, g.capacity, g.op->shared_heads, g.items}};
     ORT_TRY(gp_allocate_update(call, k, &g.out[k], g.in[GP_PAST_KEY + k - GP_KEY]));
   }
-  gp_heap heap;
-  if (!gp_heap_open(&heap, &(gp_buffer){&g.turned, g.op->heads * g.queries * g.width}, 1))
-    return gp_out_of_memory(call);
-  OrtStatus *status = NULL;
-  for (; g.item < g.items && !status; g.item++) status = gp_run_item(call, &g);
-  free(heap);
-  return status;
+  ORT_TRY(gp_allocate_buffers(call, &(gp_buffer){&g.turned, g.op->heads * g.queries * g.width}, 1));
+  for (; g.item < g.items; g.item++) ORT_TRY(gp_run_item(call, &g));
+  return NULL;
 }

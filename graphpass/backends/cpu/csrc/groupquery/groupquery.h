@@ -4,10 +4,7 @@
 #include "kernel.h"
 
 typedef struct {
-  int slots[9]; /* the op's inputs */
   int64_t heads, shared_heads;
   float scale;
   bool rotates;
 } gp_groupquery_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_groupquery)(gp_call *);

@@ -102,7 +102,7 @@ GP_OUT_OF_LINE void gp_load_box(const gp_intconv_plan *w, const gp_conv_box *box
 }
 
 static void gp_intconv_parts(void *argument, int64_t first, int64_t end) {
-  gp_intconv_plan *w = argument;
+  const gp_intconv_plan *w = argument;
   const gp_conv_plan *c = &w->plan;
   gp_intconv_buffers b;
   const gp_buffer buffers[] = {
@@ -112,10 +112,7 @@ static void gp_intconv_parts(void *argument, int64_t first, int64_t end) {
       {&b.shorts, gp_takes_shorts(w->form) ? 2 * (c->block_filters * c->depth + GP_LANES) : 0},
   };
   gp_workspace workspace;
-  if (!gp_workspace_open(&workspace, buffers, GP_COUNT_OF(buffers))) {
-    w->plan.epilogue.is_out_of_memory = true;
-    return;
-  }
+  if (!gp_workspace_require(c->epilogue.call, &workspace, buffers, GP_COUNT_OF(buffers))) return;
   gp_trace("intconv");
   for (int64_t part = first; part < end; part++) {
     const gp_conv_box box = gp_box_at(c, part);
@@ -151,15 +148,15 @@ static void gp_list_filter_terms(gp_intconv_plan *w) {
 
 OrtStatus *GP_EXTERN(gp_run_intconv)(gp_call *call) {
   const gp_intconv_parameters *op = call->kernel->parameters;
-  const gp_view *image = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
-  const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
+  const gp_view *image = gp_anchor_operand(call, GP_TENSOR);
+  const gp_view *weights = gp_anchor_operand(call, GP_WEIGHTS);
   gp_intconv_plan w = {.plan.conv = &op->conv,
                        .form = gp_best_dot(call->state, op->has_small_weights)};
   gp_conv_plan *c = &w.plan;
   gp_shape shape = image->shape;
   if (gp_measure_conv(c, &shape, GP_WORD) ||
       gp_size(&weights->shape) != c->filters * c->depth * GP_WORD ||
-      !gp_find_zero_points(&w.zeros, call, op->slots, op->weights_were_unsigned, c->filters))
+      !gp_find_zero_points(&w.zeros, call, op->weights_were_unsigned, c->filters))
     return gp_refuse(call, "the operands of a ConvInteger do not fit");
   c->slice_depth = 2 * c->depth; /* The filters of a block stay in the cache, even as shorts. */
   gp_plan_boxes(c);
@@ -172,14 +169,11 @@ OrtStatus *GP_EXTERN(gp_run_intconv)(gp_call *call) {
                                {&w.ones, c->depth},
                                {&w.filter_terms, c->filters},
                                {&w.filter_factors, c->filters}};
-  gp_heap heap;
-  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
   w.image = (const uint8_t *)image->data;
   w.weights = (const uint8_t *)weights->data;
   gp_list_offsets(c, w.offsets, c->inputs, 1, c->inputs, 1);
   gp_list_filter_terms(&w);
-  OrtStatus *status =
-      gp_run_with_epilogue(&c->epilogue, (gp_job){gp_intconv_parts, &w, gp_size(&c->grid), tasks});
-  free(heap);
-  return status;
+  return gp_run_with_epilogue(&c->epilogue,
+                              (gp_job){gp_intconv_parts, &w, gp_size(&c->grid), tasks});
 }

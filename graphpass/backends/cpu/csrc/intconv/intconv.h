@@ -4,9 +4,6 @@
 #include "conv/conv.h"
 
 typedef struct {
-  int slots[4]; /* the image, the weights, and the zero point of each */
   bool has_small_weights, weights_were_unsigned;
   gp_conv_parameters conv;
 } gp_intconv_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_intconv)(gp_call *);

@@ -55,8 +55,8 @@ static void gp_copy_rows(const gp_intmatmul_plan *w, uint8_t *to, const uint8_t 
 
 OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   const gp_intmatmul_parameters *op = call->kernel->parameters;
-  const gp_view *left = gp_operand_in_slot(call, op->slots[GP_TENSOR]);
-  const gp_view *weights = gp_operand_in_slot(call, op->slots[GP_WEIGHTS]);
+  const gp_view *left = gp_anchor_operand(call, GP_TENSOR);
+  const gp_view *weights = gp_anchor_operand(call, GP_WEIGHTS);
   gp_intmatmul_plan w = {
       .plan = {.multiply = gp_multiply_bytes, .scratch_floats = 2 * GP_BLOCK_COLUMNS},
       .form = gp_best_dot(call->state, op->has_small_weights),
@@ -69,7 +69,7 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   const int64_t padded = gp_round_up(op->columns, GP_PANEL);
   if (!gp_size_product(m, left, op->depth, op->columns) ||
       gp_size(&weights->shape) != (w.words + 1) * GP_WORD * padded ||
-      !gp_find_zero_points(&zeros, call, op->slots, op->weights_were_unsigned, op->columns))
+      !gp_find_zero_points(&zeros, call, op->weights_were_unsigned, op->columns))
     return gp_refuse(call, "the operands of a MatMulInteger do not fit");
   ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
 
@@ -80,8 +80,7 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
       {&w.weight_factors, padded},
       {&w.row_sums, m->rows},
   };
-  gp_heap heap;
-  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
   if (m->rows) gp_trace("intmatmul");
   if (copies) gp_copy_rows(&w, copy, (const uint8_t *)left->data, zeros.flip);
   m->left = copies ? copy : (uint8_t *)left->data;
@@ -91,7 +90,5 @@ OrtStatus *GP_EXTERN(gp_run_intmatmul)(gp_call *call) {
   if (!gp_list_weight_factors(&zeros, op->columns, w.weight_factors)) w.row_sums = NULL;
   for (int64_t row = 0, pitch = w.words * GP_WORD; w.row_sums && row < m->rows; row++)
     w.row_sums[row] = gp_sum_row((const uint8_t *)m->left + row * pitch, pitch);
-  OrtStatus *status = gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
-  free(heap);
-  return status;
+  return gp_run_with_epilogue(&m->epilogue, gp_matmul_job(m, call));
 }

@@ -64,7 +64,7 @@ OrtStatus *gp_run_with_epilogue(gp_epilogue *epilogue, gp_job job) {
   for (int s = 0; s < call->kernel->stores.count; s++)
     in_blocks &= gp_same_shape(&call->stores[s].shape, &result->shape);
   if (!in_blocks) {
-    result->data = malloc(gp_bytes(result) + 1); /* malloc(0) may give NULL */
+    result->data = gp_allocate(call, gp_bytes(result));
     if (!result->data) return gp_out_of_memory(call);
   }
   call->loads[gp_anchor_load(call->kernel)].data = result->data;
@@ -77,11 +77,7 @@ OrtStatus *gp_run_with_epilogue(gp_epilogue *epilogue, gp_job job) {
 
   gp_hoisted hoisted;
   epilogue->hoisted = in_blocks ? &hoisted : NULL;
-  OrtStatus *status = in_blocks ? gp_hoist(call, &hoisted, &result->shape, NULL) : NULL;
-  if (!status) status = gp_in_parallel(call, job);
-  if (in_blocks) gp_free_hoisted(&hoisted);
-  if (!status && epilogue->is_out_of_memory) status = gp_out_of_memory(call);
-  if (!status && !in_blocks) status = gp_run_sweeps(call);
-  free(result->data);
-  return status;
+  if (in_blocks) ORT_TRY(gp_hoist(call, &hoisted, &result->shape, NULL));
+  ORT_TRY(gp_in_parallel(call, job));
+  return in_blocks ? NULL : gp_run_sweeps(call);
 }

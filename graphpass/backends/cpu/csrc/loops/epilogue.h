@@ -3,8 +3,6 @@
  * job. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "loops/sweep.h"
 #include "simd/prefetch.h"
 
@@ -13,7 +11,6 @@ enum { GP_CACHED_FLOATS = 1 << 14 }; /* a tensor up to this size is likely in th
 typedef struct {
   const gp_call *call;
   gp_view *result;                           /* has data only where it has to be written whole */
-  atomic_bool is_out_of_memory;              /* set by a task that gets no workspace */
   const float *dense[GP_MAX_FOOTPRINTS - 1]; /* large operands that are laid out as the result is */
   int dense_count;
   const gp_hoisted *hoisted; /* NULL where the result is written whole */

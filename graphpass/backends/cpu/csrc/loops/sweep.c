@@ -148,7 +148,7 @@ OrtStatus *gp_hoist(const gp_call *call, gp_hoisted *hoisted, const gp_shape *sh
     if (size - own < gp_larger(own, GP_MIN_HOISTED_SAVING)) continue;
     gp_trace("hoisted");
     gp_make_contiguous(view);
-    view->data = malloc(gp_bytes(view));
+    view->data = gp_allocate(call, gp_bytes(view));
     if (!view->data) return gp_out_of_memory(call);
     hoisted->count = n + 1;
     hoisted->bits |= 1u << n;
@@ -160,18 +160,14 @@ OrtStatus *gp_hoist(const gp_call *call, gp_hoisted *hoisted, const gp_shape *sh
 /* The sweep has space for the hoistable values after its operands. */
 static OrtStatus *gp_run_hoisting(const gp_call *call, gp_sweep *sweep) {
   gp_hoisted hoisted;
-  OrtStatus *status = gp_hoist(call, &hoisted, &sweep->shape, sweep->operands);
-  if (!status) {
-    gp_operand *more = sweep->operands + sweep->count;
-    memset(more, 0, hoisted.count * sizeof *more);
-    for (int n = 0; n < hoisted.count; n++)
-      gp_take_part(&more[n], &hoisted.views[n], sweep->shape.rank);
-    sweep->count += hoisted.count;
-    sweep->hoisted = hoisted.bits;
-    status = gp_run_sweep(call, sweep);
-  }
-  gp_free_hoisted(&hoisted);
-  return status;
+  ORT_TRY(gp_hoist(call, &hoisted, &sweep->shape, sweep->operands));
+  gp_operand *more = sweep->operands + sweep->count;
+  memset(more, 0, hoisted.count * sizeof *more);
+  for (int n = 0; n < hoisted.count; n++)
+    gp_take_part(&more[n], &hoisted.views[n], sweep->shape.rank);
+  sweep->count += hoisted.count;
+  sweep->hoisted = hoisted.bits;
+  return gp_run_sweep(call, sweep);
 }
 
 OrtStatus *gp_run_sweeps(const gp_call *call) {

@@ -25,10 +25,6 @@ typedef struct {
   unsigned bits; /* as in gp_row_mode */
 } gp_hoisted;
 
-static void gp_free_hoisted(gp_hoisted *hoisted) {
-  for (int n = 0; n < hoisted->count; n++) free(hoisted->views[n].data);
-}
-
 static void gp_take_part(gp_operand *operand, const gp_view *view, int rank) {
   operand->data = view->data;
   operand->item_bytes = view->item_bytes;
@@ -76,7 +72,7 @@ bool gp_begin_sweep(gp_sweep *sweep, const gp_call *call, int store);
 OrtStatus *gp_run_sweeps(const gp_call *call);
 
 /* Computes the hoistable values that a sweep over `shape` would compute many times over. That sweep
- * has these `loads`, or all if they are NULL. The values have to be freed, even after an error. */
+ * has these `loads`, or all if they are NULL. */
 OrtStatus *gp_hoist(const gp_call *call, gp_hoisted *hoisted, const gp_shape *shape,
                     const gp_operand *loads);
 

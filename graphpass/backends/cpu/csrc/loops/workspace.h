@@ -1,10 +1,7 @@
 /* A workspace holds the buffers of one task, in one allocation. */
 #pragma once
 
-#include <stdlib.h>
-#include <string.h>
-
-#include "view.h"
+#include "ort/call.h"
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -46,40 +43,48 @@ typedef struct {
 
 #define GP_COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
-static int64_t gp_total_floats(const gp_buffer *buffers, int count) {
+/* The count includes the space for reaching the start of a cache line. */
+static size_t gp_total_bytes(const gp_buffer *buffers, int count) {
   int64_t floats = 0;
   for (int i = 0; i < count; i++) floats += gp_with_guard(buffers[i].floats);
-  return floats;
+  return floats * sizeof(float) + GP_LINE_BYTES;
 }
 
-static void gp_lay_out(float *next, const gp_buffer *buffers, int count) {
-  for (int i = 0; i < count; i++) {
+/* Lays the buffers out in order, from the start of a cache line. Returns whether there was the
+ * memory. */
+static bool gp_lay_out(void *memory, const gp_buffer *buffers, int count) {
+  float *next = (float *)gp_round_up((uintptr_t)memory, GP_LINE_BYTES);
+  for (int i = 0; memory && i < count; i++) {
     float *start = next;
     memcpy(buffers[i].pointer, &start, sizeof start);
     next += gp_with_guard(buffers[i].floats);
     gp_poison(start + buffers[i].floats, next);
   }
+  return memory;
 }
 
 /* A call keeps the buffers that its tasks share on the heap, as their own workspaces fill the
  * stack. */
-typedef void *gp_heap;
-
-/* Lays the buffers out in order, from the start of a cache line. Returns whether there was the
- * memory, which has to be freed. */
-static bool gp_heap_open(gp_heap *heap, const gp_buffer *buffers, int count) {
-  *heap = malloc(gp_total_floats(buffers, count) * sizeof(float) + GP_LINE_BYTES);
-  if (*heap) gp_lay_out((float *)gp_round_up((uintptr_t)*heap, GP_LINE_BYTES), buffers, count);
-  return *heap;
+static OrtStatus *gp_allocate_buffers(const gp_call *call, const gp_buffer *buffers, int count) {
+  void *memory = gp_allocate(call, gp_total_bytes(buffers, count));
+  return gp_lay_out(memory, buffers, count) ? NULL : gp_out_of_memory(call);
 }
 
-/* Does the same for a task, on the stack if the buffers are small. */
+/* A task has its buffers on the stack if they are small. Returns whether there was the memory. */
 static bool gp_workspace_open(gp_workspace *workspace, const gp_buffer *buffers, int count) {
-  if (gp_total_floats(buffers, count) > GP_STACK_FLOATS)
-    return gp_heap_open(&workspace->heap, buffers, count);
-  workspace->heap = NULL;
-  gp_lay_out(workspace->stack, buffers, count);
-  return true;
+  const size_t bytes = gp_total_bytes(buffers, count);
+  const bool is_small =
+      bytes <= sizeof workspace->stack + GP_LINE_BYTES; /* The stack is aligned. */
+  workspace->heap = is_small ? NULL : malloc(bytes);
+  return gp_lay_out(is_small ? workspace->stack : workspace->heap, buffers, count);
+}
+
+/* Does the same for a task whose work no other would do, and so fails the call without memory. */
+static bool gp_workspace_require(const gp_call *call, gp_workspace *workspace,
+                                 const gp_buffer *buffers, int count) {
+  if (gp_workspace_open(workspace, buffers, count)) return true;
+  call->memory->has_run_out = true;
+  return false;
 }
 
 static void gp_workspace_close(gp_workspace *workspace) { free(workspace->heap); }

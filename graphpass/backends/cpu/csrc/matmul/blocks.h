@@ -110,16 +110,13 @@ static bool gp_is_direct(const gp_matmul_plan *m, int64_t columns) {
 }
 
 static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
-  gp_matmul_plan *m = argument;
+  const gp_matmul_plan *m = argument;
   const gp_packing *f = &m->packing;
   float *block, *scratch;
   int64_t floats = gp_is_direct(m, m->columns) ? 0 : m->block_rows * gp_odd_lines(m->block_columns);
   const gp_buffer buffers[] = {{&block, floats}, {&scratch, m->scratch_floats}};
   gp_workspace workspace;
-  if (!gp_workspace_open(&workspace, buffers, GP_COUNT_OF(buffers))) {
-    m->epilogue.is_out_of_memory = true;
-    return;
-  }
+  if (!gp_workspace_require(m->epilogue.call, &workspace, buffers, GP_COUNT_OF(buffers))) return;
   int64_t across = gp_divide_up(m->columns, m->block_columns);
   for (int64_t turn = first, loaded = -1; turn < end; turn++) {
     int64_t number = m->runs_backwards ? m->blocks - 1 - turn : turn;

@@ -10,5 +10,3 @@ typedef struct {
   /* A plain epilogue has one store, and does no more than add its other load and take a Relu. */
   bool is_plain, adds, has_relu;
 } gp_matmul_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_matmul)(gp_call *);

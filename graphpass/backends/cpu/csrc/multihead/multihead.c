@@ -42,7 +42,7 @@ static void gp_add_bias(float *to, const gp_view *operand, const float *bias) {
 OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   const gp_multihead_parameters *p = call->kernel->parameters;
   const gp_view *operands[GP_MASK + 1];
-  for (int k = 0; k <= GP_MASK; k++) operands[k] = gp_operand_in_slot(call, p->slots[k]);
+  for (int k = 0; k <= GP_MASK; k++) operands[k] = gp_anchor_operand(call, k);
   gp_items items = {.heads = p->heads, .mask = operands[GP_MASK], .masked_score = p->masked_score};
   if (!gp_measure_items(&items, operands))
     return gp_refuse(call, "the operands of a MultiHeadAttention do not fit");
@@ -57,8 +57,7 @@ OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   gp_buffer buffers[GP_VALUE + 1];
   for (int k = GP_QUERY; k <= GP_VALUE; k++)
     buffers[k] = (gp_buffer){&copies[k], bias ? gp_size(&operands[k]->shape) : 0};
-  gp_heap heap;
-  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
   gp_trace(bias ? "multihead/biased" : "multihead/plain");
   for (int k = GP_QUERY; k <= GP_VALUE; k++) {
     if (bias) gp_add_bias(copies[k], operands[k], bias + k * items.pitches[GP_QUERY]);
@@ -66,7 +65,5 @@ OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   }
   const float scale = p->scale ? p->scale : 1 / sqrtf(items.depth);
   const gp_attention_parameters attention = {.scale = scale, .repeats = 1, .product = p->product};
-  OrtStatus *status = gp_attend_items(call, &attention, &items);
-  free(heap);
-  return status;
+  return gp_attend_items(call, &attention, &items);
 }

@@ -7,6 +7,17 @@
 
 #include "view.h"
 
+typedef struct gp_allocation {
+  struct gp_allocation *earlier;
+  max_align_t data[];
+} gp_allocation;
+
+/* A call owns what it allocates until it ends, so a family may return from anywhere. */
+typedef struct {
+  gp_allocation *last;
+  atomic_bool has_run_out; /* set by a task that gets no workspace */
+} gp_memory;
+
 struct gp_call {
   const OrtApi *api;
   OrtKernelContext *context;
@@ -15,7 +26,7 @@ struct gp_call {
   gp_state *state;
   gp_view *inputs; /* and after the last, the result of the anchor */
   gp_view *loads, *stores;
-  void **copies; /* for each input, its private copy or NULL */
+  gp_memory *memory;
   char *(*copy_of)(const gp_call *, const gp_view *input); /* NULL means out of memory */
 };
 
@@ -25,6 +36,15 @@ static OrtStatus *gp_refuse(const gp_call *call, const char *reason) {
 
 static OrtStatus *gp_out_of_memory(const gp_call *call) {
   return call->api->CreateStatus(ORT_FAIL, "out of memory");
+}
+
+/* Returns NULL if there is no memory. Only the calling thread may ask, and no task. */
+static void *gp_allocate(const gp_call *call, size_t bytes) {
+  gp_allocation *allocation = malloc(sizeof *allocation + bytes);
+  if (!allocation) return NULL;
+  allocation->earlier = call->memory->last;
+  call->memory->last = allocation;
+  return allocation->data;
 }
 
 static OrtStatus *gp_read_input(const gp_call *call, int index) {
@@ -62,7 +82,7 @@ static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *outpu
   const gp_kernel *kernel = call->kernel;
   for (int i = 0; i < kernel->inputs.count; i++) {
     gp_view *input = &call->inputs[i];
-    if (call->copies[i] || !gp_overlap(input, output) || !gp_bytes(input)) continue;
+    if (!gp_overlap(input, output) || !gp_bytes(input)) continue;
     if (input == updated && input->data == output->data &&
         gp_same_shape(&input->shape, &output->shape))
       continue;
@@ -72,7 +92,6 @@ static OrtStatus *gp_copy_inputs_under(const gp_call *call, const gp_view *outpu
       if (kernel->loads.items[k].input == i)
         call->loads[k].data = copy + (call->loads[k].data - input->data);
     input->data = copy;
-    call->copies[i] = copy;
   }
   return NULL;
 }
@@ -108,13 +127,11 @@ static OrtStatus *gp_open_allocator(const gp_call *call, OrtAllocator **allocato
   return status;
 }
 
-static const gp_view *gp_anchor_operand(const gp_call *call, int position) {
-  return &call->inputs[call->kernel->operands.items[position]];
-}
-
-/* Returns NULL for an optional operand that is absent. slots.py has the other half. */
-static const gp_view *gp_operand_in_slot(const gp_call *call, int slot) {
-  return slot < 0 ? NULL : gp_anchor_operand(call, slot);
+/* Returns NULL for an optional operand that is absent. */
+static const gp_view *gp_anchor_operand(const gp_call *call, int slot) {
+  const gp_indices operands = call->kernel->operands;
+  if (slot >= operands.count || operands.items[slot] < 0) return NULL;
+  return &call->inputs[operands.items[slot]];
 }
 
 /* The view has a shape once the family has given it one. */
@@ -162,8 +179,9 @@ static OrtStatus *gp_in_parallel(const gp_call *call, gp_job job) {
   job.tasks = gp_smaller(job.tasks, job.items);
   if (job.tasks > 1) {
     gp_shared_job shared = {.job = job, .threads_seen = &call->state->threads_seen};
-    return call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &shared);
+    ORT_TRY(
+        call->api->KernelContext_ParallelFor(call->context, gp_run_task, job.tasks, 0, &shared));
   }
   if (job.tasks == 1) job.run(job.argument, 0, job.items);
-  return NULL;
+  return call->memory->has_run_out ? gp_out_of_memory(call) : NULL;
 }

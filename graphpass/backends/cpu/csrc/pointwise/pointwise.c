@@ -1,5 +1,4 @@
-#include "pointwise/pointwise.h"
-
+/* A kernel without an anchor has pointwise ops, and perhaps reductions over its rows. */
 #include "loops/sweep.h"
 
 OrtStatus *GP_EXTERN(gp_run_pointwise)(gp_call *call) {

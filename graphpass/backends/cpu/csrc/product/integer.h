@@ -135,13 +135,12 @@ typedef struct {
 enum { GP_TENSOR, GP_WEIGHTS, GP_TENSOR_ZERO, GP_WEIGHTS_ZERO };
 
 /* Returns false unless the tensor has one zero point, and the weights one or `count`. */
-static bool gp_find_zero_points(gp_zero_points *zeros, const gp_call *call, const int *slots,
+static bool gp_find_zero_points(gp_zero_points *zeros, const gp_call *call,
                                 bool weights_were_unsigned, int64_t count) {
   const gp_kernel *kernel = call->kernel;
-  const gp_view *own = gp_operand_in_slot(call, slots[GP_TENSOR_ZERO]);
-  zeros->flip =
-      kernel->inputs.items[kernel->operands.items[slots[GP_TENSOR]]].onnx == ORT_INT8 ? 128 : 0;
-  zeros->of_weights = gp_operand_in_slot(call, slots[GP_WEIGHTS_ZERO]);
+  const gp_view *own = gp_anchor_operand(call, GP_TENSOR_ZERO);
+  zeros->flip = kernel->inputs.items[kernel->operands.items[GP_TENSOR]].onnx == ORT_INT8 ? 128 : 0;
+  zeros->of_weights = gp_anchor_operand(call, GP_WEIGHTS_ZERO);
   zeros->weights_were_unsigned = weights_were_unsigned;
   if (own && gp_size(&own->shape) != 1) return false;
   zeros->of_tensor = (own ? *(const uint8_t *)own->data : 0) ^ zeros->flip;

@@ -217,13 +217,11 @@ OrtStatus *GP_EXTERN(gp_run_recurrence)(gp_call *call) {
   r.pitch = gp_odd_lines(r.cell->hidden);
   int64_t state_floats = 2 * r.cell->states * r.batch * r.pitch;
   gp_buffer buffers[] = {{&r.team.claims, claim_bytes / sizeof(float)}, {&r.states, state_floats}};
-  gp_heap heap;
-  if (!gp_heap_open(&heap, buffers, 2)) return gp_out_of_memory(call);
+  ORT_TRY(gp_allocate_buffers(call, buffers, 2));
   memset(r.team.claims, 0, claim_bytes);
 
   gp_trace("recurrence/tiled");
   gp_job job = {.run = gp_run_member, .argument = &r, .items = members, .tasks = members};
-  OrtStatus *status = gp_in_parallel(call, job);
-  free(heap);
-  return status || gp_team_is_done(&r.team) ? status : gp_out_of_memory(call);
+  ORT_TRY(gp_in_parallel(call, job));
+  return gp_team_is_done(&r.team) ? NULL : gp_out_of_memory(call);
 }

@@ -22,5 +22,3 @@ typedef struct {
   int carried[GP_MAX_CELL_OPERANDS]; /* for each input, the state that follows it after one step */
   gp_sequence inputs[GP_MAX_CELL_OPERANDS], outputs[2 * GP_MAX_STATES];
 } gp_recurrence_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_recurrence)(gp_call *);

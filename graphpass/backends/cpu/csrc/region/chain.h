@@ -21,11 +21,11 @@ enum {
 };
 
 typedef struct {
+  const gp_call *call;
   gp_step *steps;
   int count;
   int64_t row_unit, band;
   bool by_channels;
-  atomic_bool is_out_of_memory;
 } gp_chain;
 
 static const gp_image *gp_last_image(const gp_chain *chain) {
@@ -155,14 +155,14 @@ static bool gp_open_task(gp_chain_task *task, gp_workspace *workspace) {
   }
   for (int i = 0; i < count; i++)
     buffers[i].floats = gp_round_up(buffers[i].floats, GP_LINE_FLOATS);
-  if (!gp_workspace_open(workspace, buffers, count)) return false;
+  if (!gp_workspace_require(chain->call, workspace, buffers, count)) return false;
   for (int i = 0; i < chain->count; i++) task->pieces[i].scratch = scratch;
   return true;
 }
 
 /* The items are units of channels, or rows. */
 static void gp_run_chain_task(void *argument, int64_t first, int64_t end) {
-  gp_chain *chain = argument;
+  const gp_chain *chain = argument;
   const gp_image *image = gp_last_image(chain);
   gp_chain_task task = {.chain = chain};
   gp_range rows = {0, gp_rows(image)};
@@ -182,10 +182,7 @@ static void gp_run_chain_task(void *argument, int64_t first, int64_t end) {
   if (chain->count > 1) gp_run_bands(&task, rows, true);
 
   gp_workspace workspace;
-  if (!gp_open_task(&task, &workspace)) {
-    chain->is_out_of_memory = true;
-    return;
-  }
+  if (!gp_open_task(&task, &workspace)) return;
   if (chain->count > 1 && gp_length(rows) >= 2 * chain->band) gp_trace("region/bands");
   for (int i = 0; i < chain->count; i++)
     if (chain->steps[i].operation->prepare) chain->steps[i].operation->prepare(&task.pieces[i]);
@@ -207,7 +204,7 @@ static bool gp_prefers_channels(const gp_chain *chain, int64_t tasks) {
 }
 
 static OrtStatus *gp_run_chain(const gp_call *call, gp_step *steps, int count) {
-  gp_chain chain = {.steps = steps, .count = count, .row_unit = 1};
+  gp_chain chain = {.call = call, .steps = steps, .count = count, .row_unit = 1};
   const gp_image *image = gp_last_image(&chain);
   if (!gp_pixel_count(image)) return NULL;
   double work = 0;
@@ -223,6 +220,5 @@ static OrtStatus *gp_run_chain(const gp_call *call, gp_step *steps, int count) {
   const int64_t items =
       chain.by_channels ? gp_divide_up(image->channels, GP_CHANNEL_UNIT) : gp_rows(image);
   const gp_job job = {.run = gp_run_chain_task, .argument = &chain, .items = items, .tasks = tasks};
-  ORT_TRY(gp_in_parallel(call, job));
-  return chain.is_out_of_memory ? gp_out_of_memory(call) : NULL;
+  return gp_in_parallel(call, job);
 }

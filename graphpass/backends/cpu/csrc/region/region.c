@@ -127,28 +127,21 @@ static OrtStatus *gp_run_steps(const gp_region_plan *r) {
   return NULL;
 }
 
-static OrtStatus *gp_run_plan(gp_region_plan *r, const gp_stage *stages) {
-  const gp_call *call = r->call;
-  gp_start_steps(r, stages);
-  gp_find_owners(r);
-  ORT_TRY(gp_measure_steps(r));
-  for (int i = 0; i < call->kernel->outputs.count; i++)
-    ORT_TRY(gp_allocate_output(call, i, &call->stores[i]));
-  ORT_TRY(gp_open_allocator(call, &r->allocator));
-  OrtStatus *status = gp_run_steps(r);
-  for (int i = 0; i < r->count; i++) gp_free_image(r, &r->steps[i]);
-  call->api->ReleaseAllocator(r->allocator);
-  return status;
-}
-
 OrtStatus *GP_EXTERN(gp_run_region)(gp_call *call) {
   const gp_region_parameters *region = call->kernel->parameters;
   gp_view outputs[call->kernel->outputs.count];
   call->stores = outputs;
   gp_region_plan r = {.call = call, .count = region->stages.count};
-  r.steps = malloc(r.count * sizeof(gp_step));
+  r.steps = gp_allocate(call, r.count * sizeof(gp_step));
   if (!r.steps) return gp_out_of_memory(call);
-  OrtStatus *status = gp_run_plan(&r, region->stages.items);
-  free(r.steps);
+  gp_start_steps(&r, region->stages.items);
+  gp_find_owners(&r);
+  ORT_TRY(gp_measure_steps(&r));
+  for (int i = 0; i < call->kernel->outputs.count; i++)
+    ORT_TRY(gp_allocate_output(call, i, &outputs[i]));
+  ORT_TRY(gp_open_allocator(call, &r.allocator));
+  OrtStatus *status = gp_run_steps(&r);
+  for (int i = 0; i < r.count; i++) gp_free_image(&r, &r.steps[i]);
+  call->api->ReleaseAllocator(r.allocator);
   return status;
 }

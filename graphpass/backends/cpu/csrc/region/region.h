@@ -80,5 +80,3 @@ typedef struct {
       row(streams, channels);                                                             \
     }                                                                                     \
   }
-
-OrtStatus *GP_EXTERN(gp_run_region)(gp_call *);

@@ -33,11 +33,11 @@ static void gp_turn_heads(void *argument, int64_t first, int64_t end) {
 
 OrtStatus *GP_EXTERN(gp_run_rotary)(gp_call *call) {
   const gp_rotary_parameters *rotary = call->kernel->parameters;
-  const gp_view *past = gp_operand_in_slot(call, rotary->slots[GP_PAST]);
+  const gp_view *past = gp_anchor_operand(call, GP_PAST);
   gp_view views[GP_PAST], parts[2] = {0}, result;
   gp_shape *turned = &parts[1].shape;
   for (int k = 0; k < GP_PAST; k++) {
-    views[k] = *gp_operand_in_slot(call, rotary->slots[k]);
+    views[k] = *gp_anchor_operand(call, k);
     if ((k == GP_HEADS && !gp_transpose(&views[k], rotary->order)) ||
         views[k].shape.rank < 1 + (k == GP_HEADS) || views[k].shape.dims[0] != 2 * rotary->half ||
         !gp_broadcast_into(turned, &views[k].shape))
@@ -67,7 +67,7 @@ OrtStatus *GP_EXTERN(gp_run_rotary)(gp_call *call) {
   p.grid.dims[0] = p.grid.dims[1] = 1;
   gp_take_part(&p.result, &result, p.grid.rank);
   for (int k = 0; k < GP_PAST; k++) {
-    views[k].data = gp_operand_in_slot(call, rotary->slots[k])->data; /* It may have moved. */
+    views[k].data = gp_anchor_operand(call, k)->data; /* It may have moved. */
     gp_take_part(&p.turned[k], &views[k], p.grid.rank);
   }
   const int64_t tasks = gp_task_count(call, (double)gp_size(&result.shape) / GP_TASK_FLOATS);

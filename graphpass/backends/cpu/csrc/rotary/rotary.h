@@ -5,9 +5,6 @@
 #include "kernel.h"
 
 typedef struct {
-  int slots[4];     /* the heads, the cosines, the sines and the past */
   int64_t half;     /* of a head's channels */
   gp_indices order; /* how the heads are transposed */
 } gp_rotary_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_rotary)(gp_call *);

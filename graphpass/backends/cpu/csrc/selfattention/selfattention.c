@@ -21,7 +21,7 @@ static OrtStatus *gp_attend_projected(const gp_call *call, const float *projecte
       .heads = p->heads,
       .depth = p->width,
       .width = p->width,
-      .mask = gp_operand_in_slot(call, p->slots[GP_MASK]),
+      .mask = gp_anchor_operand(call, GP_MASK),
       .masked_score = p->masked_score,
   };
   return gp_attend_items(call, &attention, &items);
@@ -29,12 +29,12 @@ static OrtStatus *gp_attend_projected(const gp_call *call, const float *projecte
 
 OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *call) {
   const gp_selfattention_parameters *p = call->kernel->parameters;
-  const gp_view *input = gp_operand_in_slot(call, p->slots[GP_INPUT]);
-  const gp_view *weights = gp_operand_in_slot(call, p->slots[GP_WEIGHTS]);
-  const gp_view *bias = gp_operand_in_slot(call, p->slots[GP_BIAS]);
-  const gp_view *mask = gp_operand_in_slot(call, p->slots[GP_MASK]);
+  const gp_view *input = gp_anchor_operand(call, GP_INPUT);
+  const gp_view *weights = gp_anchor_operand(call, GP_WEIGHTS);
+  const gp_view *bias = gp_anchor_operand(call, GP_BIAS);
+  const gp_view *mask = gp_anchor_operand(call, GP_MASK);
   const int64_t hidden = p->heads * p->width;
-  gp_matmul_plan m = {0};
+  gp_matmul_plan m = {.epilogue.call = call};
   if (input->shape.rank != 3 || !gp_size_product(&m, input, p->depth, 3 * hidden) ||
       !gp_take_weights(&m, call, p->product, weights) || gp_size(&bias->shape) != m.columns ||
       (mask && !gp_mask_fits(&mask->shape, m.shape.dims[2], m.shape.dims[1])))
@@ -46,14 +46,10 @@ OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *call) {
 
   gp_trace(mask ? "selfattention/masked" : "selfattention/plain");
   const gp_buffer buffers[] = {{&m.output, m.rows * m.columns}};
-  gp_heap heap;
-  if (!gp_heap_open(&heap, buffers, GP_COUNT_OF(buffers))) return gp_out_of_memory(call);
+  ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
   m.left = input->data;
   m.weights = weights->data;
   m.bias = (const float *)bias->data;
-  OrtStatus *status = gp_in_parallel(call, gp_matmul_job(&m, call));
-  if (!status && m.epilogue.is_out_of_memory) status = gp_out_of_memory(call);
-  if (!status) status = gp_attend_projected(call, m.output, &result);
-  free(heap);
-  return status;
+  ORT_TRY(gp_in_parallel(call, gp_matmul_job(&m, call)));
+  return gp_attend_projected(call, m.output, &result);
 }

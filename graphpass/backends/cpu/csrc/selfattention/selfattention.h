@@ -4,10 +4,7 @@
 #include "product/formats.h"
 
 typedef struct {
-  int slots[4]; /* the input, the weights, the bias and the mask */
   int64_t depth, heads, width;
   const gp_product *product; /* of the projection; the attention has no fewer than 16 bits */
   float scale, masked_score;
 } gp_selfattention_parameters;
-
-OrtStatus *GP_EXTERN(gp_run_selfattention)(gp_call *);

@@ -20,6 +20,7 @@ typedef struct {
   gp_call call;
   const gp_node *node;
   CUstream stream;
+  void **copies; /* for each input, its private copy or NULL */
 } gp_cuda_call;
 
 /* The message starts as those of onnxruntime do, so that one reader understands both. */
@@ -137,9 +138,9 @@ static char *gp_copy_on_device(const gp_call *call, const gp_view *input) {
   const gp_driver *driver = &cuda->node->driver;
   void *copy;
   if (driver->cuMemAllocAsync(&copy, gp_bytes(input), cuda->stream)) return NULL;
-  if (!driver->cuMemcpyDtoDAsync_v2(copy, input->data, gp_bytes(input), cuda->stream)) return copy;
-  driver->cuMemFreeAsync(copy, cuda->stream);
-  return NULL;
+  cuda->copies[input - call->inputs] = copy;
+  if (driver->cuMemcpyDtoDAsync_v2(copy, input->data, gp_bytes(input), cuda->stream)) return NULL;
+  return copy;
 }
 
 OrtStatus *gp_cuda_compute(void *state, OrtKernelContext *context) {
@@ -150,13 +151,13 @@ OrtStatus *gp_cuda_compute(void *state, OrtKernelContext *context) {
   memset(copies, 0, sizeof copies);
   gp_cuda_call cuda = {
       .node = node,
+      .copies = copies,
       .call = {.api = node->api,
                .context = context,
                .kernel = kernel,
                .inputs = inputs,
                .loads = loads,
                .stores = stores,
-               .copies = copies,
                .copy_of = gp_copy_on_device},
   };
   OrtStatus *status = gp_run(&cuda);
