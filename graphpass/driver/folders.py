@@ -112,8 +112,10 @@ def _inputs_for(
 
 def _names_in(sources: Sequence[InputSource], model: ir.Model) -> list[set[str]]:
     """Return each set's own names, as an array that goes by its position may be for any model."""
+    side = Side("input", model)
+    side.names = []
     try:
-        sets = read_sets(sources, replace(Side.inputs_of(model), names=[]))
+        sets = read_sets(sources, side)
     except InputError:
         return []
     return [set(feed) for _, feed in sets if feed]

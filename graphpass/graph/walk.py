@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
+
+_T = TypeVar("_T")
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -58,6 +61,17 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
         reads = (value for graph in graphs for inner in graph for value in inner.inputs)
         values.extend(value for value in reads if value is not None and value not in local)
     return values
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    """Return the starts and all that they lead to, each once and the nearest first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:
+        new = [other for other in dict.fromkeys(neighbours(item)) if other not in seen]
+        seen.update(new)
+        found += new
+    return found
 
 
 def use_count(value: ir.Value) -> int:

@@ -19,7 +19,7 @@ from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands
-from graphpass.ops import pointwise
+from graphpass.ops import pointwise, versions
 from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.shapes.analysis import Facts
@@ -28,7 +28,6 @@ from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
 
 _SIDES = {"then_branch": True, "else_branch": False}
-_WHERE_SINCE = 9
 _MAX_GUARD_BOUND = 8
 """Exporters guard ops with tests of a rank, or of whether a dim is 0 or 1."""
 
@@ -145,7 +144,7 @@ class Branches:
             node.replace_input_with(0, builder.op("And", operand(node, 0), is_free))
         elif body.attribute == "then_branch":
             node.replace_input_with(0, builder.op("Or", operand(node, 0), is_forced))
-        elif scope.opset >= _WHERE_SINCE:  # A forced loop runs once.
+        elif scope.opset >= versions.WHERE:  # A forced loop runs once.
             count, condition = node.inputs[:2]
             once, endless = (builder.scalar(n, ir.DataType.INT64) for n in (1, 2**63 - 1))
             node.replace_input_with(0, builder.op("Where", is_forced, once, count or endless))

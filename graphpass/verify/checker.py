@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -18,6 +18,7 @@ from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 from graphpass.verify.coverage import Coverage, untried
+from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.inner import InnerValues
@@ -32,16 +33,8 @@ _LARGE_BYTES, _SMALL_ERROR = 2**27, 0.02
 """Segments of such a model take too long for an extra case whose small error noise explains."""
 
 
-@dataclass(frozen=True)
-class _Mode:
-    """One way of running the candidate."""
-
-    setup: SessionSetup
-    library: bool
-
-
 _Runs: TypeAlias = dict[Case, list[Run]]
-"""For each case, a run in each mode."""
+"""For each case, a run in each way of running the candidate."""
 
 
 class Checker:
@@ -53,8 +46,8 @@ class Checker:
         on_progress: Callable[[str], None] = lambda activity: None,
     ) -> None:
         self._reference, self._candidate, self._library = reference, candidate, library
+        self._models = [*filter(None, [reference.live]), candidate]
         self._on_progress = on_progress
-        self._segments: Segments | None = None
         self._placements: list[Placement] = []
         self._library_providers = self._providers_for(library) if library else []
         self.reproducer: Reproducer | None = None
@@ -87,7 +80,8 @@ class Checker:
             for run in of_case:
                 if run.error is None or self._reference.optimizer_noise(case) is not None:
                     is_gross = any(output.beyond_noise for output in run.outputs)
-                    runs.append(_undecided(run) if _is_too_noisy(run) and not is_gross else run)
+                    is_open = _is_too_noisy(run) and not is_gross
+                    runs.append(replace(run, verdict=Verdict.INCONCLUSIVE) if is_open else run)
         no_evidence: tuple[str, ...] = ()
         if any(run.verdict == Verdict.MISMATCH for run in runs):
             verdict = Verdict.MISMATCH
@@ -97,13 +91,14 @@ class Checker:
             verdict=verdict, runs=tuple(runs), notes=tuple(notes), no_evidence=no_evidence
         )
 
-    def _modes(self, optimized: bool) -> list[_Mode]:
-        setup = replace(self._candidate.setup, optimized=optimized)
-        modes = [_Mode(setup, library=False)]
-        for provider in self._library_providers:
-            libraries = (*setup.libraries, *filter(None, [self._library]))
-            modes.append(_Mode(replace(setup, libraries=libraries, provider=provider), True))
-        return modes
+    def _setups(self, optimized: bool = False) -> list[SessionSetup]:
+        """Return the ways of running the candidate: alone, and then with its library."""
+        alone = replace(self._candidate.setup, optimized=optimized)
+        loaded = replace(alone, libraries=(*alone.libraries, *filter(None, [self._library])))
+        return [alone, *(replace(loaded, provider=each) for each in self._library_providers)]
+
+    def _has_library(self, setup: SessionSetup) -> bool:
+        return setup.libraries != self._candidate.setup.libraries
 
     def _providers_for(self, library: Path) -> list[str]:
         """Every library has kernels for the CPU. On CUDA, those would pull their groups there."""
@@ -111,42 +106,44 @@ class Checker:
         providers = dict.fromkeys([own, self._reference.provider])
         return [provider for provider in providers if has_kernels_for(library, provider)]
 
-    def _record_placement(self, mode: _Mode) -> None:
+    def _record_placement(self, setup: SessionSetup) -> None:
         with contextlib.suppress(RunError):  # The runs report a model that does not load.
-            session = self._candidate.session(mode.setup)
-            self._placements.append(placement_of(session, self._candidate.label, mode.library))
+            session, label = self._candidate.session(setup), self._candidate.label
+            self._placements.append(placement_of(session, label, self._has_library(setup)))
 
     def _run_all(self, cases: list[Case], optimized: bool) -> _Runs:
         """Extra cases that follow a clear mismatch are left out, as they would add nothing."""
         runs: _Runs = {case: [] for case in cases}
-        for mode in self._modes(optimized):
-            self._on_progress("comparing with the library" if mode.library else "comparing")
-            if mode.setup.provider == "cuda" and not optimized:
-                self._record_placement(mode)
+        for setup in self._setups(optimized):
+            self._on_progress(
+                "comparing with the library" if self._has_library(setup) else "comparing"
+            )
+            if setup.provider == "cuda" and not optimized:
+                self._record_placement(setup)
             has_failed = False
             for case in list(runs):
                 if has_failed and case.origin == Origin.EXTRA and not _has_failed(runs[case]):
                     del runs[case]
                     continue
-                runs[case].append(self._run(mode, case))
+                runs[case].append(self._run(setup, case))
                 has_failed |= not optimized and _has_failed(runs[case])
         return runs
 
-    def _run(self, mode: _Mode, case: Case, probes: int = 1) -> Run:
+    def _run(self, setup: SessionSetup, case: Case, probes: int = 1) -> Run:
         run = Run(
             model=self._candidate.label,
             inputs=case.label,
             shapes=case.shapes,
-            library=mode.library,
-            runtime_optimizer=mode.setup.optimized,
-            provider=mode.setup.provider,
+            library=self._has_library(setup),
+            runtime_optimizer=setup.optimized,
+            provider=setup.provider,
             verdict=Verdict.MISMATCH,
         )
         try:
-            results = self._candidate.run(case.feed, mode.setup)
+            results = self._candidate.run(case.feed, setup)
         except RunError as error:
             return replace(run, error=str(error))
-        outputs = self._compare(case, results, mode.setup.optimized, probes)
+        outputs = self._compare(case, results, setup.optimized, probes)
         return replace(run, outputs=outputs, verdict=worst(o.verdict for o in outputs))
 
     def _compare(
@@ -188,22 +185,23 @@ class Checker:
 
     def _settle(self, case: Case, of_case: list[Run]) -> list[Run]:
         """The runs of one case, with segments deciding the noisy and locating the wrong."""
-        runs = dict(zip(self._modes(optimized=False), of_case, strict=True))
-        unsettled = [mode for mode, run in runs.items() if run.verdict != Verdict.MATCH]
+        runs = dict(zip(self._setups(), of_case, strict=True))
+        unsettled = [setup for setup, run in runs.items() if run.verdict != Verdict.MATCH]
         if not unsettled or self.reproducer is not None:
             return of_case
-        self._segments = segments = self._segments or self._reference.segments(self._candidate)
-        if segments is None:
+        live, tolerance = self._reference.live, self._reference.tolerance
+        # Under a budget, every quantized layer would count as the start of a fault.
+        if live is None or tolerance.budget:
             return of_case
         self._on_progress(f"comparing in segments on {case.label}")
-        outcomes = segments.compare(case.feed, [mode.setup for mode in unsettled])
-        for mode, outcome in zip(unsettled, outcomes, strict=True):
-            run = replace(runs[mode], divergence=outcome.divergence)
+        outcomes = Segments(live, self._candidate, tolerance, case.feed).compare(unsettled)
+        for setup, outcome in zip(unsettled, outcomes, strict=True):
+            run = replace(runs[setup], divergence=outcome.divergence)
             if _is_too_noisy(run) and outcome.verdict != Verdict.INCONCLUSIVE:
                 run = replace(run, verdict=outcome.verdict, segments=outcome.agreeing)
             elif _is_too_noisy(run):  # The outputs have to decide after all.
-                run = self._run(mode, case, probes=MAX_PROBES)
-            runs[mode] = run
+                run = self._run(setup, case, probes=MAX_PROBES)
+            runs[setup] = run
             self.reproducer = self.reproducer or outcome.reproducer
         return list(runs.values())
 
@@ -223,7 +221,10 @@ class Checker:
 
     def _without_evidence(self, cases: list[Case]) -> tuple[str, ...]:
         reference = self._reference
-        evidence = Evidence(reference.varying_outputs(self._candidate), reference.tolerance)
+        # An output that reads only shapes is as good as constant, and needs no evidence.
+        varying = (name for each in self._models for name in varying_outputs(each.model))
+        compared = {name for outputs in reference.expected.values() for name in outputs}
+        evidence = Evidence((name for name in varying if name in compared), reference.tolerance)
         for case in cases:
             evidence.add(reference.expected[case], case.origin == Origin.GIVEN)
         lacking = evidence.lacking()
@@ -239,8 +240,8 @@ class Checker:
 
     def _untried_bodies(self, cases: list[Case]) -> list[Body]:
         reference, holds = self._reference, dict[Body, bool]()
-        coverage = Coverage(self._candidate, self._setups, reference.tolerance, reference.forced)
-        for owner in filter(None, (reference.live, self._candidate)):
+        coverage = Coverage(self._candidate, self._setups(), reference.tolerance, reference.forced)
+        for owner in self._models:
             for body, reaching in untried(owner, cases):
                 if body not in holds:
                     results = owner.branches.sites[body].outermost.outputs
@@ -249,13 +250,12 @@ class Checker:
                     )
         return [body for body in holds if not holds[body]]
 
-    @property
-    def _setups(self) -> list[SessionSetup]:
-        return [mode.setup for mode in self._modes(optimized=False)]
-
     @cached_property
     def _inner_values(self) -> InnerValues | None:
-        return self._reference.inner_values(self._candidate, self._setups)
+        if (live := self._reference.live) is None:
+            return None
+        cases, tolerance = list(self._reference.expected), self._reference.tolerance
+        return InnerValues(live, self._candidate, self._setups(), cases, tolerance)
 
     def _is_alike(self, name: str) -> bool:
         return self._inner_values is not None and self._inner_values.is_alike(name)
@@ -290,7 +290,3 @@ def _is_too_noisy(run: Run) -> bool:
 
 def _has_failed(runs: list[Run]) -> bool:
     return any(run.verdict == Verdict.MISMATCH and not _is_too_noisy(run) for run in runs)
-
-
-def _undecided(run: Run) -> Run:
-    return replace(run, verdict=Verdict.INCONCLUSIVE)

@@ -58,7 +58,7 @@ def force(
         meter = NoiseMeter(copy, tolerance)
         for case, outputs in results.items():
             forcing = replace(case, feed=branches.forcing(case.feed, body))
-            runs.append(ForcedRun(body, case, outputs, meter.measure(forcing, outputs, _PROBES)))
+            runs.append(ForcedRun(body, case, outputs, meter.measure(forcing, _PROBES, outputs)))
     return runs
 
 

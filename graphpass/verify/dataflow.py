@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import dependencies, nested_graphs, subgraphs
+from graphpass.graph.walk import dependencies, nested_graphs, optional_operand, reachable, subgraphs
 
 _READS_ONLY_SIZES = frozenset({"Shape", "Size"})
 _SIZE_OPERANDS = {
@@ -46,22 +46,14 @@ def varying_outputs(model: ir.Model) -> list[str]:
 
 def size_sources(model: ir.Model) -> set[ir.Value]:
     """The values whose elements set how large an inner value is, or how long a loop runs."""
-    pending = [
-        node.inputs[index]
-        for graph in nested_graphs(model.graph)
-        for node in graph
-        for index in _SIZE_OPERANDS.get(node.op_type, ())
-        if index < len(node.inputs)
-    ]
-    found: set[ir.Value] = set()
-    while pending:
-        value = pending.pop()
-        if value is not None and value not in found:
-            found.add(value)
-            producer = value.producer()
-            if producer is not None and producer.op_type not in _READS_ONLY_SIZES:
-                pending.extend(dependencies(producer))
-    return found
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        return [] if node is None or node.op_type in _READS_ONLY_SIZES else dependencies(node)
+
+    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
+    sizes = (optional_operand(n, i) for n in nodes for i in _SIZE_OPERANDS.get(n.op_type, ()))
+    return set(reachable(filter(None, sizes), sources))
 
 
 def _results(graphs: Iterable[ir.Graph]) -> list[ir.Value]:

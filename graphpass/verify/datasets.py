@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -21,30 +20,19 @@ InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """Arrays by name, an .npz file, an .npy or .pb file, `NAME=FILE.npy`, or a folder of test data."""
 
 
-@dataclass(frozen=True)
 class Side:
     """A model's inputs, or its outputs."""
 
-    kind: str
-    declared: Mapping[str, ir.Value]
-    names: list[str]
-    """The values that arrays without a name are for, in order."""
-    opposite: frozenset[str]
-    """The names on the other side, whose files may lie in the same folder."""
-
-    @classmethod
-    def inputs_of(cls, model: ir.Model) -> Self:
-        return cls._of("input", model.graph.inputs, model.graph.outputs)
-
-    @classmethod
-    def outputs_of(cls, model: ir.Model) -> Self:
-        return cls._of("output", model.graph.outputs, model.graph.inputs)
-
-    @classmethod
-    def _of(cls, kind: str, values: Iterable[ir.Value], others: Iterable[ir.Value]) -> Self:
-        declared = {value.name or "": value for value in values}
-        names = [n for n, v in declared.items() if kind == "output" or not v.is_initializer()]
-        return cls(kind, declared, names, frozenset(value.name or "" for value in others))
+    def __init__(self, kind: Literal["input", "output"], model: ir.Model) -> None:
+        is_input, graph = kind == "input", model.graph
+        own, others = (graph.inputs, graph.outputs) if is_input else (graph.outputs, graph.inputs)
+        self.kind = kind
+        self.declared = {value.name or "": value for value in own}
+        is_default = {n: is_input and v.is_initializer() for n, v in self.declared.items()}
+        self.names = [name for name in self.declared if not is_default[name]]
+        """The values that arrays without a name are for, in order."""
+        self.opposite = {value.name or "" for value in others}
+        """The names on the other side, whose files may lie in the same folder."""
 
     def name_for(self, label: str, labels: Collection[str]) -> str:
         """The value that one of some files' stems or archive's keys stands for, or else the label.

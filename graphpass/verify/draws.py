@@ -13,12 +13,12 @@ from graphpass.graph.edit import replace_node
 from graphpass.graph.names import Names
 from graphpass.graph.scope import scopes
 from graphpass.graph.walk import all_nodes, operand, optional_operand
+from graphpass.ops import versions
 from graphpass.ops.purity import is_random
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 
 _TABLE_SIZE = 4099  # a prime, so that rows of a tensor do not repeat each other
-_RANGE_SINCE = 11
 _DEFAULT_RATIO = 0.5
 
 ONLY_ON_THE_CPU = frozenset({"Multinomial"})
@@ -45,7 +45,7 @@ def fix_draws(
             dtype = facts[node.outputs[0]].dtype
             is_dropout = node.op_type == "Dropout"
             has_table = not seeds_dropout if is_dropout else node.op_type not in ONLY_ON_THE_CPU
-            if not has_table or dtype is None or scope.opset < _RANGE_SINCE:
+            if not has_table or dtype is None or scope.opset < versions.RANGE:
                 make = ir.AttrInt64 if is_dropout else ir.AttrFloat32
                 node.attributes["seed"] = make("seed", seed)
                 seeded.add(node.op_type)
@@ -53,9 +53,7 @@ def fix_draws(
             builder = Builder(scope, before=node)
             draws = _draw(builder, node, seed)
             if is_dropout:
-                replace_node(
-                    scope, node, _dropout(builder, node, draws, dtype)[: len(node.outputs)]
-                )
+                replace_node(scope, node, _dropout(builder, node, draws, dtype))
             else:
                 replace_node(scope, node, [builder.op("Cast", draws, to=dtype)])
     return seeded

@@ -41,13 +41,13 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def read_cases(sources: Iterable[InputSource], model: ir.Model) -> list[Case]:
-    cases = [Case(*entry) for entry in read_sets(sources, Side.inputs_of(model))]
+    cases = [Case(*entry) for entry in read_sets(sources, Side("input", model))]
     return [Case(case.label, conform(case, model)) for case in cases]
 
 
 def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Feed]:
     """The outputs that are stored for each of `count` sets of inputs."""
-    side = Side.outputs_of(model)
+    side = Side("output", model)
     sets = read_sets(sources, side)
     if len(sets) != count:
         raise InputError(

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx
 import onnx_ir as ir
 
+from graphpass.graph.constants import constant_derived
 from graphpass.graph.domains import is_group_domain
-from graphpass.graph.walk import defined_values, dependencies, subgraphs
+from graphpass.graph.walk import defined_values, dependencies, is_used, reachable, subgraphs
+from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 from graphpass.runtime.sessions import run_once
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.shapes.analysis import Facts
 
 _COMPUTED = ".computed"
 
@@ -25,6 +29,10 @@ class Fragment:
     reads: list[ir.Value]
     results: list[str]
     weights: list[ir.Value]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(value.name or "" for value in self.reads), *self.results]
 
     def proto(self, known: Feed) -> onnx.ModelProto:
         graph = onnx.GraphProto(name="fragment")
@@ -88,26 +96,36 @@ class Cutter:
         self._position = {node: index for index, node in enumerate(model.graph)}
         self.values = {value.name or "": value for value in defined_values(model.graph)}
 
-    def fragment(self, results: Iterable[str], given: Container[str]) -> Fragment:
+    @cached_property
+    def cut_points(self) -> dict[str, None]:
+        """The computed values that can be taken out of a run and fed back in, in order."""
+        facts, precomputed = Facts(self._model), constant_derived(self._model.graph)
+        names = []
+        for node in self._model.graph:
+            is_inner = node not in precomputed and node.op_type != "Constant"
+            for value in node.outputs:
+                is_wanted = value.is_graph_output() or (is_inner and is_used(value))
+                declared = value.dtype if isinstance(value.type, ir.TensorType) else None
+                if is_wanted and (facts[value].dtype or declared) in EXCHANGEABLE_DTYPES:
+                    names.append(value.name)
+        return dict.fromkeys(filter(None, names))
+
+    def place(self, name: str) -> dict[str, str]:
+        """Return the fields by which a report names a computed value and its node."""
+        node = self.values[name].producer()
+        assert node is not None
+        return {"value": name, "node": node.name or "", "op_type": node.op_type}
+
+    def fragment(self, results: Iterable[str], given: Container[str | None]) -> Fragment:
         """The nodes behind `results`, back to the graph's inputs and the values that are given."""
+
+        def sources(node: ir.Node) -> Iterator[ir.Node]:
+            return filter(None, (v.producer() for v in dependencies(node) if v.name not in given))
+
         results = list(results)
-        pending = [self.values[name].producer() for name in results]
-        nodes: set[ir.Node] = set()
-        leaves: dict[ir.Value, bool] = {}
-        while pending:
-            node = pending.pop()
-            if node is None or node in nodes:
-                continue
-            nodes.add(node)
-            for value in dependencies(node):
-                if (value.name or "") in given or value.producer() is None:
-                    leaves[value] = (value.name or "") in given or not value.is_initializer()
-                else:
-                    pending.append(value.producer())
-        return Fragment(
-            self._model,
-            sorted(nodes, key=self._position.__getitem__),
-            [value for value, is_fed in leaves.items() if is_fed],
-            results,
-            [value for value, is_fed in leaves.items() if not is_fed],
-        )
+        nodes = reachable(filter(None, (self.values[name].producer() for name in results)), sources)
+        nodes.sort(key=self._position.__getitem__)
+        read = dict.fromkeys(value for node in nodes for value in dependencies(node))
+        weights = [value for value in read if value.is_initializer() and value.name not in given]
+        fed = [v for v in read if v.name in given or not (v.producer() or v.is_initializer())]
+        return Fragment(self._model, nodes, fed, results, weights)

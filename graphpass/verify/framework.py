@@ -18,7 +18,7 @@ from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
 from graphpass.verify.model_under_test import ModelUnderTest
-from graphpass.verify.reference import Reference, run_given
+from graphpass.verify.reference import Reference
 from graphpass.verify.report import Verdict
 
 _DRAWS = 8
@@ -42,16 +42,12 @@ class FrameworkReference(Reference):
         return []
 
     @cached_property
-    def _own(self) -> dict[Case, Feed]:
-        return {case: run_given(self._subject, case) for case in self._outputs}
-
-    @cached_property
     def expected(self) -> dict[Case, Feed]:
         declared = {value.name: value for value in self._subject.model.graph.outputs}
         return {
             case: {
                 name: _in_form_of(own, stored[name], _labels(declared[name]))
-                for name, own in self._own[case].items()
+                for name, own in self._meter.results(case).items()
                 if name in stored and name not in self._sampled
             }
             for case, stored in self._outputs.items()
@@ -72,7 +68,7 @@ class FrameworkReference(Reference):
         defaults = (value for value in self._subject.model.graph.inputs if value.is_initializer())
         if unfed := [value.name or "" for value in defaults if value.name not in fed]:
             notes.append(f"only the defaults were compared for {listed(unfed)}")
-        for name, own in next(iter(self._own.values()), {}).items():
+        for name, own in next(map(self._meter.results, self._outputs), {}).items():
             if not isinstance(own, np.ndarray) or self.tolerance.given(name) is not None:
                 continue
             share = self.tolerance.base(name, own.dtype)
@@ -82,11 +78,11 @@ class FrameworkReference(Reference):
         return notes
 
     def noise(self, case: Case, probes: int) -> dict[str, Noise]:
-        return self._meter.measure(case, self._own[case], probes)
+        return self._meter.measure(case, probes)
 
     def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         """There is no original that onnxruntime's optimizer could be blamed on."""
-        return dict.fromkeys(self._own[case], Noise())
+        return dict.fromkeys(self._meter.results(case), Noise())
 
 
 def _sampled_outputs(
@@ -95,9 +91,9 @@ def _sampled_outputs(
     """Return the outputs that change from run to run. A scale of 0 may silence a random op."""
     sampled: dict[str, None] = {}
     for case in cases if random_names(subject.model) else ():
-        first = run_given(subject, case)
+        first = subject.run_given(case)
         for _ in range(_DRAWS):
-            for name, data in run_given(subject, case).items():
+            for name, data in subject.run_given(case).items():
                 if compare(name, first[name], data, tolerance).verdict != Verdict.MATCH:
                     sampled[name] = None
     return list(sampled)

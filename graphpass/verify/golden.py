@@ -63,14 +63,13 @@ def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
         return noise and {name: [n.size, sorted(n.unstable)] for name, n in noise.items()}
 
     outputs = {name for case in golden.cases for name in case.outputs}
+    shares = sorted(golden.tolerance.low_precision.items())
     manifest = {
         "format": _FORMAT,
         "version": _VERSION,
         "item_size": golden.tolerance.item_size,
         "saturates": golden.tolerance.saturates,
-        "narrow": {
-            n: share for n, share in sorted(golden.tolerance.narrow.items()) if n in outputs
-        },
+        "narrow": {name: share for name, share in shares if name in outputs},
         "random_names": sorted(map(str, golden.random_names)),
         "cases": [
             {
@@ -128,7 +127,7 @@ def load_golden(path: Path, given: Tolerance) -> Golden:
             manifest["narrow"] = {}
             for entry in manifest["cases"]:
                 _migrate_from_1(entry, decode(entry["outputs"]), tolerance)
-        tolerance = replace(tolerance, narrow=manifest["narrow"])
+        tolerance = replace(tolerance, low_precision=manifest["narrow"])
         cases = [
             GoldenCase(
                 Case(f"golden {n}", decode(c["inputs"]), Origin(c["origin"])),

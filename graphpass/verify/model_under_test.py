@@ -11,7 +11,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from graphpass.errors import InputError
+from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import subgraphs
@@ -19,6 +19,8 @@ from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.branches import Branches
 from graphpass.verify.draws import ONLY_ON_THE_CPU, fix_draws, random_names
+from graphpass.verify.feeds import Case
+from graphpass.verify.fragments import Cutter
 
 
 class ModelUnderTest:
@@ -68,6 +70,10 @@ class ModelUnderTest:
     def branches(self) -> Branches:
         return Branches(self.setup, self.scratch)
 
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.model)
+
     def session(self, setup: SessionSetup | None = None) -> Session:
         """Only the latest session is kept, because each holds a copy of the weights."""
         session = Session(setup or self.setup)
@@ -78,6 +84,13 @@ class ModelUnderTest:
 
     def run(self, feed: Feed, setup: SessionSetup | None = None, is_bounded: bool = False) -> Feed:
         return self.session(setup).run(feed, is_bounded)
+
+    def run_given(self, case: Case) -> Feed:
+        """The user has given the inputs, so a failure is an `InputError`."""
+        try:
+            return self.run(case.feed)
+        except RunError as error:
+            raise InputError(f"{self.label} does not run on {case.label}: {error}") from error
 
     def close(self) -> None:
         if self._session is not None:

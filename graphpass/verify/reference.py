@@ -9,20 +9,17 @@ from dataclasses import replace
 from functools import cached_property
 
 from graphpass.errors import InputError, RunError
-from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.runtime.setup import Feed
 from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise, distance
 from graphpass.verify.compare.noise import NoiseMeter
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.coverage import ForcedRun, force, untried
-from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case, conform
 from graphpass.verify.golden import Golden, GoldenCase
 from graphpass.verify.interface import interface_differences
-from graphpass.verify.locate.inner import InnerValues
-from graphpass.verify.locate.segments import Segments
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.suite import Suite
 
@@ -33,7 +30,7 @@ _MAX_HALF_SCALE = 8
 class Reference(abc.ABC):
     tolerance: Tolerance
     provider = "cpu"
-    """It is another only for a model that the CPU provider cannot run."""
+    """The provider is another only for a model that the CPU provider cannot run."""
     live: ModelUnderTest | None = None
     """The model that gives the results, unless they are stored."""
 
@@ -53,11 +50,6 @@ class Reference(abc.ABC):
     def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         """How far onnxruntime's optimizer moves each output. None if the run then fails."""
 
-    def varying_outputs(self, candidate: ModelUnderTest) -> list[str]:
-        """The outputs that need evidence. One that reads only shapes is as good as constant."""
-        compared = {name for outputs in self.expected.values() for name in outputs}
-        return [name for name in varying_outputs(candidate.model) if name in compared]
-
     @property
     def notes(self) -> list[str]:
         """What a comparison with `expected` cannot show."""
@@ -71,17 +63,9 @@ class Reference(abc.ABC):
         """Say what these cases leave untried, beside outputs and branches."""
         return []
 
-    def segments(self, candidate: ModelUnderTest) -> Segments | None:
-        return None
-
-    def inner_values(
-        self, candidate: ModelUnderTest, setups: Sequence[SessionSetup]
-    ) -> InnerValues | None:
-        return None
-
 
 class LiveReference(Reference):
-    """It runs without onnxruntime's optimizer, which gets some models wrong."""
+    """The model runs without onnxruntime's optimizer, which gets some models wrong."""
 
     def __init__(
         self, subject: ModelUnderTest, cases: Sequence[Case], tolerance: Tolerance, seed: int
@@ -111,7 +95,7 @@ class LiveReference(Reference):
         models = [self.subject, *self._candidates]
         suite = Suite(models, self.tolerance, self._seed)
         for case in self._cases:
-            suite.add_given(case, run_given(self.subject, case))
+            suite.add_given(case, self.subject.run_given(case))
         if self._cases:
             suite.complete_given()
         else:
@@ -128,10 +112,10 @@ class LiveReference(Reference):
     def _max_scale(self) -> float:
         if self.tolerance.is_users:
             return 1  # The user's bounds were chosen for inputs of an ordinary size.
-        return _MAX_HALF_SCALE if self.tolerance.narrow else math.inf
+        return _MAX_HALF_SCALE if self.tolerance.low_precision else math.inf
 
     def noise(self, case: Case, probes: int) -> dict[str, Noise]:
-        return self._meter.measure(case, self.expected[case], probes)
+        return self._meter.measure(case, probes, self.expected[case])
 
     def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
         return self._optimizer_noise.get(case)
@@ -149,20 +133,6 @@ class LiveReference(Reference):
                 for name, data in expected.items()
             }
         return noise
-
-    def varying_outputs(self, candidate: ModelUnderTest) -> list[str]:
-        ours = varying_outputs(self.subject.model)
-        return list(dict.fromkeys([*ours, *varying_outputs(candidate.model)]))
-
-    def segments(self, candidate: ModelUnderTest) -> Segments | None:
-        if self.tolerance.budget:  # Every narrow layer would count as the start of a fault.
-            return None
-        return Segments(self.subject.model, candidate.model, self.subject.setup, self.tolerance)
-
-    def inner_values(
-        self, candidate: ModelUnderTest, setups: Sequence[SessionSetup]
-    ) -> InnerValues:
-        return InnerValues(self.subject, candidate, setups, list(self.expected), self.tolerance)
 
     def golden(self) -> Golden:
         self.subject.fix_draws(self._random_names)
@@ -215,18 +185,8 @@ class Tf32GoldenReference(GoldenReference):
     def __init__(self, golden: Golden, subject: ModelUnderTest) -> None:
         super().__init__(replace(golden, tolerance=golden.tolerance.in_tf32(subject.model)))
         subject.fix_draws(golden.random_names, golden.seeds_dropout)
-        self._subject, self._meter = subject, NoiseMeter(subject, self.tolerance)
-        self._own: dict[Case, Feed] = {}
+        self._meter = NoiseMeter(subject, self.tolerance)
 
     def noise(self, case: Case, probes: int) -> dict[str, Noise]:
-        if case not in self._own:
-            self._own[case] = run_given(self._subject, case)
-        own = self._meter.measure(case, self._own[case], probes)
+        own = self._meter.measure(case, probes)
         return {name: noise | own[name] for name, noise in super().noise(case, probes).items()}
-
-
-def run_given(subject: ModelUnderTest, case: Case) -> Feed:
-    try:
-        return subject.run(case.feed)
-    except RunError as error:
-        raise InputError(f"{subject.label} does not run on {case.label}: {error}") from error

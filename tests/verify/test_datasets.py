@@ -19,7 +19,7 @@ def read(sources, names, kind="input"):
     values = ", ".join(f'float "{name}"' for name in names)
     inputs, outputs = (values, "float other") if kind == "input" else ("float other", values)
     model = ir.from_proto(parse(f"g ({inputs}) => ({outputs}) {{}}"))
-    side = Side.inputs_of(model) if kind == "input" else Side.outputs_of(model)
+    side = Side("input", model) if kind == "input" else Side("output", model)
     return [{n: int(data) for n, data in feed.items()} for _, feed in read_sets(sources, side)]
 
 

@@ -27,7 +27,7 @@ class _Lack(enum.Enum):
 
 
 class Evidence:
-    """It collects results until each of some values has shown that it follows the inputs."""
+    """Results are collected until each of some values has shown that it follows the inputs."""
 
     def __init__(self, names: Iterable[str], tolerance: Tolerance) -> None:
         self._tolerance = tolerance

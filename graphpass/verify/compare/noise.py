@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import contextlib
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from graphpass.errors import RunError
@@ -19,33 +19,29 @@ from graphpass.verify.model_under_test import ModelUnderTest
 
 
 class NoiseMeter:
-    """It runs a perturbed copy of the reference on nudged inputs and weights."""
+    """The meter runs a perturbed copy of the reference on nudged inputs and weights."""
 
     def __init__(self, reference: ModelUnderTest, tolerance: Tolerance) -> None:
         self._reference = reference
         self._tolerance = tolerance
-        self._probes: dict[Case, int] = defaultdict(int)
-        self._noise: dict[Case, dict[str, Noise]] = {}
+        self._noise: dict[Case, list[dict[str, Noise]]] = {}
+        """For each case, the noise before the first probe and after each."""
+        self.results = cache(reference.run_given)
+        """The model's own results on a case."""
 
-    def measure(self, case: Case, expected: Feed, probes: int) -> dict[str, Noise]:
-        """The noise of each output, over at least this many runs."""
-        noise = self._noise.get(case, dict.fromkeys(expected, Noise()))
-        while self._probes[case] < probes:
-            probe = self._probes[case]
-            self._probes[case] += 1
+    def measure(self, case: Case, probes: int, expected: Feed | None = None) -> dict[str, Noise]:
+        """The noise of each output over at least this many runs. `expected` spares one run."""
+        expected = expected or self.results(case)
+        history = self._noise.setdefault(case, [dict.fromkeys(expected, Noise())])
+        for probe in range(len(history) - 1, probes):
+            history.append(noise := dict(history[-1]))
             setup, perturbation = self._perturbed
-            try:
+            with contextlib.suppress(RunError):
                 feed = perturbation.feed(case.feed, probe)
                 results = self._reference.run(feed, setup, is_bounded=case.origin != Origin.GIVEN)
-            except RunError:
-                continue
-            noise = {
-                name: so_far
-                | probe_noise(name, expected[name], results[name], self._tolerance, probe)
-                for name, so_far in noise.items()
-            }
-        self._noise[case] = noise
-        return noise
+                for name, data in expected.items():
+                    noise[name] |= probe_noise(name, data, results[name], self._tolerance, probe)
+        return history[-1]
 
     @cached_property
     def _perturbed(self) -> tuple[SessionSetup, Perturbation]:

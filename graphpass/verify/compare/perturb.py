@@ -18,14 +18,15 @@ from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.boundaries import thresholds_of
-from graphpass.verify.compare.tf32 import round_factors
-from graphpass.verify.compare.tolerance import NOISE_FACTOR, SATURATING
+from graphpass.verify.compare.tolerance import NOISE_FACTOR, PRODUCTS, SATURATING
 from graphpass.verify.dataflow import varying_values
 
 MAX_PROBES = 10
 
 _ULP = 2.0**-23
 _MAX_NUDGED_BYTES = 2**24
+_SPLITTER = 2**13 + 1
+"""Veltkamp's splitting by this drops the 13 lowest bits of a float32."""
 
 _ROUNDING_OPS = frozenset(
     """
@@ -53,7 +54,7 @@ _RELATIVE_ERROR = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "
 
 
 class Perturbation:
-    """It edits a model so that each probe can move its weights and the results of some ops."""
+    """The model is edited so that each probe can move its weights and the results of some ops."""
 
     def __init__(self, model: ir.Model, tf32: bool = False) -> None:
         names = Names(model)
@@ -66,10 +67,11 @@ class Perturbation:
             value.name: [number for user in users(value) for number in thresholds_of(user)]
             for value in model.graph.inputs
         }
-        _add_errors(model, names, ir.val(self._error, ir.DataType.FLOAT, ()))
+        main = Scope(model.graph, model.opset_imports, False, names)
+        _add_errors(main, Facts(model), ir.val(self._error, ir.DataType.FLOAT, ()))
         self._scale = names.fresh("rounding_scale") if tf32 else None
         if self._scale is not None:
-            round_factors(model, names, ir.val(self._scale, ir.DataType.FLOAT, ()))
+            _round_to_tf32(main, Facts(model), ir.val(self._scale, ir.DataType.FLOAT, ()))
         self._weights = _weights_to_inputs(model.graph)
 
     def feed(self, inputs: Feed, probe: int) -> Feed:
@@ -118,26 +120,26 @@ def _terms_of_layers(graph: ir.Graph) -> set[str | None]:
     return {value.name for value in constants if linear.issuperset(users(value))}
 
 
-def _add_errors(model: ir.Model, names: Names, error: ir.Value) -> None:
+def _add_errors(main: Scope, facts: Facts, error: ir.Value) -> None:
     """An approximation errs the same way for nearby inputs, so nudging those does not show it."""
-    facts, varying = Facts(model), varying_values(model.graph)
-    model.graph.inputs.append(error)
-    if model.opset_imports.get("", 0) < versions.BROADCASTING:
+    varying = varying_values(main.graph)
+    main.graph.inputs.append(error)
+    if main.opset < versions.BROADCASTING:
         return
     sites = [
-        (Scope(graph, model.opset_imports, False, names), node)
-        for graph in nested_graphs(model.graph)
+        node
+        for graph in nested_graphs(main.graph)
         for node in graph
         if (len(node.outputs) == 1 or node.op_type in _FUSED) and node.outputs[0] in varying
         if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
     ]
-    for scope, node in sites:
-        builder = Builder(scope, before=node)
+    for node in sites:
+        builder = Builder(main.around(node), before=node)
         if node.op_type in _ABSOLUTE_ERROR | _RELATIVE_ERROR or _is_deviation(node):
             exact = builder.like(node, node.inputs).outputs[0]
             change = error if node.op_type in _ABSOLUTE_ERROR else builder.op("Mul", exact, error)
-            replace_node(scope, node, [builder.op("Add", exact, change)])
-        elif node.op_type in _FUSED or _has_unreached_weights(node, model.graph, varying):
+            replace_node(builder.scope, node, [builder.op("Add", exact, change)])
+        elif node.op_type in _FUSED or _has_unreached_weights(node, main.graph, varying):
             # No nudge reaches its weights or its divisor, and whole inputs would round as before.
             data = operand(node, 0)
             node.replace_input_with(0, builder.op("Add", data, builder.op("Mul", data, error)))
@@ -188,3 +190,25 @@ def _nudgeable(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
         if (room := room - tensor.nbytes) >= 0:
             chosen[value] = tensor
     return chosen
+
+
+def _round_to_tf32(main: Scope, facts: Facts, scale: ir.Value) -> None:
+    """TF32 keeps 11 bits of each factor. Each value of the new input `scale` rounds differently."""
+    main.graph.inputs.append(scale)
+    if main.opset < versions.WHERE:
+        return
+    sites = [
+        (node, index, value)
+        for graph in nested_graphs(main.graph)
+        for node in graph
+        if node.op_type in PRODUCTS
+        for index, value in enumerate(node.inputs)
+        if value is not None and facts[value].dtype == ir.DataType.FLOAT
+    ]
+    for node, index, value in sites:
+        builder = Builder(main.around(node), before=node)
+        scaled = builder.op("Mul", value, scale)
+        spread = builder.op("Mul", scaled, builder.scalar(_SPLITTER, ir.DataType.FLOAT))
+        high = builder.op("Sub", spread, builder.op("Sub", spread, scaled))
+        overflowed, rounded = builder.op("IsNaN", high), builder.op("Div", high, scale)
+        node.replace_input_with(index, builder.op("Where", overflowed, value, rounded))

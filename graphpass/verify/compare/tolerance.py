@@ -49,9 +49,9 @@ class Tolerance:
     """By default an element passes within a share of its own size plus the typical size."""
 
     item_size: int = 4
-    """This is the size of the narrowest float type of 4 bytes or more that the reference uses."""
+    """This is the size of the smallest float type of 4 bytes or more that the reference uses."""
     saturates: bool = False
-    narrow: Mapping[str, float] = field(default_factory=dict)
+    low_precision: Mapping[str, float] = field(default_factory=dict)
     """The share for each value that is computed through 16-bit floats or in TF32."""
     tf32: bool = False
     """Whether noise is measured with the operands of products rounded to TF32."""
@@ -59,7 +59,7 @@ class Tolerance:
     """The user's own bounds by output, where None stands for every output."""
     atol: Mapping[str | None, float] = field(default_factory=dict)
     budget: Budget = field(default_factory=Budget)
-    """It decides on the outputs that it covers, together with any of those bounds."""
+    """The budget decides on the outputs that it covers, together with any of those bounds."""
     stored_sizes: Mapping[str, int] = field(default_factory=dict)
     """The size of the float type in which another framework saved each output."""
 
@@ -92,7 +92,7 @@ class Tolerance:
             value for node in all_nodes(model) if node.op_type in PRODUCTS for value in node.outputs
         ]
         shares = {v.name or "": _ONE_TF32_PRODUCT for v in downstream(model.graph, products)}
-        return replace(self, narrow={**shares, **self.narrow}, tf32=bool(products))
+        return replace(self, low_precision={**shares, **self.low_precision}, tf32=bool(products))
 
     def as_coarse_as(self, sets: Iterable[Mapping[str, Any]]) -> Tolerance:
         """No model can be closer to a stored output than the rounding of that output's type."""
@@ -107,7 +107,7 @@ class Tolerance:
         """The relative error that passes, before the measured noise is added."""
         if dtype.kind != "f":
             return 0.0
-        return max(_BY_ITEM_SIZE[self._size(name, dtype)], self.narrow.get(name, 0.0))
+        return max(_BY_ITEM_SIZE[self._size(name, dtype)], self.low_precision.get(name, 0.0))
 
     def floor(self, name: str, dtype: np.dtype[Any]) -> float:
         """The least that a typical size is taken to be."""
@@ -115,7 +115,7 @@ class Tolerance:
             return 0.0
         if self.saturates:
             return _SATURATED_FLOOR
-        return _UNDERFLOW_FLOORS[2 if name in self.narrow else self._size(name, dtype)]
+        return _UNDERFLOW_FLOORS[2 if name in self.low_precision else self._size(name, dtype)]
 
     def _size(self, name: str, dtype: np.dtype[Any]) -> int:
         return min(dtype.itemsize, self.item_size, self.stored_sizes.get(name, 8))
@@ -137,14 +137,14 @@ def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tole
         for value in node.outputs
         if (dtype := facts[value].dtype) is not None and dtype.is_floating_point()
     }
-    narrow: dict[str, float] = {}
+    shares: dict[str, float] = {}
     for half, share in _HALVES.items():
         rounded = [v for v, dtype in dtypes.items() if dtype == half and not _is_cast_input(v)]
         if rounded:
-            narrow |= {value.name or "": share for value in downstream(model.graph, rounded)}
+            shares |= {value.name or "": share for value in downstream(model.graph, rounded)}
     item_size = min((max(int(dtype.itemsize), 4) for dtype in dtypes.values()), default=4)
     saturates = any(node.op_type in SATURATING for node in all_nodes(model))
-    tolerance = replace(given, item_size=item_size, saturates=saturates, narrow=narrow)
+    tolerance = replace(given, item_size=item_size, saturates=saturates, low_precision=shares)
     return tolerance.in_tf32(model) if tf32 else tolerance
 
 

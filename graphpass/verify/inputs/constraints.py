@@ -33,17 +33,17 @@ def read_constraints(model: ir.Model, facts: Facts) -> list[Constraint]:
     """These only guide the search for inputs, so a wrong one costs no more than a failed run."""
     found: dict[Constraint, None] = {}
     for node in (node for graph in nested_graphs(model.graph) for node in graph):
-        for rule in (_paired_axes, _parameter_lengths, _RULES.get(node.op_type, _nothing)):
+        for rule in filter(None, (_paired_axes, _parameter_lengths, _RULES.get(node.op_type))):
             try:
-                found.update(dict.fromkeys(rule(_Operands(node, facts))))
+                found.update(dict.fromkeys(rule(Operands(node, facts))))
             except IndexError:  # The rule needs a shape that is not known.
                 continue
     return [c for c in found if c.left != c.right and dims.static_size((c.left, c.right)) is None]
 
 
 @dataclass(frozen=True)
-class _Operands:
-    """Indexed by position, it gives an operand's shape, which is empty if it is not known."""
+class Operands:
+    """An index gives the shape of a node's operand, which is empty if it is not known."""
 
     node: ir.Node
     facts: Facts
@@ -55,6 +55,11 @@ class _Operands:
     def shapes(self) -> list[Shape]:
         return [self[index] for index in range(len(self.node.inputs))]
 
+    def size(self, index: int, axis: Dim | None) -> Dim | None:
+        """Return the size of an operand's axis, if it is known."""
+        shape = self[index]
+        return shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else None
+
     def ints(self, index: int) -> list[int]:
         value = optional_operand(self.node, index)
         return [] if value is None else self.facts[value].ints or []
@@ -63,7 +68,7 @@ class _Operands:
         return [self.facts[value].shape or () for value in self.node.outputs]
 
 
-_Rule = Callable[[_Operands], Iterator[Constraint]]
+_Rule = Callable[[Operands], Iterator[Constraint]]
 _Axis = tuple[int, int]
 """An operand's position, and one of its axes."""
 
@@ -108,18 +113,14 @@ _PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
 }
 
 
-def _nothing(operands: _Operands) -> Iterator[Constraint]:
-    return iter(())
-
-
-def _paired_axes(operands: _Operands) -> Iterator[Constraint]:
+def _paired_axes(operands: Operands) -> Iterator[Constraint]:
     for pair in _PAIRED_AXES.get(operands.node.op_type, ()):
         ends = [operands[i][axis] for i, axis in pair if max(axis, 0) < len(operands[i])]
         if len(ends) == 2:
             yield Constraint(ends[0], ends[1])
 
 
-def _parameter_lengths(operands: _Operands) -> Iterator[Constraint]:
+def _parameter_lengths(operands: Operands) -> Iterator[Constraint]:
     for index, shape in enumerate(operands.shapes()):
         is_vector_input = len(shape) == 1 and not isinstance(shape[0], int)
         if is_vector_input and (length := parameter_length(operands.node, index, len(operands[0]))):
@@ -133,35 +134,35 @@ def _broadcast(shapes: list[Shape]) -> Iterator[Constraint]:
         yield from (Constraint(sizes[0], other) for other in sizes[1:])
 
 
-def _pointwise(operands: _Operands) -> Iterator[Constraint]:
+def _pointwise(operands: Operands) -> Iterator[Constraint]:
     return _broadcast(operands.shapes())
 
 
-def _expand(operands: _Operands) -> Iterator[Constraint]:
+def _expand(operands: Operands) -> Iterator[Constraint]:
     return _broadcast([operands[0], operands.results()[0]])
 
 
-def _weights(operands: _Operands) -> Shape:
+def _weights(operands: Operands) -> Shape:
     return operands[3 if operands.node.op_type.startswith("QLinear") else 1]
 
 
-def _matmul(operands: _Operands) -> Iterator[Constraint]:
+def _matmul(operands: Operands) -> Iterator[Constraint]:
     left, right = operands[0], _weights(operands)
     yield Constraint(left[-1], right[-min(2, len(right))])
     yield from _broadcast([left[:-2], right[:-2]])
 
 
-def _block_matmul(operands: _Operands) -> Iterator[Constraint]:
+def _block_matmul(operands: Operands) -> Iterator[Constraint]:
     yield Constraint(operands[0][-1], attribute(operands.node, "K", 1))
 
 
-def _gemm(operands: _Operands) -> Iterator[Constraint]:
+def _gemm(operands: Operands) -> Iterator[Constraint]:
     left = operands[0][:: -1 if attribute(operands.node, "transA") else 1]
     right = operands[1][:: -1 if attribute(operands.node, "transB") else 1]
     return iter([Constraint(left[1], right[0]), *_broadcast([(left[0], right[1]), operands[2]])])
 
 
-def _einsum(operands: _Operands) -> Iterator[Constraint]:
+def _einsum(operands: Operands) -> Iterator[Constraint]:
     terms = attribute(operands.node, "equation", "").replace(" ", "").split("->")[0].split(",")
     by_label: dict[str, list[Shape]] = defaultdict(list)
     for term, shape in zip(terms, operands.shapes(), strict=False):
@@ -172,44 +173,44 @@ def _einsum(operands: _Operands) -> Iterator[Constraint]:
         yield from _broadcast(shapes)
 
 
-def _pool(operands: _Operands) -> Iterator[Constraint]:
+def _pool(operands: Operands) -> Iterator[Constraint]:
     return (Constraint(dim, 1, is_minimum=True) for dim in operands.results()[0][2:])
 
 
-def _conv(operands: _Operands) -> Iterator[Constraint]:
+def _conv(operands: Operands) -> Iterator[Constraint]:
     channels = _weights(operands)[1] * attribute(operands.node, "group", 1)
     return iter([Constraint(operands[0][1], channels), *_pool(operands)])
 
 
-def _concat(operands: _Operands) -> Iterator[Constraint]:
+def _concat(operands: Operands) -> Iterator[Constraint]:
     first, *others = [shape for shape in operands.shapes() if shape] or [(1,)]
     joined = attribute(operands.node, "axis", 0) % len(first)
     for shape in others:
         yield from (Constraint(dim, shape[i]) for i, dim in enumerate(first) if i != joined)
 
 
-def _same_size(operands: _Operands) -> Iterator[Constraint]:
+def _same_size(operands: Operands) -> Iterator[Constraint]:
     if operands[0] and all(results := operands.results()):
         yield Constraint(dims.product(operands[0]), sum(map(dims.product, results)))
 
 
-def _squeeze(operands: _Operands) -> Iterator[Constraint]:
+def _squeeze(operands: Operands) -> Iterator[Constraint]:
     for axis in attribute(operands.node, "axes") or operands.ints(1):
         yield Constraint(operands[0][axis], 1)
 
 
-def _gather(operands: _Operands) -> Iterator[Constraint]:
+def _gather(operands: Operands) -> Iterator[Constraint]:
     for index in operands.ints(1):
         size = operands[0][attribute(operands.node, "axis", 0)]
         yield Constraint(size, max(index + 1, -index), is_minimum=True)
 
 
-def _top_k(operands: _Operands) -> Iterator[Constraint]:
+def _top_k(operands: Operands) -> Iterator[Constraint]:
     count = attribute(operands.node, "k") or operands.ints(1)[0]
     yield Constraint(operands[0][attribute(operands.node, "axis", -1)], count, is_minimum=True)
 
 
-def _attention(operands: _Operands) -> Iterator[Constraint]:
+def _attention(operands: Operands) -> Iterator[Constraint]:
     """onnxruntime's own op projects its input, where ONNX's takes the three projections."""
     if operands.node.domain:
         yield Constraint(operands[0][-1], operands[1][0])
@@ -222,7 +223,7 @@ def _attention(operands: _Operands) -> Iterator[Constraint]:
     yield from _broadcast([(operands[0][-2], total), operands[3][-2:]])
 
 
-def _multi_head_attention(operands: _Operands) -> Iterator[Constraint]:
+def _multi_head_attention(operands: Operands) -> Iterator[Constraint]:
     keys = operands[1] or operands[0]
     total = keys[2 if len(keys) == 4 else 1] + (operands[6][2] if operands[6] else 0)
     return _with_masks(operands[0][1], total, operands[4], operands[5])
@@ -236,7 +237,7 @@ def _with_masks(length: Dim, total: Dim, mask: Shape, bias: Shape) -> Iterator[C
             yield from (Constraint(scores[-2], length), Constraint(scores[-1], total))
 
 
-def _group_query_attention(operands: _Operands) -> Iterator[Constraint]:
+def _group_query_attention(operands: Operands) -> Iterator[Constraint]:
     node = operands.node
     heads = attribute(node, "num_heads", 1)
     if optional_operand(node, 1) is None:  # The query holds the keys and the values too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -121,8 +122,6 @@ class Generator:
 
     def overriding(self) -> Iterator[Outcome]:
         """Feed the inputs that have a default: all at once, or else those that the model lets."""
-        specs = [s for s in self._specs if s.value.is_initializer() and is_used(s.value)]
-        weights = [spec for spec in specs if spec.is_weight]
 
         def feeding(group: Sequence[kinds.InputSpec]) -> list[Outcome]:
             planned = [CasePlan(self._working[0].sizing, Style(Spread.TYPICAL, option=0))]
@@ -135,11 +134,12 @@ class Generator:
             return list(filter(None, map(self._further_case, fed))) if group else []
 
         with self._until_hopeless():
-            yield from (outcomes := feeding(specs))
+            yield from (outcomes := feeding(self._optional))
             if outcomes:
                 return
-            steering = [spec for spec in specs if isinstance(spec.kind, _STEERING)]
-            others = [spec for spec in specs if spec not in (*weights, *steering)]
+            weights = [spec for spec in self._optional if spec.is_weight]
+            steering = [spec for spec in self._optional if isinstance(spec.kind, _STEERING)]
+            others = [spec for spec in self._optional if spec not in (*weights, *steering)]
             yield from feeding(weights)
             for spec in (*steering, *others[:_MAX_TRIALS]):
                 yield from feeding([spec])
@@ -219,14 +219,14 @@ class Generator:
 
     def _take_rank(self, rank: int) -> None:
         self._sizer = Sizer(self._model, rank)
-        self._specs = describe_inputs(self._models, self._sizer.facts)
-        self._required = [spec for spec in self._specs if not spec.value.is_initializer()]
+        specs = describe_inputs(self._models, self._sizer.facts)
+        self._required = [spec for spec in specs if not spec.value.is_initializer()]
+        self._optional = [s for s in specs if s.value.is_initializer() and is_used(s.value)]
 
     @property
     def data_with_defaults(self) -> list[str]:
         """The inputs with a default whose other values count. A shape may allow for only one."""
-        specs = (s for s in self._specs if s.value.is_initializer() and is_used(s.value))
-        return [spec.name for spec in specs if spec.is_weight or isinstance(spec.kind, _STEERING)]
+        return [s.name for s in self._optional if s.is_weight or isinstance(s.kind, _STEERING)]
 
     @contextlib.contextmanager
     def _until_hopeless(self) -> Iterator[None]:
@@ -241,14 +241,14 @@ class Generator:
         if not self._working:
             rescuing = [other.style for other in plans.searching()[:_RESCUING_STYLES]]
             styles += [*plans.LAST_RESORTS, *rescuing]
-        small, large = self._choices(plan.small_sizings()), self._choices(plan.large_sizings())
-        attempts = [(style, sizes) for sizes in (small, large) for style in styles]
-        for style, choices in attempts:
-            for sizes in choices:
-                if outcome := self._attempt(sizes, style):
-                    self._working.append(sizes)
-                    self._resort = None if style == plan.style else style
-                    return outcome
+        for sizings in (plan.small_sizings(), plan.large_sizings()):
+            copies = itertools.tee(self._choices(sizings), len(styles))
+            for style, choices in zip(styles, copies, strict=True):
+                for sizes in choices:
+                    if outcome := self._attempt(sizes, style):
+                        self._working.append(sizes)
+                        self._resort = None if style == plan.style else style
+                        return outcome
         return None
 
     def _accepted(self, style: Style) -> Style:
@@ -270,11 +270,16 @@ class Generator:
         """Return the cheaper of the first two that work, unless only the other has a row to pad."""
         return min(self._working[:2], key=lambda sizes: (sizes.tokens == 1, self._effort(sizes)))
 
-    def _choices(self, sizings: Iterable[Sizing]) -> _Choices:
-        return _Choices(sizes for sizing in sizings for sizes in self._sizer.choices(sizing))
+    def _choices(self, sizings: Iterable[Sizing]) -> Iterator[Sizes]:
+        """Yield distinct sizes, which are solved for only when they are wanted."""
+        found = []
+        for sizes in (sizes for sizing in sizings for sizes in self._sizer.choices(sizing)):
+            if sizes.shapes not in found:
+                found.append(sizes.shapes)
+                yield sizes
 
     def _attempt(self, sizes: Sizes, style: Style) -> Outcome | None:
-        fed = [*self._required, *(spec for spec in self._specs if spec.name in style.overridden)]
+        fed = [*self._required, *(spec for spec in self._optional if spec.name in style.overridden)]
         try:
             self._require_room(sizes)
             feed = {spec.name: spec.sample(sizes, style, self._random) for spec in fed}
@@ -320,20 +325,6 @@ class Generator:
 
 def _can_be_generated(sizes: Sizes) -> bool:
     return all(math.prod(s) <= limits.MAX_GENERATED_ELEMENTS for s in sizes.shapes.values())
-
-
-class _Choices:
-    """Distinct sizes, which are solved for when they are first wanted and then remembered."""
-
-    def __init__(self, pending: Iterator[Sizes]) -> None:
-        self._pending, self._found = pending, list[Sizes]()
-
-    def __iter__(self) -> Iterator[Sizes]:
-        yield from list(self._found)
-        for sizes in self._pending:
-            if all(sizes.shapes != found.shapes for found in self._found):
-                self._found.append(sizes)
-                yield sizes
 
 
 def why_no_inputs(label: str, error: RunError, provider: str) -> str:

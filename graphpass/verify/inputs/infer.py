@@ -10,13 +10,14 @@ import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
 from graphpass.graph.constants import constant_scalar
-from graphpass.graph.walk import operand, optional_operand, users
+from graphpass.graph.walk import operand, users
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
-from graphpass.shapes.dims import Dim, Shape, static_size
+from graphpass.shapes.dims import Dim, static_size
 from graphpass.verify.boundaries import categories_of
 from graphpass.verify.dataflow import size_sources
 from graphpass.verify.inputs import kinds
+from graphpass.verify.inputs.constraints import Operands
 from graphpass.verify.inputs.kinds import InputSpec, Kind, Number
 from graphpass.verify.inputs.parameters import is_parameter
 from graphpass.verify.inputs.readers import Reader, readers
@@ -123,9 +124,7 @@ def _kind(
         return kinds.Choice((*tested, tested[0] // 2, tested[-1] + 1), numbers)
     for use in () if is_float or numbers.categories else uses:
         if use.key in _LENGTHS:
-            return kinds.Length(
-                next(iter(_axis(use.node, 0, _LENGTHS[use.key], facts)), None), numbers
-            )
+            return kinds.Length(_axis(use.node, 0, _LENGTHS[use.key], facts), numbers)
         if use.node.op_type in _ORDERINGS and use.is_unscaled and _counts_up(use.other):
             return kinds.Length(None, numbers)
     # A product with a mask looks like any other, so the name that the author chose counts too.
@@ -149,11 +148,11 @@ def _keys(value: ir.Value) -> tuple[Any, ...]:
 def _tables(use: Reader, facts: Facts) -> Sequence[Dim]:
     node = use.node
     if use.key in _TABLES:
-        return _axis(node, *_TABLES[use.key], facts)
+        size = _axis(node, *_TABLES[use.key], facts)
+        return [] if size is None else [size]
     if use.key in (("GatherND", 1), ("ScatterND", 1)):
-        depth, first = _shape(node, 1, facts)[-1:], attribute(node, "batch_dims", 0) or 0
-        count = depth[0] if depth and isinstance(depth[0], int) else None
-        return _shape(node, 0, facts)[first:][:count]
+        depth, first = Operands(node, facts).size(1, -1), attribute(node, "batch_dims", 0) or 0
+        return Operands(node, facts)[0][first:][: depth if isinstance(depth, int) else None]
     if use.key == ("OneHot", 0) and (classes := constant_scalar(node.inputs[1])) is not None:
         return [int(classes.item())]
     return []
@@ -204,13 +203,7 @@ def _counts_up(value: ir.Value | None) -> bool:
     return node is not None and node.op_type == "Range"
 
 
-def _shape(node: ir.Node, index: int, facts: Facts) -> Shape:
-    value = optional_operand(node, index)
-    return () if value is None else facts[value].shape or ()
-
-
-def _axis(node: ir.Node, index: int, axis: int | str, facts: Facts) -> list[Dim]:
-    """The size of an operand's axis, if it is known."""
-    shape = _shape(node, index, facts)
+def _axis(node: ir.Node, index: int, axis: int | str, facts: Facts) -> Dim | None:
+    """`axis` may name the attribute that has it."""
     position = axis if isinstance(axis, int) else attribute(node, axis, 0) or 0
-    return [shape[position]] if -len(shape) <= position < len(shape) else []
+    return Operands(node, facts).size(index, position)

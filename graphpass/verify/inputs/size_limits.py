@@ -15,6 +15,7 @@ from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
 from graphpass.verify.boundaries import constant_numbers
 from graphpass.verify.dataflow import downstream
+from graphpass.verify.inputs.constraints import Operands
 
 MAX_SIZE = 2**24
 """A larger constant stands for "no bound"."""
@@ -33,13 +34,13 @@ class Use(enum.Enum):
 
     CUT_OFF = enum.auto()
     EXACT = enum.auto()
-    """It tests for this very size."""
+    """The model tests for this very size."""
     OFFSET = enum.auto()
-    """It shifts or divides a size by it, which may make a window, or be folded away."""
+    """The model shifts or divides a size by it, which may make a window, or be folded away."""
     TABLE = enum.auto()
-    """It has a table of this length, past which it is likely to fail."""
+    """The model has a table of this length, past which it is likely to fail."""
     CAP = enum.auto()
-    """It keeps at most so many of the results that the data selects, such as boxes."""
+    """The model keeps at most so many of the results that the data selects, such as boxes."""
 
 
 _USES = {"Equal": Use.EXACT, **dict.fromkeys(("Add", "Div", "Mod", "Sub"), Use.OFFSET)}
@@ -110,11 +111,10 @@ def _limits_of(node: ir.Node, facts: Facts, counts: set[ir.Value]) -> Iterator[S
     elif node.op_type == "Trilu":
         yield from (SizeLimit(bound, None) for bound in _bounds(optional_operand(node, 1), facts))
     elif node.op_type == "Gather" and node.inputs[1] in counts:
-        if isinstance(rows := _axis(node.inputs[0], attribute(node, "axis", 0), facts), int):
+        if isinstance(rows := Operands(node, facts).size(0, attribute(node, "axis", 0)), int):
             yield from (SizeLimit(rows, d, Use.TABLE) for d in _sizes_in(node.inputs[1], facts))
     elif node.op_type in _ROTARY_TABLES:
-        table = optional_operand(node, _ROTARY_TABLES[node.op_type])
-        if isinstance(rows := _axis(table, 0, facts), int):
+        if isinstance(rows := Operands(node, facts).size(_ROTARY_TABLES[node.op_type], 0), int):
             yield SizeLimit(rows, None, Use.TABLE)
     elif node.op_type in _BOUNDING:
         for count in counts.intersection(operands(node)):
@@ -134,7 +134,7 @@ def _cut_offs(node: ir.Node, facts: Facts) -> Iterator[SizeLimit]:
     starts, ends = parameter("starts", 1), parameter("ends", 2)
     axes = parameter("axes", 3) or range(len(ends))
     for axis, *bounds in zip(axes, starts, ends, strict=False):
-        size = _axis(node.inputs[0], axis, facts)
+        size = Operands(node, facts).size(0, axis)
         for bound in bounds:
             if isinstance(bound, int):
                 yield SizeLimit(abs(bound), size)
@@ -155,8 +155,3 @@ def _sizes_in(count: ir.Value | None, facts: Facts) -> list[Dim | None]:
     if fact.contents is not None:
         return list(fact.contents)
     return [*(dim for dim in fact.shape[-2:] if not isinstance(dim, int)), None]
-
-
-def _axis(value: ir.Value | None, axis: Dim | None, facts: Facts) -> Dim | None:
-    shape = (value and facts[value].shape) or ()
-    return shape[axis] if isinstance(axis, int) and -len(shape) <= axis < len(shape) else None

@@ -15,7 +15,7 @@ from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Atom, Dim
 from graphpass.verify.inputs.concrete import Concrete
-from graphpass.verify.inputs.constraints import read_constraints
+from graphpass.verify.inputs.constraints import Operands, read_constraints
 from graphpass.verify.inputs.solver import Assignment, Solver, Variable
 
 
@@ -120,10 +120,8 @@ class Sizer:
             found = self._bytes[sizes.concrete] = {}
             for node in self._nodes:
                 for value in node.outputs:
-                    dtype, shape = (
-                        self.facts[value].dtype,
-                        sizes.concrete.shape(self.facts[value].shape),
-                    )
+                    dtype = self.facts[value].dtype
+                    shape = sizes.concrete.shape(self.facts[value].shape)
                     if shape is not None and dtype not in (None, ir.DataType.STRING):
                         found[value] = int(math.prod(shape) * dtype.itemsize)
                     else:
@@ -208,10 +206,10 @@ def _declared(value: ir.Value, rank: int) -> list[Variable | int]:
 
 
 def _roles_in(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Role]]:
-    shapes = [() if value is None else facts[value].shape or () for value in node.inputs]
-    first = shapes[0] if shapes else ()
+    shapes = Operands(node, facts)
+    first = shapes[0]
     for index in _CACHE_OPERANDS.get(node.op_type, ()):
-        if index < len(shapes) and len(shapes[index]) >= 4 and not _is_bias(node, index):
+        if len(shapes[index]) >= 4 and not _is_bias(node, index):
             yield shapes[index][-2], Role.PAST
     if node.op_type == "Concat" and len(first) >= 3 and _appends_to_cache(node):
         yield first[attribute(node, "axis", 0) % len(first)], Role.PAST

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -30,9 +31,7 @@ class Solver:
             if not constraint.is_minimum:
                 self._merge([constraint.left, constraint.right])
         self._reach: dict[Atom, frozenset[Atom]] = {}
-        self._constraints = [
-            (c, self._atoms_in(c.left) | self._atoms_in(c.right)) for c in constraints
-        ]
+        self._atoms = {c: self._atoms_in(c.left) | self._atoms_in(c.right) for c in constraints}
         self._trials = 0
 
     def concrete(self, sizes: Assignment) -> Concrete:
@@ -42,9 +41,9 @@ class Solver:
         """Sizes near `start` that meet as many constraints as the search can."""
         sizes, met = start, list[Constraint]()
         concrete, self._trials = self.concrete(sizes), 0
-        for constraint, atoms in self._constraints:
+        for constraint in self._atoms:
             if not _holds(constraint, concrete):
-                moved = self._repair(constraint, atoms, sizes, fixed, met)
+                moved = self._repair(constraint, self._trials_for(constraint, sizes, fixed), met)
                 if moved is None:
                     continue
                 sizes, concrete = moved, self.concrete(moved)
@@ -52,14 +51,10 @@ class Solver:
         return sizes
 
     def _repair(
-        self,
-        constraint: Constraint,
-        atoms: frozenset[Atom],
-        sizes: Assignment,
-        fixed: Container[Variable],
-        met: Sequence[Constraint],
+        self, constraint: Constraint, trials: Iterator[Assignment], met: Sequence[Constraint]
     ) -> Assignment | None:
-        for trial in self._trials_for(constraint, atoms, sizes, fixed):
+        atoms = self._atoms[constraint]
+        for trial in trials:
             self._trials += 1
             if self._trials > _MAX_TRIALS:
                 break
@@ -71,19 +66,12 @@ class Solver:
         return None
 
     def _trials_for(
-        self,
-        constraint: Constraint,
-        atoms: frozenset[Atom],
-        sizes: Assignment,
-        fixed: Container[Variable],
+        self, constraint: Constraint, sizes: Assignment, fixed: Container[Variable]
     ) -> Iterator[Assignment]:
-        leaders = {self.leaders[self._variables[atom]] for atom in atoms}
+        leaders = {self.leaders[self._variables[atom]] for atom in self._atoms[constraint]}
         free = [v for v in reversed(self._order) if v in leaders and v not in fixed]
         concrete = self.concrete(sizes)
-        for side, other in (
-            (constraint.left, constraint.right),
-            (constraint.right, constraint.left),
-        ):
+        for side, other in itertools.permutations([constraint.left, constraint.right]):
             for variable in self._plain(side):
                 if (leader := self.leaders[variable]) in free and (size := concrete.size(other)):
                     assert not isinstance(leader, int)

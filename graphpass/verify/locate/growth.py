@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +23,8 @@ def error_growth(
     models: tuple[ir.Model, ir.Model], setups: tuple[SessionSetup, SessionSetup], feed: Feed
 ) -> tuple[LayerError, ...]:
     """Compare the floats that have one name in both models. The largest growth comes first."""
-    errors = _errors(models, setups, feed)
+    cutters = [Cutter(model) for model in models]
+    errors = _errors(cutters, varying_values(models[0].graph), setups, feed)
     inherited: dict[ir.Value, float] = {}
     layers = []
     for node in models[0].graph:
@@ -33,16 +34,14 @@ def error_growth(
             inherited[value] = error = errors.get(name, before)
             if name in errors:
                 growth = error - before if error != before else 0.0  # Both may be infinite.
-                where = {"value": name, "node": node.name or "", "op_type": node.op_type}
-                layers.append(LayerError(**where, error=error, growth=growth))
+                layers.append(LayerError(**cutters[0].place(name), error=error, growth=growth))
     return tuple(sorted(layers, key=lambda layer: -layer.growth))
 
 
 def _errors(
-    models: tuple[ir.Model, ir.Model], setups: tuple[SessionSetup, SessionSetup], feed: Feed
-) -> Mapping[str, float]:
-    ours, theirs = cutters = [Cutter(model) for model in models]
-    varying = varying_values(models[0].graph)
+    cutters: list[Cutter], varying: set[ir.Value], setups: Sequence[SessionSetup], feed: Feed
+) -> dict[str, float]:
+    ours, theirs = cutters
     names = [
         name
         for name, value in ours.values.items()

@@ -12,15 +12,13 @@ import onnx_ir as ir
 
 from graphpass.errors import RunError
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.walk import dependencies, nested_graphs, subgraphs
+from graphpass.graph.walk import dependencies, nested_graphs, reachable, subgraphs
 from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
-from graphpass.verify.fragments import Cutter
-from graphpass.verify.locate.examine import examine
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.report import Verdict
@@ -40,10 +38,8 @@ class InnerValues:
     ) -> None:
         """`setups` are the ways of running the candidate."""
         self._models = reference.model, candidate.model
-        self._cutters = Cutter(reference.model), Cutter(candidate.model)
-        self._varying = varying_values(reference.model.graph) | varying_values(
-            candidate.model.graph
-        )
+        self._cutters = reference.cutter, candidate.cutter
+        self._varying = {value for model in self._models for value in varying_values(model.graph)}
         self._setup, self._setups, self._cases = reference.setup, setups, cases[:_MAX_CASES]
         # Without the floor, a small value counts wherever its measured noise allows.
         self._tolerance = replace(tolerance, saturates=False, rtol={}, atol={}, budget=Budget())
@@ -70,18 +66,10 @@ class InnerValues:
 
     def _frontier(self, output: str) -> list[_Pair]:
         """The last values behind an output that the two models do not compute alike."""
-        pending = [(self._cutters[0].values[output], self._cutters[1].values[output])]
-        seen, frontier = set(pending), []
-        while pending:
-            pair = pending.pop()
-            if _is_same_source(*pair):
-                continue
-            if (operands := self._operands_if_alike(*pair)) is None:
-                frontier.append(pair)
-            else:
-                pending += [other for other in dict.fromkeys(operands) if other not in seen]
-                seen.update(operands)
-        return frontier
+        last = self._cutters[0].values[output], self._cutters[1].values[output]
+        pairs = reachable([last], lambda pair: self._operands_if_alike(*pair) or ())
+        unlike = (pair for pair in pairs if self._operands_if_alike(*pair) is None)
+        return [pair for pair in unlike if not _is_same_source(*pair)]
 
     def _operands_if_alike(self, ours: ir.Value, theirs: ir.Value) -> list[_Pair] | None:
         a, b = ours.producer(), theirs.producer()
@@ -103,15 +91,13 @@ class InnerValues:
             for cutter, value in zip(self._cutters, pair, strict=True)
         )
         evidence = Evidence([] if self._varying.isdisjoint(pair) else [name], self._tolerance)
+        setups = [(self._setup, setup) for setup in self._setups]
         for case in self._cases:
+            both = Reproducer(ours, theirs, case.feed)
             try:
                 expected = ours.run(self._setup, case.feed)
-                fragments = Reproducer(ours, theirs, case.feed)
                 verdicts = {
-                    examine(
-                        fragments, expected[name], (self._setup, setup), self._tolerance
-                    ).verdict
-                    for setup in self._setups
+                    both.examine(expected[name], s, self._tolerance).verdict for s in setups
                 }
             except RunError:
                 return False
@@ -125,10 +111,8 @@ class InnerValues:
 def _is_same_source(ours: ir.Value, theirs: ir.Value) -> bool:
     """Whether two values are the same input, or equal constants."""
     if ours.is_graph_input() or theirs.is_graph_input():
-        is_one_input = (
-            ours.is_graph_input() and theirs.is_graph_input() and ours.name == theirs.name
-        )
-        return is_one_input and _contents(ours.const_value) == _contents(theirs.const_value)
+        is_one = ours.is_graph_input() and theirs.is_graph_input() and ours.name == theirs.name
+        return is_one and _contents(ours.const_value) == _contents(theirs.const_value)
     contents = _contents(constant_tensor(ours))
     return contents is not None and contents == _contents(constant_tensor(theirs))
 

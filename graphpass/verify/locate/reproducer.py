@@ -1,4 +1,4 @@
-"""The smallest pair of models that shows a difference."""
+"""The smallest pair of models that compute one inner value, which may show a difference."""
 
 from __future__ import annotations
 
@@ -7,22 +7,58 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import onnx_ir as ir
+
+from graphpass.errors import RunError
 from graphpass.formats.arrays import write_arrays
 from graphpass.formats.output_folder import publish_named
 from graphpass.formats.staging import make_folder, staging_folder
 from graphpass.libraries.platforms import library_path
+from graphpass.runtime.sessions import Session
 from graphpass.runtime.setup import Feed, SessionSetup
+from graphpass.verify.compare.difference import Noise, compare
+from graphpass.verify.compare.noise import probe_noise
+from graphpass.verify.compare.perturb import MAX_PROBES, Perturbation
+from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.fragments import Fragment
+from graphpass.verify.report import Difference, Verdict
 
 
 @dataclass(frozen=True)
 class Reproducer:
-    """The two ways in which a diverging value is computed, and what both are given."""
+    """The two ways in which a value is computed, and what both are given."""
 
     reference: Fragment
     candidate: Fragment
     known: Feed
+
+    def examine(
+        self, expected: Any, setups: tuple[SessionSetup, SessionSetup], tolerance: Tolerance
+    ) -> Difference:
+        """Compare the one result of two fragments, allowing for the noise of the reference's."""
+        (name,), (other_name,) = self.reference.results, self.candidate.results
+        try:
+            actual = self.candidate.run(setups[1], self.known)[other_name]
+        except RunError as error:
+            return Difference(name=name, verdict=Verdict.MISMATCH, problem=str(error))
+        difference = compare(name, expected, actual, tolerance)
+        if difference.verdict != Verdict.MISMATCH or (
+            difference.problem and not difference.misplaced
+        ):
+            return difference
+        model = ir.from_proto(self.reference.proto(self.known))
+        perturbation, noise = Perturbation(model, tolerance.tf32), Noise()
+        with Session(replace(setups[0], model=ir.to_proto(model).SerializeToString())) as session:
+            for probe in range(MAX_PROBES):
+                feed = perturbation.feed(self.reference.feed(self.known), probe)
+                (result,) = session.run(feed).values()
+                noise |= probe_noise(name, expected, result, tolerance, probe)
+                difference = compare(name, expected, actual, tolerance, noise)
+                if difference.verdict != Verdict.MISMATCH:
+                    break
+        return difference
 
     def save(self, folder: Path, library: Path | None, sources: Sequence[Path]) -> None:
         """Write the files that `command` reads."""
