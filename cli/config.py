@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphpass.driver.settings import TABLE, Kind, rows_of
-from graphpass.errors import InputError, suggestion
+from graphpass.errors import InputError, reading, suggestion
 from graphpass.formats.text.decode import decode_text
 from graphpass.formats.text.errors import error_at
 from graphpass.formats.writers import open_to_others
@@ -67,10 +67,8 @@ def _shown(path: Path) -> Path:
 
 
 def _text(path: Path) -> str:
-    try:
+    with reading(path):
         text = decode_text(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
     if text is None:
         raise InputError(f"{path}: this is not a text file")
     return text

@@ -84,13 +84,13 @@ class Invocation:
     @functools.cached_property
     def _sources(self) -> list[Path]:
         from graphpass.driver.claims import STDIN, data_sources
-        from graphpass.driver.folders import models_under
+        from graphpass.driver.folders import models_at
         from graphpass.driver.neighbours import data_files_of
         from graphpass.driver.settings import settings_from
 
         sources = data_sources(settings_from(self.arguments))
         for path in (STDIN if name == STANDARD_STREAM else Path(name) for name in self._models):
-            for model in models_under(path) if path.is_dir() else [path]:
+            for model in models_at(path):
                 sources += [model, *data_files_of(model)]
         return sources
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class GraphpassError(Exception):
@@ -32,6 +33,15 @@ class TooMuchWorkError(RunError):
 
 class InternalError(GraphpassError):
     """A fault of graphpass itself."""
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    """A file that cannot be read is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
 
 
 def suggestion(unknown: str, known: Iterable[str], or_list: bool = True) -> str:

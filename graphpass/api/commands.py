@@ -13,10 +13,10 @@ from graphpass.driver.check import run_check, run_save_golden
 from graphpass.driver.compare_folders import bench_folders, check_folders, folders_among
 from graphpass.driver.dump import Stage, run_dump
 from graphpass.driver.grad import GradResult, run_grad
+from graphpass.driver.job import ModelLike
 from graphpass.driver.optimize import OptimizeResult, run_optimize
 from graphpass.driver.optimize_folder import FolderResult, run_optimize_folder
 from graphpass.driver.settings import Bound, PathLike, Settings, Shapes, rows_of, settings_from
-from graphpass.driver.source import ModelLike
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.progress import Progress

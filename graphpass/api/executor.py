@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 from graphpass.autodiff.split import Half, split_forward_backward
 from graphpass.driver import resolve
 from graphpass.driver.build import LibraryBuilder
-from graphpass.driver.scratch import scratch_folder, temporary_directory
+from graphpass.driver.job import Job, ModelLike
+from graphpass.driver.scratch import temporary_directory
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
@@ -193,10 +193,7 @@ class Executor:
         return plan
 
     def _load(self, spec: ArgumentSpec, feed: dict[str, Array]) -> ir.Model:
-        with scratch_folder() as scratch:
-            settings = Settings(weights=self._weights, inputs=[feed])
-            _, model = open_source(self._model, settings, scratch)
-        return model
+        return Job(Settings(weights=self._weights, inputs=[feed])).open(self._model)[1]
 
     def _build(self, spec: ArgumentSpec, feed: dict[str, Array]) -> Plan:
         model = self._load(spec, feed)

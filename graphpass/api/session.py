@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from graphpass.driver.folders import models_under
+from graphpass.driver.folders import models_at
 from graphpass.errors import InputError, RunError
 from graphpass.libraries.lookup import (
     domains_in_file,
@@ -71,9 +71,8 @@ def session_options(
     """
     if not Path(path).exists():
         raise InputError(f"{path}: there is no such file or folder")
-    models = models_under(Path(path)) if Path(path).is_dir() else [Path(path)]
     options = options or SessionOptions()
-    _register(models, options, None, "cpu", trust_library, require_kernels)
+    _register(models_at(Path(path)), options, None, "cpu", trust_library, require_kernels)
     return options
 
 

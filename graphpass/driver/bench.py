@@ -12,11 +12,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphpass.driver import resolve
-from graphpass.driver.claims import FileClaims
+from graphpass.driver.job import Job, ModelLike, Source, library_for
 from graphpass.driver.providers import require_provider
-from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import Settings
-from graphpass.driver.source import ModelLike, Source, library_for, open_source
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.profiles import profile
 from graphpass.runtime.sessions import Session, run_once, time_sessions
@@ -68,13 +66,11 @@ class _Contender(NamedTuple):
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
     require_provider(settings)
-    claims = FileClaims(settings)
     entries: list[_Contender] = []
     cases: list[Case] = []
-    with scratch_folder() as scratch:
+    with Job(settings) as job:
         for given in models:
-            source, model = open_source(given, settings, scratch, is_second=bool(entries))
-            claims.add_inputs(source.files)
+            source, model = job.open(given, is_second=bool(entries))
             settings.progress(f"loading {source.label}")
             require_support(model, source.label)
             entries += _entries(source, model, settings)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from graphpass.driver import resolve
-from graphpass.driver.claims import FileClaims
+from graphpass.driver.folders import is_folder
+from graphpass.driver.job import Job, ModelLike, library_for
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
-from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike, library_for, open_source
 from graphpass.errors import InputError, RunError
 from graphpass.libraries.lookup import Found, no_kernels_note
 from graphpass.runtime.versions import require_support
@@ -21,7 +17,6 @@ from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
 from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
-from graphpass.verify.datasets import InputSource
 from graphpass.verify.feeds import read_cases, read_expected
 from graphpass.verify.framework import FrameworkReference
 from graphpass.verify.inputs.generate import why_no_inputs
@@ -47,14 +42,13 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
     if settings.layers and (has_golden or settings.expected):
         raise InputError("stored outputs have no inner values, so --layers needs a second model")
     require_provider(settings)
-    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+    with Job(settings) as job:
         settings.progress("loading")
-        opener = _Opener(settings, scratch, stack)
-        first = opener.open(reference)
-        place_reference(first.subject, settings, opener.notes)
+        first = _open(job, reference)
+        place_reference(first.subject, settings, job.notes)
         compared = []
         if candidate is not None:
-            compared.append(opener.open(candidate, on_provider=True, is_second=True))
+            compared.append(_open(job, candidate, on_provider=True, is_second=True))
         judged = (compared or [first])[0]
         problem = judged.library.problem_on(judged.subject.setup.provider)
         if settings.require_kernels and (problem or judged.library.loadable is None):
@@ -64,21 +58,21 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         not_run = [f"{found.problem}. {_MODEL_ALONE}" for found in unusable]
         left_out = tuple(found.path for found in unusable if found.path)
         bounds = resolve.bounds_of(settings, first.subject.model)
-        truth = _reference_for(first.subject, bounds, settings, opener.notes)
+        truth = _reference_for(job, first.subject, bounds)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
         )
         is_subject = candidate is None and has_other_truth
         if is_subject or first.library.loadable is not None:
             on_provider = is_subject or truth.provider != "cpu"
-            compared.append(opener.open(reference, on_provider))
+            compared.append(_open(job, reference, on_provider))
         if not compared and not_run:
             return CheckReport(verdict=Verdict.UNCHECKED, not_run=tuple(not_run), left_out=left_out)
         if not compared:
             way_out = "Give a second model, --expected, --golden, --save-golden or --provider cuda"
             if truth.provider != "cpu":
                 way_out = "Give a second model or --expected"
-            reasons = "".join(f"; {note}" for note in opener.notes)
+            reasons = "".join(f"; {note}" for note in job.notes)
             raise InputError(f"there is nothing to compare with{reasons}. {way_out}")
         reports = [
             Checker(truth, c.subject, c.library.loadable, settings.progress).check()
@@ -87,13 +81,13 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         failure = reports[0].failure
         layers = _layers(truth, compared[0], reports[0], settings) if settings.layers else ()
         if candidate is not None and failure is not None and failure.provider != truth.provider:
-            original = opener.open(reference, on_provider=True).subject
+            original = _open(job, reference, on_provider=True).subject
             if Checker(truth, original, None, settings.progress).check().failure is not None:
-                opener.notes.append(DIFFERS_ON_CUDA)
+                job.notes.append(DIFFERS_ON_CUDA)
     if reports[0].verdict == Verdict.UNCHECKED:
         raise InputError(f"{first.subject.label}: {reports[0].notes[0]}")
     verdict = worst([*(report.verdict for report in reports), *[Verdict.UNCHECKED] * len(not_run)])
-    notes = [*opener.notes, *(note for report in reports for note in report.notes)]
+    notes = [*job.notes, *(note for report in reports for note in report.notes)]
     if verdict in (Verdict.MISMATCH, Verdict.INCONCLUSIVE) and not bounds.is_users:
         notes += _recorded_budget_notes(judged.subject)
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
@@ -140,35 +134,21 @@ def _layers(
         return ()
 
 
-def _reference_for(
-    subject: ModelUnderTest, bounds: Tolerance, settings: Settings, notes: list[str]
-) -> Reference:
+def _reference_for(job: Job, subject: ModelUnderTest, bounds: Tolerance) -> Reference:
+    settings, model = job.settings, subject.model
     if settings.golden is not None:
         golden = golden_files.load_golden(Path(settings.golden), bounds)
         return Tf32GoldenReference(golden, subject) if settings.tf32 else GoldenReference(golden)
-    tolerance = tolerance_for(subject.model, bounds, settings.tf32)
-    if settings.expected:
-        return _from_framework(subject, settings.inputs, settings.expected, tolerance, notes)
-    cases = read_cases(settings.inputs, subject.model)
-    return LiveReference(subject, cases, tolerance, settings.seed)
-
-
-def _from_framework(
-    subject: ModelUnderTest,
-    inputs: Sequence[InputSource],
-    stored: Sequence[InputSource],
-    tolerance: Tolerance,
-    notes: list[str],
-) -> FrameworkReference:
-    model = subject.model
-    are_folders = all(isinstance(s, str | os.PathLike) and Path(s).is_dir() for s in stored)
-    if not inputs and not are_folders:
+    tolerance = tolerance_for(model, bounds, settings.tf32)
+    if not (stored := settings.expected):
+        return LiveReference(subject, read_cases(settings.inputs, model), tolerance, settings.seed)
+    if not settings.inputs and not all(map(is_folder, stored)):
         raise InputError("--expected needs the inputs that gave those outputs: add --inputs")
-    cases = read_cases(inputs or stored, model)  # A folder of test data holds both.
+    cases = read_cases(settings.inputs or stored, model)  # A folder of test data holds both.
     outputs = read_expected(stored, model, len(cases))
     for name in (value.name or "" for value in model.graph.outputs):
         if any(name not in given for given in outputs):
-            notes.append(f"the output {name!r} was not compared, as --expected lacks it")
+            job.notes.append(f"the output {name!r} was not compared, as --expected lacks it")
     return FrameworkReference(subject, dict(zip(cases, outputs, strict=True)), tolerance)
 
 
@@ -176,18 +156,16 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
     path = Path(output)
     if path.exists() and not golden_files.is_golden(path):
         raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
-    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-        opener = _Opener(settings, scratch, stack)
-        subject = opener.open(given).subject
-        opener.claims.add_file(path, "the golden file")
-        cases = read_cases(settings.inputs, subject.model)
-        tolerance = tolerance_for(subject.model, Tolerance())
-        reference = LiveReference(subject, cases, tolerance, settings.seed)
+    with Job(settings) as job:
+        subject = _open(job, given).subject
+        job.claims.add_file(path, "the golden file")
+        reference = _reference_for(job, subject, Tolerance())
+        assert isinstance(reference, LiveReference)
         try:
             golden = reference.golden()
         except RunError as error:
             raise InputError(why_no_inputs(subject.label, error, "cpu")) from error
-    golden_files.save_golden(golden, path, opener.claims.sources)
+    golden_files.save_golden(golden, path, job.claims.sources)
     return len(golden.cases)
 
 
@@ -196,25 +174,16 @@ class _Opened(NamedTuple):
     library: Found
 
 
-class _Opener:
-    """Opens the models of one check, and collects their files and notes."""
-
-    def __init__(self, settings: Settings, scratch: Path, stack: contextlib.ExitStack) -> None:
-        self._settings, self._scratch, self._stack = settings, scratch, stack
-        self.claims = FileClaims(settings)
-        self.notes: list[str] = []
-
-    def open(self, given: ModelLike, on_provider: bool = False, is_second: bool = False) -> _Opened:
-        source, model = open_source(given, self._settings, self._scratch, is_second)
-        self.claims.add_sources(source.files)
-        self.notes.extend(source.notes)
-        require_support(model, source.label)
-        setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
-        setup = setup_for(self._settings, source.path)
-        found = Found()
-        if self._settings.library:
-            found = library_for(source, model, self._settings.trust_library)
-        if found.loadable and (problem := found.problem_on(setup.provider)):
-            self.notes.append(problem)
-        subject = ModelUnderTest(source.label, setup, model, self._scratch)
-        return _Opened(self._stack.enter_context(subject), found)
+def _open(
+    job: Job, given: ModelLike, on_provider: bool = False, is_second: bool = False
+) -> _Opened:
+    settings = job.settings
+    source, model = job.open(given, is_second)
+    require_support(model, source.label)
+    setup_for = resolve.candidate_setup if on_provider else resolve.reference_setup
+    setup = setup_for(settings, source.path)
+    found = library_for(source, model, settings.trust_library) if settings.library else Found()
+    if found.loadable and (problem := found.problem_on(setup.provider)):
+        job.notes.append(problem)
+    subject = ModelUnderTest(source.label, setup, model, job.scratch)
+    return _Opened(job.enter_context(subject), found)

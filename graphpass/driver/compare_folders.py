@@ -9,11 +9,10 @@ from pathlib import Path
 from graphpass.driver.bench import Benchmark, run_bench
 from graphpass.driver.check import run_check
 from graphpass.driver.folders import is_folder, models_under, settings_by_model
+from graphpass.driver.job import ModelLike
 from graphpass.driver.settings import Settings
-from graphpass.driver.source import ModelLike
 from graphpass.errors import InputError
 from graphpass.libraries.lookup import domains_in_file, no_kernels_note
-from graphpass.progress import within
 from graphpass.verify.report import CheckReport, Verdict, worst
 
 
@@ -27,20 +26,20 @@ def folders_among(given: Sequence[ModelLike]) -> list[Path]:
 
 def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
     first, last = folders[0], folders[-1]
-    with_kernels = {path.relative_to(last) for path in models_under(last) if domains_in_file(path)}
+    with_kernels = {name for name in models_under(last) if domains_in_file(last / name)}
     if settings.require_kernels and not with_kernels:
         raise InputError(f"the kernels would not run: {no_kernels_note(last)}")
     reports = {}
-    for name, own in _settings_by_name(first, settings).items():
+    for name, own in settings_by_model(first, models_under(first), settings).items():
         has_kernels, other = name in with_kernels, last / name if folders[1:] else None
         if other is not None and not other.is_file():
             reports[name] = _unpaired(f"{other} is missing")
         elif other is not None or has_kernels or not with_kernels or own.provider != "cpu":
             own = replace(own, require_kernels=settings.require_kernels and has_kernels)
             reports[name] = run_check(first / name, other, own)
-    for path in models_under(last):
-        if not (first / path.relative_to(last)).is_file():
-            reports[path.relative_to(last)] = _unpaired(f"{path} is new")
+    for name in models_under(last):
+        if not (first / name).is_file():
+            reports[name] = _unpaired(f"{last / name} is new")
     parts = reports.values()
     return CheckReport(
         verdict=worst(part.verdict for part in parts),
@@ -57,7 +56,7 @@ def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
 
 
 def bench_folders(folders: Sequence[Path], settings: Settings) -> list[Benchmark]:
-    by_name = _settings_by_name(folders[0], settings)
+    by_name = settings_by_model(folders[0], models_under(folders[0]), settings)
     for path in (folder / name for folder in folders for name in by_name):
         if not path.is_file():
             raise InputError(f"{path}: there is no such file")
@@ -66,14 +65,6 @@ def bench_folders(folders: Sequence[Path], settings: Settings) -> list[Benchmark
         for name, own in by_name.items()
         for result in run_bench([folder / name for folder in folders], own)
     ]
-
-
-def _settings_by_name(folder: Path, settings: Settings) -> dict[Path, Settings]:
-    by_name = {}
-    for path, own in settings_by_model(models_under(folder), settings).items():
-        name = path.relative_to(folder)
-        by_name[name] = replace(own, progress=within(settings.progress, name.as_posix()))
-    return by_name
 
 
 def _unpaired(problem: str) -> CheckReport:

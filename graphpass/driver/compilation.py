@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from graphpass.driver import resolve
 from graphpass.driver.build import Contents, LibraryBuilder, Shipment
-from graphpass.driver.claims import FileClaims, refuse_if_needed
+from graphpass.driver.claims import refuse_if_needed
 from graphpass.driver.destination import Destination
+from graphpass.driver.job import Job, ModelLike
 from graphpass.driver.providers import place_reference, require_provider
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.driver.settings import Settings
-from graphpass.driver.source import ModelLike, open_source
 from graphpass.errors import InputError
 from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
@@ -63,11 +63,11 @@ class StagedModel:
         return {} if self.domain is None else {self.domain: self.kernels}
 
 
-class Compilation:
+class Compilation(Job):
     """One model on its way from the user's file to the outputs."""
 
-    def __init__(self, given: ModelLike, settings: Settings, scratch: Path) -> None:
-        self.settings, self.scratch = settings, scratch
+    def __init__(self, given: ModelLike, settings: Settings) -> None:
+        super().__init__(settings)
         self.target = resolve.target_of(settings)
         self.pipeline = resolve.pipeline_of(settings, self.target)
         resolve.custom_ops_of(settings)  # a missing file fails before the work, and not after
@@ -75,15 +75,15 @@ class Compilation:
             require_provider(settings)
 
         settings.progress("loading")
-        self.source, self.original = open_source(given, settings, scratch)
+        self.source, self.original = self.open(given)
         if settings.check or (self.pipeline and settings.opset is None):
             require_support(self.original, self.source.label)
-        self.claims = FileClaims(settings)
-        self.claims.add_sources(self.source.files)
         self.cases = read_cases(settings.inputs, self.original)
         self.bounds = resolve.bounds_of(settings, self.original)
-        self.notes = list(self.source.notes)
-        self.builder = LibraryBuilder(self.target.backend, scratch, settings.progress, self.notes)
+
+    @functools.cached_property
+    def builder(self) -> LibraryBuilder:
+        return LibraryBuilder(self.target.backend, self.scratch, self.settings.progress, self.notes)
 
     @functools.cached_property
     def original(self) -> ir.Model:

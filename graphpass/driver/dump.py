@@ -7,9 +7,8 @@ from pathlib import Path
 
 from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
-from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.job import Job, ModelLike
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike, open_source
 from graphpass.formats.output_folder import publish_named
 from graphpass.formats.staging import make_folder, staged_file, staging_folder
 from graphpass.formats.text.printer import print_model
@@ -71,11 +70,8 @@ class Stage:
 def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
     target = resolve.target_of(settings)
     pipeline = resolve.pipeline_of(settings, target)
-    with scratch_folder() as scratch:
-        source, model = open_source(given, settings, scratch)
-    claims = FileClaims(settings)
-    claims.add_sources(source.files)
-    context = Context(model, target)
-    yield Stage(context, claims, None, source.notes)
+    job = Job(settings)
+    context = Context(job.open(given)[1], target)
+    yield Stage(context, job.claims, None, tuple(job.notes))
     for _, record in trace_pipeline(context, pipeline):
-        yield Stage(context, claims, record, ())
+        yield Stage(context, job.claims, record, ())

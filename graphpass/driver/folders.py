@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import onnx_ir as ir
 
 from graphpass.driver.settings import TABLE, Kind, Settings
-from graphpass.errors import InputError
+from graphpass.errors import InputError, reading
 from graphpass.formats.load import load_model
 from graphpass.formats.record import is_record
 from graphpass.formats.staging import is_staging_folder
 from graphpass.frontends.pins import dim_names
+from graphpass.progress import within
 from graphpass.verify.datasets import InputSource, Side, read_sets
 from graphpass.verify.feeds import read_cases, required_inputs
 
@@ -31,10 +32,8 @@ def is_folder(given: object) -> bool:
 
 def entries_under(folder: Path) -> Iterator[Path]:
     """Yield all files, folders and links, each folder before its contents. No link is followed."""
-    try:
+    with reading(folder):
         paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}") from error
     for path in paths:
         if is_staging_folder(path) or is_record(path):
             continue
@@ -49,21 +48,28 @@ def is_model(path: Path) -> bool:
 
 
 def models_under(folder: Path) -> list[Path]:
-    if not (models := list(filter(is_model, entries_under(folder)))):
+    """Return their paths within the folder."""
+    if not (models := [p.relative_to(folder) for p in entries_under(folder) if is_model(p)]):
         raise InputError(f"{folder} has no model in it: no file there ends in .onnx")
     return models
 
 
-def settings_by_model(paths: Sequence[Path], settings: Settings) -> dict[Path, Settings]:
-    """Give each model the inputs, shapes and bounds that it has the names for.
+def models_at(path: Path) -> list[Path]:
+    return [path / name for name in models_under(path)] if path.is_dir() else [path]
+
+
+def settings_by_model(
+    folder: Path, names: Iterable[Path], settings: Settings
+) -> dict[Path, Settings]:
+    """Give each model, by its path in the folder, the inputs, shapes and bounds that fit it.
 
     This loads them all, so that a broken one shows before any work.
     """
     for name in _FOR_ONE_MODEL:
         if getattr(settings, name):
             raise InputError(f"{TABLE[name].flag} is for one model, and not for a folder")
-    models = {path: load_model(path) for path in paths}
-    own = {path: _settings_for(path, model, settings) for path, model in models.items()}
+    models = {path: load_model(folder / path) for path in names}
+    own = {path: _settings_for(folder, path, model, settings) for path, model in models.items()}
     for name in _BY_NAME:
         given = getattr(settings, name)
         for key in given if isinstance(given, Mapping) else ():
@@ -78,17 +84,17 @@ def settings_by_model(paths: Sequence[Path], settings: Settings) -> dict[Path, S
     return own
 
 
-def _settings_for(path: Path, model: ir.Model, settings: Settings) -> Settings:
+def _settings_for(folder: Path, path: Path, model: ir.Model, settings: Settings) -> Settings:
     known: dict[Kind, Container[str | None]] = {
         Kind.SHAPES: {value.name for value in model.graph.inputs},
         Kind.DIMS: dim_names(model),
         Kind.BOUNDS: {"*", *(value.name for value in model.graph.outputs)},
     }
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"progress": within(settings.progress, path.as_posix())}
     for name in _BY_NAME:
         if isinstance(given := getattr(settings, name), Mapping):
             changes[name] = {key: given[key] for key in given if key in known[TABLE[name].kind]}
-    return replace(settings, **changes, inputs=_inputs_for(path, model, settings.inputs))
+    return replace(settings, **changes, inputs=_inputs_for(folder / path, model, settings.inputs))
 
 
 def _inputs_for(

@@ -12,9 +12,8 @@ from graphpass.driver.build import Shipment
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.destination import Destination
 from graphpass.driver.gradient_check import GradientChecker
-from graphpass.driver.scratch import scratch_folder
+from graphpass.driver.job import ModelLike
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike
 from graphpass.errors import InputError
 from graphpass.formats.output_folder import publish_named
 from graphpass.formats.staging import make_folder, staging_folder
@@ -51,8 +50,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
         raise InputError("name at least one input or initializer to differentiate with respect to")
     folder = Path(output)
     places = Destination(folder / "forward.onnx"), Destination(folder / "backward.onnx")
-    with scratch_folder() as scratch:
-        job = Compilation(model, settings, scratch)
+    with Compilation(model, settings) as job:
         job.claims.add_output(folder, "the output folder")
         for place in places:
             place.claim(job.claims, f"the {place.model.stem} model")

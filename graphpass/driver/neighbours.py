@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphpass.driver.model_formats import format_of, read_contents
+from graphpass.driver.model_formats import parse_model
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError
 from graphpass.formats import wire
@@ -85,5 +85,4 @@ def _looks_like_model(path: Path) -> bool:
 
 
 def _load(path: Path) -> ir.Model:
-    contents = read_contents(path)
-    return format_of(contents).parse(contents, Settings()).load()
+    return parse_model(path, str(path), Settings()).load()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,15 +10,15 @@ from pathlib import Path
 from graphpass.driver.build import Library
 from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
 from graphpass.driver.destination import destination_for
+from graphpass.driver.folders import is_folder
 from graphpass.driver.guard import Guard, SlowKernel
+from graphpass.driver.job import ModelLike
 from graphpass.driver.latency import Latency, cases_to_time, measure_latency, slower_note
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.precision.probe import with_marks
 from graphpass.driver.precision.report import PrecisionReport
 from graphpass.driver.precision.search import Search, can_be_narrow
-from graphpass.driver.scratch import scratch_folder
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.driver.source import ModelLike
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
 from graphpass.formats.staging import publish, staging_folder
@@ -69,16 +68,15 @@ class Plan:
 
 
 def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) -> OptimizeResult:
-    if isinstance(model, str | os.PathLike) and Path(model).is_dir():
-        raise InputError(f"{model} is a folder. `optimize_folder` takes those")
-    with scratch_folder() as scratch:
-        optimization = Optimization(model, output, settings, scratch)
-        job, destination = optimization.job, optimization.destination
-        with optimization.staged() as (result, staged):
-            shipment = job.ship(staged)
-            files = [*shipment.staged, *staged.files]
-            outdated = destination.outdated_libraries(files)
-            publish(files, destination.model.parent, job.claims.sources, outdated)
+    if is_folder(model):
+        raise InputError(f"{model!s} is a folder. `optimize_folder` takes those")
+    optimization = Optimization(model, output, settings)
+    job, destination = optimization.job, optimization.destination
+    with optimization.staged() as (result, staged):
+        shipment = job.ship(staged)
+        files = [*shipment.staged, *staged.files]
+        outdated = destination.outdated_libraries(files)
+        publish(files, destination.model.parent, job.claims.sources, outdated)
     return replace(
         result,
         library=shipment.own,
@@ -91,15 +89,13 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
 class Optimization:
     """One model, up to the point at which it only lacks its library and its place."""
 
-    def __init__(
-        self, model: ModelLike, output: PathLike | None, settings: Settings, scratch: Path
-    ) -> None:
+    def __init__(self, model: ModelLike, output: PathLike | None, settings: Settings) -> None:
         if settings.strict and not settings.check:
             raise InputError("a check cannot be both strict and skipped")
         self._is_timed = settings.check and settings.measure
         if settings.precision != WIDE:  # A model outside its budget is never written.
             settings = replace(settings, check=True)
-        self.job = job = Compilation(model, settings, scratch)
+        self.job = job = Compilation(model, settings)
         self.destination = destination_for(job.source.origin, output, settings.format)
         self.destination.claim(job.claims, "the optimized model", job.target.backend.platforms)
         if settings.check and settings.reproducer:
@@ -109,13 +105,12 @@ class Optimization:
     @contextlib.contextmanager
     def staged(self) -> Iterator[tuple[OptimizeResult, StagedModel]]:
         """Try the plans in order. The files of the first that holds last until the block ends."""
-        job = self.job
-        is_narrow = job.settings.precision != WIDE and can_be_narrow(job)
-        if job.settings.tune:
-            job.pipeline, changes = Tuner(job).fastest()
-            job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
-        with contextlib.ExitStack() as stack:
-            search = Search(job, stack) if is_narrow else None
+        with self.job as job:
+            is_narrow = job.settings.precision != WIDE and can_be_narrow(job)
+            if job.settings.tune:
+                job.pipeline, changes = Tuner(job).fastest()
+                job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
+            search = Search(job) if is_narrow else None
             for plan in self._plans(search):
                 with staging_folder(self.destination.model) as staging:
                     if (outcome := self._attempt(plan, staging)) is not None:
@@ -127,7 +122,7 @@ class Optimization:
 
     def _plans(self, search: Search | None) -> Iterator[Plan]:
         job = self.job
-        for forms in filter(None, search.plans()) if search else ():
+        for forms in search.plans() if search else ():
             marks = {key: Mark(each) for key, each in forms.items()}
             yield Plan(with_marks(job.pipeline, marks), job.bounds, marks)
         # In 32 bits the results stay the same, so only a budget of the user's own applies.

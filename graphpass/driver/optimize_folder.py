@@ -8,17 +8,17 @@ from pathlib import Path
 
 from graphpass.driver import resolve
 from graphpass.driver.build import Library, LibraryBuilder, joined
-from graphpass.driver.claims import data_sources, require_folder
+from graphpass.driver.claims import require_folder
 from graphpass.driver.folder_copy import FolderCopy
 from graphpass.driver.folder_swap import refuse_to_replace, swap_in
 from graphpass.driver.folders import settings_by_model
+from graphpass.driver.job import Job
 from graphpass.driver.optimize import Optimization, OptimizeResult
-from graphpass.driver.scratch import is_path_for_runtime, scratch_folder
+from graphpass.driver.scratch import is_path_for_runtime
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError, InternalError, RunError
 from graphpass.formats.staging import staging_folder
 from graphpass.libraries.platforms import folder_stem
-from graphpass.progress import within
 from graphpass.runtime.sessions import Session
 
 
@@ -50,29 +50,28 @@ def run_optimize_folder(
     for path in map(Path, settings.reserved):
         if path.resolve().is_relative_to(place):
             raise InputError(f"{path} lies in {target}, which is replaced. Choose another name")
-    own_settings = settings_by_model([source / model for model in copy.models], settings)
+    own_settings = settings_by_model(source, copy.models, settings)
 
-    with staging_folder(place) as staging, scratch_folder() as shared_scratch:
+    with staging_folder(place) as staging, Job(settings) as job:
         folder, results, parts = staging / "new", {}, []
         copy.make_layout(folder)
-        for model, (path, own) in zip(copy.models, own_settings.items(), strict=True):
-            own = replace(own, progress=within(settings.progress, model.as_posix()))
-            with scratch_folder() as scratch, staging_folder(folder) as alone:
-                optimization = Optimization(path, alone / model.name, own, scratch)
+        for model, own in own_settings.items():
+            with staging_folder(folder) as alone:
+                optimization = Optimization(source / model, alone / model.name, own)
                 with optimization.staged() as (result, staged):
                     *data, file = staged.files
                     moved = copy.put_model(model, file, next(iter(data), None), folder)
             results[model] = replace(result, output=target / model, data=moved and target / moved)
             parts.append(staged.contents)
 
-        builder = LibraryBuilder(backend, shared_scratch, settings.progress)
+        builder = LibraryBuilder(backend, job.scratch, settings.progress)
         shipment = builder.to_ship(joined(parts), folder_stem(folder), target, settings.check)
         if shipment.own is not None and settings.check:
             ran = [model for model, result in results.items() if result.check and result.check.runs]
             _require_loading(folder, ran, builder.to_run(joined(parts)), settings)
         settings.progress("copying the other files")
         copy.copy_files(folder)
-        swap_in(folder, place, copy.sources(data_sources(settings)))
+        swap_in(folder, place, copy.sources(job.claims.sources))
 
     return FolderResult(
         output=target,

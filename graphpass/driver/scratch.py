@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from graphpass.errors import InputError
@@ -17,12 +15,6 @@ def temporary_directory() -> tempfile.TemporaryDirectory[str]:
     except OSError as error:
         problem = f"cannot create a temporary folder: {error.strerror}"
         raise InputError(f"{problem}. Set TMPDIR to a folder that you can write to") from error
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with temporary_directory() as folder:
-        yield Path(folder)
 
 
 def new_folder(scratch: Path) -> Path:

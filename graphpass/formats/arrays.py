@@ -9,19 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from graphpass.errors import InputError
+from graphpass.errors import InputError, reading
 from graphpass.graph.constants import Array
 
 
 def read_arrays(path: Path) -> dict[str, Array] | Array:
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             contents = np.load(file, allow_pickle=False)
             if isinstance(contents, np.ndarray):
                 return contents
             return {name: np.asarray(contents[name]) for name in contents.files}
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         is_pickle = "Object arrays" in str(error)
         cause = "holds Python objects" if is_pickle else "is damaged, or not an .npz or .npy file"

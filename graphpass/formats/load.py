@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphpass.errors import InputError
+from graphpass.errors import InputError, reading
 from graphpass.formats import sparse, wire
 from graphpass.formats.declarations import Passthroughs, unify_declarations
 from graphpass.formats.loops import declare_stacked_shapes
@@ -43,7 +43,7 @@ _LOOKALIKES = {
 def load_model(path: Path, label: str | None = None) -> ir.Model:
     """Load a binary model. Its large weights stay on disk until something reads them."""
     label = label or str(path)
-    try:
+    with reading(label):
         with path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
                 raise InputError(f"{label}: the file is empty")
@@ -53,8 +53,6 @@ def load_model(path: Path, label: str | None = None) -> ir.Model:
                 except (ValueError, DecodeError):
                     raise _not_a_model(data[:_HEAD_BYTES], label) from None
         return model_from_proto(parse_binary(skeleton, label), path, label, spans)
-    except OSError as error:
-        raise InputError(f"{label}: {error.strerror or error}") from error
 
 
 @collector_paused()

@@ -237,11 +237,11 @@ def test_single_arrays_go_to_the_models_that_they_add_up_for():
     np.save("ints.npy", np.int64([1]))
     np.save("floats.npy", normal(2, 64))
     settings = Settings(inputs=("a=ints.npy", "b=ints.npy", "floats.npy"))
-    own = settings_by_model(models_under(Path("in")), settings)
-    assert own[Path("in/two.onnx")].inputs == settings.inputs[:2]
-    assert own[Path("in/one.onnx")].inputs == settings.inputs[:1]
-    assert own[Path("in/encoder.onnx")].inputs == settings.inputs[2:]
+    own = settings_by_model(Path("in"), models_under(Path("in")), settings)
+    assert own[Path("two.onnx")].inputs == settings.inputs[:2]
+    assert own[Path("one.onnx")].inputs == settings.inputs[:1]
+    assert own[Path("encoder.onnx")].inputs == settings.inputs[2:]
     np.save("ints.npy", np.int32([1]))
     Path("in/one.onnx").unlink()
     with pytest.raises(graphpass.InputError, match=r"two\.onnx: .* is int32"):
-        settings_by_model(models_under(Path("in")), settings)
+        settings_by_model(Path("in"), models_under(Path("in")), settings)

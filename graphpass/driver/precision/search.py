@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -49,13 +48,13 @@ def can_be_narrow(job: Compilation) -> bool:
 
 
 class Search:
-    """The search keeps sessions open until the stack is closed."""
+    """The search keeps sessions open until the job ends."""
 
-    def __init__(self, job: Compilation, stack: contextlib.ExitStack) -> None:
+    def __init__(self, job: Compilation) -> None:
         self._job, self._budget = job, job.bounds.budget
         self._probe = Probe(job)
         self._chosen_on, self._held_out, self._expected = self._run_reference()
-        stack.enter_context(self._probe.subject)
+        job.enter_context(self._probe.subject)
         try:
             self._work = self._probe.multiply_adds([case.feed for case in self._chosen_on])
         except RunError as error:
@@ -72,7 +71,7 @@ class Search:
         )
 
     def plans(self) -> Iterator[Plan]:
-        """Yield ever more careful plans that hold on all inputs. The last has no rounded layer."""
+        """Yield ever more careful plans that hold on all inputs."""
         tried: list[Plan] = [{}]
         for limit in _LIMITS:
             self._job.settings.progress("measuring the error")
@@ -83,7 +82,6 @@ class Search:
                 self._probe.subject.close()
                 yield plan
         self._probe.subject.close()
-        yield {}
 
     def report(self, marks: Mapping[str, Mark], check: CheckReport | None) -> PrecisionReport:
         judged = {} if check is None else check.judged_by_budget()

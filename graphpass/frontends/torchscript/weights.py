@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import safetensors
 
-from graphpass.errors import InputError
+from graphpass.errors import InputError, reading
 from graphpass.formats.arrays import read_arrays
 from graphpass.graph.constants import Array
 
@@ -25,12 +25,10 @@ _HOW = "Save the state dict with numpy.savez or safetensors.torch.save_file"
 
 
 def read_weights(path: Path) -> dict[str, Array]:
-    try:
+    with reading(path):
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
         return _from_npz(path) if is_zip else _from_safetensors(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
 
 
 def _from_npz(path: Path) -> dict[str, Array]:
