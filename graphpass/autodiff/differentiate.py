@@ -11,6 +11,7 @@ from graphpass.autodiff.sweep import RULES, Sweep, needing_gradients, no_rule
 from graphpass.autodiff.tape import OPSET, Tape
 from graphpass.errors import InputError
 from graphpass.frontends.edits import wrt_inputs
+from graphpass.frontends.pins import declare
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_dead_code
@@ -76,15 +77,12 @@ class _Differentiator:
         self._context.count("gradients", len(self._wrt))
 
     def _seed(self, output: ir.Value, index: int, dtype: ir.DataType) -> ir.Value:
-        shape = self._facts[output].shape
-        proven = (
-            None if shape is None else ir.Shape(d if isinstance(d, int) else None for d in shape)
-        )
-        name = self._scope.names.unique(f"{output.name}.grad")
-        seed = ir.Value(name=name, type=ir.TensorType(dtype), shape=output.shape or proven)
+        fact = Fact(dtype, self._facts[output].shape)
+        seed = ir.Value(name=self._scope.names.unique(f"{output.name}.grad"), shape=output.shape)
+        declare(seed, fact)
         GRADIENT_OF.set(seed, index)
         self._scope.graph.inputs.append(seed)
-        self._facts.assume(seed, Fact(dtype, shape))
+        self._facts.assume(seed, fact)
         return seed
 
     def _total(self, value: ir.Value) -> ir.Value | None:

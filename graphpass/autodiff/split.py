@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from graphpass.autodiff.inline_regions import inline_regions, regions
 from graphpass.errors import InputError
 from graphpass.frontends.edits import cut, wrt_inputs
+from graphpass.frontends.pins import declare
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_uncalled_functions
 from graphpass.graph.names import Names
@@ -22,7 +23,6 @@ from graphpass.passes.base import Context
 from graphpass.passes.simplify.fold import lift_constants
 from graphpass.shapes.analysis import GRADIENT_OF
 from graphpass.shapes.annotate import annotate
-from graphpass.shapes.fact import Fact
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.BOOL)
 
@@ -37,7 +37,6 @@ class Half:
 class Halves:
     forward: Half
     backward: Half
-    outputs: tuple[str, ...]
     saved: tuple[str, ...]
     """The forward model returns these after the model's own outputs."""
     subgraphs: tuple[str, ...]
@@ -63,13 +62,13 @@ def split_forward_backward(context: Context) -> Halves:
 
     crossing = _crossing_values(scope, _forward_nodes(context, outputs, seeds), public)
     annotate(model, context.facts)
-    for output in outputs:
-        _declare(output, context.facts[output])
+    for output in outputs:  # The backward model may take one as an input, which needs a rank.
+        declare(output, context.facts[output])
     saved = [value for value in crossing if value not in outputs]
     forward = _cut(context, [], [*outputs, *saved], inputs)
     backward = _cut(context, crossing, gradients, seeds)
     _rename(backward.model, {value.name or "": name for value, name in public.items()})
-    return Halves(forward, backward, _names(outputs), _names(saved), subgraphs)
+    return Halves(forward, backward, tuple(value.name or "" for value in saved), subgraphs)
 
 
 def _crossing_values(
@@ -89,14 +88,6 @@ def _crossing_values(
         elif value.producer() is not None:
             crossing.append(value)
     return crossing
-
-
-def _declare(output: ir.Value, fact: Fact) -> None:
-    """The backward model may take an output for an input, which needs a type and a rank."""
-    if output.type is None and fact.dtype is not None:
-        output.type = ir.TensorType(fact.dtype)
-    if output.shape is None and fact.shape is not None:
-        output.shape = ir.Shape(size if isinstance(size, int) else None for size in fact.shape)
 
 
 def _forward_nodes(
@@ -145,7 +136,3 @@ def _rename(model: ir.Model, wanted: dict[str, str]) -> None:
             values[name].name = names.fresh(name)
     for old, new in wanted.items():
         values[old].name = new
-
-
-def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
-    return tuple(value.name or "" for value in values)

@@ -9,7 +9,7 @@ from graphpass.driver import resolve
 from graphpass.driver.claims import FileClaims
 from graphpass.driver.job import Job, ModelLike
 from graphpass.driver.settings import PathLike, Settings
-from graphpass.formats.output_folder import publish_named
+from graphpass.formats.record import publish_named
 from graphpass.formats.staging import make_folder, staged_file, staging_folder
 from graphpass.formats.text.printer import print_model
 from graphpass.formats.text.save import save_text

@@ -13,6 +13,7 @@ from graphpass.formats.record import (
     fingerprints,
     read_record,
     record_name,
+    would_be_lost,
     write_record,
 )
 from graphpass.formats.staging import publish_folder
@@ -81,8 +82,5 @@ def _to_keep(
                 kept.add(step)
                 break
             if new[step] != old[step]:
-                raise InputError(
-                    f"{output / own} is not as graphpass wrote it, and would be lost. "
-                    "Move it away, or choose another folder"
-                )
+                raise would_be_lost(output / own)
     return kept

@@ -15,7 +15,7 @@ from graphpass.driver.gradient_check import GradientChecker
 from graphpass.driver.job import ModelLike
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError
-from graphpass.formats.output_folder import publish_named
+from graphpass.formats.record import publish_named
 from graphpass.formats.staging import make_folder, staging_folder
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.pipeline.manager import PassRecord

@@ -12,22 +12,15 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphpass.errors import InputError, reading
-from graphpass.formats import sparse, wire
-from graphpass.formats.declarations import Passthroughs, unify_declarations
+from graphpass.formats import gaps, wire
 from graphpass.formats.loops import declare_stacked_shapes
-from graphpass.formats.maps import hide_maps
 from graphpass.formats.size import check_size
-from graphpass.formats.strings import hide_raw_strings
 from graphpass.formats.validate import check_data, validate
 from graphpass.formats.weights import attach_external_data, attach_inline_data
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.order import CycleError, sort_nodes
-from graphpass.graph.state import Key
-from graphpass.graph.walk import nested_graphs, root_graphs
-
-SPARSE_INITIALIZERS: Key[sparse.SparseTensors] = Key("sparse_initializers", show=None)
-PASSTHROUGHS: Key[Passthroughs] = Key("passthroughs", show=None)
+from graphpass.graph.walk import all_graphs, root_graphs
 
 _OVERRIDABLE_IR_VERSION = 4
 _HEAD_BYTES = 64
@@ -40,9 +33,9 @@ _LOOKALIKES = {
 }
 
 
-def load_model(path: Path, label: str | None = None) -> ir.Model:
+def load_model(path: Path) -> ir.Model:
     """Load a binary model. Its large weights stay on disk until something reads them."""
-    label = label or str(path)
+    label = str(path)
     with reading(label):
         with path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
@@ -104,16 +97,12 @@ def _from_proto(
     if proto.training_info:
         raise InputError("it has training_info, which would be lost. Export an inference model")
     check_size(proto)
-    passthroughs = unify_declarations(proto)
-    hide_maps(proto)
-    hide_raw_strings(proto)
     try:
-        sparse_initializers = sparse.densify(proto)
+        hidden = gaps.hide(proto)
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, IndexError) as error:
         raise InputError(f"malformed model: {_root_cause(error)}") from error
-    SPARSE_INITIALIZERS.set(model, sparse_initializers)
-    PASSTHROUGHS.set(model, passthroughs)
+    gaps.HIDDEN.set(model, hidden)
     for root in root_graphs(model):
         if "ai.onnx" in root.opset_imports:
             root.opset_imports[""] = root.opset_imports.pop("ai.onnx")
@@ -124,10 +113,9 @@ def _from_proto(
     attach_external_data(model, path)
     check_data(model)
     declare_stacked_shapes(model, proto)
-    for root in root_graphs(model):
-        for graph in nested_graphs(root):
-            sort_nodes(graph)
-            _settle_initializers(graph, model.ir_version)
+    for graph in all_graphs(model):
+        sort_nodes(graph)
+        _settle_initializers(graph, model.ir_version)
     model.ir_version = max(model.ir_version, _OVERRIDABLE_IR_VERSION)
     rename_duplicates(model)
     return model

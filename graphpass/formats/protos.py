@@ -23,3 +23,10 @@ def graphs_and_functions(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | o
         yield owner
         for node in owner.node:
             pending.extend(bodies(node))
+
+
+def attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    """Yield the attributes of every node."""
+    for owner in graphs_and_functions(model):
+        for node in owner.node:
+            yield from node.attribute

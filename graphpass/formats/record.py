@@ -8,10 +8,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from graphpass.errors import InputError
+from graphpass.formats.staging import publish
 
 FOLDER = "folder"
 _VERSION = 1
@@ -42,6 +43,29 @@ def read_record(path: Path) -> Fingerprints:
 def write_record(path: Path, marks: Fingerprints) -> None:
     files = {own.as_posix(): mark for own, mark in marks.items()}
     path.write_text(json.dumps({"version": _VERSION, "files": files}, indent=1, sort_keys=True))
+
+
+def publish_named(
+    command: str,
+    staged: Sequence[Path],
+    folder: Path,
+    sources: Sequence[Path],
+    outdated: Sequence[Path] = (),
+) -> None:
+    """Like `publish`, but only replace what the command wrote there, or what has the same bytes."""
+    record = staged[0].with_name(record_name(command))
+    marks = {Path(path.name): fingerprint(path) for path in staged}
+    recorded = read_record(folder / record.name)
+    write_record(record, {**recorded, **marks})
+    for path in filter(os.path.lexists, [*(folder / own for own in marks), *outdated]):
+        if fingerprint(path) not in (recorded.get(Path(path.name)), marks.get(Path(path.name))):
+            raise would_be_lost(path)
+    publish([record, *staged], folder, sources, outdated)
+
+
+def would_be_lost(path: Path) -> InputError:
+    way_out = "Move it away, or choose another folder"
+    return InputError(f"{path} is not as graphpass wrote it, and would be lost. {way_out}")
 
 
 def fingerprints(folder: Path, known: dict[object, str] | None = None) -> dict[Path, str]:

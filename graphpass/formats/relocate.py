@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from graphpass.formats.protos import graphs_and_functions
 from graphpass.formats.save import append_aligned
 from graphpass.formats.weights import data_files
 from graphpass.graph.tensors import FileTensor
@@ -49,7 +50,11 @@ class DataFiles:
         A weight goes where it was, and a new one to the file that has shrunk most.
         """
         proto, room = onnx.ModelProto.FromString(model.read_bytes()), dict(layout.sizes)
-        tensors = sorted(_external(proto.graph), key=lambda tensor: tensor.name not in layout.homes)
+        graphs = (g for g in graphs_and_functions(proto) if isinstance(g, onnx.GraphProto))
+        tensors = [
+            tensor for graph in graphs for tensor in graph.initializer if tensor.external_data
+        ]
+        tensors.sort(key=lambda tensor: tensor.name not in layout.homes)
         earlier = dict(self._offsets)
         with data.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
             for tensor in tensors:
@@ -64,11 +69,3 @@ class DataFiles:
                             self._offsets[key] = append_aligned([weight], target)
                 entries["location"].value, entries["offset"].value = name, str(self._offsets[key])
         model.write_bytes(proto.SerializeToString())
-
-
-def _external(main: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    graphs = [main]
-    for graph in graphs:
-        yield from (tensor for tensor in graph.initializer if tensor.external_data)
-        for attribute in (each for node in graph.node for each in node.attribute):
-            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs

@@ -12,11 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from graphpass.errors import InputError
-from graphpass.formats import sparse, wire
-from graphpass.formats.declarations import restore_declarations
-from graphpass.formats.load import PASSTHROUGHS, SPARSE_INITIALIZERS
-from graphpass.formats.maps import restore_maps
-from graphpass.formats.strings import restore_raw_strings
+from graphpass.formats import gaps, wire
 from graphpass.formats.weights import data_files, stored_tensors
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.tensors import chunks
@@ -61,7 +57,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def large_weights(model: ir.Model, graphs: Iterable[ir.Graph]) -> Weights:
-    stay_sparse = SPARSE_INITIALIZERS.get(model) or {}
+    stay_sparse = (gaps.HIDDEN.get(model) or gaps.Hidden()).sparse
     return {
         value: tensor
         for graph in graphs
@@ -108,11 +104,8 @@ def stored_elsewhere(offsets: Mapping[ir.Value, int], location: str) -> Iterator
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    proto = ir.serde.serialize_model(model)
-    sparse.restore(proto, SPARSE_INITIALIZERS.get(model) or {})
-    restore_maps(proto)
-    restore_raw_strings(proto)
-    restore_declarations(proto, PASSTHROUGHS.get(model) or {})
+    proto, hidden = ir.serde.serialize_model(model), gaps.HIDDEN.get(model) or gaps.Hidden()
+    gaps.restore(proto, hidden)
     for tensor in proto.graph.initializer:
         _drop_repeated_metadata(tensor)
     # An initializer declares its own type; onnx-ir says it a second time.
@@ -120,7 +113,8 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     declared = [
         info
         for info in proto.graph.value_info
-        if info.name not in initializers or info.doc_string or info.metadata_props
+        if info.name not in hidden.sparse
+        and (info.name not in initializers or info.doc_string or info.metadata_props)
     ]
     del proto.graph.value_info[:]
     proto.graph.value_info.extend(declared)

@@ -11,12 +11,13 @@ import onnx
 
 from graphpass import limits
 from graphpass.errors import InputError
+from graphpass.formats.protos import bodies
 
 _Op: TypeAlias = tuple[str, str, str]
 
 
 def check_size(model: onnx.ModelProto) -> None:
-    bodies = {(f.domain, f.name, f.overload): _ops(f.node) for f in model.functions if f.domain}
+    functions = {(f.domain, f.name, f.overload): _ops(f.node) for f in model.functions if f.domain}
     sizes: dict[_Op, tuple[int, int]] = {}
 
     def inlined(ops: Counter[tuple[_Op, int]]) -> tuple[int, int]:
@@ -24,10 +25,10 @@ def check_size(model: onnx.ModelProto) -> None:
         nodes = sum(count * sizes.get(op, (1, 0))[0] for (op, _), count in ops.items())
         return nodes, max((depth + sizes.get(op, (1, 0))[1] for op, depth in ops), default=0)
 
-    callees = {name: {op for op, _ in ops if op in bodies} for name, ops in bodies.items()}
+    callees = {name: {op for op, _ in ops if op in functions} for name, ops in functions.items()}
     try:
         for name in graphlib.TopologicalSorter(callees).static_order():
-            nodes, depth = inlined(bodies[name])
+            nodes, depth = inlined(functions[name])
             sizes[name] = min(nodes, limits.MAX_NODES) + 1, depth + 1
     except graphlib.CycleError as error:
         culprit = error.args[1][0][1]
@@ -47,7 +48,5 @@ def _ops(nodes: Sequence[onnx.NodeProto]) -> Counter[tuple[_Op, int]]:
         nodes, depth = pending.pop()
         for node in nodes:
             found[(node.domain, node.op_type, node.overload), depth] += 1
-            for attribute in node.attribute:
-                graphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
-                pending.extend((graph.node, depth + 1) for graph in graphs)
+            pending.extend((graph.node, depth + 1) for graph in bodies(node))
     return found

@@ -12,7 +12,7 @@ from graphpass.formats.wire import Span
 from graphpass.graph.constants import tensor_of
 from graphpass.graph.state import Key
 from graphpass.graph.tensors import FileTensor
-from graphpass.graph.walk import nested_graphs, root_graphs
+from graphpass.graph.walk import all_graphs
 
 _DATA_FILES: Key[list[Path]] = Key("data_files", show=None)
 
@@ -66,7 +66,7 @@ def data_files(model: ir.Model) -> list[Path]:
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """Yield every initializer and tensor attribute."""
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 yield value.const_value
@@ -80,7 +80,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 def _replace_tensors(
     model: ir.Model, replacement: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = replacement(value.const_value)
@@ -92,7 +92,3 @@ def _replace_tensors(
                 elif held.type == ir.AttributeType.TENSORS and not held.is_ref():
                     tensors = list(map(replacement, held.as_tensors()))
                     node.attributes[name] = ir.AttrTensors(name, tensors, held.doc_string)
-
-
-def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    return (graph for root in root_graphs(model) for graph in nested_graphs(root))

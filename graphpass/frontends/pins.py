@@ -12,6 +12,7 @@ from graphpass.errors import InputError, suggestion
 from graphpass.frontends.held_sizes import holder_of_size, node_label
 from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.fact import Fact
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Pins:
 def dim_names(model: ir.Model) -> set[str]:
     dims = (dim for value in model.graph.inputs for dim in value.shape or ())
     return {dim.value for dim in dims if isinstance(dim, ir.SymbolicDim) and dim.value}
+
+
+def declare(value: ir.Value, fact: Fact) -> None:
+    """Give an input or output the type and the fixed sizes that are proven, if it has none."""
+    if value.type is None and fact.dtype is not None:
+        value.type = ir.TensorType(fact.dtype)
+    if value.shape is None and value.type is not None and fact.shape is not None:
+        value.shape = ir.Shape(size if isinstance(size, int) else None for size in fact.shape)
 
 
 def pin_sizes(model: ir.Model, pins: Pins) -> bool:

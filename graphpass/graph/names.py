@@ -9,7 +9,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import defined_values, nested_graphs, root_graphs, subgraphs
+from graphpass.graph.walk import all_graphs, defined_values, nested_graphs, root_graphs, subgraphs
 
 
 class Names:
@@ -18,10 +18,9 @@ class Names:
     def __init__(self, model: ir.Model) -> None:
         self._taken: set[str | None] = set()
         self._issued: Counter[str] = Counter()
-        for root in root_graphs(model):
-            for graph in nested_graphs(root):
-                self._taken.update(value.name for value in defined_values(graph))
-                self._taken.update(node.name for node in graph)
+        for graph in all_graphs(model):
+            self._taken.update(value.name for value in defined_values(graph))
+            self._taken.update(node.name for node in graph)
 
     def unique(self, name: str) -> str:
         """Return the name itself if it is free, and otherwise a fresh one like it."""
@@ -42,16 +41,15 @@ class Names:
 def name_everything(model: ir.Model) -> None:
     """Name the values that were created without a name, and make node and value names unique."""
     names = Names(model)
-    for root in root_graphs(model):
-        for graph in nested_graphs(root):
-            seen: set[str | None] = set()
-            for node in graph:
-                if node.name and node.name in seen:
-                    node.name = names.fresh(node.name)
-                seen.add(node.name)
-                for value in node.outputs:
-                    if value.name is None:
-                        value.name = names.fresh(node.op_type.lower())
+    for graph in all_graphs(model):
+        seen: set[str | None] = set()
+        for node in graph:
+            if node.name and node.name in seen:
+                node.name = names.fresh(node.name)
+            seen.add(node.name)
+            for value in node.outputs:
+                if value.name is None:
+                    value.name = names.fresh(node.op_type.lower())
     rename_duplicates(model)
 
 

@@ -40,10 +40,14 @@ def root_graphs(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
-def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     for root in root_graphs(model):
-        for graph in nested_graphs(root):
-            yield from graph
+        yield from nested_graphs(root)
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for graph in all_graphs(model):
+        yield from graph
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:

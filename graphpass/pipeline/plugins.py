@@ -21,7 +21,7 @@ from graphpass.errors import GraphpassError, InputError
 from graphpass.formats.validate import validate
 from graphpass.graph.names import name_everything
 from graphpass.graph.order import sort_nodes
-from graphpass.graph.walk import nested_graphs, root_graphs
+from graphpass.graph.walk import all_graphs
 from graphpass.passes import base
 from graphpass.passes.base import Context
 
@@ -89,7 +89,7 @@ class CustomPassAdapter(base.Pass):
         try:
             name_everything(model)
             validate(model)
-            for graph in (g for root in root_graphs(model) for g in nested_graphs(root)):
+            for graph in all_graphs(model):
                 sort_nodes(graph)
         except (GraphpassError, ValueError) as error:
             raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf import text_format
 
 from graphpass.errors import InputError, suggestion
+from graphpass.formats.protos import bodies
 from graphpass.formats.text.errors import error_at
 from graphpass.formats.text.patches import PREFIX, apply_patches
 
@@ -112,9 +113,8 @@ class _NameChecker:
         for node in nodes:
             if node.domain == "" and not onnx.defs.has(node.op_type):
                 self._refuse_misspelling(node.op_type)
-            for attribute in node.attribute:
-                for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    self.graph(body, visible)
+            for body in bodies(node):
+                self.graph(body, visible)
 
     def _refuse_misspelling(self, op_type: str) -> None:
         """An op that is like none of ONNX's may be one of the runtime's own, and passes."""

@@ -9,13 +9,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphpass.errors import InputError, suggestion
+from graphpass.errors import InputError, first_few, suggestion
 from graphpass.formats.text.errors import error_at
+from graphpass.frontends.pins import declare
 from graphpass.frontends.torchscript.aliasing import Tensor
 from graphpass.frontends.torchscript.digits import rounded_scalars
 from graphpass.frontends.torchscript.emitter import Emitter
 from graphpass.frontends.torchscript.interpreter import Interpreter
-from graphpass.frontends.torchscript.operators import Unbound, items_of
+from graphpass.frontends.torchscript.operators import Unbound, items_of, read
 from graphpass.frontends.torchscript.parameters import Parameters, Supplements, plain_name
 from graphpass.frontends.torchscript.syntax import Block, ConversionError, parse_graph
 from graphpass.graph.builder import Builder
@@ -26,7 +27,6 @@ from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
 
 _OPSET, _IR_VERSION = 20, 10
-_NAMES_SHOWN = 4
 
 
 def import_torchscript(
@@ -49,7 +49,7 @@ def import_torchscript(
     if parameters.unbound:
         notes.append(
             f"{label} holds no weights, so {len(parameters.unbound)} became inputs "
-            f"({_first_few(parameters.unbound)}). Give them with --weights"
+            f"({first_few(parameters.unbound)}). Give them with --weights"
         )
     if parameters.guessed:
         ranks = ", ".join(f"{rank} for {name}" for name, rank in parameters.guessed.items())
@@ -59,14 +59,9 @@ def import_torchscript(
         numbers = list(dict.fromkeys(f"{number:g}" for number, _ in rounded))
         notes.append(
             f"{label}:{line}: torch prints a traced scalar with six digits, so some may be lost "
-            f"({_first_few(numbers)}). Write them out in the text, or script the module"
+            f"({first_few(numbers)}). Write them out in the text, or script the module"
         )
     return proto, notes
-
-
-def _first_few(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return f"{shown}, ..." if len(names) > _NAMES_SHOWN else shown
 
 
 def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Parameters]:
@@ -85,7 +80,7 @@ def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Paramet
     for name, (_, result) in zip(
         _unique([name for name, _ in named], "output"), named, strict=True
     ):
-        output = e.op("Identity", e.tensor(result.read() if isinstance(result, Tensor) else result))
+        output = e.op("Identity", e.tensor(read(result)))
         output.name = f"{name}_out" if name in taken else name
         graph.outputs.append(output)
     if not graph.outputs:
@@ -93,7 +88,7 @@ def _convert(source: Block, supplements: Supplements) -> tuple[ir.Model, Paramet
     for nested in reversed(list(nested_graphs(graph))):
         remove_dead_code(nested, lambda node: True)
         for value in nested.outputs:
-            _declare(value, e.facts)
+            declare(value, e.facts[value])
     rename_duplicates(model)
     return model, parameters
 
@@ -131,10 +126,3 @@ def _check_names(supplements: Supplements, graph: ir.Graph, written: list[str]) 
     for name in (*supplements.pins.shapes, *supplements.dtypes):
         if name not in (*inputs, *written, *graph.initializers, "*"):
             raise ConversionError(f"the graph has no input {name!r}. {suggestion(name, inputs)}")
-
-
-def _declare(value: ir.Value, facts: Facts) -> None:
-    fact = facts[value]
-    value.type = None if fact.dtype is None else ir.TensorType(fact.dtype)
-    if fact.shape is not None and fact.dtype is not None:
-        value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in fact.shape)

@@ -14,7 +14,7 @@ from graphpass import limits
 from graphpass.frontends.torchscript import layout
 from graphpass.frontends.torchscript.aliasing import Tensor
 from graphpass.frontends.torchscript.emitter import Emitter, list_length
-from graphpass.frontends.torchscript.operators import Unbound, apply, items_of, read_only
+from graphpass.frontends.torchscript.operators import Unbound, apply, items_of, read, read_only
 from graphpass.frontends.torchscript.parameters import Parameters
 from graphpass.frontends.torchscript.scalars import LIST_EDITS
 from graphpass.frontends.torchscript.syntax import Block, ConversionError, Statement, TensorLiteral
@@ -25,10 +25,6 @@ from graphpass.shapes.fact import Fact
 
 _MAX_UNROLLED = 64
 _NOT_INLINED = ("prim::CallMethod", "prim::CallFunction")
-
-
-class _RaisedError(ConversionError):
-    """The graph raises an exception on this path."""
 
 
 class Interpreter:
@@ -73,7 +69,7 @@ class Interpreter:
         if kind in _NOT_INLINED:
             raise ConversionError("the graph is not inlined. Print `.inlined_graph`, not `.graph`")
         if kind == "prim::RaiseException":
-            raise _RaisedError("the graph raises an exception for such inputs. Check --shape")
+            raise ConversionError("the graph raises an exception for such inputs. Check --shape")
         if kind == "prim::If":
             return self._if(statement, arguments[0])
         if kind == "prim::Loop":
@@ -151,9 +147,7 @@ class Interpreter:
 
     def _output(self, leaf: Any) -> ir.Value:
         """A subgraph's result has to be computed in it."""
-        return self._e.op(
-            "Identity", self._e.tensor(leaf.read() if isinstance(leaf, Tensor) else leaf)
-        )
+        return self._e.op("Identity", self._e.tensor(read(leaf)))
 
     def _like(self, leaf: Any, value: ir.Value) -> Any:
         return read_only(self._e, value) if isinstance(leaf, Tensor) else self._e.number(value)
@@ -177,7 +171,7 @@ class Interpreter:
         self, body: Block, first: int, trips: Any, condition: Any, state: list[Any]
     ) -> list[Any]:
         e, leaves = self._e, list(_leaves(state))
-        initial = [e.tensor(leaf.read() if isinstance(leaf, Tensor) else leaf) for leaf in leaves]
+        initial = [e.tensor(read(leaf)) for leaf in leaves]
         growing = self._growing_lists(body, state)
         lengths = [len(items) for items in growing]
         with self._subgraph("body") as graph:

@@ -103,9 +103,9 @@ def _is_dynamic(argument: Any) -> bool:
     return _contains(argument, Tensor) or _contains(argument, ir.Value)
 
 
-def _read(argument: Any) -> Any:
+def read(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
-        return [_read(item) for item in argument]
+        return [read(item) for item in argument]
     return argument.read() if isinstance(argument, Tensor) else argument
 
 
@@ -116,7 +116,7 @@ def _wrap(e: Emitter, result: Any) -> Any:
 
 
 def _on_tensors(e: Emitter, name: str, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-    values = _read(arguments)
+    values = read(arguments)
     result = _TRANSLATIONS[name](e, *values, **named)
     if name in _MAY_RETURN_ITS_INPUT and result is values[0] and not _asks_for_copy(name, values):
         if name == "to" and type(values[-1]) is int and len(values) > 4:
@@ -143,7 +143,7 @@ def _in_place(
     if name in layout.VIEWS:
         raise ConversionError(f"changing a shape in place is not supported. Use {name}")
     current = target.read()
-    target.write(e.like(_TRANSLATIONS[name](e, current, *_read(arguments), **named), current))
+    target.write(e.like(_TRANSLATIONS[name](e, current, *read(arguments), **named), current))
     return target
 
 
@@ -173,7 +173,7 @@ def _on_number_lists(e: Emitter, name: str, arguments: Sequence[Any]) -> Any:
 def _on_container(e: Emitter, name: str, arguments: Sequence[Any]) -> Any:
     items, *rest = arguments
     if name == "__getitem__" and isinstance(rest[0], ir.Value):
-        picked = layout.select(e, layout.stack(e, [e.tensor(x) for x in _read(items)]), 0, rest[0])
+        picked = layout.select(e, layout.stack(e, [e.tensor(x) for x in read(items)]), 0, rest[0])
         return read_only(e, picked) if _contains(items, Tensor) else e.number(picked)
     if name == "__contains__" and _is_dynamic(arguments):
         return _on_number_lists(e, "any", [[apply(e, "eq", [x, *rest], {}) for x in items]])

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphpass.errors import RunError
 from graphpass.formats.arrays import write_arrays
-from graphpass.formats.output_folder import publish_named
+from graphpass.formats.record import publish_named
 from graphpass.formats.staging import make_folder, staging_folder
 from graphpass.libraries.platforms import library_path
 from graphpass.runtime.sessions import Session
