@@ -6,6 +6,7 @@ Commands import the library only when they run, so that `--help` answers at once
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -48,6 +49,7 @@ def main() -> NoReturn:
     _prepare_streams()
     status = run(sys.argv[1:])
     _drop_unwritable_output()
+    gc.freeze()  # The last collections would take a fifth of a second.
     sys.exit(status)
 
 

@@ -59,7 +59,7 @@ def _plain_type(hint: object) -> type | None:
 
 def configure(name: str, kind: type, values: Mapping[str, OptionValue]) -> Any:
     """Make an instance of the pass. A value may be given as text."""
-    known, arguments = options_of(kind), {}
+    known, arguments = options_of(kind) if values else {}, {}
     for key, value in values.items():
         if not known:
             raise InputError(f"the pass {name} takes no options")

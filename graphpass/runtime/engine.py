@@ -115,6 +115,8 @@ def _options(setup: SessionSetup) -> SessionOptions:
     options.log_severity_level = _FATAL_ONLY
     # Idle workers that spin would steal time from the session that is measured next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not setup.threads:  # Only a timing names its threads, and nothing else gains from spinning.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
 
 
