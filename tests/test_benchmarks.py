@@ -1,5 +1,6 @@
 """The sweep's cases are sound, and the table of thresholds fits the code. Nothing is timed."""
 
+import functools
 import importlib
 import re
 
@@ -12,7 +13,7 @@ from trials import MAX_ERROR, Form, error_of
 
 from graphpass.backends.cpu import build
 
-SWEEP = sweep()
+swept = functools.cache(sweep)
 
 
 def names_of(cases):
@@ -20,16 +21,16 @@ def names_of(cases):
 
 
 def test_a_seed_fixes_the_cases():
-    assert len(set(names_of(SWEEP))) == len(SWEEP) >= 240
-    assert names_of(sweep()) == names_of(SWEEP)
-    assert set(names_of(sweep(count=50))) < set(names_of(SWEEP))
-    assert len(set(names_of(sweep(seed=1))) & set(names_of(SWEEP))) < 20
-    assert max(case.net.seconds for case in SWEEP) <= MAX_SECONDS
+    assert len(set(names_of(swept(0)))) == len(swept(0)) >= 240
+    assert names_of(sweep()) == names_of(swept(0))
+    assert set(names_of(sweep(count=50))) < set(names_of(swept(0)))
+    assert len(set(names_of(swept(1))) & set(names_of(swept(0)))) < 20
+    assert max(case.net.seconds for case in swept(0)) <= MAX_SECONDS
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_sweep_reaches_the_ends_of_the_sizes(seed):
-    names = "\n".join(names_of(sweep(seed)))
+    names = "\n".join(names_of(swept(seed)))
     ends = [
         *(rf"^{kind}-\d+x\d+x{side}x" for kind in ("dense", "depthwise") for side in (1, 640)),
         r"^attention-.*-q4096-",
@@ -42,7 +43,7 @@ def test_every_sweep_reaches_the_ends_of_the_sizes(seed):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kind_gives_valid_and_repeatable_models(kind):
-    cases = sorted((c for c in SWEEP if c.kind == kind), key=lambda case: case.net.seconds)
+    cases = sorted((c for c in swept(0) if c.kind == kind), key=lambda case: case.net.seconds)
     for case in cases[:2]:
         model, feed = case.net.model(), case.net.feed()
         onnx.checker.check_model(model, full_check=True)
@@ -64,18 +65,15 @@ def current(threshold):
     return getattr(importlib.import_module(f"graphpass.{threshold.home}"), threshold.name)
 
 
-@pytest.fixture(scope="module")
-def trials():
-    return thresholds.all_trials(seed=0)
-
-
-@pytest.mark.parametrize("threshold", thresholds.THRESHOLDS, ids=lambda row: row.name)
-def test_a_threshold_exists_and_has_cases(threshold, trials):
-    before = current(threshold)
-    with thresholds.scaled(threshold, 2.0):
-        assert current(threshold) != before
-    assert current(threshold) == before
-    assert thresholds.decided_by(threshold, trials, count=1)
+def test_every_threshold_exists_and_has_cases(monkeypatch):
+    monkeypatch.setattr(thresholds, "sweep", swept)
+    trials = thresholds.all_trials(seed=0)
+    for threshold in thresholds.THRESHOLDS:
+        before = current(threshold)
+        with thresholds.scaled(threshold, 2.0):
+            assert current(threshold) != before, threshold.name
+        assert current(threshold) == before, threshold.name
+        assert thresholds.decided_by(threshold, trials, count=1), threshold.name
 
 
 def test_every_definition_of_a_constant_is_scaled():

@@ -41,10 +41,9 @@ def run_sanitized():
     return lambda *command: subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
-@pytest.mark.parametrize(
-    "selection", ["test_case", pytest.param("not test_case", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("selection", ["test_case", "not test_case"])
 def test_no_access_is_out_of_bounds(run_sanitized, selection, backend):
     paths = [path for path in USING_KERNELS if path.parent.name == backend]
     assert paths

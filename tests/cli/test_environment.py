@@ -12,6 +12,7 @@ import even_clock
 import onnx
 import pytest
 from helpers import SAMPLES, parse
+from warm_python import python
 
 import graphpass
 
@@ -78,7 +79,9 @@ def test_a_data_file_needs_a_name_in_utf_8():
     ],
 )
 def test_streams_that_cannot_be_written(line, status):
-    assert shell(f"{GRAPHPASS} {line}").returncode == status
+    # Only a new interpreter finds its streams closed.
+    command = GRAPHPASS if "&-" in line else shlex.join([python(), even_clock.__file__])
+    assert shell(f"{command} {line}").returncode == status
 
 
 def test_a_missing_temporary_folder(monkeypatch):

@@ -49,13 +49,22 @@ def open_session(model, library=None, threads=1):
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def _is_plainly_close(got, want, rtol, atol):
+    """This is quicker than numpy's assertion, and leaves infinities and NaNs to it."""
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return False
+    with np.errstate(all="ignore"):
+        return (abs(got - want) < atol + rtol * abs(want)).all()
+
+
 def assert_same(got, want):
     assert type(got) is type(want)
     if isinstance(want, list):
         for got_item, want_item in zip(got, want, strict=True):
             assert_same(got_item, want_item)
     elif isinstance(want, np.ndarray) and want.dtype.name in TOLERANCES:
-        np.testing.assert_allclose(got, want, *TOLERANCES[want.dtype.name], strict=True)
+        if not _is_plainly_close(got, want, *(tolerances := TOLERANCES[want.dtype.name])):
+            np.testing.assert_allclose(got, want, *tolerances, strict=True)
     else:
         np.testing.assert_array_equal(got, want, strict=True)
 

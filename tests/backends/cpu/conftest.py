@@ -5,6 +5,7 @@ import pytest
 from kernel_cases import Kernels
 
 from graphpass.backends.cpu import isa, toolchain
+from graphpass.backends.cpu.build import _FLAGS
 
 
 def runnable_arches():
@@ -15,6 +16,7 @@ def runnable_arches():
 ARCHES = runnable_arches()
 # Without AVX-512 at hand, its tiling still runs, on vectors that the compiler makes of narrow ones.
 EMULATED = [] if "avx512" in ARCHES else ["sixteen-lanes"]
+STAND_INS = {"four-lanes": 4, "sixteen-lanes": 16}
 CHOSEN = os.environ.get("GRAPHPASS_TEST_ARCHES", "").split()
 
 
@@ -25,6 +27,9 @@ def pytest_generate_tests(metafunc):
     best, *others = ARCHES + EMULATED
     if not metafunc.definition.get_closest_marker("every_arch"):
         others = [pytest.param(arch, marks=pytest.mark.slow) for arch in others]
+    elif "baseline" in others:
+        others.remove("baseline")
+        others += ["four-lanes", pytest.param("baseline", marks=pytest.mark.slow)]
     metafunc.parametrize("build", CHOSEN or [best, *others], indirect=True)
 
 
@@ -38,8 +43,9 @@ def grant(monkeypatch, arch, feature):
 def build(request, monkeypatch):
     """Builds a model's kernels, for each instruction set in turn."""
     arch, command = request.param, [*toolchain.find_compiler().command, "-DGP_TRACING"]
-    if arch == "sixteen-lanes":
-        arch, command = "baseline", [*command, "-DGP_LANES=16"]
+    if arch in STAND_INS:  # No user gets this code, and -O2 would take three times as long.
+        monkeypatch.setattr("graphpass.backends.cpu.build._FLAGS", (*_FLAGS, "-Og"))
+        arch, command = "baseline", [*command, f"-DGP_LANES={STAND_INS[arch]}"]
     monkeypatch.setenv("CC", shlex.join(command))
     if cache := os.environ.get("GRAPHPASS_TEST_CACHE"):  # the sanitized runs share one
         monkeypatch.setenv("GRAPHPASS_CACHE_DIR", cache)

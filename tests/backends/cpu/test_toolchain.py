@@ -13,6 +13,8 @@ import graphpass
 from graphpass.libraries import cache
 
 MODEL = parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }")
+WORKS = f'exec {shutil.which("cc")} "$@" -O0'
+"""No other test shares the objects of such a compiler, so it has to be quick."""
 STUBS = {
     "fails": "echo 'no developer tools were found' >&2; exit 1",
     "writes nothing": "exit 0",
@@ -30,7 +32,7 @@ def script(name, line):
 
 
 def optimize():
-    result = graphpass.optimize(MODEL, "out.onnx", measure=False)
+    result = graphpass.optimize(MODEL, "out.onnx", arch="baseline", measure=False)
     assert result.check.passed
     return result
 
@@ -38,7 +40,7 @@ def optimize():
 @pytest.mark.parametrize("stub", STUBS)
 def test_a_stub_gives_way_to_the_next_compiler(stub, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
-    script("gcc", f'exec {shutil.which("cc")} "$@"')
+    script("gcc", WORKS)
     folder = script("cc", STUBS[stub]).parent
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     assert optimize().library.exists()
@@ -53,7 +55,7 @@ def test_no_other_compiler_stands_in_for_the_one_that_is_asked_for(command, monk
 
 
 def test_a_compiler_by_a_relative_path(monkeypatch):
-    script("mine", f'exec {shutil.which("cc")} "$@"')
+    script("mine", WORKS)
     monkeypatch.setenv("CC", "bin/mine")
     assert optimize().library.exists()
 
@@ -91,4 +93,4 @@ def test_a_noexec_cache_as_well_is_an_error_of_the_environment(mount_noexec):
     mount_noexec("/")
     with pytest.raises(graphpass.InputError, match="noexec"):
         optimize()
-    assert graphpass.optimize(MODEL, "out.onnx", check=False).library.exists()
+    assert graphpass.optimize(MODEL, "out.onnx", arch="baseline", check=False).library.exists()
