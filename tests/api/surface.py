@@ -1,6 +1,7 @@
 """Describes the public surface of the installed graphpass, as one fact to a line.
 
-It uses only what is public, so that it runs against every release. A release stores its facts:
+It uses only what is public, so that it runs against every release. A release stores its facts,
+less those about names that the manual does not show:
 
     python tests/api/surface.py > tests/data/released/surface-N.txt
 """
@@ -153,7 +154,6 @@ def exports():
             if inspect.isfunction(member) and not attribute.startswith("_"):
                 yield from signature(f"{name}.{attribute}", member)
     yield from signature("Executor", graphpass.Executor)
-    yield from signature("MismatchError", graphpass.MismatchError)
     yield f"a custom pass has to define {sorted(graphpass.Pass.__abstractmethods__)}"
 
 
@@ -165,7 +165,7 @@ def signature(name, function):
     parameters = inspect.signature(function).parameters.values()
     yield f"call {name} requires {[p.name for p in parameters if p.default is p.empty]}"
     for position, parameter in enumerate(parameters):
-        if parameter.kind != parameter.KEYWORD_ONLY:
+        if parameter.kind != parameter.KEYWORD_ONLY and parameter.name != "self":
             yield f"call {name} takes {parameter.name} at {position}"
         if parameter.default is not parameter.empty:
             default = "<function>" if callable(parameter.default) else repr(parameter.default)
