@@ -9,7 +9,6 @@ import click
 
 import graphpass
 from graphpass.driver.settings import rows_of
-from graphpass.reports.json import fields_of
 from graphpass.reports.layout import Section, Styled
 
 from . import options, terminal
@@ -56,7 +55,7 @@ def check(reference: str, candidate: str | None, save_golden: str | None, **flag
     if flags["golden"] and not flags["inputs"]:
         run.arguments.pop("inputs", None)  # a config file's are for the other commands
     report = replace(run.call(graphpass.check, *run.read_models()), config=run.config)
-    run.write_json({"passed": report.passed, "summary": report.summary(), **fields_of(report)})
+    run.write_json({"passed": report.passed, "summary": report.summary()}, report)
     run.write("junit", lambda: to_junit(report))
     run.write("markdown", lambda: check_as_markdown(report))
     closing = [*(Styled(line, "dim") for line in circumstances(report)), summary_of(report)]

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 import graphpass
-from graphpass.reports.json import fields_of
 
 from . import options
 from .invocation import Invocation
@@ -36,6 +35,6 @@ def grad(model: str, more_wrt: tuple[str, ...], output: str, **flags: Any) -> No
     run = Invocation("grad", flags, model)
     run.arguments["passes"] = flags["passes"]  # a config file's pipeline is one for inference
     result = run.call(graphpass.grad, *run.read_models(), wrt, output)
-    run.write_json(fields_of(result))
+    run.write_json(result)
     passes = pass_sections(result.passes, False, flags["remarks"])
     run.show([*passes, grad_section(result)], result.notes)

@@ -37,8 +37,8 @@ class Invocation:
         with terminal.progress(self._quiet) as progress:
             return function(*positional, progress=progress, **self.arguments)
 
-    def write_json(self, fields: Mapping[str, object]) -> None:
-        self.write("json", lambda: to_json(self._command, fields))
+    def write_json(self, *parts: object) -> None:
+        self.write("json", lambda: to_json(self._command, *parts))
 
     def write(self, flag: str, render: Callable[[], str]) -> None:
         """Write a report if it was asked for, with the readers of the models and their inputs."""

@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 import graphpass
-from graphpass.reports.json import fields_of
 
 from . import options
 from .invocation import STANDARD_STREAM, Invocation
@@ -62,7 +61,7 @@ def optimize(model: str, output: str | None, **flags: Any) -> None:
         run.write_json({"check": report, "culprit": error.culprit, "reproducer": error.reproducer})
         run.write("markdown", lambda: check_as_markdown(report))
         raise
-    run.write_json(fields_of(result))
+    run.write_json(result)
     details = flags["verbose"], flags["remarks"]
     if isinstance(result, graphpass.FolderResult):
         models, sections = result.models, summary.folder_sections(result, *details)

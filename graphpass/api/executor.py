@@ -25,7 +25,6 @@ from graphpass.errors import InputError, RunError, suggestion
 from graphpass.formats.save import save_model
 from graphpass.frontends.edits import Edits
 from graphpass.graph.constants import Array
-from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.passes.base import Context
 from graphpass.pipeline.manager import run_pipeline
 from graphpass.pipeline.targets import target_for
@@ -232,7 +231,7 @@ def _build_kernels(half: Half, folder: Path, provider: str) -> tuple[Path, ...]:
     """Return the libraries to load. Where kernels cannot run, this warns and the plan has none."""
     builder, library = LibraryBuilder(target_for(None, provider).backend, folder), None
     try:
-        library = builder.to_run({GROUP_DOMAIN: half.kernels} if half.kernels else {})
+        library = builder.for_pipeline(half.kernels)
     except InputError as error:
         builder.notes.append(f"the model runs without generated kernels, because {error}")
     for note in builder.notes:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from graphpass.driver.scratch import is_path_for_runtime, new_folder
 from graphpass.errors import InputError
 from graphpass.graph.domains import qualified
+from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.kernels.backend import NATIVE, Backend, CompilerError, NoCompilerError
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries import cache
@@ -31,15 +32,16 @@ class Library:
     """Whether the check ran it. If not, it ran the same kernels as built for this machine."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Shipment:
     """The libraries that go with a model, or with a folder of them."""
 
-    staged: list[Path] = field(default_factory=list)
-    own: Path | None = None
-    """Where the one that this machine loads is to go."""
+    library: Path | None = None
+    """The library that this machine loads."""
     arch: str | None = None
-    by_platform: tuple[Library, ...] = ()
+    """The instruction sets that `library` is built for, with commas between them."""
+    libraries: tuple[Library, ...] = ()
+    """One library for each platform that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -51,33 +53,40 @@ class LibraryBuilder:
     progress: Progress = no_progress
     notes: list[str] = field(default_factory=list)
 
-    def to_run(self, contents: Contents) -> Path | None:
+    def to_run(self, contents: Contents, only_here: bool = False) -> Path | None:
         """Return a path from which the library loads. Without a compiler there is only a note."""
         host = host_platform()
         backend = self.backend
-        if backend.platforms and host not in backend.platforms:
+        if only_here or (backend.platforms and host not in backend.platforms):
             backend = backend.for_arches([NATIVE])
         path = library_path(new_folder(self.scratch) / "kernels.onnx")
         if not self._build(backend, contents, path, host if backend.platforms else None):
             return None
         return cache.loadable(path, is_usable=is_path_for_runtime(path))
 
-    def to_ship(self, contents: Contents, stem: Path, folder: Path, was_checked: bool) -> Shipment:
-        """Stage a library for each platform, beside `stem` and named after it, for `folder`."""
-        shipment, host = Shipment(), host_platform()
+    def for_pipeline(self, kernels: Mapping[str, Kernel], only_here: bool = False) -> Path | None:
+        """Like `to_run`, for a model whose groups still have the plain domain."""
+        return self.to_run({GROUP_DOMAIN: kernels} if kernels else {}, only_here)
+
+    def to_ship(
+        self, contents: Contents, stem: Path, folder: Path, was_checked: bool
+    ) -> tuple[list[Path], Shipment]:
+        """Stage a library for each platform, named after `stem`. Describe them as in `folder`."""
+        files, shipment, host = [], Shipment(), host_platform()
         systems: Sequence[Platform | None] = self.backend.platforms
         for system in systems or [None]:
-            staged = library_path(stem, system)
-            if not (arch := self._build(self.backend, contents, staged, system)):
+            if not (
+                arch := self._build(self.backend, contents, library_path(stem, system), system)
+            ):
                 continue
-            shipment.staged.append(staged)
-            path, was_run = folder / staged.name, was_checked and system == host
+            files.append(library_path(stem, system))
+            path, was_run = folder / files[-1].name, was_checked and system == host
             if system in (None, host):
-                shipment.own, shipment.arch = path, arch
+                shipment = replace(shipment, library=path, arch=arch)
             if system is not None:
                 library = Library(path=path, platform=system.name, arch=arch, was_run=was_run)
-                shipment.by_platform += (library,)
-        return shipment
+                shipment = replace(shipment, libraries=(*shipment.libraries, library))
+        return files, shipment
 
     def _build(
         self, backend: Backend, contents: Contents, path: Path, system: Platform | None

@@ -121,20 +121,20 @@ class Compilation(Job):
         )
         return replace(staged, loadable=self._to_check(staged)) if self.settings.check else staged
 
-    def ship(self, staged: StagedModel) -> Shipment:
+    def ship(self, staged: StagedModel) -> tuple[list[Path], Shipment]:
         """Build a model's libraries beside it, and see that they may replace what is there."""
         model = staged.destination.model
-        shipment = self.builder.to_ship(
+        files, shipment = self.builder.to_ship(
             staged.contents, staged.files[-1], model.parent, self.settings.check
         )
-        for library in shipment.staged:
+        for library in files:
             refuse_if_needed(path := model.with_name(library.name), library, [model])
-            if path == shipment.own and not has_kernels_for(library, self.settings.provider):
+            if path == shipment.library and not has_kernels_for(library, self.settings.provider):
                 self.notes.append(cpu_only_note(path))
-            if path == shipment.own and not allows_execution(library):
+            if path == shipment.library and not allows_execution(library):
                 problem = "cannot be loaded where it is, as its folder is mounted noexec"
                 self.notes.append(f"{path} {problem}")
-        return shipment
+        return files, shipment
 
     def subject(self, label: str, path: Path, library: Path | None = None) -> ModelUnderTest:
         """Open a model that the passes have made, on the provider that the user chose."""

@@ -63,19 +63,23 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
                     f"{job.source.label} has no float output, or the pipeline lacks differentiate"
                 )
             halves = split_forward_backward(context)
-            forward, backward = (
+            parts = halves.forward, halves.backward
+            staged = [
                 job.stage(half.model, half.kernels, place, staging)
-                for half, place in zip((halves.forward, halves.backward), places, strict=True)
-            )
-            checks = GradientChecker(job, forward, backward).run() if settings.check else ()
-            shipments = job.ship(forward), job.ship(backward)
-            files = [*shipments[0].staged, *forward.files, *shipments[1].staged, *backward.files]
+                for half, place in zip(parts, places, strict=True)
+            ]
+            checks = GradientChecker(job, *staged).run() if settings.check else ()
+            files, described = [], []
+            for half, each in zip(parts, staged, strict=True):
+                libraries, shipment = job.ship(each)
+                files += [*libraries, *each.files]
+                described.append(_describe(half, each, shipment))
             outdated = [path for place in places for path in place.outdated_libraries(files)]
             publish_named("grad", files, folder, job.claims.sources, outdated)
 
     return GradResult(
-        forward=_describe(halves.forward, forward, shipments[0]),
-        backward=_describe(halves.backward, backward, shipments[1]),
+        forward=described[0],
+        backward=described[1],
         wrt=names,
         saved=halves.saved,
         subgraphs=halves.subgraphs,
@@ -88,7 +92,7 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
 def _describe(half: Half, staged: StagedModel, shipment: Shipment) -> GradModel:
     return GradModel(
         output=staged.destination.model,
-        library=shipment.own,
+        library=shipment.library,
         inputs=tuple(value.name or "" for value in half.model.graph.inputs),
         outputs=tuple(value.name or "" for value in half.model.graph.outputs),
         ops=staged.ops,

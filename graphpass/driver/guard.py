@@ -40,12 +40,7 @@ class SlowKernel:
 
 
 class Guard:
-    def __init__(
-        self,
-        job: Compilation,
-        staged: StagedModel,
-        cases: Sequence[Case],
-    ) -> None:
+    def __init__(self, job: Compilation, staged: StagedModel, cases: Sequence[Case]) -> None:
         self._job, self._staged = job, staged
         self._feeds = [case.feed for case in cases]
         self._session = self._session_with(staged.loadable)

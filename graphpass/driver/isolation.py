@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -46,13 +45,6 @@ class Suspect:
     """The share of the model's time that its body would save."""
 
 
-class _Times(NamedTuple):
-    """The shares of one run of the model that a kernel takes, and that its body would take."""
-
-    kernel: float
-    body: float
-
-
 class Isolator:
     """It takes the setup of a model whose last library has the kernels."""
 
@@ -84,17 +76,16 @@ class Isolator:
                 yield suspect
 
     def _suspect(self, name: str, shares: Sequence[dict[Workload, float]]) -> Suspect | None:
-        times = [self._times(share) for share in shares]
-        slowdowns = [each.kernel / each.body for each in times]
+        slowdowns, wastes = [], []
+        for share in shares:
+            heaviest = sorted(share, key=share.__getitem__, reverse=True)[:_MAX_SHAPES]
+            times = [1 / self._slowdown(workload) for workload in heaviest]
+            body = statistics.fmean(times, [share[w] for w in heaviest])  # The kernel's time is 1.
+            slowdowns.append(1 / body)
+            wastes.append(sum(share.values()) * (1 - body))
         if not speed.loses_overall(slowdowns, _MARGIN):
             return None
-        return Suspect(name, max(slowdowns), max(each.kernel - each.body for each in times))
-
-    def _times(self, shares: dict[Workload, float]) -> _Times:
-        heaviest = sorted(shares, key=shares.__getitem__, reverse=True)[:_MAX_SHAPES]
-        relative = [1 / self._slowdown(workload) for workload in heaviest]
-        total = sum(shares.values())
-        return _Times(total, total * statistics.fmean(relative, [shares[w] for w in heaviest]))
+        return Suspect(name, max(slowdowns), max(wastes))
 
     def _slowdown(self, workload: Workload) -> float:
         model, feed = self._alone(workload)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from graphpass.driver.build import Library
+from graphpass.driver.build import Shipment
 from graphpass.driver.compilation import GROUP, Compilation, StagedModel, op_counts
 from graphpass.driver.destination import destination_for
 from graphpass.driver.folders import is_folder
@@ -30,13 +30,10 @@ from graphpass.verify.report import CheckReport, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizeResult:
+class OptimizeResult(Shipment):
     output: Path
     data: Path | None
     """The file with the output's external data."""
-    library: Path | None
-    arch: str | None
-    """The instruction sets that the library is built for, with commas between them."""
     ops_before: dict[str, int]
     ops_after: dict[str, int]
     """Nodes by op type, with those in branches and loop bodies. A group counts as one."""
@@ -53,8 +50,6 @@ class OptimizeResult:
     notes: tuple[str, ...]
     precision: PrecisionReport | None = None
     """It is there if fewer than 32 bits were asked for."""
-    libraries: tuple[Library, ...] = ()
-    """There is one for each platform that was asked for. `library` is then this machine's."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +68,11 @@ def run_optimize(model: ModelLike, output: PathLike | None, settings: Settings) 
     optimization = Optimization(model, output, settings)
     job, destination = optimization.job, optimization.destination
     with optimization.staged() as (result, staged):
-        shipment = job.ship(staged)
-        files = [*shipment.staged, *staged.files]
+        libraries, shipment = job.ship(staged)
+        files = [*libraries, *staged.files]
         outdated = destination.outdated_libraries(files)
         publish(files, destination.model.parent, job.claims.sources, outdated)
-    return replace(
-        result,
-        library=shipment.own,
-        arch=shipment.arch,
-        libraries=shipment.by_platform,
-        notes=tuple(dict.fromkeys(job.notes)),
-    )
+    return replace(result, **vars(shipment), notes=tuple(dict.fromkeys(job.notes)))
 
 
 class Optimization:
@@ -155,8 +144,6 @@ class Optimization:
         result = OptimizeResult(
             output=self.destination.model,
             data=self.destination.data if len(staged.files) > 1 else None,
-            library=None,
-            arch=None,
             ops_before=self._ops_before,
             ops_after=staged.ops,
             groups=staged.ops.get(GROUP, 0),

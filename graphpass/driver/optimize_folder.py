@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphpass.driver import resolve
-from graphpass.driver.build import Library, LibraryBuilder, joined
+from graphpass.driver.build import LibraryBuilder, Shipment, joined
 from graphpass.driver.claims import require_folder
 from graphpass.driver.folder_copy import FolderCopy
 from graphpass.driver.folder_swap import refuse_to_replace, swap_in
@@ -23,15 +23,10 @@ from graphpass.runtime.sessions import Session
 
 
 @dataclass(frozen=True, kw_only=True)
-class FolderResult:
+class FolderResult(Shipment):
     output: Path
-    library: Path | None
-    """The one that this machine loads."""
-    arch: str | None
-    libraries: tuple[Library, ...]
-    """There is one for each platform that was asked for."""
     models: dict[str, OptimizeResult]
-    """They are by their paths within the folder."""
+    """The result for each model, by its path within the folder."""
 
 
 def run_optimize_folder(
@@ -65,29 +60,20 @@ def run_optimize_folder(
             parts.append(staged.contents)
 
         builder = LibraryBuilder(backend, job.scratch, settings.progress)
-        shipment = builder.to_ship(joined(parts), folder_stem(folder), target, settings.check)
-        if shipment.own is not None and settings.check:
+        _, shipment = builder.to_ship(joined(parts), folder_stem(folder), target, settings.check)
+        if shipment.library is not None and settings.check:
             ran = [model for model, result in results.items() if result.check and result.check.runs]
             _require_loading(folder, ran, builder.to_run(joined(parts)), settings)
         settings.progress("copying the other files")
         copy.copy_files(folder)
         swap_in(folder, place, copy.sources(job.claims.sources))
 
-    return FolderResult(
-        output=target,
-        library=shipment.own,
-        arch=shipment.arch,
-        libraries=shipment.by_platform,
-        models={
-            model.as_posix(): replace(
-                result,
-                library=shipment.own if result.kernels else None,
-                arch=shipment.arch,
-                notes=tuple(dict.fromkeys([*result.notes, *builder.notes])),
-            )
-            for model, result in results.items()
-        },
-    )
+    models = {}
+    for model, result in results.items():
+        library = shipment.library if result.kernels else None
+        notes = tuple(dict.fromkeys([*result.notes, *builder.notes]))
+        models[model.as_posix()] = replace(result, library=library, arch=shipment.arch, notes=notes)
+    return FolderResult(output=target, models=models, **vars(shipment))
 
 
 def _require_loading(

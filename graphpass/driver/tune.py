@@ -15,7 +15,6 @@ from graphpass.driver.resolve import timing_setup
 from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError, RunError
 from graphpass.formats.save import save_model
-from graphpass.graph.scope import GROUP_DOMAIN
 from graphpass.graph.walk import all_nodes
 from graphpass.passes.base import Context, Pass
 from graphpass.pipeline.manager import NamedPass, run_pipeline
@@ -98,9 +97,7 @@ class Tuner:
         self._tried.add(outline)
         folder = new_folder(self._job.scratch)
         save_model(context.model, folder / "tuned.onnx")
-        library = self._job.builder.to_run(
-            {GROUP_DOMAIN: context.kernels} if context.kernels else {}
-        )
+        library = self._job.builder.for_pipeline(context.kernels)
         return timing_setup(self._job.settings, folder / "tuned.onnx", library)
 
 

@@ -7,26 +7,25 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from graphpass.formats.text.ci_commands import without_ci_commands
 
 SCHEMA_VERSION = 1
 
 
-def to_json(command: str, fields: Mapping[str, object]) -> str:
-    document = {"schema": SCHEMA_VERSION, "command": command, **fields}
-    text = json.dumps(_plain(document), indent=2, allow_nan=False)
+def to_json(command: str, *parts: object) -> str:
+    """Each part is a dataclass or a mapping, whose keys become those of the document."""
+    document = {"schema": SCHEMA_VERSION, "command": command}
+    for part in parts:
+        document |= _plain(part)
+    text = json.dumps(document, indent=2, allow_nan=False)
     return without_ci_commands(text, "\\u{:04x}") + "\n"
 
 
-def fields_of(result: object) -> dict[str, object]:
-    assert dataclasses.is_dataclass(result)
-    return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-
-
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
     if dataclasses.is_dataclass(value):
-        value = fields_of(value)
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -7,23 +7,15 @@ import mmap
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from graphpass.errors import RunError, TooMuchWorkError
 
 
-@dataclass(frozen=True)
-class Bounds:
-    seconds: float
-    bytes: int | None
-    """This comes on top of what the process holds already."""
-
-
 @contextlib.contextmanager
-def bounded(bounds: Bounds | None, stop: Callable[[], None]) -> Iterator[None]:
-    """Call `stop` when the time is up, and let allocations beyond the bound fail."""
-    if bounds is None:
+def bounded(seconds: float | None, memory: int | None, stop: Callable[[], None]) -> Iterator[None]:
+    """Call `stop` when the time is up, and let allocations fail once they add `memory` bytes."""
+    if seconds is None:
         yield
         return
     expired = threading.Event()
@@ -32,14 +24,14 @@ def bounded(bounds: Bounds | None, stop: Callable[[], None]) -> Iterator[None]:
         expired.set()
         stop()
 
-    timer = threading.Timer(bounds.seconds, expire)
+    timer = threading.Timer(seconds, expire)
     timer.start()
     try:
-        with _memory_limit(bounds.bytes):
+        with _memory_limit(memory):
             yield
     except RunError as error:
         if expired.is_set():
-            raise TooMuchWorkError(f"it was still running after {bounds.seconds} s") from error
+            raise TooMuchWorkError(f"it was still running after {seconds} s") from error
         raise
     finally:
         timer.cancel()

@@ -18,7 +18,7 @@ import onnxruntime as ort
 
 from graphpass.errors import InputError, LoadError, RunError
 from graphpass.runtime import cuda, cuda_errors
-from graphpass.runtime.bounds import Bounds, bounded
+from graphpass.runtime.bounds import bounded
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing, time_beside_other_jobs
 
@@ -68,11 +68,13 @@ class Engine:
     def close(self, number: int) -> None:
         self._sessions.pop(number, None)
 
-    def run(self, number: int, feed: Feed, bounds: Bounds | None = None) -> dict[str, Any]:
+    def run(
+        self, number: int, feed: Feed, seconds: float | None = None, memory: int | None = None
+    ) -> dict[str, Any]:
         session = self._sessions[number]
         names = [output.name for output in session.get_outputs()]
         options = ort.RunOptions()
-        with bounded(bounds, stop=lambda: setattr(options, "terminate", True)):
+        with bounded(seconds, memory, stop=lambda: setattr(options, "terminate", True)):
             results = _run(session, feed, options)
         return dict(zip(names, map(_dense, results), strict=True))
 

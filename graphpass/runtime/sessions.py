@@ -18,7 +18,6 @@ from typing import Any, Self
 
 from graphpass import limits
 from graphpass.errors import DeviceFaultError, GraphpassError, RunError
-from graphpass.runtime.bounds import Bounds
 from graphpass.runtime.setup import Feed, NodesByType, SessionSetup
 from graphpass.runtime.timing import Timing
 
@@ -120,8 +119,8 @@ class Session:
         number = self.open()
         # CUDA maps far more memory than it uses, so a limit on that would stop it.
         memory = limits.MAX_GENERATED_RUN_BYTES if self.setup.provider == "cpu" else None
-        bounds = Bounds(limits.MAX_GENERATED_SECONDS, memory)
-        results: Feed = _worker().call("run", number, feed, bounds if is_bounded else None)
+        bounds = (limits.MAX_GENERATED_SECONDS, memory) if is_bounded else ()
+        results: Feed = _worker().call("run", number, feed, *bounds)
         return results
 
     def placement(self) -> tuple[NodesByType, NodesByType]:

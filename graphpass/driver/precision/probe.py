@@ -23,9 +23,8 @@ from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
-from graphpass.graph.scope import GROUP_DOMAIN, Scope
+from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
-from graphpass.kernels.backend import NATIVE
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.precision import (
     APPROXIMATE,
@@ -74,13 +73,9 @@ class Probe:
 
         path = new_folder(job.scratch) / "probe.onnx"
         save_model(context.model, path, external=True)
-        library = None
-        if context.kernels:
-            builder = replace(
-                job.builder, backend=job.target.backend.for_arches([NATIVE]), notes=[]
-            )
-            if (library := builder.to_run({GROUP_DOMAIN: context.kernels})) is None:
-                raise InputError(f"--precision has to measure kernels, but {builder.notes[0]}")
+        library = job.builder.for_pipeline(context.kernels, only_here=True)
+        if context.kernels and library is None:
+            raise InputError(f"--precision has to measure kernels, but {job.notes[-1]}")
         self.subject = job.subject("the probe", path, library)
 
     def run(self, feed: Feed, plan: Plan) -> Feed:
