@@ -20,7 +20,7 @@ _VERSION = 1
 _OWN_FILE, _PROJECT_FILE = "graphpass.toml", "pyproject.toml"
 
 _Reader = Callable[[Any], Any]
-"""It gives a value the form of its keyword, or raises `ValueError` with what it expected."""
+"""A reader gives a value the form of its keyword, or raises `ValueError` with what it expected."""
 
 
 def merge_settings(command: str, flags: Mapping[str, Any]) -> tuple[dict[str, Any], Path | None]:

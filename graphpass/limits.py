@@ -5,7 +5,7 @@ MAX_NESTING = 24
 MAX_NODES = 1_000_000
 """A model may have this many nodes, also once every call is replaced by its body."""
 MAX_TENSOR_BYTES = 2**40
-"""This is the largest size that an initializer may declare. Its data has to be there too."""
+"""The largest size that an initializer may declare. Its data has to be there too."""
 MAX_FOLDED_BYTES = 2**30
 """Constant folding computes at most this much for one model."""
 MAX_FOLDED_PRODUCTS = 2**32

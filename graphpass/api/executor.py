@@ -212,7 +212,7 @@ class Executor:
 
 
 class _BackwardExecutor(Executor):
-    """Its graph was optimized together with the forward, where more was known of its shapes."""
+    """The backward graph was optimized together with the forward, where more shapes were known."""
 
     def __init__(self, half: Half, threads: int) -> None:
         super().__init__(b"", threads=threads)

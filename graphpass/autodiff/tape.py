@@ -16,11 +16,11 @@ from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape, static_size
 
 OPSET = 18
-"""This is the oldest opset for which rules are written."""
+"""The oldest opset for which rules are written."""
 
 
 class NoRuleError(Exception):
-    """This form of the op has no gradient rule. The text says what about it."""
+    """A form of an op has no gradient rule. The text names the form."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ Operand: TypeAlias = "Traced | float | list[int] | None"
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """This is a value of either half. A number beside it takes its type, and a list is int64."""
+    """A value of either half. A number beside it takes its type, and a list is int64."""
 
     tape: Tape
     value: ir.Value
@@ -131,7 +131,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """This is a gradient at a shape that its value was, or may have been, broadcast to."""
+    """A gradient at a shape that its value was, or may have been, broadcast to."""
 
     traced: Traced
     shape: Shape
@@ -139,7 +139,7 @@ class Broadcast:
 
 @dataclass(frozen=True)
 class OneRow:
-    """This is a gradient that is zero but for one index along one axis, which `traced` lacks."""
+    """A gradient that is zero but for one index along one axis, which `traced` lacks."""
 
     traced: Traced
     axis: int
@@ -151,12 +151,12 @@ Gradient: TypeAlias = Traced | Broadcast | OneRow
 
 @dataclass(frozen=True)
 class Backward:
-    """This is one node as its gradient rule sees it."""
+    """One node as its gradient rule sees it."""
 
     tape: Tape
     node: ir.Node
     gradients: Sequence[Traced | None]
-    """There is one for each result. None is a zero."""
+    """A gradient for each result. None is a zero."""
 
     @property
     def g(self) -> Traced:

@@ -55,10 +55,10 @@ class Benchmark:
     speedup: float | None
     """The median ratio to the first model within a round, or None if other jobs disturbed it."""
     ops: tuple[OpTime, ...]
-    """There are none on CUDA, where onnxruntime's profiler times only the launches."""
+    """The times by op are empty on CUDA, where onnxruntime's profiler times only the launches."""
 
 
-class _Contender(NamedTuple):
+class _Entry(NamedTuple):
     label: str
     has_library: bool
     setup: SessionSetup
@@ -66,7 +66,7 @@ class _Contender(NamedTuple):
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
     require_provider(settings)
-    entries: list[_Contender] = []
+    entries: list[_Entry] = []
     cases: list[Case] = []
     with Job(settings) as job:
         for given in models:
@@ -84,18 +84,18 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
         return [result for case in cases for result in _time(entries, case, settings)]
 
 
-def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Contender]:
+def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Entry]:
     """Yield the model alone, and then with its library if it has one."""
-    yield _Contender(source.label, False, resolve.timing_setup(settings, source.path))
+    yield _Entry(source.label, False, resolve.timing_setup(settings, source.path))
     found = library_for(source, model, settings.trust_library)
     if (problem := found.problem_on(settings.provider)) is None and found.loadable:
         setup = resolve.timing_setup(settings, source.path, found.loadable)
-        yield _Contender(source.label, True, setup)
+        yield _Entry(source.label, True, setup)
     elif problem and found.path:
         warnings.warn(problem, stacklevel=5)
 
 
-def _require_gpu_nodes(entries: Iterable[_Contender]) -> None:
+def _require_gpu_nodes(entries: Iterable[_Entry]) -> None:
     for label, has_library, setup in entries:
         with contextlib.suppress(RunError), Session(setup) as session:  # Timing reports errors.
             placement_of(session, label, has_library)
@@ -111,7 +111,7 @@ def typical_cases(model: ir.Model, setup: SessionSetup, seed: int) -> list[Case]
             raise InputError(why_no_inputs("the model", error, setup.provider)) from error
 
 
-def _time(entries: Sequence[_Contender], case: Case, settings: Settings) -> Iterator[Benchmark]:
+def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator[Benchmark]:
     settings.progress(f"timing on {case.label}")
     try:
         with contextlib.ExitStack() as stack:

@@ -17,7 +17,7 @@ from graphpass.errors import InputError
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES
 
 STDIN = Path("/dev/stdin")
-"""A caller reserves it if the model is read from there."""
+"""A caller reserves this path if the model is read from there."""
 
 _WAY_OUT = "Choose another name"
 _ARRAY_FILES = ("*.npy", "input_*.pb", "output_*.pb")

@@ -47,16 +47,16 @@ class StagedModel:
 
     destination: Destination
     files: tuple[Path, ...]
-    """Its data file if it has one, and then the model itself."""
+    """The data file if there is one, and then the model itself."""
     ops: dict[str, int]
     kernels: Mapping[str, Kernel]
-    """Those that its library is to hold."""
+    """The kernels that the model's library is to hold."""
     domain: str | None
-    """That of its groups, if it gets a library."""
+    """The domain of the groups, if the model gets a library."""
     runnable: Path
     """A binary copy, if onnxruntime cannot open the staged model. Otherwise it is that one."""
     loadable: Path | None = None
-    """Its library, if it is to be checked and runs on this machine."""
+    """The library, if the model is to be checked and the library runs on this machine."""
 
     @property
     def contents(self) -> Contents:
@@ -87,7 +87,7 @@ class Compilation(Job):
 
     @functools.cached_property
     def original(self) -> ir.Model:
-        """It is loaded anew once the passes have taken it."""
+        """The original is loaded anew once the passes have taken it."""
         return self.source.load()
 
     def run_passes(self, pipeline: Sequence[NamedPass]) -> tuple[Context, tuple[PassRecord, ...]]:

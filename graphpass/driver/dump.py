@@ -31,7 +31,7 @@ class Stage:
     ) -> None:
         self._context, self._claims = context, claims
         self.record = record
-        """The record of the pass that has just run. It is None before the first."""
+        """The record of the pass that has just run, or None before the first."""
         self.notes = notes
 
     def text(self) -> str:

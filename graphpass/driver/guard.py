@@ -34,7 +34,7 @@ class SlowKernel:
     name: str
     variant: str
     slowdown: float | None
-    """Its time over its body's, in isolation. It is None if it lost only along with all others."""
+    """The kernel's time over its body's in isolation, or None if it lost only with all others."""
     model_slowdown: float
     """The model's time with it and those that were left out together with it, over that without."""
 

@@ -46,7 +46,7 @@ class Suspect:
 
 
 class Isolator:
-    """It takes the setup of a model whose last library has the kernels."""
+    """An isolator takes the setup of a model whose last library has the kernels."""
 
     def __init__(self, setup: SessionSetup) -> None:
         assert isinstance(setup.model, Path)

@@ -17,7 +17,7 @@ from graphpass.driver.latency import Latency, cases_to_time, measure_latency, sl
 from graphpass.driver.output_check import OutputCheck, claim_reproducer
 from graphpass.driver.precision.probe import with_marks
 from graphpass.driver.precision.report import PrecisionReport
-from graphpass.driver.precision.search import Search, can_be_narrow
+from graphpass.driver.precision.search import Search, can_be_rounded
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.driver.tune import Tuner
 from graphpass.errors import InputError
@@ -41,7 +41,7 @@ class OptimizeResult(Shipment):
     kernels: int
     """Equal groups share a kernel."""
     slow_kernels: tuple[SlowKernel, ...]
-    """Those of them that the guard left out of the library."""
+    """The kernels that the guard left out of the library."""
     bytes_before: int
     bytes_after: int
     passes: tuple[PassRecord, ...]
@@ -49,7 +49,7 @@ class OptimizeResult(Shipment):
     latency: Latency | None
     notes: tuple[str, ...]
     precision: PrecisionReport | None = None
-    """It is there if fewer than 32 bits were asked for."""
+    """What was rounded, if fewer than 32 bits were asked for."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class Optimization:
     def staged(self) -> Iterator[tuple[OptimizeResult, StagedModel]]:
         """Try the plans in order. The files of the first that holds last until the block ends."""
         with self.job as job:
-            is_narrow = job.settings.precision != WIDE and can_be_narrow(job)
+            is_rounded = job.settings.precision != WIDE and can_be_rounded(job)
             if job.settings.tune:
                 job.pipeline, changes = Tuner(job).fastest()
                 job.notes.append(f"tuning chose {', '.join(changes) or 'the default pipeline'}")
-            search = Search(job) if is_narrow else None
+            search = Search(job) if is_rounded else None
             for plan in self._plans(search):
                 with staging_folder(self.destination.model) as staging:
                     if (outcome := self._attempt(plan, staging)) is not None:
@@ -111,7 +111,7 @@ class Optimization:
 
     def _plans(self, search: Search | None) -> Iterator[Plan]:
         job = self.job
-        for forms in search.plans() if search else ():
+        for forms in search.choices() if search else ():
             marks = {key: Mark(each) for key, each in forms.items()}
             yield Plan(with_marks(job.pipeline, marks), job.bounds, marks)
         # In 32 bits the results stay the same, so only a budget of the user's own applies.

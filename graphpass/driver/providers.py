@@ -14,13 +14,15 @@ from graphpass.verify.model_under_test import ModelUnderTest
 
 DIFFERS_ON_CUDA = "the original differs on CUDA too, so the provider may be the whole cause"
 
-_PROBE = """<ir_version: 8, opset_import: ["": 14]>
+_SMALLEST_MODEL = """<ir_version: 8, opset_import: ["": 14]>
     probe () => (y) <float[1] x = {1}> { y = Relu (x) }"""
 
 
 def require_provider(settings: Settings) -> None:
     """Fail before the work, and whether or not the model would ever reach the provider."""
-    setup = resolve.candidate_setup(settings, onnx.parser.parse_model(_PROBE).SerializeToString())
+    setup = resolve.candidate_setup(
+        settings, onnx.parser.parse_model(_SMALLEST_MODEL).SerializeToString()
+    )
     if setup.provider == "cpu":
         return
     settings.progress("starting CUDA")

@@ -64,21 +64,21 @@ class Tuner:
         cases = job.cases or typical_cases(job.original, setup, job.settings.seed)
         feeds = [case.feed for case in cases]
         best, changes = list(job.pipeline), list[str]()
-        champion = self._build(best)
-        assert champion is not None
+        current = self._build(best)
+        assert current is not None
         for variation in [*_variations(job.pipeline), None]:
             if variation is None:  # the last attempt undoes all the others
                 varied, labels = _left_to_runtime(best), ["leaving it to onnxruntime"]
             else:
                 varied, labels = variation.apply(best), [*changes, str(variation)]
             job.settings.progress(f"tuning: {labels[-1]}")
-            if varied == best or (challenger := self._build(varied)) is None:
+            if varied == best or (new := self._build(varied)) is None:
                 continue
-            if self._is_faster(challenger, champion, feeds):
+            if self._is_faster(new, current, feeds):
                 best, changes = varied, labels
-                champion, challenger = challenger, champion
-            assert isinstance(challenger.model, Path)
-            shutil.rmtree(challenger.model.parent)
+                current, new = new, current
+            assert isinstance(new.model, Path)
+            shutil.rmtree(new.model.parent)
         return best, changes
 
     def _is_faster(self, new: SessionSetup, old: SessionSetup, feeds: Sequence[Feed]) -> bool:

@@ -18,9 +18,9 @@ from graphpass.shapes.fact import Fact
 @dataclass(frozen=True)
 class Pins:
     shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
-    """This maps an input's name to its shape, in which a string names a dynamic dim."""
+    """The shape for each input's name, in which a string names a dynamic dim."""
     dims: Mapping[str, int] = field(default_factory=dict)
-    """This maps a dynamic dim's name to its size."""
+    """The size for each dynamic dim's name."""
 
 
 def dim_names(model: ir.Model) -> set[str]:

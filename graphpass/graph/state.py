@@ -10,7 +10,7 @@ The state lives in onnx-ir's `meta`, so it follows a node through `clone` and is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -64,11 +64,9 @@ class _Entry(NamedTuple):
     item: Any
 
 
-def copy_state(source: Holder, target: Holder, without: Iterable[Key[Any]] = ()) -> None:
-    left_out = list(without)
+def copy_state(source: Holder, target: Holder) -> None:
     for key, item in _entries(source):
-        if key not in left_out:
-            key.set(target, item)
+        key.set(target, item)
 
 
 def describe_state(holder: Holder) -> Iterator[str]:

@@ -30,7 +30,7 @@ from graphpass.runtime.engine import why_not_runnable
 _WAY_OUT = "Copy the one that was built with the model, or optimize again"
 
 Domains: TypeAlias = frozenset[str]
-"""Those of a model's groups. Each is a hash of the kernels that can stand in for them."""
+"""The domains of a model's groups. Each is a hash of the kernels that can stand in for them."""
 
 
 @dataclass(frozen=True)

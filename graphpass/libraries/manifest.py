@@ -18,7 +18,7 @@ _RECORD = re.compile(rf"{_PREFIX}(\{{[^\0]*\}})\0".encode())
 @dataclass(frozen=True)
 class Manifest:
     domains: list[str]
-    """Those of the models that it serves. It may hold any of their kernels, or none."""
+    """The domains of the models that the library serves. Any kernel may be missing."""
     providers: list[str]
 
     def in_c(self) -> str:

@@ -15,7 +15,7 @@ FOLDER_STEM = "kernels"
 class Platform:
     name: str
     zig_target: str
-    """Its version of the system or the libc is the oldest on which the library loads."""
+    """The target names the oldest system or libc on which the library loads."""
     suffix: str
 
     @property
@@ -50,7 +50,7 @@ def native_suffix() -> str:
 
 
 def library_path(model: Path, system: Platform | None = None) -> Path:
-    """Without a platform, it is the library that is built for the machine at hand."""
+    """Without a platform, name the library that is built for the machine at hand."""
     return model.with_suffix(
         native_suffix() if system is None else f".{system.name}{system.suffix}"
     )

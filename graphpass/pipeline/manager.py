@@ -36,7 +36,7 @@ class PassRecord:
     counts: dict[str, int]
     """What the pass changed. The keys are labels for people, and may be reworded."""
     remarks: tuple[Remark, ...]
-    """Why it left nodes alone."""
+    """Why the pass left nodes alone."""
     nodes_before: int
     nodes_after: int
     """Both include the nodes of branches and loop bodies. A group counts as one."""

@@ -12,7 +12,7 @@ from graphpass.errors import DeviceFaultError, GraphpassError, InputError
 
 _INSTALL = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
-"""They go by the major version of CUDA."""
+"""The oldest driver for each major version of CUDA."""
 
 _OUT_OF_MEMORY = (
     r"CUDA failure 2:|Failed to allocate memory|Available memory of|STATUS_ALLOC\w*_FAILED"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 BUSY = "no speed-up is given, as the cores were not free. Stop other jobs, or use fewer --threads"
 
 _MIN_SAMPLE_SECONDS = 0.005
-_PROBE_SECONDS, _FREE_SHARE = 0.1, 0.8
+_LOAD_TEST_SECONDS, _FREE_SHARE = 0.1, 0.8
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def time_beside_other_jobs(
 
 @functools.cache
 def _has_fine_thread_clock() -> bool:
-    """That of Windows, and of some sandboxes, ticks only every few milliseconds."""
+    """The clock of Windows, and of some sandboxes, ticks only every few milliseconds."""
     start = time.thread_time()
     while (now := time.thread_time()) == start:
         pass
@@ -99,7 +99,7 @@ def _are_free(cores: int) -> bool:
     block, cores = bytes(2**18), max(cores, 1)
 
     def work() -> None:
-        while time.perf_counter() < start + _PROBE_SECONDS:
+        while time.perf_counter() < start + _LOAD_TEST_SECONDS:
             hashlib.sha256(block)  # Other Python threads run meanwhile.
 
     with ThreadPoolExecutor(cores) as pool:

@@ -31,9 +31,9 @@ def require_support(model: ir.Model, label: str) -> None:
 
 def _runs(opset: int, ir_version: int) -> bool:
     header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
-    probe = onnx.parser.parse_model(f"{header} g () => (y) {{ y = Constant <value_int = 0> () }}")
+    model = onnx.parser.parse_model(f"{header} g () => (y) {{ y = Constant <value_int = 0> () }}")
     try:
-        run_once(SessionSetup(probe.SerializeToString(), threads=1), {})
+        run_once(SessionSetup(model.SerializeToString(), threads=1), {})
     except RunError:
         return False
     return True

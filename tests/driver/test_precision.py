@@ -176,4 +176,4 @@ def test_the_budget_goes_to_the_layers_that_save_most_for_their_error():
 
     gains = {"large": 10, "small": 1, "cheap": 1, "broken": 100}
     chooser = Chooser(dict.fromkeys(errors, FORMATS), gains, measure, no_progress)
-    assert chooser.plan_within(0.7) == {"large": INT8, "small": INT16, "cheap": INT8}
+    assert chooser.choice_within(0.7) == {"large": INT8, "small": INT16, "cheap": INT8}

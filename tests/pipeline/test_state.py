@@ -25,8 +25,8 @@ def test_set_get_pop_and_copy():
     assert COUNT.get(node) is None and COUNT.pop(node) is None
     COUNT.set(node, 0)
     FLAG.set(node, True)
-    copy_state(node, function, without=[FLAG])
-    assert COUNT.require(function) == 0 and not FLAG.is_set(function)
+    copy_state(node, function)
+    assert COUNT.require(function) == 0 and FLAG.require(function)
     assert COUNT.pop(node) == 0 and not COUNT.is_set(node)
 
 

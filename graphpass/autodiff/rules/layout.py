@@ -1,4 +1,4 @@
-"""These are the gradients of the ops that select and rearrange elements."""
+"""The gradients of the ops that select and rearrange elements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These are the gradients of matrix products."""
+"""The gradients of matrix products."""
 
 from __future__ import annotations
 

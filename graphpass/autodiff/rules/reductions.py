@@ -1,4 +1,4 @@
-"""These are the gradients of reductions, softmaxes and normalizations."""
+"""The gradients of reductions, softmaxes and normalizations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""These are the gradients of convolution and pooling."""
+"""The gradients of convolution and pooling."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from graphpass.ops.windows import auto_pad
 
 
 class _Windows:
-    """This says how the windows of a node lie on the larger of its image and its result."""
+    """How the windows of a node lie on the larger of its image and its result."""
 
     def __init__(self, s: Backward, window: Traced | list[int]) -> None:
         count = len(s.shape()) - 2

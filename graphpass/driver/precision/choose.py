@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from graphpass.driver.precision.probe import Plan
+from graphpass.driver.precision.probe import Choice
 from graphpass.passes.precision import NumberType
 from graphpass.progress import Progress, Step
 
@@ -16,43 +16,43 @@ class Chooser:
     forms: Mapping[str, tuple[NumberType, ...]]
     gains: Mapping[str, float]
     """A layer's gain is in proportion to the time that it saves by a step down."""
-    measure: Callable[[Plan], float]
-    """Returns the largest share of its budget that an output uses under a plan."""
+    measure: Callable[[Choice], float]
+    """Returns the largest share of its budget that an output uses under a choice."""
     progress: Progress
     _measured: dict[frozenset[tuple[str, NumberType]], float] = field(default_factory=dict)
 
-    def error(self, plan: Plan) -> float:
-        key = frozenset(plan.items())
+    def error(self, choice: Choice) -> float:
+        key = frozenset(choice.items())
         if key not in self._measured:
-            self._measured[key] = self.measure(plan)
+            self._measured[key] = self.measure(choice)
         return self._measured[key]
 
     def error_alone(self, layer: str, form: NumberType) -> float | None:
         """Return the error of rounding only this layer, if that was measured."""
         return self._measured.get(frozenset({(layer, form)}))
 
-    def plan_within(self, limit: float) -> Plan:
+    def choice_within(self, limit: float) -> Choice:
         """A type with more bits costs so much less error that it gets the budget first."""
         fewest_bits = {layer: min(forms) for layer, forms in self.forms.items()}
         if self.error(fewest_bits) <= limit:
             return fewest_bits
         if self.error({}) > limit:
             return {}
-        plan: Plan = {}
+        choice: Choice = {}
         for form in sorted({form for forms in self.forms.values() for form in forms}, reverse=True):
-            plan = self._lowered(plan, form, limit)
-        return plan
+            choice = self._lowered(choice, form, limit)
+        return choice
 
-    def _lowered(self, plan: Plan, form: NumberType, limit: float) -> Plan:
+    def _lowered(self, choice: Choice, form: NumberType, limit: float) -> Choice:
         """Lower the layers that cost the least error for their gain, as many as fit."""
         layers = [
             layer
             for layer, forms in self.forms.items()
-            if form in forms and (layer in plan or form == max(forms))
+            if form in forms and (layer in choice or form == max(forms))
         ]
 
-        def lowering(count: int) -> Plan:
-            return {**plan, **dict.fromkeys(layers[:count], form)}
+        def lowering(count: int) -> Choice:
+            return {**choice, **dict.fromkeys(layers[:count], form)}
 
         if self.error(lowering(len(layers))) <= limit:
             return lowering(len(layers))

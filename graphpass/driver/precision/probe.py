@@ -40,8 +40,8 @@ from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed
 from graphpass.verify.dataflow import size_sources
 
-Plan: TypeAlias = Mapping[str, NumberType]
-"""A plan has the type of each rounded layer, by the layer's key."""
+Choice: TypeAlias = Mapping[str, NumberType]
+"""A choice has the type of each rounded layer, by the layer's key."""
 
 
 def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
@@ -78,8 +78,8 @@ class Probe:
             raise InputError(f"--precision has to measure kernels, but {job.notes[-1]}")
         self.subject = job.subject("the probe", path, library)
 
-    def run(self, feed: Feed, plan: Plan) -> Feed:
-        return self.subject.run(self._with_switches(feed, plan))
+    def run(self, feed: Feed, choice: Choice) -> Feed:
+        return self.subject.run(self._with_switches(feed, choice))
 
     def multiply_adds(self, feeds: Sequence[Feed]) -> dict[str, float]:
         """Count them for each layer that has a switch, over all of the feeds."""
@@ -91,8 +91,8 @@ class Probe:
                 work[key] += math.prod(shape) * (self.layers[key].depth or 2 * max(shape[:-1]))
         return work
 
-    def _with_switches(self, feed: Feed, plan: Plan) -> Feed:
-        states = {_switch(key, f): np.array(plan.get(key) == f) for key, f in self._switches}
+    def _with_switches(self, feed: Feed, choice: Choice) -> Feed:
+        states = {_switch(key, f): np.array(choice.get(key) == f) for key, f in self._switches}
         return feed | states
 
 
@@ -138,7 +138,7 @@ class _AddSwitches(Pass):
             context.model.graph.inputs.append(switch)
             forms.append(_Form(switch, mark, _marked_copy(layer, mark)))
         for scope, nodes in layer.sites if forms else ():
-            result = _choice(Builder(scope, before=nodes[-1]), layer, nodes, forms)
+            result = _switched(Builder(scope, before=nodes[-1]), layer, nodes, forms)
             node = result.producer()
             assert node is not None and node.name
             self.sites[node.name] = key
@@ -164,7 +164,7 @@ def _marked_copy(layer: Layer, mark: Mark) -> ir.Value | None:
     return copy
 
 
-def _choice(
+def _switched(
     builder: Builder, layer: Layer, nodes: Sequence[ir.Node], forms: Sequence[_Form]
 ) -> ir.Value:
     """Build the layer in the first of the forms whose switch is on, or else in float32."""
@@ -172,7 +172,7 @@ def _choice(
         return _copy(builder, layer, nodes, None)
     then, otherwise = _branch(builder.scope), _branch(builder.scope)
     then.scope.graph.outputs.append(_copy(then, layer, nodes, forms[0]))
-    otherwise.scope.graph.outputs.append(_choice(otherwise, layer, nodes, forms[1:]))
+    otherwise.scope.graph.outputs.append(_switched(otherwise, layer, nodes, forms[1:]))
     graphs = {"then_branch": then.scope.graph, "else_branch": otherwise.scope.graph}
     return builder.op("If", forms[0].switch, **graphs)
 

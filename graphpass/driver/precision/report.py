@@ -15,7 +15,7 @@ class LayerPrecision:
     share: float | None
     """The layer's part of the multiply-adds, among the layers that can be rounded."""
     reason: str | None
-    """Why it has more bits than were asked for."""
+    """Why the layer has more bits than were asked for."""
     budget_used: float | None
     """The share of the budget that it alone would use with fewer, if that was measured."""
 

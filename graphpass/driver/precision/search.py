@@ -10,7 +10,7 @@ import numpy as np
 
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.precision.choose import Chooser
-from graphpass.driver.precision.probe import Plan, Probe, marking_pass
+from graphpass.driver.precision.probe import Choice, Probe, marking_pass
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
 from graphpass.errors import InputError, InternalError, RunError
 from graphpass.passes.precision import WIDE, Mark
@@ -22,7 +22,7 @@ from graphpass.verify.reference import LiveReference
 from graphpass.verify.report import CheckReport
 
 _LIMITS = (0.85, 0.7, 0.5, 0.3, 0.1)
-"""A plan may use this much of the budget. Each later one is for when the check has failed."""
+"""A choice may use this much of the budget. Each later one is for when the check has failed."""
 _HELD_OUT_LIMIT = 0.95
 """The finished model rounds otherwise than the probe does, as it fuses more."""
 _MAX_CHOOSING_SETS = 3
@@ -37,7 +37,7 @@ _WEAK_EVIDENCE = (
 )
 
 
-def can_be_narrow(job: Compilation) -> bool:
+def can_be_rounded(job: Compilation) -> bool:
     """Raise for options that rule it out. A CPU that would gain nothing gets a note."""
     settings = job.settings
     if job.target.name != "cpu" or settings.provider != "cpu":
@@ -70,17 +70,17 @@ class Search:
             progress=job.settings.progress,
         )
 
-    def plans(self) -> Iterator[Plan]:
-        """Yield ever more careful plans that hold on all inputs."""
-        tried: list[Plan] = [{}]
+    def choices(self) -> Iterator[Choice]:
+        """Yield ever more careful choices that hold on all inputs."""
+        tried: list[Choice] = [{}]
         for limit in _LIMITS:
             self._job.settings.progress("measuring the error")
-            if (plan := self._chooser.plan_within(limit)) in tried:
+            if (choice := self._chooser.choice_within(limit)) in tried:
                 continue
-            tried.append(plan)
-            if self._budget_used(self._held_out, plan) <= _HELD_OUT_LIMIT:
+            tried.append(choice)
+            if self._budget_used(self._held_out, choice) <= _HELD_OUT_LIMIT:
                 self._probe.subject.close()
-                yield plan
+                yield choice
         self._probe.subject.close()
 
     def report(self, marks: Mapping[str, Mark], check: CheckReport | None) -> PrecisionReport:
@@ -115,11 +115,11 @@ class Search:
         chosen = ordinary[::2][:_MAX_CHOOSING_SETS]
         return chosen, [case for case in expected if case not in chosen], expected
 
-    def _budget_used(self, cases: Sequence[Case], plan: Plan) -> float:
+    def _budget_used(self, cases: Sequence[Case], choice: Choice) -> float:
         used = 0.0
         for case in cases:
             try:
-                results = self._probe.run(case.feed, plan)
+                results = self._probe.run(case.feed, choice)
             except RunError:
                 return math.inf
             for name, expected in self._expected[case].items():
