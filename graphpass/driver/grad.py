@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +54,10 @@ def run_grad(model: ModelLike, output: PathLike, settings: Settings) -> GradResu
             place.claim(job.claims, f"the {place.model.stem} model")
         names = tuple(value.name or "" for value in wrt_inputs(job.original))
 
-        with _created(folder, job.claims.sources), staging_folder(places[0].model) as staging:
+        if not folder.is_dir():
+            make_folder(folder, job.claims.sources)
+            job.callback(_remove_if_empty, folder)
+        with staging_folder(places[0].model) as staging:
             context, records = job.run_passes(job.pipeline)
             if not any(GRADIENT_OF.is_set(value) for value in context.model.graph.inputs):
                 raise InputError(
@@ -99,13 +100,6 @@ def _describe(half: Half, staged: StagedModel, shipment: Shipment) -> GradModel:
     )
 
 
-@contextlib.contextmanager
-def _created(folder: Path, sources: Sequence[Path]) -> Iterator[None]:
-    """Create the folder if need be, and remove a new one again if it stays empty."""
-    is_new = not folder.is_dir()
-    make_folder(folder, sources)
-    try:
-        yield
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+def _remove_if_empty(folder: Path) -> None:
+    if not any(folder.iterdir()):
+        folder.rmdir()

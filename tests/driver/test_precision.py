@@ -142,7 +142,7 @@ def test_an_attention_and_a_convolution_are_layers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": 4}, "32, 16 or 8"),
+        ({"precision": 4}, "32, 16, 8"),
         ({"precision": 16, "target": "portable"}, "target cpu"),
         ({"precision": 16, "skip": "narrow"}, "the pass narrow"),
         ({"precision": 16, "max_error": {"z": 1}}, "no output 'z'"),
