@@ -64,7 +64,7 @@ class Anchor(abc.ABC):
         raise UnsupportedError(f"a {self.family} that `fuse` has not put in a group")
 
     def __str__(self) -> str:
-        shown = (each.name for each in fields(self) if each.name != "needs" or self.needs)
+        shown = (f.name for f in fields(self) if f.repr and (f.name != "needs" or self.needs))
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in shown)
         return f"{self.family}/{self.variant} ({settings})"
 

@@ -28,7 +28,7 @@ class NoCompilerError(CompilerError):
 
 @dataclass(frozen=True, kw_only=True)
 class FusionLimits:
-    """The sizes at which a group stops paying."""
+    """The sizes and the types at which a group stops paying."""
 
     max_reads: int
     """A group's nodes have at most this many operands in all."""
@@ -36,6 +36,7 @@ class FusionLimits:
     """A reduction over a shorter row is left to the runtime."""
     small_map: int
     """Up to this size, running a node costs more than repeating its work for every element."""
+    takes_float16: bool = False
 
 
 class Backend(Protocol):
@@ -68,9 +69,6 @@ class Backend(Protocol):
 
     def for_arches(self, names: Sequence[str]) -> Backend:
         """Return a back end for these instruction sets, or with none, for the usual ones."""
-
-    def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
-        """Say why no kernel can compute the node, or return None if one can."""
 
     def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         """Return the nodes that the provider fuses better itself."""

@@ -8,11 +8,12 @@ import onnx_ir as ir
 from graphpass.graph.constants import Array, constant_array, constant_scalar
 from graphpass.graph.walk import operand, operands
 from graphpass.kernels.attributes import require_known_attributes
-from graphpass.kernels.expressions import CHEAP_PRIMITIVES, Expr, Recorder
+from graphpass.kernels.expressions import Expr, Recorder
 from graphpass.kernels.formulas import FORMULAS, compute, require_computed_types
-from graphpass.kernels.loop import MAX_RANK, Apply, Load
+from graphpass.kernels.loop import MAX_RANK, Load
 from graphpass.kernels.lowering import split_mode_of
 from graphpass.kernels.rows import ROW_FORMULAS, elementwise_operands, row_axes
+from graphpass.kernels.schedule import is_costly
 from graphpass.kernels.types import UnsupportedError, element_type
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.kinds import REDUCTIONS
@@ -79,8 +80,7 @@ def why_unsupported(
 
 def is_cheap(node: ir.Node, facts: Facts) -> bool:
     """Whether a supported pointwise node costs next to nothing beside reading its operands."""
-    applied = (i for i in _trace(node, facts).instructions if isinstance(i, Apply))
-    return all(instruction.primitive in CHEAP_PRIMITIVES for instruction in applied)
+    return not any(map(is_costly, _trace(node, facts).instructions))
 
 
 def _trace(node: ir.Node, facts: Facts) -> Recorder:

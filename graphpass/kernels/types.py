@@ -23,7 +23,7 @@ class Scalar(enum.StrEnum):
 
 @dataclass(frozen=True)
 class ElementType:
-    """A storage type. A load widens it to its arithmetic type, and a store narrows it again."""
+    """A storage type. A load widens it to its arithmetic type, and a store converts it back."""
 
     name: str
     """The suffix of the primitives that load and store the type."""

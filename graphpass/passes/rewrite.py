@@ -110,8 +110,3 @@ def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | Non
     if node is None or value is None or standard_op(node) not in op_types or not sole_user(value):
         return None
     return node if all(other is value or not is_used(other) for other in node.outputs) else None
-
-
-def either_way(node: ir.Node | None) -> list[list[ir.Value]]:
-    """Return the operands of a commutative op in both orders, or nothing if there is no node."""
-    return [] if node is None else [operands(node), operands(node)[::-1]]

@@ -19,7 +19,6 @@ from graphpass.backends.cpu.toolchain import cross_compiler, host_arch, native_m
 from graphpass.errors import InputError, suggestion
 from graphpass.kernels.backend import NATIVE, FusionLimits
 from graphpass.kernels.loop import Kernel
-from graphpass.kernels.support import why_unsupported
 from graphpass.libraries.platforms import PLATFORMS, Platform
 from graphpass.shapes.analysis import Facts
 
@@ -71,9 +70,6 @@ class CpuBackend:
         names = {host_arch().name if name == NATIVE else name for name in self.arches}
         chosen = {ARCHES[name] for name in names} or usual
         return [arch for arch in ARCHES.values() if arch in chosen]
-
-    def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
-        return why_unsupported(node, facts, opset)  # the C has every primitive of the kernel IR
 
     def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         return fused_by_runtime(graph, facts)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.family import Structs
 from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.isa import Feature
 from graphpass.graph.domains import split_qualified
-from graphpass.kernels.loop import Kernel, Load, Output
+from graphpass.kernels.loop import Apply, Immediate, Kernel, Load, Output
 from graphpass.kernels.types import ElementType
 
 _NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
@@ -105,6 +105,24 @@ def product_units(value: object) -> Iterator[str]:
     elif isinstance(value, dict | Structs):
         for member in value.items if isinstance(value, Structs) else value.values():
             yield from product_units(member)
+
+
+def c_block(head: str, body: Iterable[str], tail: str = "}") -> Iterator[str]:
+    yield head
+    yield from (f"  {line}".rstrip() for line in body)
+    yield tail
+
+
+def c_value(kernel: Kernel, item: Immediate | Apply, name_of: Callable[[int], str]) -> str:
+    """Print a call of a primitive, which every back end has under the same name."""
+    if isinstance(item, Immediate):
+        return f"gp_bits_{item.dtype}({item.bits:#x}u)"
+    operand_type = kernel.instructions[item.operands[-1]].dtype
+    return f"gp_{item.primitive}_{operand_type}({', '.join(map(name_of, item.operands))})"
+
+
+def distinct(ops: Mapping[str, Kernel]) -> list[Kernel]:
+    return sorted(set(ops.values()), key=lambda kernel: kernel.name)
 
 
 def c_features(features: Iterable[Feature]) -> str:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 from graphpass.backends.cpu.descriptions import (
+    c_block,
     c_features,
     c_list,
     c_literal,
     c_struct,
+    c_value,
     describe_kernel,
     describe_library,
+    distinct,
 )
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.isa import BASELINE, Arch, meets
-from graphpass.kernels.expressions import CHEAP_PRIMITIVES
 from graphpass.kernels.loop import (
     MAX_RANK,
     Apply,
@@ -38,11 +40,12 @@ from graphpass.kernels.schedule import (
 
 _COMMON_HEADERS = {"isa/features.h", "kernel.h", "simd/primitives.h"}
 _COSTLY_PRIMITIVE_COST = 4
+_EACH_VECTOR = "GP_FOR_EACH_VECTOR(i, done, count) {"
 
 
 def emit_library(ops: Mapping[str, Kernel], arch: Arch = BASELINE) -> str:
     """`ops` has a kernel for the name of each function. Functions may share one."""
-    kernels = sorted(set(ops.values()), key=lambda kernel: kernel.name)
+    kernels = distinct(ops)
     anchors = [kernel.anchor for kernel in kernels if kernel.anchor is not None]
     headers = {FAMILIES[anchor.family].header for anchor in anchors} | _COMMON_HEADERS
     inner = dict.fromkeys(kernel for anchor in anchors for kernel in anchor.inner_kernels())
@@ -134,25 +137,19 @@ class _RowFunction:
 
     def lines(self) -> Iterator[str]:
         parameters = "const gp_stream *streams, int64_t count"
-        if not self._has_modes:
-            yield from self._function(f"static void {self._name}_row({parameters})", self._body())
-            return
-        general = f"{self._name}_row_in_mode"
-        head = f"{self._linkage} void {general}({parameters}, gp_row_mode mode)"
-        yield from self._function(head, self._body())
-        plain = [f"{general}(streams, count, (gp_row_mode){{0}});"]
-        yield from self._function(f"static void {self._name}_row({parameters})", plain)
+        plain, general = f"static void {self._name}_row({parameters})", f"{self._name}_row_in_mode"
+        functions: dict[str, Iterable[str]] = {plain: self._body()}
+        if self._has_modes:
+            functions = {
+                f"{self._linkage} void {general}({parameters}, gp_row_mode mode)": self._body(),
+                plain: [f"{general}(streams, count, (gp_row_mode){{0}});"],
+            }
         if self._hoistable:
             yield f'_Static_assert(GP_MAX_HOISTED == {MAX_HOISTED}, "the generator differs");'
-        for register in self._hoistable:
-            head = f"static void {self._name}_r{register}({parameters})"
-            yield from self._function(head, self._hoisted_body(register))
-
-    @staticmethod
-    def _function(head: str, body: Iterable[str]) -> Iterator[str]:
-        yield f"{head} {{"
-        yield from (f"  {line}" for line in body)
-        yield "}\n"
+        for r in self._hoistable:
+            functions[f"static void {self._name}_r{r}({parameters})"] = self._hoisted_body(r)
+        for head, body in functions.items():
+            yield from c_block(f"{head} {{", body, "}\n")
 
     def _body(self) -> Iterator[str]:
         count = len(self._streams) + len(self._kernel.stores)
@@ -161,53 +158,48 @@ class _RowFunction:
             yield f"const gp_stream h{register} = gp_hoisted_stream(streams + {count}, mode, {n});"
         for loop in schedule(self._kernel):
             yield from self._before(loop)
-            if self._hoistable and not self._kernel.row_axes:
+            if self._kernel.row_axes:
+                yield from self._row_loop(loop)
+                continue
+            if self._hoistable:
                 yield from self._loop_with_all_hoisted(loop)
-            yield from self._row_loop(loop) if self._kernel.row_axes else self._flat_loop(loop)
+            yield from c_block(_EACH_VECTOR, [*map(self._assignment, loop.inside), *self._stores()])
 
     def _hoisted_body(self, result: int) -> Iterator[str]:
         """There is one store. The hoistable values that go into it are no larger, and so ready."""
         store = len(self._streams)
-        ready = {r: store + 1 + n for n, r in enumerate(self._hoistable) if r != result}
+        ready = {
+            r: f"streams[{n}]" for n, r in enumerate(self._hoistable, store + 1) if r != result
+        }
         loads = (self._streams[r] for r in self._hoistable[result])
         yield from (f"const gp_stream s{n} = streams[{n}];" for n in (*loads, store))
-        yield "GP_FOR_EACH_VECTOR(i, done, count) {"
-        for r in needed_for(self._kernel, [result], ready):
-            value = f"gp_load_f32(streams[{ready[r]}], i)" if r in ready else self._value(r)
-            yield f"  {self._declaration(r, value)}"
-        yield f"  gp_store_f32(s{store}, i, r{result});"
-        yield "}"
+        values = self._given(needed_for(self._kernel, [result], ready), ready)
+        yield from c_block(_EACH_VECTOR, [*values, f"gp_store_f32(s{store}, i, r{result});"])
+
+    def _given(self, registers: Iterable[int], streams: Mapping[int, str]) -> Iterator[str]:
+        """Compute the registers, but read those that have a stream."""
+        for r in registers:
+            value = f"gp_load_f32({streams[r]}, i)" if r in streams else self._value(r)
+            yield self._declaration(r, value)
 
     def _before(self, loop: RowLoop) -> Iterator[str]:
         for register in loop.before:
             if isinstance(item := self._kernel.instructions[register], First):
                 yield f"gp_{item.dtype} r{register};"
-                yield "{"
-                yield "  const int64_t i = 0;"
-                yield from (f"  {self._assignment(source)}" for source in loop.firsts[register])
-                yield f"  r{register} = gp_first_{item.dtype}(r{item.operand}, mode);"
-                yield "}"
+                sources = map(self._assignment, loop.firsts[register])
+                first = f"r{register} = gp_first_{item.dtype}(r{item.operand}, mode);"
+                yield from c_block("{", ["const int64_t i = 0;", *sources, first])
             else:
                 yield self._assignment(register)
-
-    def _flat_loop(self, loop: RowLoop) -> Iterator[str]:
-        yield "GP_FOR_EACH_VECTOR(i, done, count) {"
-        yield from (f"  {line}" for line in (*map(self._assignment, loop.inside), *self._stores()))
-        yield "}"
 
     def _loop_with_all_hoisted(self, loop: RowLoop) -> Iterator[str]:
         """What is left is often so little that the tests for each value would show."""
         stored = (store.register for _, store in self._kernel.stores)
         needed = needed_for(self._kernel, stored, self._hoistable)
-        yield f"if (mode.hoisted == {2 ** len(self._hoistable) - 1}) {{"
-        yield "  GP_FOR_EACH_VECTOR(i, done, count) {"
-        for r in (r for r in loop.inside if r in needed):
-            value = f"gp_load_f32(h{r}, i)" if r in self._hoistable else self._value(r)
-            yield f"    {self._declaration(r, value)}"
-        yield from (f"    {line}" for line in self._stores())
-        yield "  }"
-        yield "  return;"
-        yield "}"
+        streams = {r: f"h{r}" for r in self._hoistable}
+        values = self._given((r for r in loop.inside if r in needed), streams)
+        body = [*c_block(_EACH_VECTOR, [*values, *self._stores()]), "return;"]
+        yield from c_block(f"if (mode.hoisted == {2 ** len(self._hoistable) - 1}) {{", body)
 
     def _row_loop(self, loop: RowLoop) -> Iterator[str]:
         reductions = loop.reductions.items()
@@ -250,24 +242,18 @@ class _RowFunction:
         return f"const gp_{self._kernel.instructions[register].dtype} r{register} = {value};"
 
     def _value(self, register: int) -> str:
-        instructions = self._kernel.instructions
-        instruction = instructions[register]
-        if isinstance(instruction, Load):
-            return f"gp_load_{instruction.storage.name}(s{self._streams[register]}, i)"
-        if isinstance(instruction, Immediate):
-            return f"gp_bits_{instruction.dtype}({instruction.bits:#x}u)"
-        if isinstance(instruction, Apply):
-            arguments = ", ".join(f"r{operand}" for operand in instruction.operands)
-            operand_type = instructions[instruction.operands[-1]].dtype
-            return f"gp_{instruction.primitive}_{operand_type}({arguments})"
-        assert isinstance(instruction, RowLength)
+        item = self._kernel.instructions[register]
+        if isinstance(item, Load):
+            return f"gp_load_{item.storage.name}(s{self._streams[register]}, i)"
+        if isinstance(item, Immediate | Apply):
+            return c_value(self._kernel, item, "r{}".format)
+        assert isinstance(item, RowLength)
         return "gp_row_length(count, mode)"
 
 
 def _cost(kernel: Kernel) -> int:
     """Estimate the time for one element, in units of one load."""
-    applied = (item for item in kernel.instructions if isinstance(item, Apply))
-    costly = sum(instruction.primitive not in CHEAP_PRIMITIVES for instruction in applied)
+    costly = sum(map(is_costly, kernel.instructions))
     reductions = sum(isinstance(item, Reduce) for item in kernel.instructions)
     streams = len(kernel.loads) + len(kernel.stores)
     return streams + reductions + costly * _COSTLY_PRIMITIVE_COST

@@ -13,13 +13,15 @@ from graphpass.backends.cpu.formats import ProductFormat
 from graphpass.backends.cpu.rounding import Round
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
-from graphpass.kernels.types import FLOAT, ElementType
+from graphpass.kernels.types import BFLOAT16, FLOAT, FLOAT16, ElementType
+from graphpass.ops import versions
 
 PANEL = 16
 """A panel is this many columns wide, on every instruction set. The C calls it `GP_PANEL`."""
 
 Dims: TypeAlias = tuple[int, ...]
 
+_PIECE = 2**16
 _BYTE_VALUES = np.array([[1], [2**8], [2**16], [2**24]], np.int32)
 
 
@@ -225,3 +227,19 @@ class Layout:
 
     def __str__(self) -> str:
         return f"{self.element.name}{list(self.shape)} as {list(self.packed_shape)}"
+
+
+def exact_half(weights: Array, opset: int) -> ElementType | None:
+    """Return a type of 16 bits that holds each weight, as one does in many files of float32."""
+    elements = [BFLOAT16, FLOAT16] if opset >= versions.BFLOAT16 else [FLOAT16]
+    return next((element for element in elements if _holds_exactly(element, weights)), None)
+
+
+def _holds_exactly(element: ElementType, weights: Array) -> bool:
+    """Compare bits, a piece at a time, as the first piece settles it for most weights."""
+    flat = weights.reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return all(
+            piece.astype(element.onnx.numpy()).astype(np.float32).tobytes() == piece.tobytes()
+            for piece in np.array_split(flat, math.ceil(flat.size / _PIECE))
+        )

@@ -8,7 +8,7 @@ Without the library, onnxruntime inlines that function and folds the unpacking a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -36,19 +36,10 @@ class PackedAnchor(Anchor):
         return self.layout.constants()
 
 
-Fallback = Callable[[Builder, ir.Node, list[ir.Value]], ir.Value]
-"""A fallback builds, from the op's usual inputs, what onnxruntime runs when there is no library."""
-
-
-def same_op(builder: Builder, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:
-    return builder.like(node, inputs).outputs[0]
-
-
 def pack(
     model: ir.Model,
     scope: Scope,
     anchors: Mapping[ir.Node, PackedAnchor],
-    fallback: Fallback = same_op,
     ties_embeddings: bool = False,
 ) -> None:
     """Replace each node with a call of a function that takes its weight packed.
@@ -78,7 +69,7 @@ def pack(
             anchor = replace(anchors[node], layout=layout)
             key = node.graph, anchor, len(operands(node))
             if key not in functions:
-                functions[key] = _function(model, scope, node, anchor, fallback)
+                functions[key] = _function(model, scope, node, anchor)
             source, _, *bias = operands(node)
             call = ir.Node(functions[key].domain, functions[key].name, [source, packed, *bias])
             Builder(scope.around(node), before=node).insert(call)
@@ -108,14 +99,6 @@ def pack_argument(
         use.node.replace_input_with(use.idx, unpacked)
 
 
-def pack_operand(
-    model: ir.Model, scope: Scope, call: ir.Node, weights: ir.Value, layout: Layout
-) -> None:
-    """Do the same for what the call passes as `weights`."""
-    function = model.functions[call.op_identifier()]
-    pack_argument(scope, call, function, function.inputs[operands(call).index(weights)], layout)
-
-
 def packed_for(
     readers: list[ir.Node], builder: Builder, weight: ir.Value, layout: Layout
 ) -> ir.Value:
@@ -131,14 +114,12 @@ def _stored(builder: Builder, weight: ir.Value, layout: Layout) -> ir.Value:
     return builder.constant(tensor)
 
 
-def _function(
-    model: ir.Model, caller: Scope, node: ir.Node, anchor: PackedAnchor, fallback: Fallback
-) -> ir.Function:
+def _function(model: ir.Model, caller: Scope, node: ir.Node, anchor: PackedAnchor) -> ir.Function:
     function = new_function(model, caller, f"packed_{node.op_type.lower()}")
     ANCHOR.set(function, anchor)
     inputs = [ir.Value(name=f"in{index}") for index in range(len(operands(node)))]
     function.inputs.extend(inputs)
     builder = Builder(function_scope(function, caller.names))
     inputs[1] = anchor.layout.build_unpack(builder, inputs[1])
-    function.outputs.append(fallback(builder, node, inputs))
+    function.outputs.append(builder.like(node, inputs).outputs[0])
     return function

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.layouts import Layout
+from graphpass.backends.cpu.packing import pack_argument
 from graphpass.graph.constants import constant_array
 from graphpass.graph.outline import outline
 from graphpass.graph.scope import Scope
@@ -48,8 +50,12 @@ def outline_anchor(
     nodes: Sequence[ir.Node],
     anchor: SlottedAnchor,
     by_slot: Sequence[ir.Value | None],
-) -> ir.Node:
-    """Move the nodes into a function, and return its call. Other operands have to be constants."""
+    layout: Layout | None = None,
+) -> None:
+    """Move the nodes into a function. Operands that have no slot have to be constants.
+
+    With a layout, the function takes the weights in the second slot packed.
+    """
     embedded = {
         (node, index): constant_array(value)
         for node in nodes
@@ -59,5 +65,7 @@ def outline_anchor(
     call = outline(model, scope, nodes, embedded, stem=anchor.family)
     call.name = nodes[0].name or call.name
     slots = tuple(ABSENT if value is None else operands(call).index(value) for value in by_slot)
-    ANCHOR.set(model.functions[call.op_identifier()], replace(anchor, slots=slots))
-    return call
+    function = model.functions[call.op_identifier()]
+    ANCHOR.set(function, replace(anchor, slots=slots))
+    if layout is not None:
+        pack_argument(scope, call, function, function.inputs[slots[1]], layout)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.halves import exact_half
-from graphpass.backends.cpu.layouts import Layout
+from graphpass.backends.cpu.layouts import Layout, exact_half
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope

@@ -10,16 +10,19 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.backend import ARCH_NAMES, CpuBackend
 from graphpass.backends.cpu.build import build_library
+from graphpass.backends.cpu.descriptions import distinct
 from graphpass.backends.cpu.isa import BASELINE
+from graphpass.backends.cpu.ort.fusions import conv_constants, matmul_scales, quantization_borders
 from graphpass.backends.cuda import nvrtc
-from graphpass.backends.cuda.build import cuda_ops, distinct
+from graphpass.backends.cuda.build import cuda_ops
 from graphpass.backends.cuda.emit import emit_kernel
-from graphpass.backends.cuda.fusions import fused_by_runtime
 from graphpass.errors import InputError, suggestion
+from graphpass.graph.constants import constant_derived
 from graphpass.kernels.backend import FusionLimits
 from graphpass.kernels.loop import Kernel
-from graphpass.kernels.support import why_unsupported
 from graphpass.libraries.platforms import Platform
+from graphpass.ops.contrib import contrib_op
+from graphpass.ops.standard import standard_op
 from graphpass.shapes.analysis import Facts
 
 DEFAULT_GPUS = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
@@ -40,7 +43,7 @@ class CudaBackend:
     platforms = ()
     version = f"cuda 1, cpu {CpuBackend.version}"
     # These are estimates: a launch costs what many elements do, and a thread has few registers.
-    limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20)
+    limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20, takes_float16=True)
 
     @property
     def features(self) -> frozenset[str]:
@@ -58,11 +61,19 @@ class CudaBackend:
     def for_platforms(self, names: Sequence[str]) -> CudaBackend:
         raise InputError("--platform is for the target cpu")
 
-    def why_unsupported(self, node: ir.Node, facts: Facts, opset: int) -> str | None:
-        return why_unsupported(node, facts, opset, with_float16=True)
-
     def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
-        return fused_by_runtime(graph, facts)
+        """Return the nodes that the provider folds into a product, or has to see by a QDQ op."""
+        precomputed = constant_derived(graph)
+        claimed: set[ir.Node] = set()
+        for node in graph:
+            claimed.update(quantization_borders(node))
+            if contrib_op(node):  # The provider has a fused kernel for each.
+                claimed.add(node)
+            elif standard_op(node) == "Conv":
+                claimed.update(conv_constants(node, precomputed))
+            elif standard_op(node) == "MatMul":
+                claimed.update(matmul_scales(node))
+        return claimed
 
     def source(self, kernels: Mapping[str, Kernel]) -> str:
         return "\n".join(map(emit_kernel, distinct(kernels)))

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphpass.backends.cpu.build import DeviceOps
-from graphpass.backends.cpu.descriptions import c_list, c_struct, describe_kernel, describe_library
+from graphpass.backends.cpu.descriptions import (
+    c_list,
+    c_struct,
+    describe_kernel,
+    describe_library,
+    distinct,
+)
 from graphpass.backends.cuda import nvrtc
 from graphpass.backends.cuda.emit import emit_kernel, lanes_of
 from graphpass.kernels.loop import Kernel
 
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
-
-
-def distinct(ops: Mapping[str, Kernel]) -> list[Kernel]:
-    return sorted(set(ops.values()), key=lambda kernel: kernel.name)
 
 
 def cuda_ops(ops: Mapping[str, Kernel], architectures: Sequence[str]) -> DeviceOps:

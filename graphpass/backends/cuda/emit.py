@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from graphpass.backends.cpu.descriptions import c_block, c_value
 from graphpass.kernels.loop import Apply, First, Immediate, Kernel, Load, RowLength
 from graphpass.kernels.schedule import RowLoop, schedule
 from graphpass.kernels.types import FLOAT, FLOAT16
@@ -15,7 +16,7 @@ _WIDEST_ACCESS = 16
 
 
 def lanes_of(kernel: Kernel) -> int:
-    """Return the elements in a vector, as many of its narrowest floats as one access moves."""
+    """Return the elements in a vector, as many of its smallest floats as one access moves."""
     stored = {*kernel.inputs, *(output.storage for output in kernel.outputs)}
     return _WIDEST_ACCESS // (FLOAT16 if FLOAT16 in stored else FLOAT).bytes
 
@@ -29,7 +30,7 @@ def emit_kernel(kernel: Kernel) -> str:
         members += _function("run_in_loops", body.in_loops())
     lines = [
         f'#include "{kernel.family}.h"\n',
-        *_block(f"struct {kernel.name} {{", members, "};\n"),
+        *c_block(f"struct {kernel.name} {{", members, "};\n"),
         f"GP_{kernel.family.upper()}_ENTRIES({kernel.name})\n",
     ]
     return "\n".join(lines)
@@ -37,13 +38,7 @@ def emit_kernel(kernel: Kernel) -> str:
 
 def _function(name: str, body: Iterable[str]) -> Iterator[str]:
     yield ""
-    yield from _block(f"template <class Tile> static GP_DEVICE void {name}(Tile tile) {{", body)
-
-
-def _block(head: str, body: Iterable[str], tail: str = "}") -> Iterator[str]:
-    yield head
-    yield from (f"  {line}".rstrip() for line in body)
-    yield tail
+    yield from c_block(f"template <class Tile> static GP_DEVICE void {name}(Tile tile) {{", body)
 
 
 class _Body:
@@ -65,7 +60,7 @@ class _Body:
     def in_loops(self) -> Iterator[str]:
         for loop in self._loops:
             yield from self._before(loop)
-            yield from _block("GP_ALONG_ROW {", self._inside(loop, loop.inside))
+            yield from c_block("GP_ALONG_ROW {", self._inside(loop, loop.inside))
             yield from self._after(loop)
 
     def _before(self, loop: RowLoop) -> Iterator[str]:
@@ -76,7 +71,7 @@ class _Body:
                 sources = map(self._varying, loop.firsts[register])
                 result = f"return {self._element(item.operand, '0')};"
                 head = f"const gp_{item.dtype} r{register} = [&](auto tile) {{"
-                yield from _block(head, [*sources, result], "}(tile.head());")
+                yield from c_block(head, [*sources, result], "}(tile.head());")
             else:
                 yield f"const gp_{item.dtype} r{register} = {self._value(register)};"
         for register, reduce in loop.reductions.items():
@@ -104,12 +99,8 @@ class _Body:
         return f"r{register}" if register in self._uniform else f"r{register}[{index}]"
 
     def _value(self, register: int) -> str:
-        instructions = self._kernel.instructions
-        item = instructions[register]
-        if isinstance(item, Immediate):
-            return f"gp_bits_{item.dtype}({item.bits:#x}u)"
-        if isinstance(item, Apply):
-            arguments = ", ".join(map(self._element, item.operands))
-            return f"gp_{item.primitive}_{instructions[item.operands[-1]].dtype}({arguments})"
+        item = self._kernel.instructions[register]
+        if isinstance(item, Immediate | Apply):
+            return c_value(self._kernel, item, self._element)
         assert isinstance(item, RowLength)
         return "tile.space.axes[0].size"

@@ -31,7 +31,7 @@ _OPTIONS = (
 class Image:
     code: bytes
     log: str
-    """It has the registers and the spills of each entry point."""
+    """The log has the registers and the spills of each entry point."""
 
 
 def compile_all(sources: Sequence[str], architectures: Sequence[str]) -> list[list[bytes]]:

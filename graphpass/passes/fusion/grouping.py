@@ -15,7 +15,7 @@ from graphpass.kernels.anchor import takes_epilogue
 from graphpass.kernels.backend import Backend, FusionLimits
 from graphpass.kernels.formulas import CONTRIB_FORMULAS
 from graphpass.kernels.rows import ROW_FORMULAS
-from graphpass.kernels.support import is_cheap
+from graphpass.kernels.support import is_cheap, why_unsupported
 from graphpass.kernels.types import is_float
 from graphpass.ops import versions
 from graphpass.ops.axes import POINTWISE, Effect, ops_with
@@ -64,7 +64,7 @@ def _candidates(
 ) -> Iterator[ir.Node]:
     precomputed = constant_derived(scope.graph)
     claimed = backend.left_to_runtime(scope.graph, facts)
-    min_row = backend.limits.min_row
+    min_row, takes_float16 = backend.limits.min_row, backend.limits.takes_float16
     fusable = POINTWISE | _PIECEWISE | ROW_FORMULAS.keys()
     for node in scope.graph:
         is_fusable = standard_op(node) in fusable or contrib_op(node) in CONTRIB_FORMULAS
@@ -74,7 +74,7 @@ def _candidates(
             remark(node, f"groups need opset {versions.EXPAND} or later, and not {scope.opset}")
         elif node in claimed:
             remark(node, "onnxruntime fuses it with its neighbours itself")
-        elif (reason := backend.why_unsupported(node, facts, scope.opset)) is not None:
+        elif (reason := why_unsupported(node, facts, scope.opset, takes_float16)) is not None:
             remark(node, reason)
         elif node.op_type in ROW_FORMULAS and not has_long_rows(node, facts, scope.opset, min_row):
             row = spelled(row_of(node, facts, scope.opset))

@@ -17,9 +17,10 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_array
+from graphpass.graph.order import producers
 from graphpass.graph.scope import function_scope
 from graphpass.graph.state import Key
-from graphpass.graph.walk import is_used, operand, operands
+from graphpass.graph.walk import is_used, operand, operands, reachable
 from graphpass.kernels.anchor import ANCHOR
 from graphpass.kernels.formulas import FORMULAS
 from graphpass.ops.standard import standard_op
@@ -88,22 +89,21 @@ class _ExpandInserter:
         tensors = [value for value in dict.fromkeys(values) if constant_array(value) is None]
         if len(tensors) < 2:
             return {value: self._copies[value] for value in tensors}
-        shapes = [shape for value in tensors if (shape := self._shapes[value]) is not None]
+        shapes = [known for value in tensors if (known := self._shapes[value]) is not None]
         common = dims.broadcast(shapes) if len(shapes) == len(tensors) else None
         full = [v for v in tensors if common is not None and self._shapes[v] == common]
         model = (full or tensors)[0]
         widest = self._copies[model]
         if not full:
             for other in tensors[1:]:
-                widest = self._expand(widest, self._builder.op("Shape", self._copies[other]))
+                shape = self._builder.op("Shape", self._copies[other])
+                widest = self._builder.op("Expand", widest, shape)
         expanded = {value: self._copies[value] for value in full} | {model: widest}
-        if narrow := [value for value in tensors if value not in expanded]:
+        if smaller := [value for value in tensors if value not in expanded]:
             target = self._builder.op("Shape", widest)
-            expanded |= {value: self._expand(self._copies[value], target) for value in narrow}
+            for value in smaller:
+                expanded[value] = self._builder.op("Expand", self._copies[value], target)
         return {value: expanded[value] for value in tensors}
-
-    def _expand(self, value: ir.Value, shape: ir.Value) -> ir.Value:
-        return self._builder.op("Expand", value, shape)
 
     def _move_split(self, split: ir.Node, cone: list[ir.Node]) -> None:
         """Turn split(f(x, y)) into f on each piece of split(x) and split(y)."""
@@ -120,11 +120,6 @@ class _ExpandInserter:
 
 def _cone(split: ir.Node) -> list[ir.Node]:
     """Return the ops of the group that compute the Split's input, in order."""
-    found: set[ir.Node] = set()
-    pending = [operand(split, 0)]
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node.op_type != "Constant" and node not in found:
-            found.add(node)
-            pending.extend(operands(node))
-    return [node for node in split.graph or () if node in found]
+    whole = operand(split, 0).producer()
+    found = reachable(filter(None, [whole]), producers)
+    return [node for node in split.graph or () if node in found and node.op_type != "Constant"]

@@ -15,10 +15,11 @@ from functools import partial
 
 import onnx_ir as ir
 
+from graphpass.graph.edit import remove_uncalled_functions
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
 from graphpass.graph.state import Key
-from graphpass.graph.walk import all_nodes, defined_values, operands
+from graphpass.graph.walk import defined_values, operands
 from graphpass.kernels.anchor import ANCHOR, anchor_of
 from graphpass.kernels.loop import Kernel
 from graphpass.kernels.lowering import lower_group
@@ -40,9 +41,7 @@ class Lower(Pass):
         for function, sites in context.groups().items():
             calls = [call for _, call in sites]
             kernel = _kernel_or_remark(context, function, calls)
-            compact = _flattened(
-                context, COMPACT.require(function) if COMPACT.is_set(function) else function
-            )
+            compact = _flattened(context, COMPACT.get(function) or function)
             if kernel is None:
                 for scope, call in sites:
                     inline_call(scope, call, compact)
@@ -57,9 +56,8 @@ class Lower(Pass):
                 call.op_type = compact.name
             context.kernels[compact.name] = kernel
             context.count("groups lowered", len(calls))
-        called = {node.op_identifier() for node in all_nodes(context.model)}
-        for identifier in [i for i in functions if i[0] == GROUP_DOMAIN and i not in called]:
-            del functions[identifier]
+        groups = [function for function in functions.values() if function.domain == GROUP_DOMAIN]
+        remove_uncalled_functions(context.model, groups)
         # onnxruntime cannot infer a kernel's shapes, and its later fusions depend on them.
         context.facts.refresh()
         annotate(context.model, context.facts)

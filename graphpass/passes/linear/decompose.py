@@ -86,7 +86,7 @@ class _PartBuilder(Builder):
 
 
 def _is_plain(node: ir.Node, facts: Facts) -> bool:
-    """Narrower types are computed in float32 inside these ops, and would round between parts."""
+    """These ops compute half precision in float32, and their parts would round it."""
     all_float = all(facts[value].dtype == ir.DataType.FLOAT for value in operands(node))
     return all_float and not any(map(is_used, node.outputs[1:]))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,10 @@ from graphpass.graph.walk import operand, operands, optional_operand, sole_user
 from graphpass.ops.standard import attribute, attribute_or_default, constant_ints, produced_by
 from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, either_way, single_use_producer
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
-# Narrower types would round the new weights by more than they round a result.
+# Types with fewer bits would round the new weights by more than they round a result.
 _DTYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _COPYABLE_BYTES = 1024
 
@@ -179,7 +180,7 @@ def _scaled_input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     layer, mul = _layer(node), single_use_producer(node.inputs[0], "Mul")
     if layer is None or mul is None:
         return None
-    for source, other in either_way(mul):
+    for source, other in itertools.permutations(operands(mul)):
         factor = constant_scalar(other)
         # A product of three may be the end of a Gelu, which runtimes look for.
         if factor is None or not factor.all() or produced_by(source, "Mul"):

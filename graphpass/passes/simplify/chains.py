@@ -74,11 +74,11 @@ def _repeated_squeeze(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     if inner is None:
         return None
     is_adding = node.op_type == "Unsqueeze"
-    wide, narrow = (node, inner) if is_adding else (inner, node)
+    longer, shorter = (node, inner) if is_adding else (inner, node)
     ranks = [
-        rewriter.facts[n.outputs[0] if is_adding else operand(n, 0)].rank for n in (wide, narrow)
+        rewriter.facts[n.outputs[0] if is_adding else operand(n, 0)].rank for n in (longer, shorter)
     ]
-    first, second = _axes(wide, ranks[0]), _axes(narrow, ranks[1])
+    first, second = _axes(longer, ranks[0]), _axes(shorter, ranks[1])
     if first is None or second is None:
         return None
     others = [axis for axis in range(len(first) + max(second) + 1) if axis not in first]
@@ -123,10 +123,10 @@ def _slices(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return rewriter.op("Slice", inner.inputs[0], starts, ends, rewriter.ints(list(first)), steps)
 
 
-def _holds_exactly(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
-    if wide is None or narrow is None or ir.DataType.STRING in (wide, narrow):
+def _holds_exactly(holder: ir.DataType | None, held: ir.DataType | None) -> bool:
+    if holder is None or held is None or ir.DataType.STRING in (holder, held):
         return False
-    source, target = narrow.numpy(), wide.numpy()
+    source, target = held.numpy(), holder.numpy()
     if source.kind in "iu" and target.kind == "f":  # numpy calls int64 to float64 safe
         return source.itemsize < target.itemsize
     return source.kind in "biuf" and target.kind in "biuf" and bool(np.can_cast(source, target))

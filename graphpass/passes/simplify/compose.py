@@ -58,7 +58,7 @@ class Compose(Pass):
 
 
 def _is_float(rewriter: Rewriter, node: ir.Node) -> bool:
-    """Narrower types round between the parts, and not inside the whole."""
+    """Low-precision types round between the parts, and not inside the whole."""
     return rewriter.facts[node.outputs[0]].dtype == ir.DataType.FLOAT
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass import limits
+from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_orphans, replace_node
@@ -18,14 +19,13 @@ from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.tensors import derived_tensor
-from graphpass.graph.walk import is_used, operand, operands, sole_user, use_count
+from graphpass.graph.walk import is_read_only_by, is_used, operand, operands, sole_user, use_count
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
 from graphpass.ops.purity import is_pure, is_rewritable
 from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
-from graphpass.passes.simplify.precompute import precompute
-from graphpass.runtime.evaluate import FOLDABLE_DTYPES
+from graphpass.runtime.evaluate import FOLDABLE_DTYPES, evaluate
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
 
@@ -107,8 +107,25 @@ class Fold(Pass):
 
 
 def _fold_batch(context: Context, scope: Scope, nodes: Sequence[ir.Node]) -> None:
-    for node, arrays in precompute(nodes, context.facts, scope.opset).items():
-        _replace_with_constants(scope, node, arrays)
+    """A node that fails is left alone. It then fails at run time, or is never reached."""
+    tensors = {value: constant_tensor(value) for node in nodes for value in operands(node)}
+    known = {value: tensor.numpy() for value, tensor in tensors.items() if tensor is not None}
+
+    def computes(part: Sequence[ir.Node], wanted: Sequence[ir.Node]) -> bool:
+        inputs = {v: known[v] for node in part for v in operands(node) if v in known}
+        results = {v: context.facts[v].dtype for node in wanted for v in node.outputs}
+        try:
+            known.update(evaluate(part, inputs, results, scope.opset))
+        except RunError:
+            return False
+        return True
+
+    members = set(nodes)
+    last = [node for node in nodes if not is_read_only_by(node, members)]
+    if last and not computes(nodes, last):
+        last = [n for n in nodes if known.keys() >= set(operands(n)) and computes([n], [n])]
+    for node in last:
+        _replace_with_constants(scope, node, [known[value] for value in node.outputs])
         context.count("nodes folded")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import LARGE_BYTES
-from graphpass.graph.walk import operand, operands, sole_user, users
+from graphpass.graph.walk import operand, operands, reachable, sole_user, users
 from graphpass.ops import versions
 from graphpass.ops.axes import POINTWISE, permutation
 from graphpass.ops.purity import is_pure, is_rewritable
@@ -33,21 +33,14 @@ def moves_only_unit_axes(node: ir.Node, facts: Facts) -> bool:
     return moved == sorted(moved)
 
 
-@dataclass
-class _Region:
-    """Connected pointwise nodes, whose neighbours change as other regions are rebuilt."""
-
-    nodes: list[ir.Node] = field(default_factory=list)
-
-    def sources(self) -> list[ir.Value]:
-        members = set(self.nodes)
-        read = (value for node in self.nodes for value in operands(node))
-        return [value for value in dict.fromkeys(read) if value.producer() not in members]
-
-    def readers(self) -> list[ir.Node]:
-        members = set(self.nodes)
-        found = (user for node in self.nodes for user in users(node.outputs[0]))
-        return [user for user in dict.fromkeys(found) if user not in members]
+def _border(region: list[ir.Node]) -> tuple[list[ir.Value], list[ir.Node]]:
+    """Return the sources and the readers of a region, which change as others are rebuilt."""
+    members = set(region)
+    read = dict.fromkeys(value for node in region for value in operands(node))
+    readers = dict.fromkeys(user for node in region for user in users(node.outputs[0]))
+    return [v for v in read if v.producer() not in members], [
+        r for r in readers if r not in members
+    ]
 
 
 def cancel_transposes(scope: Scope, facts: Facts) -> int:
@@ -59,12 +52,21 @@ def cancel_transposes(scope: Scope, facts: Facts) -> int:
         return 0
     position = {node: index for index, node in enumerate(scope.graph)}
     seen: set[ir.Node] = set()
+
+    def is_free(node: ir.Node) -> bool:
+        is_member = node.graph is scope.graph and node.op_type in POINTWISE and is_rewritable(node)
+        return is_member and node not in seen
+
+    def neighbours(node: ir.Node) -> Iterator[ir.Node]:
+        producers = (v.producer() for v in operands(node) if not _is_scalar(v, facts))
+        return filter(is_free, [*filter(None, producers), *users(node.outputs[0])])
+
     regions = []
     for node in scope.graph:
         start = operand(node, 0).producer() if standard_op(node) == "Transpose" else None
-        if start is not None and start not in seen and _is_member(start, scope.graph):
-            regions.append(_region_around(start, scope.graph, facts, seen))
-            regions[-1].nodes.sort(key=position.__getitem__)
+        if start is not None and is_free(start):
+            regions.append(sorted(reachable([start], neighbours), key=position.__getitem__))
+            seen.update(regions[-1])
     cancelled = 0
     for region in regions:
         if (order := _common_order(region, facts)) is not None:
@@ -73,28 +75,8 @@ def cancel_transposes(scope: Scope, facts: Facts) -> int:
     return cancelled
 
 
-def _is_member(node: ir.Node, graph: ir.Graph) -> bool:
-    return node.graph is graph and node.op_type in POINTWISE and is_rewritable(node)
-
-
 def _is_scalar(value: ir.Value, facts: Facts) -> bool:
     return static_size(facts[value].shape) == 1
-
-
-def _region_around(start: ir.Node, graph: ir.Graph, facts: Facts, seen: set[ir.Node]) -> _Region:
-    region, pending = _Region(), [start]
-    while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        region.nodes.append(node)
-        for value in operands(node):
-            producer = value.producer()
-            if producer and _is_member(producer, graph) and not _is_scalar(value, facts):
-                pending.append(producer)
-        pending.extend(user for user in users(node.outputs[0]) if _is_member(user, graph))
-    return region
 
 
 def _order_of(node: ir.Node | None) -> list[int]:
@@ -103,18 +85,18 @@ def _order_of(node: ir.Node | None) -> list[int]:
     return list(order) if node and order and not borders_quantization(node) else []
 
 
-def _common_order(region: _Region, facts: Facts) -> list[int] | None:
+def _common_order(region: list[ir.Node], facts: Facts) -> list[int] | None:
     """Return the permutation by which every result leaves, if it undoes that of every source."""
-    readers, graph = region.readers(), region.nodes[0].graph
+    (sources, readers), graph = _border(region), region[0].graph
     order = _order_of(readers[0]) if readers else []
     if not order or any(
         _order_of(reader) != order or reader.graph is not graph for reader in readers
     ):
         return None
-    if any(node.outputs[0].is_graph_output() for node in region.nodes):
+    if any(node.outputs[0].is_graph_output() for node in region):
         return None
     inverse, has_transpose = np.argsort(order).tolist(), False
-    for source in region.sources():
+    for source in sources:
         rank = facts[source].rank
         if _order_of(source.producer()) == inverse:
             has_transpose = True
@@ -134,9 +116,9 @@ def _is_movable_constant(value: ir.Value) -> bool:
     return tensor.nbytes < LARGE_BYTES or sole_user(value) is not None
 
 
-def _rebuild(scope: Scope, region: _Region, order: list[int]) -> None:
-    sources, readers = region.sources(), region.readers()
-    constants = Builder(scope, before=region.nodes[0])
+def _rebuild(scope: Scope, region: list[ir.Node], order: list[int]) -> None:
+    sources, readers = _border(region)
+    constants = Builder(scope, before=region[0])
     copies: dict[ir.Value | None, ir.Value] = {}
     for source in sources:
         transpose, tensor = produced_by(source, "Transpose"), constant_tensor(source)
@@ -145,7 +127,7 @@ def _rebuild(scope: Scope, region: _Region, order: list[int]) -> None:
         elif tensor is not None and tensor.size != 1:
             padded = np.array(tensor.numpy(), ndmin=len(order))
             copies[source] = constants.constant(padded.transpose(order).copy())
-    for node in region.nodes:
+    for node in region:
         inputs = [copies.get(value, value) for value in node.inputs]
         copy = Builder(scope, before=node).like(node, inputs)
         copy.name, copy.doc_string = node.name, node.doc_string
@@ -153,5 +135,5 @@ def _rebuild(scope: Scope, region: _Region, order: list[int]) -> None:
         copies[node.outputs[0]] = copy.outputs[0]
     for reader in readers:
         replace_value(scope, reader.outputs[0], copies[reader.inputs[0]])
-    remove_nodes(scope.graph, [*readers, *region.nodes])
+    remove_nodes(scope.graph, [*readers, *region])
     remove_orphans(sources, is_pure)

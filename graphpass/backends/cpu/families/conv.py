@@ -14,12 +14,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 
+from graphpass.backends.cpu.families import windows
 from graphpass.backends.cpu.families.region.grow import form_regions
-from graphpass.backends.cpu.families.subnormals import has_subnormals
-from graphpass.backends.cpu.families.windows import Padding, Window, window_of
 from graphpass.backends.cpu.family import AnchorPass, require_floats
 from graphpass.backends.cpu.formats import ProductFormat, take_format
 from graphpass.backends.cpu.isa import Feature
@@ -27,9 +25,8 @@ from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.backends.cpu.rounding import Round
-from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, operands
+from graphpass.graph.walk import operand
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, option
@@ -56,7 +53,7 @@ class Conv(PackedAnchor):
     out_channels: int
     groups: int
     is_transposed: bool
-    window: Window
+    window: windows.Window
     in_panels: bool = False
     """Whether the filters are packed in panels. A few stay as they are."""
     winograd_lanes: int = 0
@@ -137,25 +134,18 @@ def _is_slow_in_runtime(node: ir.Node, facts: Facts, block: int) -> bool:
     _, channels, *window = facts[operand(node, 1)].shape or ()
     is_ragged = isinstance(channels, int) and channels > 1 and channels % block != 0
     is_grouped = attribute(node, "group", 1) > 1
-    return (is_grouped and is_ragged and window != [1, 1]) or has_subnormals(node)
+    return (is_grouped and is_ragged and window != [1, 1]) or windows.has_subnormals(node)
 
 
 def _anchor(node: ir.Node, facts: Facts, winograd: bool | None) -> Conv:
-    weights = constant_tensor(node.inputs[1])
-    if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
-        raise UnsupportedError("weights that are not float32 constants")
+    shape = windows.float_weights(node).shape
     require_floats(facts, operand(node, 0))
-    # The kernel multiplies padding where onnxruntime may not, and zero times Inf is a NaN.
-    if not np.isfinite(weights.numpy()).all():
-        raise UnsupportedError("weights that are not finite")
-    conv = _describe(node, tuple(weights.shape.numpy()))
-    if any(facts[bias].shape != (conv.out_channels,) for bias in operands(node)[2:]):
-        raise UnsupportedError("a bias that is not known to fit")
+    conv = _describe(node, shape, facts)
     product = take_format(operand(node, 1), weights_right=False) if conv.groups == 1 else None
     conv = _with_packed_weights(conv, product)
     if product:
         return conv
-    if has_subnormals(node):
+    if windows.has_subnormals(node):
         return replace(conv, flush_subnormals=True)
     if winograd is False:
         return conv
@@ -167,22 +157,20 @@ def _anchor(node: ir.Node, facts: Facts, winograd: bool | None) -> Conv:
     return replace(conv, winograd_lanes=max(gaining, default=0))
 
 
-def _describe(node: ir.Node, weights: tuple[int, ...]) -> Conv:
-    window, groups = window_of(node, weights[2:]), attribute(node, "group", 1)
-    if groups < 1 or weights[0] % groups:
-        raise UnsupportedError("groups that do not divide the channels")
-    if window.padding != Padding.EXPLICIT:
+def _describe(node: ir.Node, weights: tuple[int, ...], facts: Facts) -> Conv:
+    window = windows.window_of(node, weights[2:])
+    groups, in_channels, out_channels = windows.channels_of(node, weights, facts)
+    if window.padding != windows.Padding.EXPLICIT:
         raise UnsupportedError("padding that depends on the size of the input")
     is_transposed = node.op_type == "ConvTranspose"
     is_ragged = any(size % stride for size, stride in zip(window.size, window.strides, strict=True))
     if is_transposed and (window.dilations != (1, 1) or is_ragged):
         raise UnsupportedError("a transposed convolution whose stride does not divide its window")
-    first, second = weights[0], weights[1] * groups
     return Conv(
         layout=Layout(weights),
         spatial_axes=len(weights) - 2,
-        in_channels=first if is_transposed else second,
-        out_channels=second if is_transposed else first,
+        in_channels=in_channels,
+        out_channels=out_channels,
         groups=groups,
         is_transposed=is_transposed,
         window=window,

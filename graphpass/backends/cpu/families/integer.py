@@ -20,7 +20,7 @@ from graphpass.backends.cpu.families.windows import Padding, Window, window_of
 from graphpass.backends.cpu.family import OpPass, require, require_features
 from graphpass.backends.cpu.isa import BYTE_DOT, BYTE_PAIRS
 from graphpass.backends.cpu.layouts import PANEL, Convert, Layout
-from graphpass.backends.cpu.packing import PackedAnchor, pack_operand
+from graphpass.backends.cpu.packing import PackedAnchor
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.scope import Scope
@@ -126,9 +126,8 @@ class PackInteger(OpPass):
         needs = BYTE_PAIRS if wins_in_pairs else BYTE_DOT
         factors = f"{str(x.dtype).lower()} times {weights.dtype} weights from {low} to {high}"
         require_features(context, needs, factors)
-        given, anchor = operand(node, 1), replace(anchor, needs=needs)
-        call = outline_anchor(context.model, scope, [node, cast], anchor, by_slot)
-        pack_operand(context.model, scope, call, given, anchor.layout)
+        anchor = replace(anchor, needs=needs)
+        outline_anchor(context.model, scope, [node, cast], anchor, by_slot, anchor.layout)
 
 
 def _matmul(node: ir.Node, weights: Array, layout: Layout, is_small: bool) -> IntegerProduct:

@@ -16,8 +16,7 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.formats import ProductFormat, take_format
-from graphpass.backends.cpu.halves import exact_half
-from graphpass.backends.cpu.layouts import PANEL, Layout
+from graphpass.backends.cpu.layouts import PANEL, Layout, exact_half
 from graphpass.backends.cpu.packing import PackedAnchor, pack
 from graphpass.graph.constants import constant_array
 from graphpass.graph.scope import Scope

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -71,12 +71,6 @@ class Recurrence(PackedAnchor):
     def variant(self) -> str:
         return "tiled"
 
-    def parameters(self) -> dict[str, object]:
-        parameters = super().parameters()
-        parameters["inputs"] = tuple(map(astuple, self.inputs))
-        parameters["outputs"] = tuple(map(astuple, self.outputs))
-        return parameters
-
     def constants(self) -> dict[str, int]:
         return super().constants() | {
             "GP_MAX_CELL_OPERANDS": _MAX_OPERANDS,
@@ -86,10 +80,6 @@ class Recurrence(PackedAnchor):
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         return replace(self.cell, anchor=self)
-
-    def __str__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.parameters().items())
-        return f"{self.family}/{self.variant} (layout={self.layout}, {settings})"
 
 
 def recurrence_layout(hidden: int, gates: int) -> Layout:

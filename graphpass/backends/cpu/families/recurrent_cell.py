@@ -19,8 +19,8 @@ from graphpass.kernels.formulas import FORMULAS, compute
 from graphpass.kernels.loop import Instruction, Load, Piece, SplitMode
 from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import FLOAT, UnsupportedError, element_type
-from graphpass.ops.slices import slices_of
-from graphpass.ops.standard import attribute, from_first, standard_op
+from graphpass.ops.standard import standard_op
+from graphpass.passes.cuts import cut_of
 from graphpass.shapes.analysis import Facts
 
 _MAX_CELL_OPS = 96
@@ -65,7 +65,7 @@ class Cells:
             return why_unsupported(node, self.facts, self.opset) is None
         is_constant = all(constant_array(value) is not None for value in operands(node)[1:])
         is_wide = all((self.width(value) or 0) >= self.hidden for value in node.outputs)
-        return is_constant and is_wide and self.first_column(node, 0) is not None
+        return is_constant and is_wide and self.first_column(node.outputs[0]) is not None
 
     def width(self, value: ir.Value) -> int | None:
         """Return the number of columns of a matrix, a vector or a scalar, if it is known."""
@@ -75,17 +75,10 @@ class Cells:
         width = shape[-1] if shape else 1
         return width if isinstance(width, int) else None
 
-    def first_column(self, node: ir.Node, output: int) -> int | None:
+    def first_column(self, piece: ir.Value) -> int | None:
         """Say where the piece of a Split or a Slice starts, if it is a range of columns."""
-        rank = self.facts[operand(node, 0)].rank or 0
-        if node.op_type == "Split":
-            if from_first(attribute(node, "axis", 0), rank) != rank - 1:
-                return None
-            return sum(self.width(value) or 0 for value in node.outputs[:output])
-        slices = slices_of(node, rank) or {}
-        if list(slices) != [rank - 1] or slices[rank - 1].step != 1:
-            return None
-        return slice(*slices[rank - 1]).indices(self.width(operand(node, 0)) or 0)[0]
+        cut = cut_of(piece, self.facts)
+        return cut.start if cut and cut.axis + 1 == self.facts[piece].rank else None
 
     def setting(self, node: ir.Node, index: int) -> Array | None:
         """Return an input's value, if it belongs to the op and is no tensor that the cell reads."""
@@ -183,7 +176,7 @@ class _CellLowering:
             return self.recorder.record(self._load(value, column))
         if node.op_type in FORMULAS:
             return compute(node, [self._operand(node, i, column) for i in range(len(node.inputs))])
-        start = self._cells.first_column(node, value.index() or 0) or 0
+        start = self._cells.first_column(value) or 0
         return self.element(operand(node, 0), start + column)
 
     def _operand(self, node: ir.Node, index: int, column: int) -> Expr | None:

@@ -20,12 +20,10 @@ from graphpass.graph.order import sort_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_read_only_by, operand, operands, sole_user
 from graphpass.kernels.loop import MAX_RANK
-from graphpass.kernels.lowering import split_mode_of
-from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.axes import permutation
-from graphpass.ops.slices import slices_of
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context
+from graphpass.passes.cuts import Cut, cut_of
 from graphpass.passes.patterns import Match, NoMatchError, Op, Pattern
 from graphpass.shapes.analysis import Facts
 
@@ -123,8 +121,8 @@ def _half_width(match: Match, facts: Facts) -> int:
         raise NoMatchError(f"{x.name} is not known to be float32 with 2 to {MAX_RANK} axes")
     if not isinstance(width := shape[-1], int) or width < 2 or width % 2:
         raise NoMatchError(f"{x.name} is not known to have an even number of channels")
-    spans = [_span(match[cut], len(shape), width) for cut in (_FIRST, _SECOND)]
-    is_halved = spans == [range(width // 2), range(width // 2, width)]
+    halves = [Cut(x, len(shape) - 1, start, width // 2) for start in (0, width // 2)]
+    is_halved = [cut_of(match[half], facts) for half in (_FIRST, _SECOND)] == halves
     if not is_halved or not _joins(match.node(_TURNED), -1, facts):
         raise NoMatchError(f"it does not swap the halves of the last axis of {x.name}")
     for table in (match[_COS], match[_SIN]):
@@ -137,19 +135,3 @@ def _half_width(match: Match, facts: Facts) -> int:
 def _joins(concat: ir.Node, axis: int, facts: Facts) -> bool:
     rank = facts[concat.outputs[0]].rank
     return rank is not None and attribute(concat, "axis") in (axis, rank + axis)
-
-
-def _span(value: ir.Value, rank: int, width: int) -> range | None:
-    """Return the channels that a Slice or a Split takes for the value."""
-    if (cut := produced_by(value, "Slice")) is not None:
-        slices = slices_of(cut, rank) or {}
-        return range(width)[slice(*slices[rank - 1])] if set(slices) == {rank - 1} else None
-    split = produced_by(value, "Split")
-    if split is None or attribute(split, "axis", 0) not in (-1, rank - 1):
-        return None
-    try:
-        _, sizes = split_mode_of(split)
-    except UnsupportedError:
-        return None
-    start = (value.index() or 0) * width // 2
-    return range(start, start + width // 2) if sizes == (sizes[0], sizes[0]) else None

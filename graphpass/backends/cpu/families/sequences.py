@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,14 +13,13 @@ from graphpass.graph.constants import constant_array
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, sole_user, use_count, users
-from graphpass.ops.slices import slices_of
 from graphpass.ops.standard import attribute, constant_ints, from_first, produced_by, standard_op
+from graphpass.passes.cuts import cut_of
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.analysis import Facts
 
 
-@dataclass(frozen=True)
-class Indexing:
+class Indexing(NamedTuple):
     """Step t is at the index `first + t * stride` of `axis`. The C calls it `gp_sequence`."""
 
     axis: int = 0
@@ -67,18 +67,10 @@ def _pick_of(value: ir.Value, facts: Facts) -> tuple[ir.Value, int, int] | None:
     if (squeeze := produced_by(value, "Squeeze")) is None:
         return None
     piece, axes = operand(squeeze, 0), constant_ints(squeeze, "axes", 1) or []
-    node, rank = piece.producer(), facts[piece].rank
-    if node is None or rank is None or len(axes) != 1:
+    cut = cut_of(piece, facts)
+    if cut is None or [from_first(axis, facts[piece].rank) for axis in axes] != [cut.axis]:
         return None
-    axis = from_first(axes[0], rank)
-    if standard_op(node) == "Slice" and list(slices := slices_of(node, rank) or {}) == [axis]:
-        start, _, step = slices[axis]
-        return (operand(node, 0), axis, start) if start >= 0 and step == 1 else None
-    if standard_op(node) == "Split" and from_first(attribute(node, "axis", 0), rank) == axis:
-        shapes = (facts[output].shape for output in node.outputs)
-        if all(shape is not None and shape[axis] == 1 for shape in shapes):
-            return operand(node, 0), axis, piece.index() or 0
-    return None
+    return cut.source, cut.axis, cut.start
 
 
 def _batched_product(

@@ -5,13 +5,15 @@ from __future__ import annotations
 from graphpass.backends.cpu.families.attention import FuseAttention
 from graphpass.backends.cpu.families.blockwise import FuseBlockwise
 from graphpass.backends.cpu.families.conv import PackConv
-from graphpass.backends.cpu.families.group_query import FuseGroupQuery
+from graphpass.backends.cpu.families.fused_attention import (
+    FuseGroupQuery,
+    FuseMultiHead,
+    FuseSelfAttention,
+)
 from graphpass.backends.cpu.families.integer import PackInteger
 from graphpass.backends.cpu.families.matmul import PackMatMul
-from graphpass.backends.cpu.families.multi_head import FuseMultiHead
 from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.families.rotary import FuseRotary
-from graphpass.backends.cpu.families.self_attention import FuseSelfAttention
 from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
 from graphpass.backends.cpu.family import Family
 

@@ -1,4 +1,4 @@
-"""The window of a convolution or a pool, as the kernels take it."""
+"""The window and the weights of a convolution, or the window of a pool, as kernels take them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
+from graphpass.graph.constants import Array, constant_array, constant_tensor
+from graphpass.graph.walk import operands
 from graphpass.kernels.attributes import require_known_attributes
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops.standard import attribute
 from graphpass.ops.windows import auto_pad
+from graphpass.shapes.analysis import Facts
 
 _MAX_WINDOW = 2**16
+_MIN_SUBNORMAL_SHARE = 0.01
 
 HeightWidth: TypeAlias = tuple[int, int]
 
@@ -92,3 +97,37 @@ def _keeping_size(window: Window, padding: Padding) -> Window:
     if padding == Padding.SAME_UPPER:
         return replace(window, pads_before=less, pads_after=more)
     return replace(window, pads_before=more, pads_after=less)
+
+
+def float_weights(layer: ir.Node) -> Array:
+    """Return the weights of a layer whose kernel computes in float32."""
+    weights = constant_array(layer.inputs[1])
+    if weights is None or weights.dtype != np.float32 or not weights.size:
+        raise UnsupportedError("weights that are not float32 constants")
+    # Zero times Inf is a NaN, and kernels multiply other parts of the padding than onnxruntime.
+    if not np.isfinite(weights).all():
+        raise UnsupportedError("weights that are not finite")
+    return weights
+
+
+def channels_of(conv: ir.Node, weights: Sequence[int], facts: Facts) -> tuple[int, int, int]:
+    """Return the groups of a convolution, and the channels of its input and of its result."""
+    groups = attribute(conv, "group", 1)
+    if groups < 1 or weights[0] % groups:
+        raise UnsupportedError("groups that do not divide the channels")
+    inputs, outputs = weights[1] * groups, weights[0]
+    if conv.op_type == "ConvTranspose":
+        inputs, outputs = outputs, inputs
+    if any(facts[bias].shape != (outputs,) for bias in operands(conv)[2:]):
+        raise UnsupportedError("a bias that is not known to fit")
+    return groups, inputs, outputs
+
+
+def has_subnormals(conv: ir.Node) -> bool:
+    """Whether so many weights are subnormal that `csrc/simd/subnormals.h` pays."""
+    weights = constant_tensor(conv.inputs[1])
+    if weights is None or weights.dtype != ir.DataType.FLOAT:
+        return False
+    sizes = np.abs(weights.numpy())
+    count = np.count_nonzero((sizes > 0) & (sizes < np.finfo(np.float32).smallest_normal))
+    return bool(count > _MIN_SUBNORMAL_SHARE * weights.size)

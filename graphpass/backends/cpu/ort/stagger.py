@@ -88,12 +88,12 @@ def _priority(calls: Sequence[ir.Node]) -> tuple[bool, int]:
 
 
 def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
-    """A barrier takes only float32, so narrower weights are widened in the first round."""
+    """A barrier takes only float32, so weights of fewer bits are widened in the first round."""
     sizes: dict[ir.Value | None, int] = {
         value: _weight_bytes(calls, index) for index, value in enumerate(function.inputs)
     }
     tensors = zip(function.inputs, map(constant_tensor, operands(calls[0])), strict=True)
-    narrow = {value for value, tensor in tensors if tensor and tensor.dtype != FLOAT.onnx}
+    not_float32 = {value for value, tensor in tensors if tensor and tensor.dtype != FLOAT.onnx}
     for node in function:
         if not node.inputs or (size := sizes.get(node.inputs[0], 0)) < _MIN_WEIGHT_BYTES:
             continue
@@ -104,8 +104,8 @@ def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
             if _is_header(node):
                 continue
             sizes[node.outputs[0]] = size
-            if source in narrow:
-                narrow.add(node.outputs[0])
+            if source in not_float32:
+                not_float32.add(node.outputs[0])
             else:
                 yield _Copy(function, node, size)
         elif standard_op(node) == "Mul" and produced_by(source, "Cast"):  # It scales integers.
@@ -133,7 +133,7 @@ def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
 
 
 class _Barriers:
-    """It builds the barriers of one function, which have to be asked for in the order of rounds."""
+    """The barriers of one function have to be asked for in the order of rounds."""
 
     def __init__(self, function: ir.Function, names: Names) -> None:
         self._scope = function_scope(function, names)

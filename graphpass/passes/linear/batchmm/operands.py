@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +11,8 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.walk import operand, operands
 from graphpass.ops.axes import permutation
 from graphpass.ops.quantization import borders_quantization
-from graphpass.ops.slices import slices_of
-from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.ops.standard import produced_by, standard_op
+from graphpass.passes.cuts import cut_of
 from graphpass.passes.weights import stored_weight, weight_reader
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Shape
@@ -36,37 +34,6 @@ def shape_of(value: ir.Value, facts: Facts) -> Shape:
     return shape
 
 
-@dataclass(frozen=True)
-class _Part:
-    source: ir.Value
-    start: int
-    stop: int
-
-
-def _part_of(value: ir.Value, axis: int, facts: Facts) -> _Part | None:
-    """Return the stretch of another tensor along a negative `axis` that `value` is."""
-    node = value.producer()
-    if node is None or standard_op(node) not in ("Split", "Slice"):
-        return None
-    source = operand(node, 0)
-    shape = facts[source].shape
-    if shape is None or not isinstance(size := shape[axis], int):
-        return None
-    if node.op_type == "Split":
-        lengths = [shape_of(piece, facts)[axis] for piece in node.outputs]
-        known = [length for length in lengths if isinstance(length, int)]
-        if attribute(node, "axis", 0) not in (axis, axis + len(shape)) or known != lengths:
-            return None
-        index = node.outputs.index(value)
-        return _Part(source, sum(known[:index]), sum(known[: index + 1]))
-    slices = slices_of(node, len(shape)) or {}
-    own = slices.get(axis + len(shape))
-    if own is None or own.step != 1 or len(slices) > 1:
-        return None
-    start, stop, _ = slice(own.start, own.end).indices(size)
-    return _Part(source, start, stop) if start <= stop else None
-
-
 class Joiner:
     """A joiner concatenates operands within one graph, and reuses the weights that it joins."""
 
@@ -76,8 +43,7 @@ class Joiner:
 
     def order(self, values: Sequence[ir.Value], axis: int) -> list[int]:
         """Return the order in which the values make up one tensor, or else the order given."""
-        parts = [_part_of(value, axis, self.facts) for value in values]
-        starts = [part.start for part in parts if part is not None]
+        starts = [cut.start for value in values if (cut := cut_of(value, self.facts))]
         if len(starts) == len(values):
             order = sorted(range(len(values)), key=starts.__getitem__)
             if self._whole([values[index] for index in order], axis) is not None:
@@ -111,10 +77,12 @@ class Joiner:
         return builder.concat(values, axis + rank)
 
     def _whole(self, values: Sequence[ir.Value], axis: int) -> ir.Value | None:
-        parts = [part for value in values if (part := _part_of(value, axis, self.facts))]
-        if len(parts) < len(values) or len({part.source for part in parts}) != 1:
+        """Return the tensor that the values are all the pieces of, in order along the axis."""
+        cuts = [cut for value in values if (cut := cut_of(value, self.facts))]
+        if len(cuts) < len(values) or len({(cut.source, cut.axis) for cut in cuts}) != 1:
             return None
-        source = parts[0].source
-        adjacent = all(a.stop == b.start for a, b in itertools.pairwise(parts))
-        covers = parts[0].start == 0 and parts[-1].stop == shape_of(source, self.facts)[axis]
-        return source if adjacent and covers else None
+        source, shape = cuts[0].source, shape_of(cuts[0].source, self.facts)
+        if cuts[0].axis != axis + len(shape) or not isinstance(shape[axis], int):
+            return None
+        ends = [0, *(cut.start + cut.length for cut in cuts)]
+        return source if ends == [*(cut.start for cut in cuts), shape[axis]] else None

@@ -23,7 +23,7 @@ _FEW_ROWS = 16
 """Up to here a node's overhead outweighs the copy that a Split or a Concat makes."""
 _LARGE_MATRIX = 2**16
 _LONG_SIDE = 128
-_ARE_NARROW = "each of their weights has a precision of its own"
+_ARE_QUANTIZED = "each of their weights has a precision of its own"
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Policy:
 
     def batches_side(self, matmuls: Sequence[ir.Node], joined: int, is_free: bool) -> bool:
         if any(mark_of(operand(node, joined)) for node in matmuls):
-            return self._decide(matmuls, None, None, _ARE_NARROW)
+            return self._decide(matmuls, None, None, _ARE_QUANTIZED)
         return self._decide(matmuls, self.min_side, *self._side(matmuls, joined, is_free))
 
     def reduces_tree(self, matmuls: Sequence[ir.Node], free_sides: tuple[bool, bool]) -> bool:
         if any(mark_of(operand(node, 1)) for node in matmuls):
-            return self._decide(matmuls, None, None, _ARE_NARROW)
+            return self._decide(matmuls, None, None, _ARE_QUANTIZED)
         return self._decide(matmuls, self.min_tree, *self._tree(matmuls, free_sides))
 
     def _decide(

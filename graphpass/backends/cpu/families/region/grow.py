@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphpass.backends.cpu.families.region.layers import MIN_FILTERS
 from graphpass.backends.cpu.families.region.members import Member, Members
+from graphpass.backends.cpu.families.region.schedule import scheduled
 from graphpass.backends.cpu.families.region.stages import Region
-from graphpass.backends.cpu.families.region.translate import translate
+from graphpass.backends.cpu.families.region.translate import Translation
+from graphpass.backends.cpu.layouts import PANEL
 from graphpass.backends.cpu.packing import pack_argument
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.order import producers, sort_nodes
@@ -23,6 +24,8 @@ from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context
 from graphpass.shapes.analysis import Facts
 
+_MAX_SLIDING_FILTERS = PANEL // 2
+"""A region would leave half of each panel empty."""
 _MIN_SLIDING_WIDTH = 32
 _MAX_SLIDING_TAPS = 7
 """A wider window is likely to span the image, as that of a text model does."""
@@ -64,8 +67,9 @@ def _regions(
                 continue
             if (merged := partition.merge(source, user)) is not None:
                 operands[merged] = total
-    regions = (nodes for nodes in partition.regions(smallest=1) if nodes[0] in members)
-    return [nodes for nodes in regions if _has_convolution(nodes) and escaping_values(nodes)]
+    convolutions = {node for node in members if node.op_type in ("Conv", "ConvTranspose")}
+    regions = partition.regions(smallest=1)
+    return [nodes for nodes in regions if convolutions & set(nodes) and escaping_values(nodes)]
 
 
 def _operands_added(node: ir.Node, members: Mapping[ir.Node, Member]) -> int:
@@ -76,10 +80,6 @@ def _operands_added(node: ir.Node, members: Mapping[ir.Node, Member]) -> int:
         v for v in node.outputs if v.is_graph_output() or not set(users(v)) <= members.keys()
     ]
     return sum(value.producer() not in members for value in inputs) + len(outputs)
-
-
-def _has_convolution(nodes: Sequence[ir.Node]) -> bool:
-    return any(node.op_type in ("Conv", "ConvTranspose") for node in nodes)
 
 
 def _has_few_filters(nodes: Sequence[ir.Node], facts: Facts) -> bool:
@@ -93,7 +93,8 @@ def _has_few_filters(nodes: Sequence[ir.Node], facts: Facts) -> bool:
     filters, _, _, taps = facts[operand(layer, 1)].shape or ()
     width = (facts[layer.outputs[0]].shape or (0,))[-1]
     is_wide = not isinstance(width, int) or width >= _MIN_SLIDING_WIDTH
-    return is_wide and filters == MIN_FILTERS and taps in range(_MAX_SLIDING_TAPS + 1)
+    is_small = filters in range(_MAX_SLIDING_FILTERS + 1) and taps in range(_MAX_SLIDING_TAPS + 1)
+    return is_wide and is_small
 
 
 def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) -> None:
@@ -104,7 +105,8 @@ def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) 
     function = context.model.functions[call.op_identifier()]
     copies = (node for node in function if node.op_type != "Constant")
     inner = dict(zip(copies, members.values(), strict=True))
-    stages = translate(function.graph, inner, context.facts.inside(function, call.inputs))
+    facts = context.facts.inside(function, call.inputs)
+    stages = scheduled(Translation(function.graph, inner, facts).stages)
     layouts = {operand(node, 1): m.layout for node, m in inner.items() if m.layout is not None}
     for weights, layout in layouts.items():
         pack_argument(scope, call, function, weights, layout)

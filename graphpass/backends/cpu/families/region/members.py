@@ -19,8 +19,9 @@ from graphpass.kernels.rows import row_axes
 from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops import versions
-from graphpass.ops.slices import slices_of
+from graphpass.ops.axes import permutation
 from graphpass.ops.standard import attribute, constant_ints, from_first, produced_by, standard_op
+from graphpass.passes.cuts import cut_of
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import padded
 
@@ -122,7 +123,7 @@ class Members:
         turn = produced_by(source, "Transpose")
         # Models from TensorFlow start so, and the import is then a plain copy.
         is_free = turn is not None and source not in self._images and turn.graph is node.graph
-        if turn and is_free and _order(turn) == _TO_CHANNELS_FIRST and sole_user(source):
+        if turn and is_free and permutation(turn) == _TO_CHANNELS_FIRST and sole_user(source):
             self._admit(turn, Member({0: Image(channels, channels_last=True)}, []))
         return Member({0: Image(channels)}, [stage], layout)
 
@@ -131,7 +132,7 @@ class Members:
         return Member({0: Image(depth, channels_last=True)}, [stage], layout)
 
     def _transpose(self, node: ir.Node, source: Image) -> Member:
-        if _order(node) != (_TO_CHANNELS_FIRST if source.channels_last else _TO_CHANNELS_LAST):
+        if permutation(node) != (_TO_CHANNELS_FIRST if source.channels_last else _TO_CHANNELS_LAST):
             raise UnsupportedError("a Transpose that moves more than the channels")
         return Member({0: source}, [])
 
@@ -187,21 +188,16 @@ class Members:
         total = sum(image.channels for image in images.values())
         return Member(images, [Stage(kind=Kind.CONCAT, channels=total)])
 
-    def _slice(self, node: ir.Node, source: Image) -> Member:
-        slices = slices_of(node, 4) or {}
-        if list(slices) != [source.channel_axis] or slices[source.channel_axis].step != 1:
-            raise UnsupportedError("a Slice of anything but a run of channels")
-        start, end, _ = slice(*slices[source.channel_axis]).indices(source.channels)
-        return _pieces(node, source, start, [end - start])
-
-    def _split(self, node: ir.Node, source: Image) -> Member:
-        shapes = [self._facts[value].shape or () for value in node.outputs]
-        sizes = [s[source.channel_axis] for s in shapes if len(s) == 4]
-        known = [size for size in sizes if isinstance(size, int)]
-        is_whole = len(known) == len(shapes) and sum(known) == source.channels
-        if from_first(attribute(node, "axis", 0), 4) != source.channel_axis or not is_whole:
-            raise UnsupportedError("a Split of anything but the channels")
-        return _pieces(node, source, 0, known)
+    def _pieces(self, node: ir.Node, source: Image) -> Member:
+        stages = []
+        for value in node.outputs:
+            cut = cut_of(value, self._facts) if value.name else None
+            if cut is None or cut.axis != source.channel_axis or not isinstance(cut.length, int):
+                raise UnsupportedError(f"a {node.op_type} of anything but runs of channels")
+            if not 0 < cut.length <= source.channels - cut.start:
+                raise UnsupportedError("an empty piece")
+            stages.append(Stage(kind=Kind.SLICE, channels=cut.length, first_channel=cut.start))
+        return Member({0: source}, stages, embedded=_settings(node))
 
     def _pool(self, node: ir.Node, source: Image) -> Member:
         size = attribute(node, "kernel_shape", ())
@@ -273,14 +269,10 @@ _RULES: dict[str, Callable[[Members, ir.Node, Image], Member]] = {
     "MaxPool": Members._pool,
     "ReduceMean": Members._global_average,
     "Resize": Members._resize,
-    "Slice": Members._slice,
-    "Split": Members._split,
+    "Slice": Members._pieces,
+    "Split": Members._pieces,
     "Transpose": Members._transpose,
 }
-
-
-def _order(transpose: ir.Node) -> tuple[int, ...]:
-    return tuple(attribute(transpose, "perm", ()))
 
 
 def _settings(node: ir.Node) -> dict[int, Array | None]:
@@ -289,13 +281,3 @@ def _settings(node: ir.Node) -> dict[int, Array | None]:
     if any(constant_tensor(value) is None for value in given.values()):
         raise UnsupportedError("settings that are computed at run time")
     return {index: constant_array(value) for index, value in given.items()}
-
-
-def _pieces(node: ir.Node, source: Image, first: int, sizes: list[int]) -> Member:
-    if min(sizes) <= 0 or not all(value.name for value in node.outputs):
-        raise UnsupportedError("an empty piece")
-    stages = []
-    for size in sizes:
-        stages.append(Stage(kind=Kind.SLICE, channels=size, first_channel=first))
-        first += size
-    return Member({0: source}, stages, embedded=_settings(node))

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from graphpass.backends.cpu.families.region import maps
 from graphpass.backends.cpu.families.region.members import Image, Member
-from graphpass.backends.cpu.families.region.schedule import scheduled
 from graphpass.backends.cpu.families.region.stages import Kind, Stage
 from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.kernels.expressions import Expr
@@ -20,14 +19,9 @@ from graphpass.shapes.fact import Fact
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
-def translate(
-    body: ir.Graph, members: Mapping[ir.Node, Member], facts: Mapping[ir.Value, Fact]
-) -> tuple[Stage, ...]:
+class Translation:
     """`members` has the nodes of the body in order, apart from its constants."""
-    return scheduled(_Translation(body, members, facts).stages)
 
-
-class _Translation:
     def __init__(
         self, body: ir.Graph, members: Mapping[ir.Node, Member], facts: Mapping[ir.Value, Fact]
     ) -> None:
@@ -108,8 +102,9 @@ class _Translation:
     def _add_map(self, nodes: list[ir.Node]) -> None:
         sources: dict[tuple[ir.Node, int], int] = {}
         for node in nodes:
-            outside = [i for i in self._members[node].images if not _is_from(node, i, nodes)]
-            sources |= {(node, index): self._read(node, index) for index in outside}
+            for index in self._members[node].images:
+                if operand(node, index).producer() not in nodes:
+                    sources[node, index] = self._read(node, index)
             if node.op_type == "BatchNormalization":
                 sources[node, 1] = self._add_factor(node, sources[node, 1], sources.pop((node, 4)))
 
@@ -151,10 +146,6 @@ class _Translation:
 
 def _is_map(member: Member) -> bool:
     return any(stage.kind == Kind.MAP for stage in member.stages)
-
-
-def _is_from(node: ir.Node, index: int, nodes: list[ir.Node]) -> bool:
-    return operand(node, index).producer() in nodes
 
 
 def _bounds(clamp: ir.Node, member: Member) -> tuple[float, float]:
