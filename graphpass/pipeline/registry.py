@@ -7,8 +7,8 @@ from graphpass.autodiff.differentiate import Differentiate
 from graphpass.autodiff.inline_regions import InlineRegions
 from graphpass.backends.cpu.families.table import FAMILY_PASSES
 from graphpass.backends.cpu.float16 import WidenFloat16
-from graphpass.backends.cpu.narrow import Narrow
 from graphpass.backends.cpu.ort.steer import Steer
+from graphpass.backends.cpu.quantize import Quantize
 from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
 from graphpass.passes.fusion.insert_expands import InsertExpands
@@ -50,7 +50,7 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "differentiate": Differentiate,
     "inline-regions": InlineRegions,
     "widen-float16": WidenFloat16,
-    "narrow": Narrow,
+    "narrow": Quantize,
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,

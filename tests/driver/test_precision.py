@@ -162,7 +162,7 @@ def test_a_cpu_that_gains_nothing_keeps_the_results(monkeypatch):
 
 
 def test_a_machine_that_cannot_run_the_kernels_does_not_measure_their_error(monkeypatch):
-    monkeypatch.setattr("graphpass.backends.cpu.narrow.native_macros", lambda: {"__ARM_NEON"})
+    monkeypatch.setattr("graphpass.backends.cpu.quantize.native_macros", lambda: {"__ARM_NEON"})
     result = optimize(precision=8)
     assert "int8 needs AVX2 or DOTPROD, which this machine lacks" in result.notes[0]
     assert not result.check.judged_by_budget()

@@ -50,7 +50,7 @@ def test_every_broadcast(build):
 
 
 def test_what_is_too_large_for_32_bits_is_cut_or_goes_wide(build, monkeypatch):
-    monkeypatch.setenv("CC", f"{os.environ['CC']} -DGP_NARROW_ELEMENTS=100")
+    monkeypatch.setenv("CC", f"{os.environ['CC']} -DGP_SMALL_ELEMENTS=100")
     model = parse("""g (float[a,b,n] x, float[c,d,m] mask, float[e,f,g] other) => (y, z) {
         sum = Add (x, mask) y = Softmax (sum) product = Mul (other, other) z = Tanh (product) }""")
     kernels = build(model)

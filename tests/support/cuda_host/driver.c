@@ -138,7 +138,7 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
     return 0;                                                                                  \
   }
 
-DEFINE_CHECK(narrow, GP_NARROW_RANK)
+DEFINE_CHECK(small, GP_SMALL_RANK)
 DEFINE_CHECK(wide, GP_WIDE_RANK)
 
 static int launch(const host_entry *entry, unsigned blocks, void **arguments) {
@@ -146,7 +146,7 @@ static int launch(const host_entry *entry, unsigned blocks, void **arguments) {
   REQUIRE(0 < blocks && blocks <= INT32_MAX);
   REQUIRE(0 < threads && threads <= GP_MAX_THREADS && threads % GP_WARP == 0);
   REQUIRE(blockDim.x % GP_WARP == 0 || GP_WARP % blockDim.x == 0);
-  if ((entry->is_wide ? check_wide : check_narrow)(entry, arguments)) return INVALID_VALUE;
+  if ((entry->is_wide ? check_wide : check_small)(entry, arguments)) return INVALID_VALUE;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) REQUIRE(host_run_block(entry, arguments));
   return 0;
 }

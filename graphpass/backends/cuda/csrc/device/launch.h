@@ -8,7 +8,7 @@ enum {
   GP_BLOCK_THREADS = 128, /* unless a row needs more */
   GP_MAX_THREADS = 512,   /* in a block */
   GP_WARP = 32,
-  GP_NARROW_RANK = 4, /* nearly every sweep collapses to this many axes */
+  GP_SMALL_RANK = 4, /* nearly every sweep collapses to this many axes */
   GP_WIDE_RANK = 12,
   /* A thread takes this many vectors, or single elements, so that several loads are in flight. */
   GP_MAP_VECTORS = 1,
@@ -34,5 +34,5 @@ enum {
     index strides[most_axes];                                              \
   } gp_##width##_operand;
 
-GP_ARGUMENTS(narrow, unsigned, GP_NARROW_RANK)
+GP_ARGUMENTS(small, unsigned, GP_SMALL_RANK)
 GP_ARGUMENTS(wide, unsigned long long, GP_WIDE_RANK)

@@ -16,9 +16,9 @@ GP_DEVICE void gp_map(gp_tile<Width, Lanes, Parts, Parts> tile) {
   if (tile.is_inside[0]) Kernel::run(tile);
 }
 
-#define GP_POINTWISE_ENTRIES(kernel)                                       \
-  GP_ENTRY(kernel, vector, GP_BLOCK_THREADS, gp_narrow,                    \
-           gp_map<kernel, gp_narrow, kernel::lanes, GP_MAP_VECTORS>)       \
-  GP_ENTRY(kernel, scalar, GP_BLOCK_THREADS, gp_narrow,                    \
-           gp_map<kernel, gp_narrow, 1, GP_MAP_SCALARS(kernel::operands)>) \
+#define GP_POINTWISE_ENTRIES(kernel)                                      \
+  GP_ENTRY(kernel, vector, GP_BLOCK_THREADS, gp_small,                    \
+           gp_map<kernel, gp_small, kernel::lanes, GP_MAP_VECTORS>)       \
+  GP_ENTRY(kernel, scalar, GP_BLOCK_THREADS, gp_small,                    \
+           gp_map<kernel, gp_small, 1, GP_MAP_SCALARS(kernel::operands)>) \
   GP_ENTRY(kernel, wide, GP_BLOCK_THREADS, gp_wide, gp_map<kernel, gp_wide, 1, 1>)

@@ -10,12 +10,12 @@ typedef long long gp_i64;
 typedef bool gp_bool;
 
 /* An element type has an item in memory, which converts to and from its arithmetic type. */
-#define GP_ELEMENT(name, stored, type, widened, narrowed)      \
-  struct gp_element_##name {                                   \
-    typedef stored item;                                       \
-    typedef gp_##type value;                                   \
-    static GP_DEVICE value widen(item x) { return widened; }   \
-    static GP_DEVICE item narrow(value x) { return narrowed; } \
+#define GP_ELEMENT(name, stored, type, widened, converted)       \
+  struct gp_element_##name {                                     \
+    typedef stored item;                                         \
+    typedef gp_##type value;                                     \
+    static GP_DEVICE value widen(item x) { return widened; }     \
+    static GP_DEVICE item to_item(value x) { return converted; } \
   };
 
 GP_ELEMENT(f32, float, f32, x, x)

@@ -69,11 +69,10 @@ GP_DEVICE void gp_long_rows(gp_tile<Width, Lanes, Parts, 1> tile) {
   Kernel::run_in_loops(tile);
 }
 
-#define GP_ROWS_ENTRIES(kernel)                                            \
-  GP_ENTRY(kernel, vector, GP_MAX_THREADS, gp_narrow,                      \
-           gp_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>)      \
-  GP_ENTRY(kernel, scalar, GP_MAX_THREADS, gp_narrow,                      \
-           gp_rows<kernel, gp_narrow, 1, GP_ROW_SCALARS>)                  \
-  GP_ENTRY(kernel, long, GP_MAX_THREADS, gp_narrow,                        \
-           gp_long_rows<kernel, gp_narrow, kernel::lanes, GP_ROW_VECTORS>) \
+#define GP_ROWS_ENTRIES(kernel)                                                                    \
+  GP_ENTRY(kernel, vector, GP_MAX_THREADS, gp_small,                                               \
+           gp_rows<kernel, gp_small, kernel::lanes, GP_ROW_VECTORS>)                               \
+  GP_ENTRY(kernel, scalar, GP_MAX_THREADS, gp_small, gp_rows<kernel, gp_small, 1, GP_ROW_SCALARS>) \
+  GP_ENTRY(kernel, long, GP_MAX_THREADS, gp_small,                                                 \
+           gp_long_rows<kernel, gp_small, kernel::lanes, GP_ROW_VECTORS>)                          \
   GP_ENTRY(kernel, wide, GP_MAX_THREADS, gp_wide, gp_long_rows<kernel, gp_wide, 1, 4>)

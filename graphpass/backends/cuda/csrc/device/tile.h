@@ -4,24 +4,24 @@
 #include "launch.h"
 #include "primitives.h"
 
-struct gp_narrow {
+struct gp_small {
   typedef unsigned index;
-  typedef gp_narrow_space space;
-  typedef gp_narrow_operand operand;
+  typedef gp_small_space space;
+  typedef gp_small_operand operand;
 
-  static GP_DEVICE index divide(index n, const gp_narrow_axis &by) {
+  static GP_DEVICE index divide(index n, const gp_small_axis &by) {
     return (__umulhi(n, by.multiplier) + n) >> by.shift;
   }
 
   /* The axes are padded to a fixed number, so all operands share one chain of divisions. */
   static GP_DEVICE index row_offset(const space &in, const operand &of, index row) {
     index offset = 0;
-    GP_UNROLLED(i, GP_NARROW_RANK - 2) {
+    GP_UNROLLED(i, GP_SMALL_RANK - 2) {
       const index rest = divide(row, in.axes[i + 1]);
       offset += (row - rest * in.axes[i + 1].size) * of.strides[i + 1];
       row = rest;
     }
-    return offset + row * of.strides[GP_NARROW_RANK - 1];
+    return offset + row * of.strides[GP_SMALL_RANK - 1];
   }
 };
 
@@ -109,7 +109,7 @@ struct gp_tile {
     locate(k, addresses);
     GP_UNROLLED(part, Parts) {
       vector all;
-      GP_UNROLLED(lane, Lanes) all.items[lane] = Element::narrow(values[part * Lanes + lane]);
+      GP_UNROLLED(lane, Lanes) all.items[lane] = Element::to_item(values[part * Lanes + lane]);
       if (is_inside[part] && operands[k].data) *(vector *)addresses[part] = all;
     }
   }

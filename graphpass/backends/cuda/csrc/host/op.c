@@ -89,12 +89,12 @@ static OrtStatus *gp_launch(const gp_cuda_call *cuda, const gp_sweep *sweep) {
   gp_trace(gp_entry_names[schedule.entry]);
 
   union {
-    gp_narrow_space narrow;
+    gp_small_space small;
     gp_wide_space wide;
   } space;
-  gp_wide_operand operands[sweep->count]; /* narrow ones are smaller */
+  gp_wide_operand operands[sweep->count]; /* those of a small launch take less */
   if (schedule.entry == GP_WIDE) gp_wide_arguments(&space.wide, operands, sweep, schedule.count);
-  else gp_narrow_arguments(&space.narrow, (gp_narrow_operand *)operands, sweep, schedule.count);
+  else gp_small_arguments(&space.small, (gp_small_operand *)operands, sweep, schedule.count);
   void *arguments[] = {&space, operands};
   CUresult result = node->driver.cuLaunchKernel(node->entries[schedule.entry], schedule.blocks, 1,
                                                 1, schedule.threads_x, schedule.threads_y, 1, 0,

@@ -19,13 +19,13 @@ typedef struct {
 
 /* Positions stay well under 2^31, where dividing by a multiplier is exact. Tests lower the limit.
  */
-#if !defined(GP_NARROW_ELEMENTS)
-#define GP_NARROW_ELEMENTS (1 << 30)
+#if !defined(GP_SMALL_ELEMENTS)
+#define GP_SMALL_ELEMENTS (1 << 30)
 #endif
 
-static bool gp_fits_narrow(const gp_sweep *sweep) {
+static bool gp_fits_small(const gp_sweep *sweep) {
   const gp_shape *shape = &sweep->shape;
-  if (shape->rank > GP_NARROW_RANK || gp_size(shape) > GP_NARROW_ELEMENTS) return false;
+  if (shape->rank > GP_SMALL_RANK || gp_size(shape) > GP_SMALL_ELEMENTS) return false;
   for (int k = 0; k < sweep->count; k++) {
     int64_t last = 0;
     for (int axis = 0; axis < shape->rank; axis++)
@@ -35,12 +35,12 @@ static bool gp_fits_narrow(const gp_sweep *sweep) {
   return true;
 }
 
-/* Narrow launches need far fewer instructions, so a sweep that is too large for one is cut in two.
+/* Small launches need far fewer instructions, so a sweep that is too large for one is cut in two.
  * Returns where to cut its outermost axis, or 0. */
 static int64_t gp_cut(const gp_sweep *sweep) {
   const int rank = sweep->shape.rank;
   const bool is_one_row = sweep->kernel->row_axes && rank == 1;
-  if (rank > GP_NARROW_RANK || is_one_row || gp_fits_narrow(sweep)) return 0;
+  if (rank > GP_SMALL_RANK || is_one_row || gp_fits_small(sweep)) return 0;
   const int64_t half = sweep->shape.dims[rank - 1] / 2;
   return half < GP_WIDEST_ACCESS ? half : gp_round_up(half, GP_WIDEST_ACCESS);
 }
@@ -87,7 +87,7 @@ static gp_schedule gp_schedule_rows(const gp_sweep *sweep, gp_entry entry, int l
 /* The sweep is collapsed, and not empty. */
 static gp_schedule gp_schedule_sweep(const gp_sweep *sweep, int lanes) {
   gp_entry entry = GP_WIDE;
-  if (gp_fits_narrow(sweep)) entry = gp_fits_vectors(sweep, lanes) ? GP_VECTOR : GP_SCALAR;
+  if (gp_fits_small(sweep)) entry = gp_fits_vectors(sweep, lanes) ? GP_VECTOR : GP_SCALAR;
   return (sweep->kernel->row_axes ? gp_schedule_rows : gp_schedule_map)(sweep, entry, lanes);
 }
 
@@ -114,5 +114,5 @@ static gp_schedule gp_schedule_sweep(const gp_sweep *sweep, int lanes) {
     }                                                                                           \
   }
 
-GP_DEFINE_ARGUMENTS(narrow, uint32_t, uint64_t, GP_NARROW_RANK)
+GP_DEFINE_ARGUMENTS(small, uint32_t, uint64_t, GP_SMALL_RANK)
 GP_DEFINE_ARGUMENTS(wide, uint64_t, unsigned __int128, GP_WIDE_RANK)

@@ -1,4 +1,4 @@
-"""The narrow pass marks the layers that are to multiply in 16 or 8 bits.
+"""This pass marks the layers that are to multiply in 16 or 8 bits. Pipelines call it `narrow`.
 
 The families then round their weights as they pack them. `--precision` chooses the layers, by
 measuring what each costs.
@@ -107,7 +107,7 @@ def _why_not_shared(layer: Layer, facts: Facts) -> str | None:
 
 
 @dataclass(frozen=True)
-class Narrow(MarkLayers):
+class Quantize(MarkLayers):
     """Mark layers to multiply in 16 or 8 bits, which changes the results."""
 
     bits: int = option(WIDE, "mark every layer that can gain; --precision chooses among them")
