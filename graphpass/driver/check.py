@@ -13,21 +13,16 @@ from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError, RunError
 from graphpass.libraries.lookup import Found, no_kernels_note
 from graphpass.runtime.versions import require_support
-from graphpass.verify import golden as golden_files
 from graphpass.verify.checker import Checker
 from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.feeds import read_cases, read_expected
 from graphpass.verify.framework import FrameworkReference
+from graphpass.verify.golden import GoldenReference, is_golden, save_golden
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.growth import error_growth
 from graphpass.verify.model_under_test import ModelUnderTest
-from graphpass.verify.reference import (
-    GoldenReference,
-    LiveReference,
-    Reference,
-    Tf32GoldenReference,
-)
+from graphpass.verify.reference import LiveReference, Reference
 from graphpass.verify.report import CheckReport, LayerError, Verdict, worst
 
 _MODEL_ALONE = "--no-library checks the model alone"
@@ -137,8 +132,7 @@ def _layers(
 def _reference_for(job: Job, subject: ModelUnderTest, bounds: Tolerance) -> Reference:
     settings, model = job.settings, subject.model
     if settings.golden is not None:
-        golden = golden_files.load_golden(Path(settings.golden), bounds)
-        return Tf32GoldenReference(golden, subject) if settings.tf32 else GoldenReference(golden)
+        return GoldenReference(Path(settings.golden), bounds, subject if settings.tf32 else None)
     tolerance = tolerance_for(model, bounds, settings.tf32)
     if not (stored := settings.expected):
         return LiveReference(subject, read_cases(settings.inputs, model), tolerance, settings.seed)
@@ -154,7 +148,7 @@ def _reference_for(job: Job, subject: ModelUnderTest, bounds: Tolerance) -> Refe
 
 def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> int:
     path = Path(output)
-    if path.exists() and not golden_files.is_golden(path):
+    if path.exists() and not is_golden(path):
         raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
     with Job(settings) as job:
         subject = _open(job, given).subject
@@ -162,11 +156,10 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
         reference = _reference_for(job, subject, Tolerance())
         assert isinstance(reference, LiveReference)
         try:
-            golden = reference.golden()
+            save_golden(reference, path, job.claims.sources)
         except RunError as error:
             raise InputError(why_no_inputs(subject.label, error, "cpu")) from error
-    golden_files.save_golden(golden, path, job.claims.sources)
-    return len(golden.cases)
+        return len(reference.expected)
 
 
 class _Opened(NamedTuple):

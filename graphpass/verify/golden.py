@@ -6,7 +6,8 @@ The format is an .npz file. Its array `manifest` is JSON text, which refers to t
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,36 +20,23 @@ from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
 from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise
+from graphpass.verify.compare.noise import NoiseMeter
+from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.results import numbers
 from graphpass.verify.compare.scale import local_sizes, typical_size
 from graphpass.verify.compare.tolerance import Tolerance
-from graphpass.verify.coverage import ForcedRun
-from graphpass.verify.feeds import Case, Origin
+from graphpass.verify.coverage import ForcedRun, untried
+from graphpass.verify.feeds import Case, Origin, conform
+from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.reference import LiveReference, Reference
 
 _FORMAT, _VERSION = "graphpass.golden", 3
 
 
-@dataclass(frozen=True)
-class GoldenCase:
-    case: Case
-    outputs: Feed
-    noise: dict[str, Noise]
-    optimizer_noise: dict[str, Noise] | None
-
-
-@dataclass(frozen=True)
-class Golden:
-    cases: list[GoldenCase]
-    tolerance: Tolerance
-    random_names: set[str | None]
-    """The results of the random ops that had draws of their own."""
-    forced: list[ForcedRun]
-    """The results of the branches that no case takes."""
-    seeds_dropout: bool = False
-    """Before version 3, a Dropout drew from the CPU provider's own generator."""
-
-
-def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
+def save_golden(reference: LiveReference, path: Path, sources: list[Path]) -> None:
+    """Raises `RunError` if there are no inputs on which the reference runs."""
+    reference.subject.fix_draws(reference.random_names)
+    expected, tolerance = reference.expected, reference.tolerance
     arrays: dict[str, Array] = {}
 
     def encode(data: Any) -> Any:
@@ -62,33 +50,35 @@ def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
     def encode_noise(noise: dict[str, Noise] | None) -> Any:
         return noise and {name: [n.size, sorted(n.unstable)] for name, n in noise.items()}
 
-    outputs = {name for case in golden.cases for name in case.outputs}
-    shares = sorted(golden.tolerance.low_precision.items())
+    outputs = {name for results in expected.values() for name in results}
+    shares = sorted(tolerance.low_precision.items())
     manifest = {
         "format": _FORMAT,
         "version": _VERSION,
-        "item_size": golden.tolerance.item_size,
-        "saturates": golden.tolerance.saturates,
+        "item_size": tolerance.item_size,
+        "saturates": tolerance.saturates,
         "narrow": {name: share for name, share in shares if name in outputs},
-        "random_names": sorted(map(str, golden.random_names)),
+        "random_names": sorted(map(str, reference.random_names)),
         "cases": [
             {
-                "inputs": encode(c.case.feed),
-                "outputs": encode(c.outputs),
-                "origin": c.case.origin,
-                "noise": encode_noise(c.noise),
-                "optimizer_noise": encode_noise(c.optimizer_noise),
+                "inputs": encode(case.feed),
+                "outputs": encode(results),
+                "origin": case.origin,
+                "noise": encode_noise(reference.noise(case, MAX_PROBES)),
+                "optimizer_noise": encode_noise(reference.optimizer_noise(case)),
             }
-            for c in golden.cases
+            for case, results in expected.items()
         ],
         "forced": [
             {
                 "body": [run.body.result, run.body.attribute],
-                "case": [c.case for c in golden.cases].index(run.case),
+                "case": list(expected).index(run.case),
                 "outputs": encode(run.outputs),
                 "noise": encode_noise(run.noise),
             }
-            for run in golden.forced
+            # No case takes these branches.
+            for body, reaching in untried(reference.subject, list(expected))
+            for run in reference.forced(body, reaching)
         ],
     }
     with staged_file(path, sources) as staged:
@@ -97,59 +87,93 @@ def save_golden(golden: Golden, path: Path, sources: list[Path]) -> None:
 
 def is_golden(path: Path) -> bool:
     try:
-        load_golden(path, Tolerance())
+        GoldenReference(path, Tolerance())
     except InputError:
         return False
     return True
 
 
-def load_golden(path: Path, given: Tolerance) -> Golden:
-    """`given` holds the user's own bounds."""
-    contents = read_arrays(path)
-    arrays = contents if isinstance(contents, dict) else {}
+class GoldenReference(Reference):
+    def __init__(self, path: Path, given: Tolerance, in_tf32: ModelUnderTest | None = None) -> None:
+        """`given` holds the user's own bounds.
 
-    def decode(data: Any) -> Any:
-        if isinstance(data, dict) and "array" in data:
-            array = arrays[data["array"]]
-            return array.astype(object) if array.dtype.kind == "U" else array
-        if isinstance(data, dict):
-            return {key: decode(item) for key, item in data["map"]}
-        return [decode(item) for item in data] if isinstance(data, list) else data
+        The stored noise is that of float32. A model that runs in TF32 adds its own to it.
+        """
+        contents = read_arrays(path)
+        self._arrays = contents if isinstance(contents, dict) else {}
+        try:
+            manifest = json.loads(str(self._arrays["manifest"]))
+            if manifest["format"] != _FORMAT:
+                raise ValueError(manifest["format"])
+            if manifest["version"] > _VERSION:
+                raise InputError(f"{path} was saved by a newer graphpass. Upgrade to read it")
+            self._read(manifest, given)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
+        self._meter = None
+        if in_tf32 is not None:
+            self.tolerance = self.tolerance.in_tf32(in_tf32.model)
+            in_tf32.fix_draws(self._random_names, self._seeds_dropout)
+            self._meter = NoiseMeter(in_tf32, self.tolerance)
 
-    try:
-        manifest = json.loads(str(arrays["manifest"]))
-        if manifest["format"] != _FORMAT:
-            raise ValueError(manifest["format"])
-        if manifest["version"] > _VERSION:
-            raise InputError(f"{path} was saved by a newer graphpass. Upgrade to read it")
+    def _read(self, manifest: dict[str, Any], given: Tolerance) -> None:
         tolerance = replace(given, item_size=manifest["item_size"], saturates=manifest["saturates"])
         if manifest["version"] == 1:
             manifest["narrow"] = {}
             for entry in manifest["cases"]:
-                _migrate_from_1(entry, decode(entry["outputs"]), tolerance)
-        tolerance = replace(tolerance, low_precision=manifest["narrow"])
-        cases = [
-            GoldenCase(
-                Case(f"golden {n}", decode(c["inputs"]), Origin(c["origin"])),
-                decode(c["outputs"]),
-                _decode_noise(c["noise"]),
-                c["optimizer_noise"] and _decode_noise(c["optimizer_noise"]),
-            )
-            for n, c in enumerate(manifest["cases"], 1)
+                _migrate_from_1(entry, self._decode(entry["outputs"]), tolerance)
+        self.tolerance = replace(tolerance, low_precision=manifest["narrow"])
+        self._random_names = set(manifest["random_names"])
+        # Before version 3, a Dropout drew from the CPU provider's own generator.
+        self._seeds_dropout = manifest["version"] < 3
+        self._expected, self._noise, self._optimizer_noise = {}, {}, {}
+        for number, entry in enumerate(manifest["cases"], 1):
+            case = Case(f"golden {number}", self._decode(entry["inputs"]), Origin(entry["origin"]))
+            self._expected[case] = self._decode(entry["outputs"])
+            self._noise[case] = _decode_noise(entry["noise"])
+            if entry["optimizer_noise"] is not None:
+                self._optimizer_noise[case] = _decode_noise(entry["optimizer_noise"])
+        self._forced = []
+        for run in manifest.get("forced", ()):
+            case, outputs = list(self._expected)[run["case"]], self._decode(run["outputs"])
+            body, noise = Body(*run["body"]), _decode_noise(run["noise"])
+            self._forced.append(ForcedRun(body, case, outputs, noise))
+
+    def _decode(self, data: Any) -> Any:
+        if isinstance(data, dict) and "array" in data:
+            array = self._arrays[data["array"]]
+            return array.astype(object) if array.dtype.kind == "U" else array
+        if isinstance(data, dict):
+            return {key: self._decode(item) for key, item in data["map"]}
+        return [self._decode(item) for item in data] if isinstance(data, list) else data
+
+    def meet(self, candidate: ModelUnderTest) -> list[str]:
+        candidate.fix_draws(self._random_names, self._seeds_dropout)
+        try:
+            for case in self._expected:
+                conform(case, candidate.model)
+        except InputError as error:
+            return [str(error)]
+        stored = {name for outputs in self._expected.values() for name in outputs}
+        declared = {value.name or "" for value in candidate.model.graph.outputs}
+        return [
+            *(f"the output {name!r} is missing" for name in sorted(stored - declared)),
+            *(f"the output {name!r} is new" for name in sorted(declared - stored)),
         ]
-        forced = [
-            ForcedRun(
-                Body(*run["body"]),
-                cases[run["case"]].case,
-                decode(run["outputs"]),
-                _decode_noise(run["noise"]),
-            )
-            for run in manifest.get("forced", ())
-        ]
-        random_names = set(manifest["random_names"])
-        return Golden(cases, tolerance, random_names, forced, manifest["version"] < 3)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
+
+    @property
+    def expected(self) -> dict[Case, Feed]:
+        return self._expected
+
+    def noise(self, case: Case, probes: int) -> dict[str, Noise]:
+        own = self._meter.measure(case, probes) if self._meter else {}
+        return {name: noise | own.get(name, Noise()) for name, noise in self._noise[case].items()}
+
+    def optimizer_noise(self, case: Case) -> dict[str, Noise] | None:
+        return self._optimizer_noise.get(case)
+
+    def forced(self, body: Body, cases: Sequence[Case]) -> list[ForcedRun]:
+        return [run for run in self._forced if run.body == body]
 
 
 def _decode_noise(stored: dict[str, Any]) -> dict[str, Noise]:

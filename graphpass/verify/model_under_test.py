@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Container
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 import onnx_ir as ir
 
@@ -23,7 +23,7 @@ from graphpass.verify.feeds import Case
 from graphpass.verify.fragments import Cutter
 
 
-class ModelUnderTest:
+class ModelUnderTest(AbstractContextManager["ModelUnderTest"]):
     """`setup` names the binary file of `model`, which the subject takes over and may alter."""
 
     def __init__(self, label: str, setup: SessionSetup, model: ir.Model, scratch: Path) -> None:
@@ -33,9 +33,6 @@ class ModelUnderTest:
         self.has_fixed_draws = False
         self._is_seeded = False
         self._session: Session | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

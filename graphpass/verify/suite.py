@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from graphpass.errors import RunError, listed
 from graphpass.graph.walk import is_used
-from graphpass.runtime.setup import Feed
 from graphpass.verify.branches import Body
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.tolerance import Tolerance
@@ -18,29 +18,37 @@ from graphpass.verify.inputs.generate import Generator, Outcome
 from graphpass.verify.inputs.goals import have_other_limits
 from graphpass.verify.model_under_test import ModelUnderTest
 
+_MAX_HALF_SCALE = 8
+"""Larger inputs overflow float16 wherever onnxruntime happens not to carry it in float32."""
+
 
 class Suite:
     """The first model is the reference. The others add their thresholds, limits and branches."""
 
-    def __init__(self, models: Sequence[ModelUnderTest], tolerance: Tolerance, seed: int) -> None:
+    def __init__(
+        self, models: list[ModelUnderTest], given: Sequence[Case], tolerance: Tolerance, seed: int
+    ) -> None:
+        """Inputs are generated from the seed if no cases are given, or those tell nothing."""
         self._models, self._seed = models, seed
         self._evidence = Evidence(varying_outputs(models[0].model), tolerance)
         self._generated, self._has_generated = 0, False
-        self.expected: dict[Case, Feed] = {}
+        self.expected = {case: models[0].run_given(case) for case in given}
+        for results in self.expected.values():
+            self._evidence.add(results, is_given=True)
+        if given:
+            self._complete_given()
+        elif tolerance.is_users:
+            self._generate(max_scale=1)  # Those bounds were chosen for inputs of an ordinary size.
+        else:
+            self._generate(_MAX_HALF_SCALE if tolerance.low_precision else math.inf)
 
-    def add_given(self, case: Case, results: Feed) -> None:
-        self.expected[case] = results
-        self._evidence.add(results, is_given=True)
-
-    def generate(self, max_scale: float) -> None:
+    def _generate(self, max_scale: float) -> None:
         """Raises `RunError` if the reference runs on no input."""
-        for outcome in self._generator.basic():
-            self._keep(outcome, Origin.BASIC)
-        for outcome in self._generator.exploring(max_scale):
-            self._keep(outcome)
+        self._keep(self._generator.basic(), Origin.BASIC)
+        self._keep(self._generator.exploring(max_scale))
         self._search(first=())
 
-    def complete_given(self) -> None:
+    def _complete_given(self) -> None:
         """Add generated sets for what the user's leave untried."""
         cases = list(self.expected)
         is_lacking = self._evidence.lacking() or self._missed(cases) or self._unfed(cases)
@@ -49,15 +57,13 @@ class Suite:
             return
         with contextlib.suppress(RunError):
             basic = list(self._generator.basic())
-            for outcome in (
-                self._generator.past_limits(only_unshared=True) if has_other_limits else ()
-            ):
-                self._keep(outcome)
+            if has_other_limits:
+                self._keep(self._generator.past_limits(only_unshared=True))
             if self._missed(cases):
                 basic += self._generator.past_limits()
             self._search(first=basic)
-            for outcome in self._generator.overriding() if self._unfed(cases) else ():
-                self._keep(outcome)
+            if self._unfed(cases):
+                self._keep(self._generator.overriding())
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         gaps = []
@@ -73,21 +79,20 @@ class Suite:
         self._has_generated = True
         return Generator([each.model for each in self._models], self._models[0].run, self._seed)
 
-    def _keep(self, outcome: Outcome, origin: Origin = Origin.EXTRA) -> None:
-        self._generated += 1
-        case = Case(f"generated {self._generated}", outcome[0], origin)
-        self.expected[case] = outcome[1]
-        self._evidence.add(outcome[1])
+    def _keep(self, outcomes: Iterable[Outcome], origin: Origin = Origin.EXTRA) -> None:
+        for feed, results in outcomes:
+            self._generated += 1
+            self.expected[Case(f"generated {self._generated}", feed, origin)] = results
+            self._evidence.add(results)
 
     def _search(self, first: Sequence[Outcome]) -> None:
         """Keep the sets that give an output its evidence, or that run a new branch."""
         if self._evidence.lacking():
             # Evidence may lie in how these differ from each other, so they stay together.
-            for outcome in first:
-                self._keep(outcome)
+            self._keep(first)
             for outcome in self._generator.searching(is_bold=True):
                 if self._evidence.add(outcome[1]):
-                    self._keep(outcome)
+                    self._keep([outcome])
                 if not self._evidence.lacking():
                     break
         self._keep_new_branches(first)
@@ -102,7 +107,7 @@ class Suite:
         ran = self._run_by(list(self.expected))
         for trial, outcome in trials.items():
             if new := self._run_by([trial]) - ran:
-                self._keep(outcome)
+                self._keep([outcome])
                 ran |= new
 
     def _run_by(self, cases: Sequence[Case]) -> set[tuple[ModelUnderTest, Body]]:

@@ -25,9 +25,9 @@ from graphpass.verify.inputs import kinds, plans
 from graphpass.verify.inputs.goals import Goal, SizeGoals
 from graphpass.verify.inputs.infer import describe_inputs
 from graphpass.verify.inputs.plans import CasePlan
+from graphpass.verify.inputs.readers import threshold_scales
 from graphpass.verify.inputs.sizes import STRIDE, Role, Sizer, Sizes, Sizing
 from graphpass.verify.inputs.styles import Spread, Style
-from graphpass.verify.inputs.thresholds import threshold_scales
 
 _RANKS = (2, 4, 3, 1, 0, 5)
 """These are tried for inputs that declare no shape."""

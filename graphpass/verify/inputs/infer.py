@@ -20,8 +20,7 @@ from graphpass.verify.inputs import kinds
 from graphpass.verify.inputs.constraints import Operands
 from graphpass.verify.inputs.kinds import InputSpec, Kind, Number
 from graphpass.verify.inputs.parameters import is_parameter
-from graphpass.verify.inputs.readers import Reader, readers
-from graphpass.verify.inputs.thresholds import input_thresholds
+from graphpass.verify.inputs.readers import Reader, input_thresholds, readers
 
 _ORDERINGS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import optional_operand
-from graphpass.verify.boundaries import constant_numbers
+from graphpass.graph.walk import all_nodes, optional_operand
+from graphpass.verify.boundaries import constant_numbers, thresholds_of
 
 _KEEPS_ORDER = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 _MOVES = frozenset(
@@ -17,6 +18,8 @@ _MOVES = frozenset(
 _KEEPS_MOST = frozenset(
     "Abs Ceil Clip Floor LeakyRelu Max MaxPool Min ReduceMax ReduceMin Relu Round".split()
 )
+_MAX_THRESHOLD = 1e7
+"""A larger constant stands for "no bound", and inputs of its size would only overflow."""
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,23 @@ def _after_arithmetic(reader: Reader) -> list[Reader]:
 
 def _affine(reader: Reader, factor: float, addend: float) -> Reader:
     return replace(reader, scale=reader.scale * factor, offset=reader.offset * factor + addend)
+
+
+def input_thresholds(name: str, models: Iterable[ir.Model]) -> list[float]:
+    """The values of an input that meet a threshold in any of the models."""
+    found = {
+        reader.source_of(threshold)
+        for model in models
+        for value in model.graph.inputs
+        if value.name == name
+        for reader in readers(value, model)
+        for threshold in thresholds_of(reader.node)
+    }
+    return sorted(number for number in found if abs(number) <= _MAX_THRESHOLD)
+
+
+def threshold_scales(models: Iterable[ir.Model]) -> list[float]:
+    """Powers of ten, from 100 up, that carry inner values past each large threshold."""
+    sizes = (abs(n) for model in models for node in all_nodes(model) for n in thresholds_of(node))
+    powers = {math.ceil(math.log10(4 * size)) for size in sizes if 8 < size <= _MAX_THRESHOLD}
+    return [10.0**power for power in sorted(powers)]

@@ -69,7 +69,7 @@ typedef struct {
 
 /* A costly value that only some of the loads go into, and that may so be smaller than a store. */
 typedef struct {
-  /* It takes the kernel's loads, one store for the value, and the hoistable values before it. */
+  /* This takes the kernel's loads, one store for the value, and the hoistable values before it. */
   void (*row)(const gp_stream *streams, int64_t count);
   gp_indices loads; /* those that it reads */
 } gp_hoistable;

@@ -55,6 +55,7 @@ class Recurrence(PackedAnchor):
     """
 
     family = "recurrence"
+    variant = "tiled"
     takes_epilogue = False
 
     steps: int
@@ -66,10 +67,6 @@ class Recurrence(PackedAnchor):
     inputs: tuple[Indexing, ...]
     outputs: tuple[Indexing, ...]
     cell: Kernel = field(repr=False, metadata=NO_PARAMETER)
-
-    @property
-    def variant(self) -> str:
-        return "tiled"
 
     def constants(self) -> dict[str, int]:
         return super().constants() | {

@@ -34,11 +34,8 @@ class SkipNorm(SlottedAnchor):
     """The norm has no C of its own, and lowers to a kernel without an anchor."""
 
     family = "rows"
+    variant = "skip-norm"
     takes_epilogue = False
-
-    @property
-    def variant(self) -> str:
-        return "skip-norm"
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         (node,), recorder = body, Recorder()

@@ -1,8 +1,7 @@
 /* A MatMulInteger with constant weights, and the Cast of its sums to float32. */
 #pragma once
 
-#include "kernel.h"
-#include "product/panel.h"
+#include "product/formats.h"
 
 typedef struct {
   bool has_small_weights, weights_were_unsigned;

@@ -3,7 +3,10 @@
 #pragma once
 
 #include "kernel.h"
-#include "product/panel.h"
+
+/* The right operand of a matrix product is stored in panels, [columns / GP_PANEL][depth][GP_PANEL],
+ * on every instruction set. docs/layouts.md has pictures. */
+enum { GP_PANEL = 16 };
 
 typedef struct gp_product gp_product;
 

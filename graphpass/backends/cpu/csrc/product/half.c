@@ -46,7 +46,7 @@ GP_INLINE void gp_half_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, int r
   gp_either_half_tile(p, t, rows, panels, false);
 }
 
-/* It takes a product that has a whole tile of rows. */
+/* The product has to have a whole tile of rows. */
 static int64_t gp_widen_halves(const gp_gemm_args *p, gp_gemm_tile *t, int64_t first) {
   gp_trace("matmul/halves-widened");
   gp_either_half_tile(p, t, GP_GEMM_ROWS, GP_GEMM_PANELS, true);

@@ -104,7 +104,7 @@ GP_INLINE void gp_integer_microkernel(const gp_gemm_args *p, gp_gemm_tile *t, in
 GP_DEFINE_TILING(gp_integer_tiling, gp_integer_microkernel, GP_PANEL, GP_INTEGER_TILE,
                  GP_INTEGER_WIDEST);
 
-/* It computes whole panels, so the result and the arrays of the columns need space for them. */
+/* Whole panels are computed, so the result and the arrays of the columns need space for them. */
 static const gp_product gp_integer = {.tiling = &gp_integer_tiling, .bits = 8};
 
 /* Returns the sum of a row of items. */

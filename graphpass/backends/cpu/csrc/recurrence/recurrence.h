@@ -5,8 +5,7 @@
  * states after the last step, and then the stacks of those that are kept from every step. */
 #pragma once
 
-#include "kernel.h"
-#include "product/panel.h"
+#include "product/formats.h"
 
 /* At step t, a tensor is used at the index `first + t * stride` of `axis`. */
 typedef struct {

@@ -19,7 +19,7 @@ __declspec(dllimport) int SwitchToThread(void); /* windows.h would take many nam
 
 enum { GP_SPINS_BEFORE_YIELD = 1 << 10 };
 
-/* It has a cache line to itself. */
+/* A counter has a cache line to itself. */
 typedef struct {
   _Alignas(GP_LINE_BYTES) _Atomic int64_t count;
 } gp_counter;

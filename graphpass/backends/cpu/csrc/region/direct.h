@@ -237,7 +237,7 @@ static void gp_convolve_block(const gp_piece *piece, gp_range pixels, int64_t gr
   if (filter + padded <= gp_round_up(step->image.channels, GP_COLUMN_UNIT))
     return gp_gemm(&p, rows, columns, p.right);
 
-  /* It would run into the next pixel, so it goes by way of the scratch. */
+  /* The group would run into the next pixel, so it goes by way of the scratch. */
   float *to = p.result;
   p.result = spare;
   p.result_stride = padded;

@@ -11,7 +11,7 @@ enum {
 
 static const float *gp_weights(const gp_step *step) { return (const float *)step->tensor->data; }
 
-/* It is padded with zeros, so that a vector can start at any channel. */
+/* The bias is padded with zeros, so that a vector can start at any channel. */
 static int64_t gp_bias_floats(const gp_step *step) {
   return gp_round_up(step->image.channels, GP_PANEL) + GP_PANEL;
 }

@@ -138,7 +138,7 @@ const gp_operation GP_EXTERN(gp_import) = {
     .compute = gp_compute_import,
 };
 
-/* It leaves the shape in the call's view of the output. */
+/* An export leaves its shape in the call's view of the output. */
 static const char *gp_measure_export(gp_step *step, const gp_call *call) {
   gp_view *output = &call->stores[step->stage->position];
   int64_t *dims[4];

@@ -219,7 +219,7 @@ GP_OUT_OF_LINE void gp_finish_tile(const gp_piece *piece, const gp_winograd_plan
   }
 }
 
-/* It is false for a NaN too, which the transforms spread and make of an Inf. */
+/* Returns false for a NaN too, which the transforms spread and make of an Inf. */
 static bool gp_is_even(const gp_tile *tile, const float *magnitudes) {
   gp_f32 least = gp_splat(INFINITY), most = gp_splat(0), all = gp_splat(0);
   GP_UNROLLED(block, GP_TILE * GP_TILE / GP_LANES) {

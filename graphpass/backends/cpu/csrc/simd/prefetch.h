@@ -21,7 +21,7 @@ typedef struct {
   const char *next, *end;
 } gp_prefetcher;
 
-/* It leaves the footprints as they are, because clearing them would show in a small product. */
+/* The footprints stay as they are, because clearing them would show in a small product. */
 static void gp_prefetch_reset(gp_prefetcher *prefetcher) {
   prefetcher->count = 0;
   prefetcher->lines = 0;
