@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import onnx_ir as ir
 
@@ -13,6 +13,9 @@ from graphpass.errors import GraphpassError
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries.platforms import Platform
 from graphpass.shapes.analysis import Facts
+
+Kernels: TypeAlias = Mapping[str, Kernel]
+"""Each is by the name of the function that it stands in for, which may have its domain first."""
 
 NATIVE = "native"
 """This name stands for the best instruction set of the machine that builds."""
@@ -40,11 +43,7 @@ class FusionLimits:
 
 
 class Backend(Protocol):
-    """Decides what gets a kernel on one kind of hardware, and turns the kernels into a library.
-
-    The mappings of kernels are by the name of the function that each stands in for. A name may
-    have its domain before it.
-    """
+    """Decides what gets a kernel on one kind of hardware, and turns the kernels into a library."""
 
     @property
     def provider(self) -> str:
@@ -73,19 +72,15 @@ class Backend(Protocol):
     def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         """Return the nodes that the provider fuses better itself."""
 
-    def source(self, kernels: Mapping[str, Kernel]) -> str:
+    def source(self, kernels: Kernels) -> str:
         """Print the generated half of the library."""
 
     def build(
-        self,
-        kernels: Mapping[str, Kernel],
-        path: Path,
-        domains: Sequence[str] = (),
-        system: Platform | None = None,
+        self, kernels: Kernels, path: Path, domains: Sequence[str], system: Platform | None
     ) -> list[str]:
         """Write the library and name its instruction sets, or raise `CompilerError`.
 
-        `domains` are those of the models that it serves. By default it is for this machine.
+        `domains` are those of the models that it serves. With no system, it is for this machine.
         """
 
     def finish(self, model: ir.Model) -> None:

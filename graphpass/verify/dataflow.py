@@ -26,7 +26,8 @@ def downstream(root: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
     """The sources, and the values that are computed from the elements of one."""
     found = set(sources)
     for node in (node for graph in nested_graphs(root) for node in graph):
-        inner = (value for body in subgraphs(node) for value in _results(nested_graphs(body)))
+        bodies = (graph for body in subgraphs(node) for graph in nested_graphs(body))
+        inner = (value for graph in bodies for each in graph for value in each.outputs)
         is_reached = not found.isdisjoint(dependencies(node)) or not found.isdisjoint(inner)
         if is_reached and node.op_type not in _READS_ONLY_SIZES:
             found.update(node.outputs)
@@ -54,7 +55,3 @@ def size_sources(model: ir.Model) -> set[ir.Value]:
     nodes = (node for graph in nested_graphs(model.graph) for node in graph)
     sizes = (optional_operand(n, i) for n in nodes for i in _SIZE_OPERANDS.get(n.op_type, ()))
     return set(reachable(filter(None, sizes), sources))
-
-
-def _results(graphs: Iterable[ir.Graph]) -> list[ir.Value]:
-    return [value for graph in graphs for node in graph for value in node.outputs]

@@ -42,7 +42,7 @@ class Batch:
         if not self.kernels:
             return None
         path = Path(f"batch-{len(list(Path().glob('batch-*.so')))}.so")
-        TARGETS[target].backend.build(self.kernels, path)
+        TARGETS[target].backend.build(self.kernels, path, (), None)
         return path
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,8 +17,7 @@ from graphpass.backends.cpu.ort.fusions import fused_by_runtime
 from graphpass.backends.cpu.ort.stagger import stagger_unpacking
 from graphpass.backends.cpu.toolchain import cross_compiler, host_arch, native_macros
 from graphpass.errors import InputError, suggestion
-from graphpass.kernels.backend import NATIVE, FusionLimits
-from graphpass.kernels.loop import Kernel
+from graphpass.kernels.backend import NATIVE, FusionLimits, Kernels
 from graphpass.libraries.platforms import PLATFORMS, Platform
 from graphpass.shapes.analysis import Facts
 
@@ -74,15 +73,11 @@ class CpuBackend:
     def left_to_runtime(self, graph: ir.Graph, facts: Facts) -> set[ir.Node]:
         return fused_by_runtime(graph, facts)
 
-    def source(self, kernels: Mapping[str, Kernel]) -> str:
+    def source(self, kernels: Kernels) -> str:
         return emit_library(kernels)
 
     def build(
-        self,
-        kernels: Mapping[str, Kernel],
-        path: Path,
-        domains: Sequence[str] = (),
-        system: Platform | None = None,
+        self, kernels: Kernels, path: Path, domains: Sequence[str], system: Platform | None
     ) -> list[str]:
         return build_library(kernels, path, self.arches_on(system), system=system, domains=domains)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +18,7 @@ from graphpass.backends.cuda.build import cuda_ops
 from graphpass.backends.cuda.emit import emit_kernel
 from graphpass.errors import InputError, suggestion
 from graphpass.graph.constants import constant_derived
-from graphpass.kernels.backend import FusionLimits
-from graphpass.kernels.loop import Kernel
+from graphpass.kernels.backend import FusionLimits, Kernels
 from graphpass.libraries.platforms import Platform
 from graphpass.ops.contrib import contrib_op
 from graphpass.ops.standard import standard_op
@@ -75,15 +74,11 @@ class CudaBackend:
                 claimed.update(matmul_scales(node))
         return claimed
 
-    def source(self, kernels: Mapping[str, Kernel]) -> str:
+    def source(self, kernels: Kernels) -> str:
         return "\n".join(map(emit_kernel, distinct(kernels)))
 
     def build(
-        self,
-        kernels: Mapping[str, Kernel],
-        path: Path,
-        domains: Sequence[str] = (),
-        system: Platform | None = None,
+        self, kernels: Kernels, path: Path, domains: Sequence[str], system: Platform | None
     ) -> list[str]:
         if anchored := next((k for k in kernels.values() if k.anchor is not None), None):
             raise InputError(

@@ -99,7 +99,7 @@ class Sizer:
         self._solver = Solver(variables, read_constraints(model, self.facts))
         self._roles = self._infer_roles()
         self._caches = [v for v, role in self._roles.items() if role == Role.PAST]
-        free = {role for v, role in self._roles.items() if self._leader(v) == v}
+        free = {role for v, role in self._roles.items() if self._solver.is_free(v)}
         self.roles = [role for role in Role if role in free]
         """Those of the dims that are free to vary."""
 
@@ -158,25 +158,18 @@ class Sizer:
         sizes: Assignment = {}
         for variable, role in list(self._roles.items())[:: -1 if sizing.is_reversed else 1]:
             sizes[variable] = following[role]
-            if sizing.distinct and self._leader(variable) == variable:
+            if sizing.distinct and self._solver.is_free(variable):
                 following[role] += steps.get(role, 0)
         return sizes
 
-    def _leader(self, variable: Variable) -> Variable | int:
-        return self._solver.leaders.get(variable, variable)
-
-    def _size(self, dim: Variable | int, sizes: Assignment) -> int:
-        leader = dim if isinstance(dim, int) else self._leader(dim)
-        return leader if isinstance(leader, int) else sizes[leader]
-
     def _sizes(self, sizing: Sizing, sizes: Assignment) -> Sizes:
         shapes = {
-            value.name or "": tuple(self._size(dim, sizes) for dim in declared)
+            value.name or "": tuple(self._solver.size_of(dim, sizes) for dim in declared)
             for value, declared in self._declared.items()
         }
         by_role: dict[Role, int] = {}
         for variable, role in self._roles.items():
-            if self._leader(variable) == variable:
+            if self._solver.is_free(variable):
                 by_role[role] = min(sizes[variable], by_role.get(role, sizes[variable]))
         return Sizes(sizing, shapes, self._solver.concrete(sizes), by_role)
 

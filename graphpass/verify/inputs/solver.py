@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from graphpass.shapes import dims
@@ -34,8 +34,9 @@ class Solver:
         self._atoms = {c: self._atoms_in(c.left) | self._atoms_in(c.right) for c in constraints}
         self._trials = 0
 
-    def concrete(self, sizes: Assignment) -> Concrete:
-        return Concrete({atom: self._size(atom, sizes) for atom in self._variables})
+    def concrete(self, sizes: Assignment, only: Iterable[Atom] | None = None) -> Concrete:
+        atoms = self._variables if only is None else only
+        return Concrete({atom: self.size_of(self._variables[atom], sizes) for atom in atoms})
 
     def solve(self, start: Assignment, fixed: Container[Variable]) -> Assignment:
         """Sizes near `start` that meet as many constraints as the search can."""
@@ -53,12 +54,11 @@ class Solver:
     def _repair(
         self, constraint: Constraint, trials: Iterator[Assignment], met: Sequence[Constraint]
     ) -> Assignment | None:
-        atoms = self._atoms[constraint]
         for trial in trials:
             self._trials += 1
             if self._trials > _MAX_TRIALS:
                 break
-            if _holds(constraint, Concrete({atom: self._size(atom, trial) for atom in atoms})):
+            if _holds(constraint, self.concrete(trial, self._atoms[constraint])):
                 self._trials += len(met) // 8
                 concrete = self.concrete(trial)
                 if all(_holds(earlier, concrete) for earlier in met):
@@ -86,9 +86,12 @@ class Solver:
     def variables_in(self, dim: Dim) -> set[Variable]:
         return {self._variables[atom] for atom in self._atoms_in(dim)}
 
-    def _size(self, atom: Atom, sizes: Assignment) -> int:
-        leader = self.leaders[self._variables[atom]]
+    def size_of(self, dim: Variable | int, sizes: Assignment) -> int:
+        leader = dim if isinstance(dim, int) else self.leaders.get(dim, dim)
         return leader if isinstance(leader, int) else sizes[leader]
+
+    def is_free(self, variable: Variable) -> bool:
+        return self.leaders.get(variable, variable) == variable
 
     def _plain(self, dim: Dim) -> list[Variable]:
         """The variables that a dim is, or was broadcast from."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import onnx_ir as ir
 
@@ -47,7 +48,7 @@ class InnerValues:
             reference.setup.provider == candidate.setup.provider
             and reference.model.opset_imports.get("") == candidate.model.opset_imports.get("")
         )
-        self._agreeing: dict[_Pair, bool] = {}
+        self._agrees = cache(self._compare)
 
     def is_alike(self, name: str) -> bool:
         """Whether both models compute a value with the same node, from values that agree."""
@@ -57,12 +58,7 @@ class InnerValues:
         return self.vouch_for(name)
 
     def vouch_for(self, output: str) -> bool:
-        for pair in self._frontier(output):
-            if pair not in self._agreeing:
-                self._agreeing[pair] = self._agree(pair)
-            if not self._agreeing[pair]:
-                return False
-        return True
+        return all(map(self._agrees, self._frontier(output)))
 
     def _frontier(self, output: str) -> list[_Pair]:
         """The last values behind an output that the two models do not compute alike."""
@@ -82,7 +78,7 @@ class InnerValues:
             return None
         return list(zip(dependencies(a), dependencies(b), strict=True))
 
-    def _agree(self, pair: _Pair) -> bool:
+    def _compare(self, pair: _Pair) -> bool:
         if any(value.producer() is None for value in pair):
             return False
         name = pair[0].name or ""

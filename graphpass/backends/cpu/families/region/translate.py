@@ -1,18 +1,23 @@
-"""This module turns the body of a region into stages."""
+"""This module turns the body of a region into stages.
+
+A map is pointwise ops that run as one formula, and give one image.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.families.region import maps
 from graphpass.backends.cpu.families.region.members import Image, Member
 from graphpass.backends.cpu.families.region.stages import Kind, Stage
-from graphpass.graph.walk import operand, operands, sole_user
-from graphpass.kernels.expressions import Expr
+from graphpass.graph.walk import operand, operands, sole_user, users
+from graphpass.kernels.expressions import Expr, Recorder
+from graphpass.kernels.formulas import compute
+from graphpass.kernels.loop import Kernel, Load, Output, Store
+from graphpass.kernels.types import FLOAT, Scalar
 from graphpass.ops.standard import attribute
 from graphpass.shapes.fact import Fact
 
@@ -35,7 +40,7 @@ class Translation:
         clamps = {node: clamp for node in members if (clamp := self._clamp_after(node))}
         skipped = set(clamps.values())
         pointwise = [node for node in members if _is_map(members[node]) and node not in skipped]
-        grouped = maps.group_maps(pointwise, members, facts)
+        grouped = _group_maps(pointwise, members, facts)
         for node, member in members.items():
             if node in grouped:
                 self._add_map(grouped[node])
@@ -110,11 +115,11 @@ class Translation:
 
         # Only the first input can come straight from the stage before, so it is the likeliest.
         result = nodes[-1].outputs[0]
-        whole = maps.broadcast_axes(self._facts[result])
+        whole = _broadcast_axes(self._facts[result])
 
         def likelihood(read: tuple[ir.Node, int]) -> tuple[bool, bool, int]:
             value = operand(*read)
-            is_whole = maps.broadcast_axes(self._facts[value]) == whole
+            is_whole = _broadcast_axes(self._facts[value]) == whole
             return is_whole, value not in self._inputs, sources[read]
 
         reads = sorted(sources, key=likelihood, reverse=True)
@@ -125,19 +130,19 @@ class Translation:
             for node in nodes:
                 images = {i: results[v] for i, v in enumerate(node.inputs) if v in results}
                 images |= {i: loads[inputs.index(s)] for (n, i), s in sources.items() if n is node}
-                results[node.outputs[0]] = maps.apply(node, self._members[node], images)
+                results[node.outputs[0]] = _apply(node, self._members[node], images)
             return results[result]
 
         last = self._members[nodes[-1]]
         reduces = any(self._members[node].stages[0].reduces for node in nodes)
-        kernel = maps.formula(len(inputs), result_of, reduces)
+        kernel = _formula(len(inputs), result_of, reduces)
         stage = replace(last.stages[0], inputs=tuple(inputs), formula=kernel, reduces=reduces)
         self._define(result, self._add(stage), last.channels_last)
 
     def _add_factor(self, norm: ir.Node, scale: int, variance: int) -> int:
         """Take the root and the quotient of a BatchNormalization once, and not for each pixel."""
         epsilon = attribute(norm, "epsilon", 1e-5)
-        kernel = maps.formula(2, lambda loads: loads[0] / (loads[1] + epsilon).apply("sqrt"))
+        kernel = _formula(2, lambda loads: loads[0] / (loads[1] + epsilon).apply("sqrt"))
         channels = self.stages[scale].channels
         return self._add(
             Stage(kind=Kind.MAP, channels=channels, inputs=(scale, variance), formula=kernel)
@@ -157,3 +162,52 @@ def _bounds(clamp: ir.Node, member: Member) -> tuple[float, float]:
         attribute(clamp, "min", -_FLOAT_MAX) if low is None else float(low),
         attribute(clamp, "max", _FLOAT_MAX) if high is None else float(high),
     )
+
+
+def _group_maps(
+    nodes: Sequence[ir.Node], members: Mapping[ir.Node, Member], facts: Mapping[ir.Value, Fact]
+) -> dict[ir.Node, list[ir.Node]]:
+    """Return the nodes of each map in order, by the last of them."""
+    maps: dict[ir.Node, list[ir.Node]] = {}
+    last_of: dict[ir.Node, ir.Node] = {}
+    for node in reversed(nodes):
+        result = node.outputs[0]
+        readers = {last_of.get(user) for user in users(result)}
+        last = readers.pop() if len(readers) == 1 and not result.is_graph_output() else None
+        # A gate would be computed again for each pixel, and what precedes a norm in each pass.
+        if (
+            last is None
+            or _broadcast_axes(facts[result]) != _broadcast_axes(facts[last.outputs[0]])
+            or any(members[later].stages[0].reduces for later in maps[last])
+        ):
+            last = node
+        last_of[node] = last
+        maps.setdefault(last, []).insert(0, node)
+    return maps
+
+
+def _broadcast_axes(fact: Fact) -> list[bool]:
+    return [dim == 1 for dim in fact.shape or ()]
+
+
+def _formula(inputs: int, result_of: Callable[[list[Expr]], Expr], reduces: bool = False) -> Kernel:
+    """Record a kernel whose streams are its inputs in their order, and then its result."""
+    recorder = Recorder()
+    result = result_of([recorder.record(Load(FLOAT, index)) for index in range(inputs)])
+    output = Output(FLOAT, (Store(result.register, tuple(range(inputs))),))
+    return Kernel((FLOAT,) * inputs, recorder.instructions, (output,), row_axes=int(reduces))
+
+
+def _apply(node: ir.Node, member: Member, images: Mapping[int, Expr]) -> Expr:
+    """Compute a node from the expressions of its images, which are by their position."""
+    if node.op_type == "BatchNormalization":
+        # The factor, which has its own map, stands in for the scale.
+        return (images[0] - images[3]) * images[1] + images[2]
+    recorder = next(iter(images.values())).recorder
+    inputs: list[Expr | None] = []
+    for index in range(len(node.inputs)):
+        scalar = member.embedded.get(index)
+        inputs.append(
+            images.get(index) if scalar is None else recorder.immediate(scalar, Scalar.F32)
+        )
+    return compute(node, inputs)
