@@ -34,8 +34,8 @@ static const gp_image *gp_last_image(const gp_chain *chain) {
 
 static bool gp_may_follow(const gp_step *step, const gp_step *next) {
   const gp_stage *stage = step->stage;
-  if (!step->operation->compute || stage->kind == GP_CONCAT || stage->host) return false;
-  if (!next->operation->rows_read || gp_input(next, 0) != step || step->readers != 1) return false;
+  if (!step->compute || stage->kind == GP_CONCAT || stage->host) return false;
+  if (!next->rows_read || gp_input(next, 0) != step || step->readers != 1) return false;
   if (!gp_pixel_count(&step->image) || !gp_pixel_count(&next->image)) return false;
   return next->stage->kind != GP_MAP || gp_same_pixels(&step->image, &next->image);
 }
@@ -129,7 +129,7 @@ static void gp_run_bands(gp_chain_task *task, gp_range rows, bool is_dry) {
     for (; first > 0; first--) {
       const gp_step *step = pieces[first].step;
       gp_piece *earlier = &pieces[first - 1];
-      const gp_range wanted = step->operation->rows_read(step, pieces[first].rows);
+      const gp_range wanted = step->rows_read(step, pieces[first].rows);
       earlier->rows = gp_slide(&task->sliders[first - 1], earlier, wanted);
       pieces[first].source = earlier->result;
       if (!gp_length(earlier->rows)) break;
@@ -185,7 +185,7 @@ static void gp_run_chain_task(void *argument, int64_t first, int64_t end) {
   if (!gp_open_task(&task, &workspace)) return;
   if (chain->count > 1 && gp_length(rows) >= 2 * chain->band) gp_trace("region/bands");
   for (int i = 0; i < chain->count; i++)
-    if (chain->steps[i].operation->prepare) chain->steps[i].operation->prepare(&task.pieces[i]);
+    if (chain->steps[i].prepare) chain->steps[i].prepare(&task.pieces[i]);
   gp_run_bands(&task, rows, false);
   gp_workspace_close(&workspace);
 }

@@ -1,7 +1,13 @@
 /* These are the convolutions that are matrix products: dense, grouped and transposed ones. */
 #include "region/winograd.h"
 
-static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
+static void gp_compute_dense(const gp_piece *piece) {
+  gp_trace("region/direct");
+  gp_convolve_pixels(piece, gp_pixels_of(&piece->result, piece->rows));
+}
+
+const char *GP_EXTERN(gp_measure_dense)(gp_step *step, const gp_call *call) {
+  step->compute = gp_compute_dense;
   const gp_stage *stage = step->stage;
   gp_measure_window(step);
   step->packing = gp_stored_packing(stage->product, call->state, gp_group_channels(step));
@@ -14,38 +20,8 @@ static const char *gp_measure_dense(gp_step *step, const gp_call *call) {
   return NULL;
 }
 
-static void gp_compute_dense(const gp_piece *piece) {
-  gp_trace("region/direct");
-  gp_convolve_pixels(piece, gp_pixels_of(&piece->result, piece->rows));
-}
-
-const gp_operation GP_EXTERN(gp_dense) = {
-    .measure = gp_measure_dense,
-    .rows_read = gp_rows_under_windows,
-    .prepare = gp_keep_bias,
-    .compute = gp_compute_dense,
-};
-
 /* In a transposed convolution, tap t of the source's position p adds to the result at
  * p * stride - pad + t * dilation. Each tap is a product of its own, so none multiplies a zero. */
-static const char *gp_measure_transposed(gp_step *step, const gp_call *call) {
-  const gp_window *window = &step->stage->window;
-  const gp_image *source = gp_source(step);
-  for (int axis = GP_Y; axis <= GP_X; axis++) {
-    step->pads[axis] = window->pads_before[axis];
-    step->image.size[axis] = gp_transposed_size(window, axis, source->size[axis]);
-  }
-  const char *problem =
-      gp_measure_layer(step, call, gp_taps(window), source->channels, step->image.channels);
-  if (problem) return problem;
-  const int64_t growth = gp_divide_up(gp_area(&step->image), gp_larger(gp_area(source), 1));
-  step->cost = gp_divide_up(step->cost * gp_taps(window), growth);
-  step->least_pixels *= growth;
-  step->splits_channels = true;
-  step->scratch_floats =
-      gp_round_up(GP_DIRECT_ROWS, GP_GEMM_ROWS) * gp_pitch_for(step->image.channels);
-  return NULL;
-}
 
 /* Returns the first row of the source that adds to `row` or a later one, at this reach. */
 static int64_t gp_first_adding(const gp_step *step, int64_t item, int64_t y, int64_t reach) {
@@ -128,9 +104,23 @@ static void gp_compute_transposed(const gp_piece *piece) {
     for (int64_t tx = 0; tx < window->size[GP_X]; tx++) gp_add_tap(piece, ty, tx);
 }
 
-const gp_operation GP_EXTERN(gp_transposed) = {
-    .measure = gp_measure_transposed,
-    .rows_read = gp_rows_transposed,
-    .prepare = gp_keep_bias,
-    .compute = gp_compute_transposed,
-};
+const char *GP_EXTERN(gp_measure_transposed)(gp_step *step, const gp_call *call) {
+  step->rows_read = gp_rows_transposed;
+  step->compute = gp_compute_transposed;
+  const gp_window *window = &step->stage->window;
+  const gp_image *source = gp_source(step);
+  for (int axis = GP_Y; axis <= GP_X; axis++) {
+    step->pads[axis] = window->pads_before[axis];
+    step->image.size[axis] = gp_transposed_size(window, axis, source->size[axis]);
+  }
+  const char *problem =
+      gp_measure_layer(step, call, gp_taps(window), source->channels, step->image.channels);
+  if (problem) return problem;
+  const int64_t growth = gp_divide_up(gp_area(&step->image), gp_larger(gp_area(source), 1));
+  step->cost = gp_divide_up(step->cost * gp_taps(window), growth);
+  step->least_pixels *= growth;
+  step->splits_channels = true;
+  step->scratch_floats =
+      gp_round_up(GP_DIRECT_ROWS, GP_GEMM_ROWS) * gp_pitch_for(step->image.channels);
+  return NULL;
+}

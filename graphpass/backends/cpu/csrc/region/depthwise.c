@@ -147,7 +147,8 @@ static void gp_compute_depthwise(const gp_piece *piece) {
   }
 }
 
-static const char *gp_measure_depthwise(gp_step *step, const gp_call *call) {
+const char *GP_EXTERN(gp_measure_depthwise)(gp_step *step, const gp_call *call) {
+  step->compute = gp_compute_depthwise;
   gp_measure_window(step);
   const char *problem =
       gp_measure_layer(step, call, 1, gp_taps(&step->stage->window), step->image.channels);
@@ -156,10 +157,3 @@ static const char *gp_measure_depthwise(gp_step *step, const gp_call *call) {
   step->splits_channels = step->is_channelwise = true;
   return problem;
 }
-
-const gp_operation GP_EXTERN(gp_depthwise) = {
-    .measure = gp_measure_depthwise,
-    .rows_read = gp_rows_under_windows,
-    .prepare = gp_keep_bias,
-    .compute = gp_compute_depthwise,
-};

@@ -8,7 +8,7 @@
 static bool gp_compute_flushed(const gp_piece *piece) {
   const gp_step *step = piece->step;
   const gp_image *source = &piece->source, *result = &piece->result;
-  const gp_range read = gp_pixels_of(source, step->operation->rows_read(step, piece->rows));
+  const gp_range read = gp_pixels_of(source, step->rows_read(step, piece->rows));
   const float largest = gp_largest_magnitude(gp_pixel(source, 0, read.first), source->channels,
                                              gp_length(read), source->pitch);
   const int64_t terms = gp_taps(&step->stage->window) * source->channels / step->stage->groups;
@@ -16,7 +16,7 @@ static bool gp_compute_flushed(const gp_piece *piece) {
   if (!least) return false;
 
   const uint32_t mode = gp_start_flushing();
-  step->operation->compute(piece);
+  step->compute(piece);
   gp_set_float_mode(mode);
   const gp_range pixels = gp_pixels_of(result, piece->rows);
   for (int64_t pixel = pixels.first; pixel < pixels.end; pixel++) {
@@ -29,5 +29,5 @@ static bool gp_compute_flushed(const gp_piece *piece) {
 
 static void gp_compute_piece(const gp_piece *piece) {
   if (piece->step->stage->largest_weight && gp_compute_flushed(piece)) return;
-  piece->step->operation->compute(piece);
+  piece->step->compute(piece);
 }

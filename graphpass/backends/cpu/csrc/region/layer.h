@@ -44,5 +44,6 @@ static const char *gp_measure_layer(gp_step *step, const gp_call *call, int64_t 
   step->least_pixels =
       step->weights > GP_CACHED_WEIGHTS ? GP_LEAST_PIXELS_UNCACHED : GP_LEAST_PIXELS;
   step->kept_floats = gp_bias_floats(step);
+  step->prepare = gp_keep_bias;
   return NULL;
 }

@@ -7,20 +7,6 @@ static bool gp_broadcast_size(int64_t *size, int64_t other) {
   return other == 1 || other == *size;
 }
 
-static const char *gp_measure_map(gp_step *step, const gp_call *call) {
-  gp_image *image = &step->image;
-  for (int k = 1; k < step->stage->inputs.count; k++) {
-    const gp_image *input = &gp_input(step, k)->image;
-    if (!gp_broadcast_size(&image->items, input->items) ||
-        !gp_broadcast_size(&image->size[GP_Y], input->size[GP_Y]) ||
-        !gp_broadcast_size(&image->size[GP_X], input->size[GP_X]))
-      return "the shapes of the operands do not broadcast";
-  }
-  step->cost *= 2;
-  step->splits_channels = step->is_channelwise = !step->stage->reduces;
-  return NULL;
-}
-
 static const gp_image *gp_operand_of(const gp_piece *piece, int k) {
   if (k == piece->step->stage->inputs.count) return &piece->result;
   return k ? &gp_input(piece->step, k)->image : &piece->source;
@@ -68,8 +54,18 @@ static void gp_compute_map(const gp_piece *piece) {
   }
 }
 
-const gp_operation GP_EXTERN(gp_map) = {
-    .measure = gp_measure_map,
-    .rows_read = gp_same_rows,
-    .compute = gp_compute_map,
-};
+const char *GP_EXTERN(gp_measure_map)(gp_step *step, const gp_call *call) {
+  step->rows_read = gp_same_rows;
+  step->compute = gp_compute_map;
+  gp_image *image = &step->image;
+  for (int k = 1; k < step->stage->inputs.count; k++) {
+    const gp_image *input = &gp_input(step, k)->image;
+    if (!gp_broadcast_size(&image->items, input->items) ||
+        !gp_broadcast_size(&image->size[GP_Y], input->size[GP_Y]) ||
+        !gp_broadcast_size(&image->size[GP_X], input->size[GP_X]))
+      return "the shapes of the operands do not broadcast";
+  }
+  step->cost *= 2;
+  step->splits_channels = step->is_channelwise = !step->stage->reduces;
+  return NULL;
+}

@@ -118,7 +118,10 @@ static void gp_move(const gp_piece *piece, const gp_image *image, bool is_import
   }
 }
 
-static const char *gp_measure_import(gp_step *step, const gp_call *call) {
+static void gp_compute_import(const gp_piece *piece) { gp_move(piece, &piece->result, true); }
+
+const char *GP_EXTERN(gp_measure_import)(gp_step *step, const gp_call *call) {
+  step->compute = gp_compute_import;
   const gp_stage *stage = step->stage;
   step->tensor = &call->inputs[stage->position];
   const gp_shape *shape = &step->tensor->shape;
@@ -131,15 +134,12 @@ static const char *gp_measure_import(gp_step *step, const gp_call *call) {
   return NULL;
 }
 
-static void gp_compute_import(const gp_piece *piece) { gp_move(piece, &piece->result, true); }
-
-const gp_operation GP_EXTERN(gp_import) = {
-    .measure = gp_measure_import,
-    .compute = gp_compute_import,
-};
+static void gp_compute_export(const gp_piece *piece) { gp_move(piece, &piece->source, false); }
 
 /* An export leaves its shape in the call's view of the output. */
-static const char *gp_measure_export(gp_step *step, const gp_call *call) {
+const char *GP_EXTERN(gp_measure_export)(gp_step *step, const gp_call *call) {
+  step->rows_read = gp_same_rows;
+  step->compute = gp_compute_export;
   gp_view *output = &call->stores[step->stage->position];
   int64_t *dims[4];
   gp_list_dims(&step->image, step->stage->channels_last, dims);
@@ -151,36 +151,8 @@ static const char *gp_measure_export(gp_step *step, const gp_call *call) {
   return NULL;
 }
 
-static void gp_compute_export(const gp_piece *piece) { gp_move(piece, &piece->source, false); }
-
-const gp_operation GP_EXTERN(gp_export) = {
-    .measure = gp_measure_export,
-    .rows_read = gp_same_rows,
-    .compute = gp_compute_export,
-};
-
-static const char *gp_measure_slice(gp_step *step, const gp_call *call) { return NULL; }
-
-const gp_operation GP_EXTERN(gp_slice) = {.measure = gp_measure_slice};
-
 static bool gp_is_in_place(const gp_step *concat, const gp_step *part, int64_t channel) {
   return part->stage->host == concat - concat->all && part->stage->host_channel == channel;
-}
-
-static const char *gp_measure_concat(gp_step *step, const gp_call *call) {
-  static const gp_operation view = {0};
-  bool copies = false;
-  for (int64_t k = 0, channel = 0; k < step->stage->inputs.count; k++) {
-    const gp_step *part = gp_input(step, k);
-    /* onnxruntime does not compare the sizes of parts that are all empty. */
-    const bool are_empty = !gp_pixel_count(&part->image) && !gp_pixel_count(&step->image);
-    if (!are_empty && !gp_same_pixels(&part->image, &step->image))
-      return "the shapes of a Concat's inputs do not match";
-    copies |= !gp_is_in_place(step, part, channel);
-    channel += part->image.channels;
-  }
-  if (!copies) step->operation = &view;
-  return NULL;
 }
 
 static void gp_compute_concat(const gp_piece *piece) {
@@ -196,7 +168,15 @@ static void gp_compute_concat(const gp_piece *piece) {
   }
 }
 
-const gp_operation GP_EXTERN(gp_concat) = {
-    .measure = gp_measure_concat,
-    .compute = gp_compute_concat,
-};
+const char *GP_EXTERN(gp_measure_concat)(gp_step *step, const gp_call *call) {
+  for (int64_t k = 0, channel = 0; k < step->stage->inputs.count; k++) {
+    const gp_step *part = gp_input(step, k);
+    /* onnxruntime does not compare the sizes of parts that are all empty. */
+    const bool are_empty = !gp_pixel_count(&part->image) && !gp_pixel_count(&step->image);
+    if (!are_empty && !gp_same_pixels(&part->image, &step->image))
+      return "the shapes of a Concat's inputs do not match";
+    if (!gp_is_in_place(step, part, channel)) step->compute = gp_compute_concat;
+    channel += part->image.channels;
+  }
+  return NULL;
+}

@@ -88,7 +88,8 @@ static void gp_compute_pool(const gp_piece *piece) {
   }
 }
 
-static const char *gp_measure_pool(gp_step *step, const gp_call *call) {
+const char *GP_EXTERN(gp_measure_pool)(gp_step *step, const gp_call *call) {
+  step->compute = gp_compute_pool;
   const gp_image *source = gp_source(step);
   if (source->items && !gp_area(source)) return "the input of a pool is empty";
   if (gp_measure_window(step) < 0) return "the input of a pool is smaller than its window";
@@ -96,12 +97,6 @@ static const char *gp_measure_pool(gp_step *step, const gp_call *call) {
   step->splits_channels = step->is_channelwise = true;
   return NULL;
 }
-
-const gp_operation GP_EXTERN(gp_pool) = {
-    .measure = gp_measure_pool,
-    .rows_read = gp_rows_under_windows,
-    .compute = gp_compute_pool,
-};
 
 static void gp_compute_global_average(const gp_piece *piece) {
   gp_trace("region/global-average");
@@ -125,15 +120,11 @@ static void gp_compute_global_average(const gp_piece *piece) {
   }
 }
 
-static const char *gp_measure_global_average(gp_step *step, const gp_call *call) {
+const char *GP_EXTERN(gp_measure_global_average)(gp_step *step, const gp_call *call) {
+  step->compute = gp_compute_global_average;
   step->image.size[GP_Y] = step->image.size[GP_X] = 1;
   step->cost = GP_MOVE_COST / 2 * gp_area(gp_source(step));
   step->scratch_floats = gp_round_up(step->image.channels, GP_PANEL);
   step->splits_channels = true;
   return NULL;
 }
-
-const gp_operation GP_EXTERN(gp_global_average) = {
-    .measure = gp_measure_global_average,
-    .compute = gp_compute_global_average,
-};

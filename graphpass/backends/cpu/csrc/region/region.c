@@ -1,7 +1,7 @@
 /* A region keeps its images channels-last, so that a vector runs along the channels and fills at
  * any size of image. A call measures every step, and then runs them in chains.
  *
- *     step.h       images, steps, and the operation of each kind of stage
+ *     step.h       images, steps, and the function that measures each kind of stage
  *     chain.h      bands of rows, and threads
  *     moves.c      imports, exports, slices and concatenations
  *     dense.c      convolutions as matrix products, with direct.h and winograd.h
@@ -10,20 +10,20 @@
 
 #include "region/chain.h"
 
-static const gp_operation *const gp_operations[] = {
-    [GP_IMPORT] = &GP_EXTERN(gp_import),
-    [GP_EXPORT] = &GP_EXTERN(gp_export),
-    [GP_SLICE] = &GP_EXTERN(gp_slice),
-    [GP_CONCAT] = &GP_EXTERN(gp_concat),
-    [GP_DENSE] = &GP_EXTERN(gp_dense),
-    [GP_DEPTHWISE] = &GP_EXTERN(gp_depthwise),
-    [GP_TRANSPOSED] = &GP_EXTERN(gp_transposed),
-    [GP_MAX_POOL] = &GP_EXTERN(gp_pool),
-    [GP_AVERAGE_POOL] = &GP_EXTERN(gp_pool),
-    [GP_GLOBAL_AVERAGE] = &GP_EXTERN(gp_global_average),
-    [GP_NEAREST] = &GP_EXTERN(gp_resize),
-    [GP_LINEAR] = &GP_EXTERN(gp_resize),
-    [GP_MAP] = &GP_EXTERN(gp_map),
+/* A slice has the sizes of its source, and computes nothing. */
+static gp_measure *const gp_measures[] = {
+    [GP_IMPORT] = GP_EXTERN(gp_measure_import),
+    [GP_EXPORT] = GP_EXTERN(gp_measure_export),
+    [GP_CONCAT] = GP_EXTERN(gp_measure_concat),
+    [GP_DENSE] = GP_EXTERN(gp_measure_dense),
+    [GP_DEPTHWISE] = GP_EXTERN(gp_measure_depthwise),
+    [GP_TRANSPOSED] = GP_EXTERN(gp_measure_transposed),
+    [GP_MAX_POOL] = GP_EXTERN(gp_measure_pool),
+    [GP_AVERAGE_POOL] = GP_EXTERN(gp_measure_pool),
+    [GP_GLOBAL_AVERAGE] = GP_EXTERN(gp_measure_global_average),
+    [GP_NEAREST] = GP_EXTERN(gp_measure_resize),
+    [GP_LINEAR] = GP_EXTERN(gp_measure_resize),
+    [GP_MAP] = GP_EXTERN(gp_measure_map),
 };
 
 typedef struct {
@@ -46,7 +46,6 @@ static void gp_start_steps(const gp_region_plan *r, const gp_stage *stages) {
     const bool is_tight = stages[i].kind == GP_IMPORT && channels <= GP_FEW_CHANNELS;
     *step = (gp_step){
         .stage = &stages[i],
-        .operation = gp_operations[stages[i].kind],
         .all = r->steps,
         .image = {.channels = channels, .pitch = is_tight ? channels : gp_pitch_for(channels)},
         .cost = GP_MOVE_COST,
@@ -63,7 +62,8 @@ static OrtStatus *gp_measure_steps(const gp_region_plan *r) {
       step->image.items = gp_source(step)->items;
       memcpy(step->image.size, gp_source(step)->size, sizeof step->image.size);
     }
-    const char *problem = step->operation->measure(step, r->call);
+    gp_measure *measure = gp_measures[step->stage->kind];
+    const char *problem = measure ? measure(step, r->call) : NULL;
     if (problem) return gp_refuse(r->call, problem);
     if (gp_is_too_large(&step->image)) return gp_out_of_memory(r->call);
   }
@@ -119,7 +119,7 @@ static OrtStatus *gp_run_steps(const gp_region_plan *r) {
     gp_step *steps = r->steps + first;
     end = first + gp_chain_length(steps, r->count - first);
     ORT_TRY(gp_place_image(r, &r->steps[end - 1]));
-    if (steps->operation->compute) ORT_TRY(gp_run_chain(r->call, steps, end - first));
+    if (steps->compute) ORT_TRY(gp_run_chain(r->call, steps, end - first));
     for (gp_step *step = steps; step < r->steps + end; step++)
       for (int k = 0; k < step->stage->inputs.count; k++)
         if (gp_input(step, k)->owner->last_use < end) gp_free_image(r, gp_input(step, k)->owner);

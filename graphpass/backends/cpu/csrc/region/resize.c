@@ -79,17 +79,13 @@ static void gp_keep_columns(const gp_piece *piece) {
     columns[x] = gp_neighbours_of(piece->step, GP_X, x);
 }
 
-static const char *gp_measure_resize(gp_step *step, const gp_call *call) {
+const char *GP_EXTERN(gp_measure_resize)(gp_step *step, const gp_call *call) {
+  step->rows_read = gp_rows_resized;
+  step->prepare = gp_keep_columns;
+  step->compute = gp_compute_resize;
   for (int axis = GP_Y; axis <= GP_X; axis++) step->image.size[axis] *= step->stage->scales[axis];
   if (step->stage->kind == GP_LINEAR)
     step->kept_floats = step->image.size[GP_X] * sizeof(gp_neighbours) / sizeof(float);
   step->splits_channels = step->is_channelwise = true;
   return NULL;
 }
-
-const gp_operation GP_EXTERN(gp_resize) = {
-    .measure = gp_measure_resize,
-    .rows_read = gp_rows_resized,
-    .prepare = gp_keep_columns,
-    .compute = gp_compute_resize,
-};

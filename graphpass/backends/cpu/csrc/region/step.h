@@ -1,5 +1,4 @@
-/* A step is a stage with the sizes of one call. Each kind of stage has an operation, which measures
- * the step and computes pieces of its image. */
+/* A step is a stage with the sizes of one call. It is measured, and then computed in pieces. */
 #pragma once
 
 #include "ort/call.h"
@@ -10,7 +9,7 @@ enum { GP_MOVE_COST = 8 };    /* of reading and writing an element, in multiply-
 enum { GP_FEW_CHANNELS = 4 }; /* an import of so few has no padding between its pixels */
 
 /* An image is channels-last: [item][y][x][pitch]. Its rows and its pixels are counted through the
- * whole batch. An operation may read a vector beyond a pixel's channels, and may write up to the
+ * whole batch. A step may read a vector beyond a pixel's channels, and may write up to the
  * next column unit. */
 typedef struct {
   float *data;
@@ -33,26 +32,24 @@ typedef struct {
   float *scratch; /* is shared by the steps of a chain */
 } gp_piece;
 
-typedef struct {
-  /* Sets the sizes of the image, which start as the source's. Returns why they cannot be, or NULL.
-   */
-  const char *(*measure)(gp_step *, const gp_call *);
-  /* Returns the rows of the source that these need. Without it, a step starts a chain. */
-  gp_range (*rows_read)(const gp_step *, gp_range rows);
-  void (*prepare)(const gp_piece *); /* fills `kept`; may be NULL */
-  void (*compute)(const gp_piece *); /* is NULL for a view */
-} gp_operation;
+/* Each kind of stage has such a function. It sets the sizes of the image, which start as the
+ * source's, and chooses how the step is computed. Returns why it cannot be, or NULL. */
+typedef const char *gp_measure(gp_step *, const gp_call *);
 
 struct gp_step {
   const gp_stage *stage;
-  const gp_operation *operation;
   gp_step *all; /* the steps of the region */
   gp_image image;
   int64_t pads[2];
   const gp_view *tensor, *bias; /* the tensor is the weights, or what is imported or exported */
   gp_packing packing;           /* of each tap of a dense convolution */
 
-  /* `measure` also leaves these for the planning of chains. */
+  /* Returns the rows of the source that these need. Without it, a step starts a chain. */
+  gp_range (*rows_read)(const gp_step *, gp_range rows);
+  void (*prepare)(const gp_piece *); /* fills `kept`; may be NULL */
+  void (*compute)(const gp_piece *); /* is NULL for a view */
+
+  /* Measuring also leaves these for the planning of chains. */
   int64_t cost;         /* of one element, in multiply-adds */
   int64_t weights;      /* how many floats each piece reads anew */
   int64_t least_pixels; /* a smaller piece does not repay reading them */
@@ -98,16 +95,7 @@ static int64_t gp_pitch_for(int64_t channels) {
   return pitch % (8 * GP_LINE_FLOATS) ? pitch : gp_odd_lines(pitch);
 }
 
-#define GP_DECLARE_OPERATION(name) extern const gp_operation GP_EXTERN(name)
-
-GP_DECLARE_OPERATION(gp_import);
-GP_DECLARE_OPERATION(gp_export);
-GP_DECLARE_OPERATION(gp_slice);
-GP_DECLARE_OPERATION(gp_concat);
-GP_DECLARE_OPERATION(gp_dense);
-GP_DECLARE_OPERATION(gp_depthwise);
-GP_DECLARE_OPERATION(gp_transposed);
-GP_DECLARE_OPERATION(gp_pool);
-GP_DECLARE_OPERATION(gp_global_average);
-GP_DECLARE_OPERATION(gp_resize);
-GP_DECLARE_OPERATION(gp_map);
+gp_measure GP_EXTERN(gp_measure_import), GP_EXTERN(gp_measure_export), GP_EXTERN(gp_measure_concat);
+gp_measure GP_EXTERN(gp_measure_dense), GP_EXTERN(gp_measure_transposed);
+gp_measure GP_EXTERN(gp_measure_depthwise), GP_EXTERN(gp_measure_map), GP_EXTERN(gp_measure_resize);
+gp_measure GP_EXTERN(gp_measure_pool), GP_EXTERN(gp_measure_global_average);

@@ -3,15 +3,6 @@
 
 #include "region/step.h"
 
-/* Sets the size and the pads. Returns the smaller size, which may be negative. */
-static int64_t gp_measure_window(gp_step *step) {
-  int64_t *size = step->image.size;
-  for (int axis = GP_Y; axis <= GP_X; axis++)
-    size[axis] = gp_count_positions(&step->stage->window, axis, gp_source(step)->size[axis],
-                                    &step->pads[axis]);
-  return gp_smaller(size[GP_Y], size[GP_X]);
-}
-
 static int64_t gp_origin(const gp_step *step, int axis, int64_t position) {
   return position * step->stage->window.strides[axis] - step->pads[axis];
 }
@@ -52,4 +43,14 @@ static gp_range gp_rows_under_windows(const gp_step *step, gp_range rows) {
   const int64_t end = gp_origin(step, GP_Y, last % height) + gp_extent(&step->stage->window, GP_Y);
   return (gp_range){gp_row_in_item(step, rows.first / height, top),
                     gp_row_in_item(step, last / height, end)};
+}
+
+/* Sets the size and the pads. Returns the smaller size, which may be negative. */
+static int64_t gp_measure_window(gp_step *step) {
+  int64_t *size = step->image.size;
+  for (int axis = GP_Y; axis <= GP_X; axis++)
+    size[axis] = gp_count_positions(&step->stage->window, axis, gp_source(step)->size[axis],
+                                    &step->pads[axis]);
+  step->rows_read = gp_rows_under_windows;
+  return gp_smaller(size[GP_Y], size[GP_X]);
 }

@@ -368,12 +368,6 @@ static void gp_prepare_winograd(const gp_piece *piece) {
                          gp_kept_weights(piece, &w));
 }
 
-static const gp_operation gp_winograd = {
-    .rows_read = gp_rows_under_windows,
-    .prepare = gp_prepare_winograd,
-    .compute = gp_compute_winograd,
-};
-
 /* Returns the cost of a direct product, over that of floats. A quantized one ends each block. */
 static double gp_product_cost(const gp_step *step) {
   enum { GP_BLOCK_COST = 4 };
@@ -402,7 +396,8 @@ static void gp_measure_winograd(gp_step *step) {
   const int64_t weights = GP_POINTS * w.weights_stride;
   const int64_t scratch = GP_POINTS * (w.source_stride + w.products_stride) +
                           w.tiles * GP_TILE * GP_TILE * GP_LANES + (w.keeps_weights ? 0 : weights);
-  step->operation = &gp_winograd;
+  step->prepare = gp_prepare_winograd;
+  step->compute = gp_compute_winograd;
   step->row_unit = GP_TILE;
   step->cost /= 3;
   step->weights *= 4;
