@@ -8,6 +8,8 @@ import even_clock
 import pytest
 from precompiled import use_precompiled_intrinsics
 
+from graphpass.backends.cpu import build
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["GRAPHPASS_ARCH"] = "native"  # The default would compile each kernel twice.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin in each process that a test starts.
@@ -41,6 +43,12 @@ def private_cache(tmp_path_factory):
 def no_timing_decides(monkeypatch):
     """The guard finds no kernel slow, whatever else the machine is doing."""
     monkeypatch.setattr("graphpass.driver.speed.time_in_turn", even_clock.time_in_turn)
+
+
+@pytest.fixture
+def unoptimized(monkeypatch):
+    """zig takes up to ten times as long to optimize a library as to compile it."""
+    monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0", "-fno-sanitize=all"))
 
 
 @pytest.fixture(autouse=True)

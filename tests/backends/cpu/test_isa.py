@@ -85,10 +85,8 @@ def test_large_weights_give_what_onnxruntime_gives_here(monkeypatch, hides_the_d
     assert variants_run(result.library) == ({"intmatmul"} if has_it else set())
 
 
-def test_each_platform_gets_its_own_kernels_whatever_others_are_named(monkeypatch):
+def test_each_platform_gets_its_own_kernels_whatever_others_are_named(unoptimized, monkeypatch):
     monkeypatch.delenv("GRAPHPASS_ARCH")
-    # These libraries are only read, and clang would take ten times as long to optimize them.
-    monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0", "-fno-sanitize=all"))
     text = """g (float[n,64] x) => (y) {
         y = com.microsoft.MatMulNBits <K = 64, N = 16, block_size = 32, accuracy_level = 4>
             (x, w, s) }"""

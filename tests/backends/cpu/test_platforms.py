@@ -30,11 +30,15 @@ HEADERS = {
 
 # zig compiles a whole C runtime before it first links for Windows.
 @pytest.mark.parametrize("with_windows", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_each_platform_gets_a_library_and_the_session_finds_its_own(with_windows, monkeypatch):
+def test_each_platform_gets_a_library_and_the_session_finds_its_own(
+    with_windows, monkeypatch, request
+):
     monkeypatch.delenv("GRAPHPASS_ARCH")
     assert HEADERS.keys() == PLATFORMS.keys()
     names = [name for name in PLATFORMS if with_windows or name != "windows-x64"]
     graphpass.optimize(MODEL, "out.onnx", check=False)
+    if not with_windows:
+        request.getfixturevalue("unoptimized")
     result = graphpass.optimize(MODEL, "out.onnx", platform=names, measure=False)
     assert not Path("out.so").exists()
     for library, name in zip(result.libraries, names, strict=True):
@@ -62,7 +66,7 @@ def test_every_family_compiles_for_windows():
         assert Path("unit.o").read_bytes().startswith(struct.pack("<H", 0x8664))
 
 
-def test_the_report_says_what_was_only_built():
+def test_the_report_says_what_was_only_built(unoptimized):
     Path("in.onnx").write_bytes(MODEL.SerializeToString())
     done = run("optimize", "in.onnx", "--platform", "macos-arm64")
     assert done.returncode == 0 and "only built, and not run" in " ".join(done.out.split())
