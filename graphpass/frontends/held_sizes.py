@@ -36,7 +36,7 @@ from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements
 from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.dims import Dim, Shape
-from graphpass.shapes.fact import UNKNOWN, Fact, Site, UndecidedError, known, normalize_axis
+from graphpass.shapes.fact import Fact, Site, UndecidedError, known, normalize_axis
 
 _Facts: TypeAlias = dict[ir.Value, Fact]
 
@@ -128,8 +128,7 @@ class _Search:
         return self._before[test].ints is not None and self._after[test].ints is None
 
     def _holds(self, node: ir.Node) -> bool:
-        inputs = [UNKNOWN if value is None else self._after[value] for value in node.inputs]
-        site = Site(node, inputs, self._opset)
+        site = Site.of(node, self._after.__getitem__, self._opset)
         for first, second, _ in agreements(site):
             pair = {first, second}
             if pair & self._varying and any(isinstance(dim, int) for dim in pair):

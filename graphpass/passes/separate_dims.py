@@ -33,7 +33,7 @@ from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
-from graphpass.shapes.fact import UNKNOWN, Fact, Site
+from graphpass.shapes.fact import Fact, Site
 
 _INDICES = frozenset({ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64})
 """onnxruntime's optimizer makes no new values of these types from an input."""
@@ -102,8 +102,7 @@ class _Separation:
         """Join the dims of one name that a node needs to be equal."""
         opset = self._context.model.opset_imports.get("", 0)
         for node, facts in self._certain_nodes():
-            inputs = [UNKNOWN if value is None else facts[value] for value in node.inputs]
-            for first, second, broadcasts in agreements(Site(node, inputs, opset)):
+            for first, second, broadcasts in agreements(Site.of(node, facts.__getitem__, opset)):
                 name = self._declared.get(first)
                 is_tie = name and not broadcasts and name == self._declared.get(second)
                 if is_tie and (a := self._leader(first)) != (b := self._leader(second)):

@@ -34,19 +34,19 @@ def agreements(site: Site) -> list[Agreement]:
     ]
 
 
-def _broadcast(shapes: Iterable[Shape | None]) -> Iterator[Agreement]:
+def broadcast_agreements(shapes: Iterable[Shape | None]) -> Iterator[Agreement]:
     for column in itertools.zip_longest(*(shape[::-1] for shape in shapes if shape), fillvalue=1):
         for pair in itertools.pairwise(dim for dim in column if dim != 1):
             yield Agreement(*pair, broadcasts=True)
 
 
 def _pointwise(site: Site) -> Iterator[Agreement]:
-    return _broadcast(fact.shape for fact in site.inputs)
+    return broadcast_agreements(fact.shape for fact in site.inputs)
 
 
 def _expand(site: Site) -> Iterator[Agreement]:
     target = tuple(1 if size is None else size for size in site.elements("shape", 1))
-    return _broadcast([site.shape(), target])
+    return broadcast_agreements([site.shape(), target])
 
 
 def _concat(site: Site) -> Iterator[Agreement]:
@@ -58,11 +58,15 @@ def _concat(site: Site) -> Iterator[Agreement]:
             yield from itertools.starmap(Agreement, itertools.pairwise(column))
 
 
+def _weights(site: Site) -> Shape:
+    return site.shape(3 if site.node.op_type.startswith("QLinear") else 1)
+
+
 def _matmul(site: Site) -> Iterator[Agreement]:
-    left, right = site.shape(0), site.shape(1)
+    left, right = site.shape(0), _weights(site)
     require(bool(left) and bool(right))
     yield Agreement(left[-1], right[-2:][0])
-    yield from _broadcast([left[:-2], right[:-2]])
+    yield from broadcast_agreements([left[:-2], right[:-2]])
 
 
 def _gemm(site: Site) -> Iterator[Agreement]:
@@ -72,11 +76,11 @@ def _gemm(site: Site) -> Iterator[Agreement]:
     )
     require(len(left) == len(right) == 2)
     yield Agreement(left[1], right[0])
-    yield from _broadcast([(left[0], right[1]), site.input(2).shape])
+    yield from broadcast_agreements([(left[0], right[1]), site.input(2).shape])
 
 
 def _conv(site: Site) -> Iterator[Agreement]:
-    image, weights = site.shape(0), site.shape(1)
+    image, weights = site.shape(0), _weights(site)
     require(len(image) == len(weights) >= 3)
     is_transposed = site.node.op_type == "ConvTranspose"
     channels = weights[0] if is_transposed else weights[1] * site.attribute("group", 1)
@@ -141,9 +145,9 @@ _BROADCASTING = {"LayerNormalization", "RMSNormalization", "Where"}
 _RULES: dict[str, Callable[[Site], Iterable[Agreement]]] = {
     **dict.fromkeys(pointwise.ARITHMETIC | pointwise.PREDICATES | _BROADCASTING, _pointwise),
     **dict.fromkeys(["BatchNormalization", "InstanceNormalization"], _by_channel),
-    **dict.fromkeys(["Conv", "ConvInteger", "ConvTranspose"], _conv),
+    **dict.fromkeys(["Conv", "ConvInteger", "ConvTranspose", "QLinearConv"], _conv),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent),
-    **dict.fromkeys(["MatMul", "MatMulInteger"], _matmul),
+    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
     "Concat": _concat,
     "Einsum": _einsum,
     "Expand": _expand,

@@ -72,6 +72,10 @@ class Site:
     inputs: Sequence[Fact]
     opset: int
 
+    @classmethod
+    def of(cls, node: ir.Node, fact_of: Callable[[ir.Value], Fact], opset: int) -> Site:
+        return cls(node, [UNKNOWN if v is None else fact_of(v) for v in node.inputs], opset)
+
     def input(self, index: int) -> Fact:
         return self.inputs[index] if index < len(self.inputs) else UNKNOWN
 

@@ -1,19 +1,19 @@
-"""What a model's ops demand of the sizes of their operands."""
+"""What a model's ops demand of their operands' sizes: the known agreements, and some guesses."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from graphpass.graph.walk import nested_graphs, optional_operand
-from graphpass.ops import pointwise
 from graphpass.ops.standard import attribute
 from graphpass.shapes import dims
+from graphpass.shapes.agreements import agreements, broadcast_agreements
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, Shape
+from graphpass.shapes.fact import Site
 from graphpass.verify.inputs.parameters import parameter_length
 
 
@@ -33,6 +33,8 @@ def read_constraints(model: ir.Model, facts: Facts) -> list[Constraint]:
     """These only guide the search for inputs, so a wrong one costs no more than a failed run."""
     found: dict[Constraint, None] = {}
     for node in (node for graph in nested_graphs(model.graph) for node in graph):
+        for each in agreements(Site.of(node, facts.__getitem__, model.opset_imports.get("", 0))):
+            found[Constraint(each.first, each.second)] = None
         for rule in filter(None, (_paired_axes, _parameter_lengths, _RULES.get(node.op_type))):
             try:
                 found.update(dict.fromkeys(rule(Operands(node, facts))))
@@ -52,9 +54,6 @@ class Operands:
         value = optional_operand(self.node, index)
         return () if value is None else self.facts[value].shape or ()
 
-    def shapes(self) -> list[Shape]:
-        return [self[index] for index in range(len(self.node.inputs))]
-
     def size(self, index: int, axis: Dim | None) -> Dim | None:
         """Return the size of an operand's axis, if it is known."""
         shape = self[index]
@@ -72,36 +71,29 @@ _Rule = Callable[[Operands], Iterator[Constraint]]
 _Axis = tuple[int, int]
 """An operand's position, and one of its axes."""
 
-_CHANNELS = [((0, 1), (1, 0))]
 _FEATURES = [((0, -1), (1, -1))]
-_RECURRENT = [((0, 2), (1, 2)), ((5, 2), (2, 2)), ((5, 0), (2, 0)), ((0, 1), (5, 1))]
-_RECURRENT += [((0, 1), (4, 0)), *(((5, axis), (6, axis)) for axis in range(3))]
+_RECURRENT = [((5, 2), (2, 2)), ((5, 0), (2, 0)), *(((5, axis), (6, axis)) for axis in range(3))]
 _LOSS = [((0, 0), (1, 0)), ((0, 1), (2, 0)), *(((0, n + 1), (1, n)) for n in (1, 2, 3))]
 _SKIP = [((0, 0), (1, 0)), ((0, 1), (1, 1)), ((0, -1), (1, -1)), ((0, -1), (2, 0))]
 
 _BATCHES = [((0, 0), (1, 0)), ((0, 0), (2, 0))]
 """The queries, the keys and the values of an attention have one batch."""
 _PAIRED_AXES: dict[str, list[tuple[_Axis, _Axis]]] = {
-    "BatchNormalization": _CHANNELS,
     "BiasGelu": _FEATURES,
-    "ConvTranspose": _CHANNELS,
     "EmbedLayerNormalization": [((0, axis), (i, axis)) for i in (1, 7) for axis in (0, 1)],
     "GRU": _RECURRENT,
     "GridSample": [((0, 0), (1, 0))],
-    "GroupNormalization": _CHANNELS,
+    "GroupNormalization": [((0, 1), (1, 0))],
     "GroupQueryAttention": [
         *_BATCHES,
         *(((0, 0), (index, 0)) for index in (3, 4, 5, 9)),
         *(((0, 1), axis) for axis in ((1, 1), (2, 1), (9, 1), (10, 2))),
         ((3, 2), (4, 2)),
     ],
-    "InstanceNormalization": _CHANNELS,
     "LSTM": _RECURRENT,
-    "LayerNormalization": _FEATURES,
     "MultiHeadAttention": [*_BATCHES, ((1, -2), (2, -2)), ((0, 1), (5, 2)), ((6, 2), (7, 2))],
     "NegativeLogLikelihoodLoss": _LOSS,
     "NonMaxSuppression": [((0, 0), (1, 0)), ((0, 1), (1, 2))],
-    "RMSNormalization": _FEATURES,
     "RNN": _RECURRENT,
     "RoiAlign": [((1, 0), (2, 0))],
     "ScatterElements": [((1, axis), (2, axis)) for axis in range(4)],
@@ -121,82 +113,23 @@ def _paired_axes(operands: Operands) -> Iterator[Constraint]:
 
 
 def _parameter_lengths(operands: Operands) -> Iterator[Constraint]:
-    for index, shape in enumerate(operands.shapes()):
+    for index, shape in enumerate(operands[i] for i in range(len(operands.node.inputs))):
         is_vector_input = len(shape) == 1 and not isinstance(shape[0], int)
         if is_vector_input and (length := parameter_length(operands.node, index, len(operands[0]))):
             yield Constraint(shape[0], length)
-
-
-def _broadcast(shapes: list[Shape]) -> Iterator[Constraint]:
-    rank = max(map(len, shapes), default=0)
-    for meeting in zip(*(dims.padded(shape, rank) for shape in shapes), strict=True):
-        sizes = [dim for dim in meeting if dim != 1]
-        yield from (Constraint(sizes[0], other) for other in sizes[1:])
-
-
-def _pointwise(operands: Operands) -> Iterator[Constraint]:
-    return _broadcast(operands.shapes())
-
-
-def _expand(operands: Operands) -> Iterator[Constraint]:
-    return _broadcast([operands[0], operands.results()[0]])
-
-
-def _weights(operands: Operands) -> Shape:
-    return operands[3 if operands.node.op_type.startswith("QLinear") else 1]
-
-
-def _matmul(operands: Operands) -> Iterator[Constraint]:
-    left, right = operands[0], _weights(operands)
-    yield Constraint(left[-1], right[-min(2, len(right))])
-    yield from _broadcast([left[:-2], right[:-2]])
 
 
 def _block_matmul(operands: Operands) -> Iterator[Constraint]:
     yield Constraint(operands[0][-1], attribute(operands.node, "K", 1))
 
 
-def _gemm(operands: Operands) -> Iterator[Constraint]:
-    left = operands[0][:: -1 if attribute(operands.node, "transA") else 1]
-    right = operands[1][:: -1 if attribute(operands.node, "transB") else 1]
-    return iter([Constraint(left[1], right[0]), *_broadcast([(left[0], right[1]), operands[2]])])
-
-
-def _einsum(operands: Operands) -> Iterator[Constraint]:
-    terms = attribute(operands.node, "equation", "").replace(" ", "").split("->")[0].split(",")
-    by_label: dict[str, list[Shape]] = defaultdict(list)
-    for term, shape in zip(terms, operands.shapes(), strict=False):
-        first, _, last = term.partition("...")
-        for label, dim in (*zip(first, shape), *zip(last[::-1], shape[::-1])):  # noqa: B905
-            by_label[label].append((dim,))
-    for shapes in by_label.values():
-        yield from _broadcast(shapes)
-
-
-def _pool(operands: Operands) -> Iterator[Constraint]:
+def _has_windows(operands: Operands) -> Iterator[Constraint]:
     return (Constraint(dim, 1, is_minimum=True) for dim in operands.results()[0][2:])
-
-
-def _conv(operands: Operands) -> Iterator[Constraint]:
-    channels = _weights(operands)[1] * attribute(operands.node, "group", 1)
-    return iter([Constraint(operands[0][1], channels), *_pool(operands)])
-
-
-def _concat(operands: Operands) -> Iterator[Constraint]:
-    first, *others = [shape for shape in operands.shapes() if shape] or [(1,)]
-    joined = attribute(operands.node, "axis", 0) % len(first)
-    for shape in others:
-        yield from (Constraint(dim, shape[i]) for i, dim in enumerate(first) if i != joined)
 
 
 def _same_size(operands: Operands) -> Iterator[Constraint]:
     if operands[0] and all(results := operands.results()):
         yield Constraint(dims.product(operands[0]), sum(map(dims.product, results)))
-
-
-def _squeeze(operands: Operands) -> Iterator[Constraint]:
-    for axis in attribute(operands.node, "axes") or operands.ints(1):
-        yield Constraint(operands[0][axis], 1)
 
 
 def _gather(operands: Operands) -> Iterator[Constraint]:
@@ -220,7 +153,8 @@ def _attention(operands: Operands) -> Iterator[Constraint]:
     total = operands[1][-2] + (operands[4][2] if operands[4] else 0)
     yield from (Constraint(operands[0][0], operands[index][0]) for index in (1, 2))
     yield Constraint(operands[1][-2], operands[2][-2])
-    yield from _broadcast([(operands[0][-2], total), operands[3][-2:]])
+    for each in broadcast_agreements([(operands[0][-2], total), operands[3][-2:]]):
+        yield Constraint(each.first, each.second)
 
 
 def _multi_head_attention(operands: Operands) -> Iterator[Constraint]:
@@ -260,20 +194,13 @@ def _width(value: ir.Value | None, facts: Facts) -> int | None:
 
 
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys([*pointwise.ARITHMETIC, *pointwise.PREDICATES, "Where"], _pointwise),
-    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _matmul),
-    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], _conv),
-    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _pool),
+    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], _has_windows),
+    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _has_windows),
     **dict.fromkeys(["DepthToSpace", "Reshape", "SpaceToDepth", "Split"], _same_size),
     "Attention": _attention,
-    "Concat": _concat,
-    "Einsum": _einsum,
-    "Expand": _expand,
     "Gather": _gather,
-    "Gemm": _gemm,
     "GroupQueryAttention": _group_query_attention,
     "MatMulNBits": _block_matmul,
     "MultiHeadAttention": _multi_head_attention,
-    "Squeeze": _squeeze,
     "TopK": _top_k,
 }
