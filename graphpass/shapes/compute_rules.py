@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array
@@ -14,10 +17,26 @@ from graphpass.shapes.dims import Dim, Shape, symbol
 from graphpass.shapes.fact import Fact, ShapeRule, Site, known, normalize_axis, require
 
 
+def quantized(rule: ShapeRule, operands: Sequence[int], typed_like: int) -> ShapeRule:
+    """Apply a plain op's rule to the operands between a quantized op's scales and zero points."""
+
+    def adapted(site: Site) -> Fact:
+        result = rule(replace(site, inputs=[site.input(index) for index in operands]))
+        assert isinstance(result, Fact)
+        return Fact(site.input(typed_like).dtype, result.shape)
+
+    return adapted
+
+
 def product_shape(left: Shape, right: Shape) -> Shape:
     require(bool(left) and bool(right))
     columns = right[-1:] if len(right) > 1 else ()
     return (*dims.broadcast([left[:-2], right[:-2]]), *left[-2:-1], *columns)
+
+
+def _matmul(site: Site) -> Fact:
+    dtype = ir.DataType.INT32 if site.node.op_type == "MatMulInteger" else site.input(0).dtype
+    return Fact(dtype, product_shape(site.shape(0), site.shape(1)))
 
 
 def _gemm(site: Site) -> Fact:
@@ -72,14 +91,6 @@ def _conv(site: Site) -> Fact:
     return Fact(dtype, (shape[0], weights[0], *_windows(site, shape[2:], weights[2:])))
 
 
-def _quantized_conv(site: Site) -> Fact:
-    shape, weights = site.shape(0), site.shape(3)
-    require(len(shape) == len(weights) >= 3)
-    return Fact(
-        site.input(7).dtype, (shape[0], weights[0], *_windows(site, shape[2:], weights[2:]))
-    )
-
-
 def _conv_transpose(site: Site) -> Fact:
     shape, weights = site.shape(0), site.shape(1)
     require(len(shape) == len(weights) >= 3)
@@ -108,13 +119,6 @@ def _global_pool(site: Site) -> Fact:
     return site.result((*shape[:2], *[1] * (len(shape) - 2)))
 
 
-def _reduced(shape: Shape, axes: list[int], keep: bool) -> Shape:
-    reduced = {normalize_axis(axis, len(shape)) for axis in axes}
-    if keep:
-        return tuple(1 if axis in reduced else dim for axis, dim in enumerate(shape))
-    return tuple(dim for axis, dim in enumerate(shape) if axis not in reduced)
-
-
 def _reduce(site: Site) -> Fact:
     shape = site.shape()
     if (
@@ -127,12 +131,10 @@ def _reduce(site: Site) -> Fact:
     axes = site.ints("axes", 1) if site.has("axes", 1) else []
     if not axes and not site.attribute("noop_with_empty_axes", 0):
         axes = list(range(len(shape)))
-    return site.result(_reduced(shape, axes, site.attribute("keepdims", 1)))
-
-
-def _arg_extremum(site: Site) -> Fact:
-    shape = _reduced(site.shape(), [site.attribute("axis", 0)], site.attribute("keepdims", 1))
-    return Fact(ir.DataType.INT64, shape)
+    reduced = {normalize_axis(axis, len(shape)) for axis in axes}
+    if site.attribute("keepdims", 1):
+        return site.result([1 if axis in reduced else dim for axis, dim in enumerate(shape)])
+    return site.result([dim for axis, dim in enumerate(shape) if axis not in reduced])
 
 
 def _resize(site: Site) -> Fact:
@@ -157,7 +159,7 @@ def _scaled(dim: Dim, scale: float) -> Dim:
     return dims.derived(f"scaled by {scale!r}", dim)
 
 
-def _same_as_input(site: Site) -> Fact:
+def same_as_input(site: Site) -> Fact:
     return site.result(site.input(0).shape)
 
 
@@ -179,9 +181,8 @@ _SHAPE_PRESERVING = """
 
 
 RULES: dict[str, ShapeRule] = {
-    **dict.fromkeys(_SHAPE_PRESERVING, _same_as_input),
+    **dict.fromkeys(_SHAPE_PRESERVING, same_as_input),
     **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extremum),
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _pool),
     **dict.fromkeys(["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"], _global_pool),
     **dict.fromkeys(["Bernoulli", "RandomNormalLike", "RandomUniformLike"], _random_like),
@@ -190,13 +191,9 @@ RULES: dict[str, ShapeRule] = {
     "ConvTranspose": _conv_transpose,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "Gemm": _gemm,
-    "MatMul": lambda site: site.result(product_shape(site.shape(0), site.shape(1))),
-    "MatMulInteger": lambda site: Fact(
-        ir.DataType.INT32, product_shape(site.shape(0), site.shape(1))
-    ),
-    "QLinearConv": _quantized_conv,
-    "QLinearMatMul": lambda site: Fact(
-        site.input(7).dtype, product_shape(site.shape(0), site.shape(3))
-    ),
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul,
+    "QLinearConv": quantized(_conv, (0, 3), typed_like=7),
+    "QLinearMatMul": quantized(_matmul, (0, 3), typed_like=7),
     "Resize": _resize,
 }

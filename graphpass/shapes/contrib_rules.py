@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from graphpass.graph.walk import optional_operand
 from graphpass.ops.contrib import BLOCKED_DOMAIN, CONTRIB_DOMAIN
-from graphpass.shapes import compute_rules, dims, layout_rules
-from graphpass.shapes.compute_rules import product_shape
+from graphpass.shapes import compute_rules, dims, layout_rules, pointwise_rules
+from graphpass.shapes.compute_rules import product_shape, quantized, same_as_input
 from graphpass.shapes.dims import Dim, Shape, symbol
 from graphpass.shapes.fact import UNKNOWN, Fact, ShapeRule, Site, known, normalize_axis, require
 
-_STANDARD = {**compute_rules.RULES, **layout_rules.RULES}
+_STANDARD = {**compute_rules.RULES, **layout_rules.RULES, **pointwise_rules.RULES}
 _MAX_BLOCK = 16
 """The blocked layout pads its channels to a divisor of this, which depends on the CPU."""
-
-
-def _same_as_input(site: Site) -> Fact:
-    return site.result(site.input(0).shape)
 
 
 def _in_either_layout(rule: ShapeRule, is_last: bool = False) -> ShapeRule:
@@ -65,7 +62,7 @@ def _upsample(site: Site) -> Fact:
 
 
 def _skip_norm(site: Site) -> list[Fact]:
-    return [_same_as_input(site), UNKNOWN, UNKNOWN, _same_as_input(site)]
+    return [same_as_input(site), UNKNOWN, UNKNOWN, same_as_input(site)]
 
 
 def _embed_norm(site: Site) -> list[Fact]:
@@ -108,11 +105,8 @@ def _multi_head_attention(site: Site) -> list[Fact]:
 
 
 def _group_query_attention(site: Site) -> list[Fact]:
-    query, heads, shared = (
-        site.shape(0),
-        site.attribute("num_heads"),
-        site.attribute("kv_num_heads"),
-    )
+    query = site.shape(0)
+    heads, shared = site.attribute("num_heads"), site.attribute("kv_num_heads")
     require(len(query) == 3 and bool(heads) and bool(shared))
     is_packed = optional_operand(site.node, 1) is None
     width = _quotient(query[2], heads + 2 * shared) * heads if is_packed else query[2]
@@ -139,10 +133,6 @@ def _blockwise_matmul(site: Site) -> Fact:
     return site.result((*site.shape(0)[:-1], known(site.attribute("N"))))
 
 
-def _float_product(site: Site) -> Fact:
-    return Fact(site.input(2).dtype, product_shape(site.shape(0), site.shape(1)))
-
-
 def _blockwise_gather(site: Site) -> Fact:
     data, indices = site.input(0), site.shape(1)
     shape = site.shape(0)
@@ -158,22 +148,8 @@ def _quantize(site: Site) -> Fact:
     return Fact(site.input(2).dtype if has_zero else ir.DataType.UINT8, site.input(0).shape)
 
 
-def _quantized_binary(site: Site) -> Fact:
-    return site.result(dims.broadcast([site.shape(0), site.shape(3)]))
-
-
-def _quantized_where(site: Site) -> Fact:
-    return Fact(site.input(1).dtype, dims.broadcast(site.shape(index) for index in (0, 1, 4)))
-
-
-def _quantized_concat(site: Site) -> Fact:
-    parts = [site.shape(index) for index in range(2, len(site.inputs), 3)]
-    require(len({len(part) for part in parts}) == 1)
-    axis = normalize_axis(known(site.attribute("axis")), len(parts[0]))
-    # An empty part may have any sizes, so only those that all parts share are proven.
-    shape = [sizes[0] if len(set(sizes)) == 1 else symbol() for sizes in zip(*parts, strict=True)]
-    shape[axis] = sum((part[axis] for part in parts[1:]), parts[0][axis])
-    return Fact(site.input(2).dtype, tuple(shape))
+def _quantized_concat(site: Site) -> Fact | Sequence[Fact]:
+    return _STANDARD["Concat"](replace(site, inputs=site.inputs[2::3]))
 
 
 def _quantized_gemm(site: Site) -> Fact:
@@ -189,11 +165,14 @@ _SHAPE_PRESERVING = """
     QLinearSoftmax QuickGelu RotaryEmbedding Trilu
 """.split()
 
+_FLOAT_PRODUCT = quantized(_STANDARD["MatMul"], (0, 1), typed_like=2)
 _CONTRIB: dict[str, ShapeRule] = {
-    **dict.fromkeys(_SHAPE_PRESERVING, _same_as_input),
+    **dict.fromkeys(_SHAPE_PRESERVING, same_as_input),
     **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], _skip_norm),
-    **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat"], _float_product),
-    **dict.fromkeys(["QLinearAdd", "QLinearMul"], _quantized_binary),
+    **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat"], _FLOAT_PRODUCT),
+    **dict.fromkeys(
+        ["QLinearAdd", "QLinearMul"], quantized(_STANDARD["Add"], (0, 3), typed_like=0)
+    ),
     **dict.fromkeys(["EmbedLayerNormalization", "QEmbedLayerNormalization"], _embed_norm),
     **dict.fromkeys(["FusedMatMul", "TransposeMatMul"], _fused_matmul),
     **dict.fromkeys(["MatMulBnb4", "MatMulNBits"], _blockwise_matmul),
@@ -214,7 +193,7 @@ _CONTRIB: dict[str, ShapeRule] = {
     "QLinearConcat": _quantized_concat,
     "QLinearConv": _in_either_layout(_STANDARD["QLinearConv"]),
     "QLinearGlobalAveragePool": _in_either_layout(_STANDARD["GlobalAveragePool"]),
-    "QLinearWhere": _quantized_where,
+    "QLinearWhere": quantized(_STANDARD["Where"], (0, 1, 4), typed_like=1),
     "QuantizeLinear": _quantize,
 }
 _BLOCKED: dict[str, ShapeRule] = {

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphpass.ops import versions
 from graphpass.shapes import dims
 from graphpass.shapes.dims import symbol
-from graphpass.shapes.fact import UNKNOWN, Fact, Site, normalize_axis, require
+from graphpass.shapes.fact import Fact, Site, normalize_axis, require
 
 _AxisOfCarried: TypeAlias = tuple[int, int | None]
 """The position of a carried value and one of its axes, or None for its rank."""
@@ -88,11 +88,6 @@ def _changed_axes(assumed: Fact, found: Fact) -> list[int | None]:
     return [axis for axis, dim in enumerate(assumed.shape) if dim != found.shape[axis]]
 
 
-def _stacked(fact: Fact) -> Fact:
-    # With no iterations onnxruntime makes the shape up from the body's declared types.
-    return Fact(fact.dtype)
-
-
 def _loop(site: Site, bodies: Bodies) -> list[Fact]:
     body = site.attribute("body")
     require(len(body.inputs) == len(site.inputs) >= 2)
@@ -105,7 +100,8 @@ def _loop(site: Site, bodies: Bodies) -> list[Fact]:
         lambda facts: bodies.infer(body, [*counters, *facts])[1:],
         bodies.varying.setdefault(site.node, set()),
     )
-    return [*carried, *map(_stacked, scanned)]
+    # With no iterations onnxruntime makes a stacked shape up from the body's declared types.
+    return [*carried, *(Fact(fact.dtype) for fact in scanned)]
 
 
 def _scan(site: Site, bodies: Bodies) -> list[Fact]:
@@ -131,7 +127,7 @@ def _scan(site: Site, bodies: Bodies) -> list[Fact]:
 
 def _without_axis(fact: Fact, axis: int) -> Fact:
     if fact.shape is None:
-        return Fact(fact.dtype) if fact.dtype else UNKNOWN
+        return Fact(fact.dtype)
     axis = normalize_axis(axis, len(fact.shape))
     return Fact(fact.dtype, (*fact.shape[:axis], *fact.shape[axis + 1 :]))
 

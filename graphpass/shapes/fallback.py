@@ -12,8 +12,8 @@ from graphpass.shapes.fact import UNKNOWN, Fact, Site
 # For any other op ONNX may guess a size, or round it otherwise than onnxruntime does.
 _EXACT_SIZES = frozenset(
     """
-    Attention DepthToSpace DequantizeLinear Det EyeLike GRU GridSample LSTM QuantizeLinear
-    RMSNormalization RNN RandomNormal RandomUniform SpaceToDepth
+    ArgMax ArgMin Attention DepthToSpace DequantizeLinear Det EyeLike GRU GridSample LSTM
+    QuantizeLinear RMSNormalization RNN RandomNormal RandomUniform SpaceToDepth
     """.split()
 )
 
