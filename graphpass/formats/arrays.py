@@ -12,18 +12,25 @@ import numpy as np
 from graphpass.errors import InputError, reading
 from graphpass.graph.constants import Array
 
+_WAY_OUT = "Save plain arrays with numpy.savez"
 
-def read_arrays(path: Path) -> dict[str, Array] | Array:
+
+def read_arrays(path: Path, way_out: str = _WAY_OUT) -> dict[str, Array] | Array:
     try:
         with reading(path), path.open("rb") as file:
             contents = np.load(file, allow_pickle=False)
             if isinstance(contents, np.ndarray):
                 return contents
+            # What torch.save writes is a zip archive too, so numpy opens it.
+            if any(name.endswith("data.pkl") for name in contents.files):
+                raise InputError(
+                    f"{path} was written by torch.save, and would have to be unpickled. {way_out}"
+                )
             return {name: np.asarray(contents[name]) for name in contents.files}
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         is_pickle = "Object arrays" in str(error)
         cause = "holds Python objects" if is_pickle else "is damaged, or not an .npz or .npy file"
-        raise InputError(f"{path} {cause}. Save plain arrays with numpy.savez") from error
+        raise InputError(f"{path} {cause}. {way_out}") from error
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -77,7 +77,6 @@ def read_sets(sources: Iterable[InputSource], side: Side) -> list[tuple[str, Fee
         if path.suffix == ".pb":
             name, contents = _read_proto(path, side, stems, given=name)
         elif isinstance(contents := read_arrays(path), dict):
-            _refuse_checkpoint(contents, path)
             if name is None:
                 sets.append((str(path), _by_name(contents, side, path)))
                 continue
@@ -93,15 +92,6 @@ def read_sets(sources: Iterable[InputSource], side: Side) -> list[tuple[str, Fee
 def _named_path(source: str) -> tuple[str | None, Path]:
     name, equals, path = source.partition("=")
     return (name, Path(path)) if equals and not Path(source).exists() else (None, Path(source))
-
-
-def _refuse_checkpoint(arrays: Feed, path: Path) -> None:
-    """What torch.save writes is a zip archive too, so numpy opens it."""
-    if any(key.endswith("data.pkl") for key in arrays):
-        raise InputError(
-            f"{path} was written by torch.save, and would have to be unpickled. "
-            "Save plain arrays with numpy.savez"
-        )
 
 
 def _array_for(name: str, arrays: Feed, path: Path) -> Any:

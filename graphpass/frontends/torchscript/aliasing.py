@@ -38,6 +38,7 @@ class Tensor:
         value: ir.Value,
         origin: Views | None = None,
         home: Builder | None = None,
+        is_read_only: bool = False,
     ) -> None:
         self._emitter = emitter
         self._home = home or emitter.builder
@@ -45,7 +46,7 @@ class Tensor:
         self._origin = origin
         self._views: list[Views] = []
         self._written_through: Views | None = None
-        self.is_read_only = False
+        self.is_read_only = is_read_only
         """This is set where it is not known what else shares this memory."""
 
     def view(

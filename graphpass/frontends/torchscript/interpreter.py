@@ -14,7 +14,7 @@ from graphpass import limits
 from graphpass.frontends.torchscript import layout
 from graphpass.frontends.torchscript.aliasing import Tensor
 from graphpass.frontends.torchscript.emitter import Emitter, list_length
-from graphpass.frontends.torchscript.operators import Unbound, apply, items_of, read, read_only
+from graphpass.frontends.torchscript.operators import Unbound, apply, items_of, read
 from graphpass.frontends.torchscript.parameters import Parameters
 from graphpass.frontends.torchscript.scalars import LIST_EDITS
 from graphpass.frontends.torchscript.syntax import Block, ConversionError, Statement, TensorLiteral
@@ -150,7 +150,8 @@ class Interpreter:
         return self._e.op("Identity", self._e.tensor(read(leaf)))
 
     def _like(self, leaf: Any, value: ir.Value) -> Any:
-        return read_only(self._e, value) if isinstance(leaf, Tensor) else self._e.number(value)
+        e = self._e
+        return Tensor(e, value, is_read_only=True) if isinstance(leaf, Tensor) else e.number(value)
 
     def _loop(self, statement: Statement, trips: Any, condition: Any, *carried: Any) -> list[Any]:
         (body,), state = statement.blocks, list(carried)
@@ -202,7 +203,7 @@ class Interpreter:
         final = _rebuilt(state, map(self._like, leaves, outputs), growing)
         for items, stacked in zip(growing, outputs[len(leaves) :], strict=True):
             earlier = [layout.stack(e, [item.read() for item in items])] if items else []
-            whole = Unbound(read_only(e, layout.cat(e, [*earlier, stacked])), 0)
+            whole = Unbound(Tensor(e, layout.cat(e, [*earlier, stacked]), is_read_only=True), 0)
             final = [whole if value is items else value for value in final]
             self._values.update({n: whole for n, value in self._values.items() if value is items})
         return final

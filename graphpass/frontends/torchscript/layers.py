@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphpass.frontends.torchscript.arithmetic import add, div, mul, scaled, sub
 from graphpass.frontends.torchscript.emitter import Emitter, Operand, Translation
-from graphpass.frontends.torchscript.layout import reshape, transpose
+from graphpass.frontends.torchscript.layout import new_full, reshape, transpose
 from graphpass.frontends.torchscript.syntax import ConversionError
 from graphpass.frontends.torchscript.types import dtype_of_code
 
@@ -46,10 +46,6 @@ def _affine(e: Emitter, x: ir.Value, weight: ir.Value | None, bias: ir.Value | N
     return x if bias is None else add(e, x, reshape(e, bias, shape))
 
 
-def _filled_like(e: Emitter, number: float, x: ir.Value, size: list[Any]) -> ir.Value:
-    return e.op("Expand", e.like(number, x), size)
-
-
 def _batch_norm(
     e: Emitter, x: ir.Value, weight: ir.Value | None, bias: ir.Value | None, *rest: Any
 ) -> ir.Value:
@@ -57,8 +53,8 @@ def _batch_norm(
     if training:
         raise ConversionError("this norm is in training mode. Call .eval() on the module first")
     channels = [e.size(x, 1)]
-    weight = weight or _filled_like(e, 1, x, channels)
-    bias = bias or _filled_like(e, 0, x, channels)
+    weight = weight or new_full(e, x, channels, 1)
+    bias = bias or new_full(e, x, channels, 0)
     return e.op("BatchNormalization", x, weight, bias, mean, variance, epsilon=eps)
 
 
@@ -81,7 +77,7 @@ def _group_norm(
     *_: Any,
 ) -> ir.Value:
     rows = e.op("Reshape", x, [0, groups, -1])
-    identity = (_filled_like(e, number, x, [groups]) for number in (1, 0))
+    identity = (new_full(e, x, [groups], number) for number in (1, 0))
     normal = e.op("InstanceNormalization", rows, *identity, epsilon=eps)
     return _affine(e, reshape(e, normal, e.sizes(x)), weight, bias)
 
@@ -95,7 +91,7 @@ def layer_norm(
     eps: float,
     *_: Any,
 ) -> ir.Value:
-    weight = weight or _filled_like(e, 1, x, shape)
+    weight = weight or new_full(e, x, shape, 1)
     return e.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=eps)
 
 

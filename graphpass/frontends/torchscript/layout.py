@@ -173,21 +173,21 @@ def full(e: Emitter, size: Any, fill: Operand, dtype: int | None = None, *_: Any
     return e.op("Expand", e.tensor(fill, _dtype(dtype, _default_dtype(e, fill))), size)
 
 
-def _new_full(
+def new_full(
     e: Emitter, x: ir.Value, size: Any, fill: Operand, dtype: int | None = None, *_: Any
 ) -> ir.Value:
     return e.op("Expand", e.tensor(fill, _dtype(dtype, e.dtype(x))), size)
 
 
 def _full_like(e: Emitter, x: ir.Value, fill: Operand, *options: Any) -> ir.Value:
-    return _new_full(e, x, e.op("Shape", x), fill, *options)
+    return new_full(e, x, e.op("Shape", x), fill, *options)
 
 
 def _creators(name: str, fill: float) -> dict[str, Translation]:
     return {
         name: lambda e, size, *options: full(e, size, fill, *options),
         f"{name}_like": lambda e, x, *options: _full_like(e, x, fill, *options),
-        f"new_{name}": lambda e, x, size, *options: _new_full(e, x, size, fill, *options),
+        f"new_{name}": lambda e, x, size, *options: new_full(e, x, size, fill, *options),
     }
 
 
@@ -258,7 +258,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "gather": lambda e, x, dim, index, sparse=False: e.op("GatherElements", x, index, axis=dim),
     "index": _index,
     "index_select": _index_select,
-    "new_full": _new_full,
+    "new_full": new_full,
     "pad": _pad,
     "repeat": _repeat,
     "scalar_tensor": _scalar_tensor,

@@ -59,7 +59,7 @@ def apply(e: Emitter, name: str, arguments: Sequence[Any], named: Mapping[str, A
         return _on_unbound(e, name, first, arguments[1:], named)
     if isinstance(first, list | tuple | str) and name in scalars.ON_CONTAINERS:
         return _on_container(e, name, arguments)
-    if name in scalars.ON_CONSTANTS and not _is_dynamic(arguments):
+    if name in scalars.ON_CONSTANTS and not _contains(arguments, Tensor, ir.Value):
         return scalars.ON_CONSTANTS[name](*arguments)
     if name in scalars.ON_CONSTANTS and not _contains(arguments, Tensor):
         return _on_numbers(e, name, arguments)
@@ -93,14 +93,10 @@ def _asks_for_copy(name: str, arguments: Sequence[Any]) -> bool:
     return name == "to" and len(flags) > 1 and flags[-1]
 
 
-def _contains(argument: Any, kind: type) -> bool:
+def _contains(argument: Any, *kinds: type) -> bool:
     if isinstance(argument, list | tuple):
-        return any(_contains(item, kind) for item in argument)
-    return isinstance(argument, kind)
-
-
-def _is_dynamic(argument: Any) -> bool:
-    return _contains(argument, Tensor) or _contains(argument, ir.Value)
+        return any(_contains(item, *kinds) for item in argument)
+    return isinstance(argument, kinds)
 
 
 def read(argument: Any) -> Any:
@@ -174,8 +170,10 @@ def _on_container(e: Emitter, name: str, arguments: Sequence[Any]) -> Any:
     items, *rest = arguments
     if name == "__getitem__" and isinstance(rest[0], ir.Value):
         picked = layout.select(e, layout.stack(e, [e.tensor(x) for x in read(items)]), 0, rest[0])
-        return read_only(e, picked) if _contains(items, Tensor) else e.number(picked)
-    if name == "__contains__" and _is_dynamic(arguments):
+        return (
+            Tensor(e, picked, is_read_only=True) if _contains(items, Tensor) else e.number(picked)
+        )
+    if name == "__contains__" and _contains(arguments, Tensor, ir.Value):
         return _on_number_lists(e, "any", [[apply(e, "eq", [x, *rest], {}) for x in items]])
     rest = [items_of(e, item) if isinstance(item, Unbound) else item for item in rest]
     return scalars.ON_CONTAINERS[name](items, *rest)
@@ -200,9 +198,3 @@ def _on_unbound(
     return Tensor(
         e, stacked if name == "stack" else _TRANSLATIONS["flatten"](e, stacked, axis, axis + 1)
     )
-
-
-def read_only(e: Emitter, value: ir.Value) -> Tensor:
-    tensor = Tensor(e, value)
-    tensor.is_read_only = True
-    return tensor

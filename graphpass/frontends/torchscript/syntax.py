@@ -61,9 +61,7 @@ class Block:
 
 
 def is_torchscript(text: str) -> bool:
-    start = _BLANK.match(text)
-    assert start is not None
-    return re.compile(r"graph\s*\(\s*(%|\)\s*[:{])").match(text, start.end()) is not None
+    return _Parser(text).accept(r"graph\s*\(\s*(%|\)\s*[:{])") is not None
 
 
 def parse_graph(text: str) -> Block:
