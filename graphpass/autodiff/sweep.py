@@ -19,6 +19,7 @@ from graphpass.autodiff.tape import (
     Traced,
 )
 from graphpass.errors import InputError
+from graphpass.graph.names import node_label
 from graphpass.graph.walk import dependencies, operand
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.shapes.analysis import Facts
@@ -48,7 +49,7 @@ def needing_gradients(graph: ir.Graph, sources: Iterable[ir.Value], facts: Facts
 
 def no_rule(node: ir.Node, form: str = "") -> InputError:
     op = ".".join(filter(None, (node.domain, node.op_type)))
-    label = f"{op} (the node {node.name or node.outputs[0].name!r})"
+    label = f"{op} (the node {node_label(node)!r})"
     lack = f"no rule for {form}" if form else "no rule"
     return InputError(f"a gradient has to pass through {label}, which has {lack}")
 

@@ -24,7 +24,7 @@ from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
 from graphpass.formats.text.save import save_text
 from graphpass.graph.domains import is_group_domain, move_to_own_domain
-from graphpass.graph.walk import nested_graphs
+from graphpass.graph.walk import nested_nodes
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries.cache import allows_execution
 from graphpass.libraries.lookup import cpu_only_note
@@ -184,6 +184,6 @@ class Compilation(Job):
 
 
 def op_counts(model: ir.Model) -> dict[str, int]:
-    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
+    nodes = nested_nodes(model.graph)
     counts = Counter(GROUP if is_group_domain(node.domain) else node.op_type for node in nodes)
     return dict(counts.most_common())

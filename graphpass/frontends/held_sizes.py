@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.inline import inline_call
-from graphpass.graph.names import Names
+from graphpass.graph.names import Names, node_label
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import (
     defined_values,
@@ -89,10 +89,6 @@ def _inlined(model: ir.Model) -> ir.Model:
             for node in set(graph) - earlier:
                 node.name = name
     return copy
-
-
-def node_label(node: ir.Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), "")
 
 
 class _Search:

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
-from graphpass.frontends.held_sizes import holder_of_size, node_label
+from graphpass.frontends.held_sizes import holder_of_size
+from graphpass.graph.names import node_label
 from graphpass.graph.walk import nested_graphs
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.annotate import declared_names
 from graphpass.shapes.fact import Fact
 
 
@@ -24,8 +26,7 @@ class Pins:
 
 
 def dim_names(model: ir.Model) -> set[str]:
-    dims = (dim for value in model.graph.inputs for dim in value.shape or ())
-    return {dim.value for dim in dims if isinstance(dim, ir.SymbolicDim) and dim.value}
+    return {name for value in model.graph.inputs for name in declared_names(value) if name}
 
 
 def declare(value: ir.Value, fact: Fact) -> None:
@@ -61,9 +62,7 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
         if size < 0:
             raise InputError(f"the dim {name!r} cannot have the size {size}")
     for value in inputs.values():
-        if value.shape is not None:
-            names = ("" if isinstance(dim, int) else dim.value or "" for dim in value.shape)
-            _set_known(value, [pins.dims.get(name) for name in names])
+        _set_known(value, [pins.dims.get(name or "") for name in declared_names(value)])
     facts = Facts(model)
     if changes:
         _forget_sizes(model)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import all_nodes, is_used, nested_graphs, operands, subgraphs
+from graphpass.graph.walk import all_nodes, is_used, nested_nodes, operands, subgraphs
 
 _MANY_INPUTS = 1024
 _PRIVATE_NAMES = ((ir.Node, "_inputs"), (ir.Value, "_add_usage"), (ir.Value, "_remove_usage"))
@@ -24,12 +24,12 @@ def can_bypass(old: ir.Value, new: ir.Value) -> bool:
 
 def replace_value(scope: Scope, old: ir.Value, new: ir.Value) -> None:
     """Make every reader of `old` read `new`. A graph output keeps its name and declared type."""
+    for user, index in old.uses():
+        _set_input(user, index, new)
     if not old.is_graph_output():
-        _redirect_readers(old, new)
         return
     if not can_bypass(old, new):
         # Inner readers need not wait for the Identity, which goes last.
-        _redirect_readers(old, new)
         new = Builder(scope).op("Identity", new)
     take_name(scope, old, new)
     new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
@@ -56,10 +56,9 @@ def remove_nodes(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
     """Remove nodes whose results no other node reads, and release what they read."""
     nodes = list(nodes)
     for node in nodes:
-        for body in subgraphs(node):
-            for inner in (n for nested in nested_graphs(body) for n in nested):
-                _detach(inner)
-        _detach(node)
+        for reader in (*nested_nodes(*subgraphs(node)), node):
+            for index in range(len(reader.inputs)):
+                _set_input(reader, index, None)
     graph.remove(nodes)
 
 
@@ -97,16 +96,6 @@ def remove_uncalled_functions(model: ir.Model, candidates: Iterable[ir.Function]
     for identifier in [function.identifier() for function in candidates]:
         if identifier not in called:
             del model.functions[identifier]
-
-
-def _redirect_readers(old: ir.Value, new: ir.Value) -> None:
-    for user, index in old.uses():
-        _set_input(user, index, new)
-
-
-def _detach(node: ir.Node) -> None:
-    for index in range(len(node.inputs)):
-        _set_input(node, index, None)
 
 
 def _set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:

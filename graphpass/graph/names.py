@@ -38,6 +38,11 @@ class Names:
                 return name
 
 
+def node_label(node: ir.Node) -> str:
+    """Return what a message calls a node: its name, or else that of a result."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
 def name_everything(model: ir.Model) -> None:
     """Name the values that were created without a name, and make node and value names unique."""
     names = Names(model)

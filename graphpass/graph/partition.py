@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphpass.graph.order import producers
+from graphpass.graph.walk import reachable
 
 
 @dataclass(eq=False)
@@ -93,11 +94,5 @@ def _reach(
     within: Callable[[Cluster], bool],
 ) -> list[Cluster]:
     """Return the clusters reachable through those that are `within` bounds, in rank order."""
-    found: set[Cluster] = set()
-    pending = list(start)
-    while pending:
-        cluster = pending.pop()
-        if cluster not in found and within(cluster):
-            found.add(cluster)
-            pending.extend(neighbours(cluster))
+    found = reachable(filter(within, start), lambda cluster: filter(within, neighbours(cluster)))
     return sorted(found, key=lambda cluster: cluster.rank)

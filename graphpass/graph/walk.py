@@ -35,6 +35,11 @@ def nested_graphs(root: ir.Graph) -> Iterator[ir.Graph]:
         pending.extend(reversed([child for node in graph for child in subgraphs(node)]))
 
 
+def nested_nodes(*roots: ir.Graph) -> Iterator[ir.Node]:
+    """Yield the nodes of these graphs, and of every graph inside them."""
+    return (node for root in roots for graph in nested_graphs(root) for node in graph)
+
+
 def root_graphs(model: ir.Model) -> list[ir.Graph]:
     """Return the main graph and the body of each local function."""
     return [model.graph, *(function.graph for function in model.functions.values())]
@@ -46,8 +51,7 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for graph in all_graphs(model):
-        yield from graph
+    return nested_nodes(*root_graphs(model))
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:
@@ -121,6 +125,13 @@ def flattened(node: ir.Node, is_inner: Callable[[ir.Value], bool]) -> list[ir.Va
         else:
             leaves.append(value)
     return leaves
+
+
+def first_sources(value: ir.Value | None) -> Iterator[ir.Node]:
+    """Yield the node of a value, then that of its first operand, and so on."""
+    while value is not None and (node := value.producer()) is not None:
+        yield node
+        value = optional_operand(node, 0)
 
 
 def users(value: ir.Value) -> list[ir.Node]:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_scalar
 from graphpass.graph.domains import is_group_domain
-from graphpass.graph.walk import nested_graphs, optional_operand, subgraphs
+from graphpass.graph.walk import nested_nodes, optional_operand, subgraphs
 from graphpass.ops.float16 import CARRIED
 from graphpass.ops.standard import standard_op
 
@@ -45,7 +45,5 @@ def is_rewritable(node: ir.Node) -> bool:
 
 def is_removable(node: ir.Node) -> bool:
     """Tell whether the node can go when nothing reads it. An unknown op may have side effects."""
-    inner = (n for body in subgraphs(node) for graph in nested_graphs(body) for n in graph)
-    return all(
-        n.domain in _EFFECT_FREE_DOMAINS or is_group_domain(n.domain) for n in (node, *inner)
-    )
+    domains = (each.domain for each in (node, *nested_nodes(*subgraphs(node))))
+    return all(domain in _EFFECT_FREE_DOMAINS or is_group_domain(domain) for domain in domains)

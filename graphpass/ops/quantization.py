@@ -7,9 +7,11 @@ transposes them. So a rewrite must not put other ops next to a marker.
 
 from __future__ import annotations
 
+import itertools
+
 import onnx_ir as ir
 
-from graphpass.graph.walk import operands, users
+from graphpass.graph.walk import first_sources, operands, users
 from graphpass.ops.kinds import RESHAPES
 
 QUANTIZATION_MARKERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
@@ -23,15 +25,9 @@ _MAX_DISTANCE = 16
 
 def is_dequantized(value: ir.Value | None) -> bool:
     """Tell whether the value is what a DequantizeLinear gives, perhaps rearranged."""
-    for _ in range(_MAX_DISTANCE):
-        producer = None if value is None else value.producer()
-        if producer is None:
-            break
-        if producer.op_type == "DequantizeLinear":
-            return True
-        if producer.op_type not in _TRANSPARENT or not producer.inputs:
-            break
-        value = producer.inputs[0]
+    for node in itertools.islice(first_sources(value), _MAX_DISTANCE):
+        if node.op_type not in _TRANSPARENT:
+            return node.op_type == "DequantizeLinear"
     return False
 
 

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 import onnx_ir as ir
 
 from graphpass.graph.edit import remove_dead_code
-from graphpass.graph.names import Names
+from graphpass.graph.names import Names, node_label
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
 from graphpass.kernels.loop import Kernel
 from graphpass.ops.standard import standard_op
@@ -57,8 +57,7 @@ class Context:
 
     def remark(self, node: ir.Node, reason: str) -> None:
         """Note why the running pass left a node alone."""
-        name = node.name or (node.outputs[0].name if node.outputs else None)
-        self.remarks.append(Remark(name or "", node.op_type, reason))
+        self.remarks.append(Remark(node_label(node), node.op_type, reason))
 
     def count(self, change: str, times: int = 1) -> None:
         if times:

@@ -104,6 +104,13 @@ def _reaches_past_carried(node: ir.Node, new: ir.Value, created: Sequence[ir.Nod
     )
 
 
+def replace_and_prune(scope: Scope, node: ir.Node, results: Sequence[ir.Value]) -> None:
+    """Replace a node, and remove the nodes and weights that only it needed."""
+    former = operands(node)
+    replace_node(scope, node, results)
+    remove_orphans(former, is_pure)
+
+
 def single_use_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """Return the value's node, if it is one of these ops and goes once its one reader does."""
     node = None if value is None else value.producer()

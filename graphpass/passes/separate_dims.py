@@ -32,6 +32,7 @@ from graphpass.passes.base import Context, Pass
 from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.annotate import declared_names
 from graphpass.shapes.dims import Dim
 from graphpass.shapes.fact import Fact, Site
 
@@ -52,16 +53,12 @@ class SeparateDims(Pass):
     """
 
     def run(self, context: Context) -> None:
-        declared = [name for value in context.model.graph.inputs for name in _names(value) if name]
+        declared = [n for value in context.model.graph.inputs for n in declared_names(value) if n]
         if len(set(declared)) < len(declared):
             context.facts.refresh()
             separation = _Separation(context)
             context.count("inputs shielded", separation.shield())
             context.count("values renamed", separation.rename())
-
-
-def _names(value: ir.Value) -> list[str | None]:
-    return [None if isinstance(dim, int) else dim.value for dim in value.shape or ()]
 
 
 class _Separation:
@@ -71,7 +68,7 @@ class _Separation:
         self._declared: dict[Dim, str] = {
             dim: name
             for value in self._main.inputs
-            for dim, name in zip(self._shape(value), _names(value), strict=False)
+            for dim, name in zip(self._shape(value), declared_names(value), strict=False)
             if name and not isinstance(dim, int)
         }
         self._bodies = {
@@ -93,7 +90,7 @@ class _Separation:
         """These dims may differ from the first one of their name, which alone keeps it."""
         self._shared = {self._declared[dim] for dim in self._later}
         values = (value for graph in self._graphs for value in defined_values(graph))
-        self._taken = {name for value in values for name in _names(value)}
+        self._taken = {name for value in values for name in declared_names(value)}
 
     def _shape(self, value: ir.Value) -> dims.Shape:
         return self._facts[value].shape or ()
@@ -135,7 +132,7 @@ class _Separation:
 
     def _is_borrowed(self, value: ir.Value) -> bool:
         """Tell whether the value declares a shared name that it may have no right to."""
-        pairs = itertools.zip_longest(_names(value), self._shape(value))
+        pairs = itertools.zip_longest(declared_names(value), self._shape(value))
         return any(
             name in self._shared and (dim is None or self._labels.get(self._identity(dim)) != name)
             for name, dim in pairs

@@ -14,12 +14,11 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_array
-from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, operands, users
-from graphpass.ops.purity import is_pure
+from graphpass.graph.walk import operand, users
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.patterns import Op, Pattern
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.shapes.analysis import Facts
 
 _HEADS, _TARGET = Pattern(), Pattern()
@@ -33,14 +32,13 @@ def gather_shared_heads(scope: Scope, facts: Facts) -> int:
     reshapes = (node for node in scope.graph if node.op_type == "Reshape")
     found = [(node, source) for node in reshapes if (source := _repeated(node, facts))]
     for reshape, source in found:
-        result, former = reshape.outputs[0], operands(reshape)
+        result = reshape.outputs[0]
         heads, copies = (_heads(value, facts) for value in (source, result))
         for shape in [user for user in users(result) if _skips_the_heads(user, facts)]:
             shape.replace_input_with(0, source)
         builder = Builder(scope, before=reshape)
         picks = builder.ints([head // (copies // heads) for head in range(copies)])
-        replace_node(scope, reshape, [builder.op("Gather", source, picks, axis=1)])
-        remove_orphans(former, is_pure)
+        replace_and_prune(scope, reshape, [builder.op("Gather", source, picks, axis=1)])
     return len(found)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -102,22 +103,30 @@ def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
 
     It is shown, and never stored.
     """
-    labels = _Labels(model, facts)
+    graphs = list(nested_graphs(model.graph))
+    interface = (value for graph in graphs for value in (*graph.inputs, *graph.outputs))
+    taken = {name for value in interface for name in declared_names(value)}
+    unused = (name for i in itertools.count() if (name := f"d{i}") not in taken)
+    names = defaultdict(lambda: next(unused), _input_dim_names(model, facts))
 
     def label(fact: Fact) -> str:
         dtype = "?" if fact.dtype is None else fact.dtype.name.lower()
         if fact.shape is None:
             return dtype if fact.dtype is None else f"{dtype}[...]"
-        return (
-            f"{dtype}[{','.join(str(labels.of(d)) for d in fact.shape)}]" if fact.shape else dtype
-        )
+        sizes = (str(dim) if isinstance(dim, int) else names[dim] for dim in fact.shape)
+        return f"{dtype}[{','.join(sizes)}]" if fact.shape else dtype
 
-    known = {value: facts[value] for g in nested_graphs(model.graph) for value in defined_values(g)}
+    known = {value: facts[value] for graph in graphs for value in defined_values(graph)}
     calls = {node.op_identifier(): node for node in reversed(list(all_nodes(model)))}
     for identifier, function in model.functions.items():
         if identifier in calls:
             known |= facts.inside(function, calls[identifier].inputs)
     return {value: label(fact) for value, fact in known.items()}
+
+
+def declared_names(value: ir.Value) -> list[str | None]:
+    """Return the name that a value declares for each of its dims."""
+    return [None if isinstance(dim, int) else dim.value for dim in value.shape or ()]
 
 
 def _input_dim_names(model: ir.Model, facts: Facts) -> dict[Dim, str]:
@@ -128,25 +137,3 @@ def _input_dim_names(model: ir.Model, facts: Facts) -> dict[Dim, str]:
             if not isinstance(dim, int) and dim.atom is not None and dim.atom.name:
                 dims.setdefault(dim.atom.name, dim)
     return {dim: name for name, dim in dims.items()}
-
-
-class _Labels:
-    """One name for each distinct dim."""
-
-    def __init__(self, model: ir.Model, facts: Facts) -> None:
-        self._labels = _input_dim_names(model, facts)
-        declared = {
-            dim.value
-            for graph in nested_graphs(model.graph)
-            for value in (*graph.inputs, *graph.outputs)
-            for dim in value.shape or ()
-            if isinstance(dim, ir.SymbolicDim)
-        }
-        self._unused = (n for i in itertools.count() if (n := f"d{i}") not in declared)
-
-    def of(self, dim: Dim) -> int | str:
-        if isinstance(dim, int):
-            return dim
-        if dim not in self._labels:
-            self._labels[dim] = next(self._unused)
-        return self._labels[dim]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import dependencies, nested_graphs, optional_operand, reachable, subgraphs
+from graphpass.graph.walk import dependencies, nested_nodes, optional_operand, reachable, subgraphs
 
 _READS_ONLY_SIZES = frozenset({"Shape", "Size"})
 _SIZE_OPERANDS = {
@@ -25,9 +25,8 @@ _SIZE_OPERANDS = {
 def downstream(root: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
     """The sources, and the values that are computed from the elements of one."""
     found = set(sources)
-    for node in (node for graph in nested_graphs(root) for node in graph):
-        bodies = (graph for body in subgraphs(node) for graph in nested_graphs(body))
-        inner = (value for graph in bodies for each in graph for value in each.outputs)
+    for node in nested_nodes(root):
+        inner = (value for each in nested_nodes(*subgraphs(node)) for value in each.outputs)
         is_reached = not found.isdisjoint(dependencies(node)) or not found.isdisjoint(inner)
         if is_reached and node.op_type not in _READS_ONLY_SIZES:
             found.update(node.outputs)
@@ -52,6 +51,6 @@ def size_sources(model: ir.Model) -> set[ir.Value]:
         node = value.producer()
         return [] if node is None or node.op_type in _READS_ONLY_SIZES else dependencies(node)
 
-    nodes = (node for graph in nested_graphs(model.graph) for node in graph)
+    nodes = nested_nodes(model.graph)
     sizes = (optional_operand(n, i) for n in nodes for i in _SIZE_OPERANDS.get(n.op_type, ()))
     return set(reachable(filter(None, sizes), sources))

@@ -17,6 +17,7 @@ from graphpass.backends.cpu.formats import FORMATS, INT16, ProductFormat
 from graphpass.backends.cpu.isa import in_words, meets
 from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.names import node_label
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, optional_operand
 from graphpass.kernels.backend import Backend
@@ -43,9 +44,9 @@ def _layers_in(scope: Scope, facts: Facts, formats: Sequence[ProductFormat]) -> 
             continue
         if op_type == "Softmax" and (nodes := attention_nodes(node, facts, scope.opset)):
             site = scope, sorted(nodes, key=position.__getitem__)
-            yield Layer(_name(node), "attention", node, [site], without_weights)
+            yield Layer(node_label(node), "attention", node, [site], without_weights)
         elif op_type == "MultiHeadAttention":
-            yield Layer(_name(node), op_type, node, [(scope, [node])], without_weights)
+            yield Layer(node_label(node), op_type, node, [(scope, [node])], without_weights)
         elif op_type in ("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul") and weight:
             assert given is not None
             shape = [size for size in facts[given].shape or () if isinstance(size, int)]
@@ -63,7 +64,7 @@ def _product(
     (channels, filters), taps = _sizes(node, shape), math.prod(shape[2:])
     stride = math.prod(attribute(node, "strides", ()))
     depth = channels * taps // (max(stride, 1) if node.op_type == "ConvTranspose" else 1)
-    layer = Layer(_name(node), node.op_type, weight, [(scope, [node])], depth=depth)
+    layer = Layer(node_label(node), node.op_type, weight, [(scope, [node])], depth=depth)
     if obstacle := _obstacle(node, weight, shape):
         return replace(layer, obstacle=obstacle)
     overhead = _ROUNDING_COST / (filters * taps) + _BLOCK_COST / channels
@@ -73,10 +74,6 @@ def _product(
         sizes = f"{channels} in and {filters} out"
         return replace(layer, obstacle=f"it has too few channels to gain ({sizes})")
     return replace(layer, forms=forms, has_winograd=shape[2:] == [3, 3] and stride == 1)
-
-
-def _name(node: ir.Node) -> str:
-    return node.name or node.outputs[0].name or ""
 
 
 def _sizes(node: ir.Node, weights: list[int]) -> tuple[int, int]:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_nodes, remove_orphans, replace_node
+from graphpass.graph.edit import remove_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
-from graphpass.ops.purity import is_pure, is_rewritable
+from graphpass.ops.purity import is_rewritable
 from graphpass.ops.quantization import QUANTIZATION_MARKERS, borders_quantization, is_dequantized
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, is_positive, padded
 
@@ -47,7 +48,6 @@ class _Hoister:
     def __init__(self, scope: Scope, loop: ir.Node, facts: Facts) -> None:
         self._scope, self._loop, self._facts = scope, loop, facts
         self._body: ir.Graph = attribute(loop, "body")
-        self._inner = Scope(self._body, scope.opset_imports, scope.in_function, scope.names)
         self._outside = Builder(scope, before=loop)
 
     def invariants(self) -> int:
@@ -131,9 +131,9 @@ class _Hoister:
             return False
         self._lift_weights(matmul)
         product = self._outside.op("MatMul", rows, matmul.inputs[1])
-        picked = Builder(self._inner, before=matmul).like(gather, [product, index])
-        replace_node(self._inner, matmul, picked.outputs)
-        remove_orphans(gather.outputs, is_pure)
+        inner = self._scope.around(matmul)
+        picked = Builder(inner, before=matmul).like(gather, [product, index])
+        replace_and_prune(inner, matmul, picked.outputs)
         return True
 
     def _from_scan(self, matmul: ir.Node) -> bool:

@@ -14,17 +14,18 @@ from graphpass import limits
 from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
-from graphpass.graph.edit import remove_orphans, replace_node
+from graphpass.graph.edit import replace_node
 from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import is_read_only_by, is_used, operand, operands, sole_user, use_count
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
-from graphpass.ops.purity import is_pure, is_rewritable
+from graphpass.ops.purity import is_rewritable
 from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.runtime.evaluate import FOLDABLE_DTYPES, evaluate
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
@@ -125,7 +126,8 @@ def _fold_batch(context: Context, scope: Scope, nodes: Sequence[ir.Node]) -> Non
     if last and not computes(nodes, last):
         last = [n for n in nodes if known.keys() >= set(operands(n)) and computes([n], [n])]
     for node in last:
-        _replace_with_constants(scope, node, [known[value] for value in node.outputs])
+        builder = Builder(scope, before=node)
+        replace_and_prune(scope, node, [builder.constant(known[value]) for value in node.outputs])
         context.count("nodes folded")
 
 
@@ -195,7 +197,8 @@ def _fold_tracked(context: Context, scope: Scope) -> None:
             fact = context.facts[node.outputs[0]]
             if fact.ints is not None and fact.dtype is not None:
                 array = np.array(fact.ints, fact.dtype.numpy())
-                _replace_with_constants(scope, node, [array if fact.rank else array.reshape(())])
+                result = Builder(scope, node).constant(array if fact.rank else array.reshape(()))
+                replace_and_prune(scope, node, [result])
                 context.count("nodes folded")
 
 
@@ -211,11 +214,8 @@ def _fold_layouts(context: Context, scope: Scope) -> None:
         if static_size(shape) == tensor.size:
             sizes = [dim for dim in shape or () if isinstance(dim, int)]
             rearrange = partial(_rearranged, tensor, node.op_type, attribute(node, "perm"), sizes)
-            result = Builder(scope, before=node).constant(
-                derived_tensor(rearrange, tensor.dtype, sizes)
-            )
-            replace_node(scope, node, [result])
-            remove_orphans([source], is_pure)
+            result = derived_tensor(rearrange, tensor.dtype, sizes)
+            replace_and_prune(scope, node, [Builder(scope, before=node).constant(result)])
             context.count("nodes folded")
 
 
@@ -224,10 +224,3 @@ def _rearranged(
 ) -> Array:
     array = tensor.numpy()
     return array.transpose(order) if op_type == "Transpose" else array.reshape(shape)
-
-
-def _replace_with_constants(scope: Scope, node: ir.Node, results: Sequence[Array]) -> None:
-    builder = Builder(scope, before=node)
-    former = operands(node)
-    replace_node(scope, node, [builder.constant(array) for array in results])
-    remove_orphans(former, is_pure)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphpass.graph.edit import remove_uncalled_functions
 from graphpass.graph.inline import inline_call
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import nested_graphs
+from graphpass.graph.walk import nested_nodes
 from graphpass.ops.versions import means_the_same
 from graphpass.passes.base import Context, Pass
 
@@ -56,7 +56,7 @@ def _calls(model: ir.Model, scope: Scope) -> dict[ir.Node, ir.Function]:
 
 def _misfit(model: ir.Model, scope: Scope, function: ir.Function) -> str | None:
     """Name an op of the function that means something else in the opsets that the scope imports."""
-    for node in (node for graph in nested_graphs(function.graph) for node in graph):
+    for node in nested_nodes(function.graph):
         own, callers = function.opset_imports.get(node.domain), scope.opset_imports.get(node.domain)
         if own is None or callers in (None, own) or node.op_identifier() in model.functions:
             continue

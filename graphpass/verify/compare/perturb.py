@@ -13,7 +13,7 @@ from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import defined_values, nested_graphs, operand, operands, users
+from graphpass.graph.walk import defined_values, nested_nodes, operand, operands, users
 from graphpass.ops import versions
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
@@ -128,8 +128,7 @@ def _add_errors(main: Scope, facts: Facts, error: ir.Value) -> None:
         return
     sites = [
         node
-        for graph in nested_graphs(main.graph)
-        for node in graph
+        for node in nested_nodes(main.graph)
         if (len(node.outputs) == 1 or node.op_type in _FUSED) and node.outputs[0] in varying
         if facts[node.outputs[0]].dtype == ir.DataType.FLOAT
     ]
@@ -199,8 +198,7 @@ def _round_to_tf32(main: Scope, facts: Facts, scale: ir.Value) -> None:
         return
     sites = [
         (node, index, value)
-        for graph in nested_graphs(main.graph)
-        for node in graph
+        for node in nested_nodes(main.graph)
         if node.op_type in PRODUCTS
         for index, value in enumerate(node.inputs)
         if value is not None and facts[value].dtype == ir.DataType.FLOAT

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived
-from graphpass.graph.walk import all_nodes, nested_graphs, operand
+from graphpass.graph.walk import all_nodes, nested_nodes, operand
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.dataflow import downstream
@@ -131,8 +131,7 @@ def tolerance_for(model: ir.Model, given: Tolerance, tf32: bool = False) -> Tole
     precomputed = constant_derived(model.graph)
     dtypes = {
         value: dtype
-        for graph in nested_graphs(model.graph)
-        for node in graph
+        for node in nested_nodes(model.graph)
         if node not in precomputed and node.op_type != "Constant"
         for value in node.outputs
         if (dtype := facts[value].dtype) is not None and dtype.is_floating_point()

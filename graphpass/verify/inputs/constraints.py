@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import nested_graphs, optional_operand
+from graphpass.graph.walk import nested_nodes, optional_operand
 from graphpass.ops.standard import attribute
 from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements, broadcast_agreements
@@ -32,7 +32,7 @@ class Constraint:
 def read_constraints(model: ir.Model, facts: Facts) -> list[Constraint]:
     """These only guide the search for inputs, so a wrong one costs no more than a failed run."""
     found: dict[Constraint, None] = {}
-    for node in (node for graph in nested_graphs(model.graph) for node in graph):
+    for node in nested_nodes(model.graph):
         for each in agreements(Site.of(node, facts.__getitem__, model.opset_imports.get("", 0))):
             found[Constraint(each.first, each.second)] = None
         for rule in filter(None, (_paired_axes, _parameter_lengths, _RULES.get(node.op_type))):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
 from graphpass.graph.constants import constant_scalar
-from graphpass.graph.walk import operand, users
+from graphpass.graph.walk import first_sources, operand, users
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, static_size
@@ -196,10 +196,7 @@ def _reads_truth(use: Reader, is_float: bool) -> bool:
 
 def _counts_up(value: ir.Value | None) -> bool:
     """Whether a value is a Range, with which models turn lengths into masks."""
-    node = None if value is None else value.producer()
-    while node is not None and node.op_type != "Range" and node.inputs and node.inputs[0]:
-        node = node.inputs[0].producer()
-    return node is not None and node.op_type == "Range"
+    return any(node.op_type == "Range" for node in first_sources(value))
 
 
 def _axis(node: ir.Node, index: int, axis: int | str, facts: Facts) -> Dim | None:

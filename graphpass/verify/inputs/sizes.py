@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import nested_graphs, operand, operands
+from graphpass.graph.walk import nested_nodes, operand, operands
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Atom, Dim
@@ -85,7 +85,7 @@ class Sizes:
 class Sizer:
     def __init__(self, model: ir.Model, rank: int) -> None:
         """An input that declares no shape is taken to have this rank."""
-        self._nodes = [node for graph in nested_graphs(model.graph) for node in graph]
+        self._nodes = list(nested_nodes(model.graph))
         self._bytes: dict[Concrete, dict[ir.Value, int]] = {}
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         self.facts = _facts_with_rank(model, inputs, rank)

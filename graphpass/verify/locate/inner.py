@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphpass.errors import RunError
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.walk import dependencies, nested_graphs, reachable, subgraphs
+from graphpass.graph.walk import dependencies, nested_nodes, reachable, subgraphs
 from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.evidence import Evidence
@@ -71,7 +71,7 @@ class InnerValues:
         a, b = ours.producer(), theirs.producer()
         if not self._runs_alike or a is None or b is None or ours.index() != theirs.index():
             return None
-        inner = [n for body in subgraphs(a) for graph in nested_graphs(body) for n in graph]
+        inner = nested_nodes(*subgraphs(a))
         if any(n.op_identifier() in model.functions for n in (a, *inner) for model in self._models):
             return None  # The body may differ, or a kernel may run in its place.
         if _signature(a) != _signature(b):

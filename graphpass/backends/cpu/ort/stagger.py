@@ -26,7 +26,7 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
-from graphpass.graph.walk import nested_graphs, operand, operands, users
+from graphpass.graph.walk import nested_nodes, operand, operands, users
 from graphpass.kernels.types import FLOAT, is_float
 from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
 
@@ -71,7 +71,7 @@ def stagger_unpacking(model: ir.Model) -> None:
 
 def _groups(model: ir.Model) -> list[tuple[ir.Function, list[ir.Node]]]:
     calls: dict[ir.Function, list[ir.Node]] = defaultdict(list)
-    for node in (node for graph in nested_graphs(model.graph) for node in graph):
+    for node in nested_nodes(model.graph):
         if node.domain == GROUP_DOMAIN and node.op_identifier() in model.functions:
             calls[model.functions[node.op_identifier()]].append(node)
     return sorted(calls.items(), key=lambda group: _priority(group[1]))

@@ -21,13 +21,12 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand, operands, users
 from graphpass.ops import versions
-from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import constant_target
 
@@ -90,8 +89,6 @@ def _unstack(scope: Scope, facts: Facts) -> int:
             sizes = builder.op("Expand", builder.dim(source, 1), builder.ints([len(gathers)]))
         for index, piece in enumerate(builder.split_by(flat, 0, sizes, len(gathers))):
             facts.assume(piece, facts[gathers[index].outputs[0]])
-            former = operands(gathers[index])
-            replace_node(scope, gathers[index], [piece])
-            remove_orphans(former, is_pure)
+            replace_and_prune(scope, gathers[index], [piece])
         replaced += len(gathers)
     return replaced

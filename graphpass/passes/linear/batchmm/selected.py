@@ -11,15 +11,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.ops.axes import own_axes
-from graphpass.ops.purity import is_pure
 from graphpass.ops.quantization import is_dequantized
 from graphpass.ops.standard import standard_op
 from graphpass.passes.linear.batchmm.operands import is_matrix_product, shape_of
 from graphpass.passes.linear.batchmm.policy import Policy
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
 
@@ -86,8 +85,7 @@ def _batch(scope: Scope, source: ir.Value, members: list[_Member]) -> None:
                 node = _producer(value)
                 copy = builder.like(node, [copies[operand(node, 0)], *node.inputs[1:]])
                 copies.update(zip(node.outputs, copy.outputs, strict=True))
-        replace_node(scope, member.matmul, [copies[member.path[-1]]])
-    remove_orphans([member.path[-1] for member in members], is_pure)
+        replace_and_prune(scope, member.matmul, [copies[member.path[-1]]])
 
 
 def _producer(value: ir.Value) -> ir.Node:

@@ -8,12 +8,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.order import producers, sort_nodes
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.ops import versions
-from graphpass.ops.purity import is_pure
 from graphpass.passes.linear.batchmm.operands import (
     COLUMNS,
     ROWS,
@@ -22,6 +20,7 @@ from graphpass.passes.linear.batchmm.operands import (
     shape_of,
 )
 from graphpass.passes.linear.batchmm.policy import Policy
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.passes.weights import stored_weight
 from graphpass.shapes.dims import Shape
 
@@ -91,7 +90,6 @@ def _batch(
         results = builder.split_by(product, result_axis, lengths, len(parts))
     needs_sorting = not all(map(stored_weight, parts))
     for node, result in zip(members, results, strict=True):
-        replace_node(builder.scope, node, [result])
-    remove_orphans(parts, is_pure)
+        replace_and_prune(builder.scope, node, [result])
     if needs_sorting:
         sort_nodes(builder.scope.graph)

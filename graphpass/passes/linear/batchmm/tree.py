@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import flattened, operand, operands, sole_user
 from graphpass.ops import versions
-from graphpass.ops.purity import is_pure
 from graphpass.ops.quantization import borders_quantization
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.linear.batchmm.operands import (
@@ -24,6 +22,7 @@ from graphpass.passes.linear.batchmm.operands import (
     shape_of,
 )
 from graphpass.passes.linear.batchmm.policy import Policy
+from graphpass.passes.rewrite import replace_and_prune
 from graphpass.shapes.analysis import Facts
 
 _SUMS = ("Add", "Sum")
@@ -91,7 +90,5 @@ def _reduce(scope: Scope, joiner: Joiner, policy: Policy, root: ir.Node) -> int:
         total, *others = [*products, *(term for term in terms if term not in joined)]
         for term in others:
             total = builder.op("Add", total, term)
-        former = operands(root)
-        replace_node(scope, root, [total])
-        remove_orphans(former, is_pure)
+        replace_and_prune(scope, root, [total])
     return len(joined)
