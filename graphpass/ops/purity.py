@@ -10,17 +10,6 @@ from graphpass.graph.walk import nested_nodes, optional_operand, subgraphs
 from graphpass.ops.float16 import CARRIED
 from graphpass.ops.standard import standard_op
 
-_RANDOM_OPS = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
-
 _EFFECT_FREE_DOMAINS = frozenset({"", "ai.onnx.ml"})
 
 
@@ -30,7 +19,7 @@ def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout" and (training := optional_operand(node, 2)) is not None:
         flag = constant_scalar(training)
         return flag is None or bool(flag.item())
-    return node.op_type in _RANDOM_OPS
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
 def is_pure(node: ir.Node) -> bool:
