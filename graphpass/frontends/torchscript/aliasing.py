@@ -6,8 +6,7 @@ others only when they are read, so the usual in-place ops leave no trace in the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -42,6 +41,7 @@ class Tensor:
     ) -> None:
         self._emitter = emitter
         self._home = home or emitter.builder
+        """A value that outlives a branch cannot be computed in it."""
         self._value = value
         self._origin = origin
         self._views: list[Views] = []
@@ -62,7 +62,7 @@ class Tensor:
             self._refresh(self._origin)
         if (views := self._written_through) is not None:
             self._written_through = None
-            with self._at_home():
+            with self._emitter.building_with(self._home):
                 self._value = self._with_parts(views)
         return self._value
 
@@ -95,7 +95,7 @@ class Tensor:
 
     def _refresh(self, views: Views) -> None:
         base = views.base.read()
-        with self._at_home():
+        with self._emitter.building_with(self._home):
             for member, value in zip(views.members, _projection(views)(base), strict=True):
                 member._value = value
         views.is_stale = False
@@ -112,15 +112,6 @@ class Tensor:
         result = e.op("Reshape", flat, shape)
         e.facts.assume(result, Fact(e.dtype(flat), e.facts[self._value].shape))
         return result
-
-    @contextmanager
-    def _at_home(self) -> Iterator[None]:
-        """A value that outlives a branch cannot be computed in it."""
-        current, self._emitter.builder = self._emitter.builder, self._home
-        try:
-            yield
-        finally:
-            self._emitter.builder = current
 
 
 def _projection(views: Views) -> Callable[[ir.Value], list[ir.Value]]:

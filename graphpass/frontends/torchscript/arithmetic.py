@@ -176,11 +176,6 @@ def _adding(combine: Translation) -> Translation:
     return translate
 
 
-def _square(e: Emitter, x: ir.Value) -> ir.Value:
-    base, _ = e.promoted(x, 2)
-    return mul(e, base, base)
-
-
 TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys(["div", "true_divide"], div),
     "add": add,
@@ -194,7 +189,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "pow": _pow,
     "remainder": _remainder,
     "rsub": lambda e, x, other, alpha=1: sub(e, other, x, alpha),
-    "square": _square,
+    "square": lambda e, x: _constant_power(e, e.promoted(x, 2)[0], 2),
     "sub": sub,
     "trunc": trunc,
     "where": where,

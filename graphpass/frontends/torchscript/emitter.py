@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,6 +54,15 @@ class Emitter:
         """These tensors were Python numbers until tracing wrapped them, and promote as such."""
         self.pieces: int | None = None
         """The current statement's list is unpacked into this many items, if it is unpacked."""
+
+    @contextmanager
+    def building_with(self, builder: Builder) -> Iterator[ir.Graph]:
+        """Emits into another builder's graph for a while."""
+        outer, self.builder = self.builder, builder
+        try:
+            yield builder.scope.graph
+        finally:
+            self.builder = outer
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         missing = _MISSING_TYPES.get(op_type, ())

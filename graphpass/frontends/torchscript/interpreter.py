@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -103,15 +103,9 @@ class Interpreter:
             raise ConversionError("only a test for Tensor is supported")
         return isinstance(value, Tensor)
 
-    @contextmanager
-    def _subgraph(self, name: str) -> Iterator[ir.Graph]:
-        outer = self._e.builder
+    def _subgraph(self, name: str) -> AbstractContextManager[ir.Graph]:
         graph = ir.Graph([], [], nodes=[], name=name)
-        self._e.builder = Builder(replace(outer.scope, graph=graph))
-        try:
-            yield graph
-        finally:
-            self._e.builder = outer
+        return self._e.building_with(Builder(replace(self._e.builder.scope, graph=graph)))
 
     def _if(self, statement: Statement, condition: Any) -> list[Any]:
         e = self._e

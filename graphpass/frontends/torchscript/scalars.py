@@ -116,7 +116,7 @@ ON_CONTAINERS: dict[str, Callable[..., Any]] = {
 
 LIST_EDITS = frozenset({"_set_item", "add_", "append", "extend", "insert", "pop", "reverse"})
 
-_FIXED_ANSWERS: dict[str, object] = {
+FIXED_ANSWERS: dict[str, object] = {
     **dict.fromkeys(["warn", "Print", "Uninitialized", "Undefined", "None"], None),
     **dict.fromkeys(["device", "type"], "cpu"),
     **dict.fromkeys(["is_scripting", "is_cpu"], True),
@@ -130,10 +130,6 @@ _FIXED_ANSWERS: dict[str, object] = {
 }
 
 
-def _answering(answer: object) -> Callable[..., Any]:
-    return lambda *arguments, **named: answer
-
-
 ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "ListConstruct": lambda *items: list(items),
     "TupleConstruct": lambda *items: items,
@@ -144,7 +140,6 @@ ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "str": to_string,
     "unchecked_cast": lambda x: x,
     "unchecked_unwrap_optional": lambda x: x,
-    **{name: _answering(answer) for name, answer in _FIXED_ANSWERS.items()},
 }
 
 
