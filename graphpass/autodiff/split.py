@@ -17,7 +17,7 @@ from graphpass.graph.names import Names
 from graphpass.graph.order import producers
 from graphpass.graph.scope import GROUP_DOMAIN, REGION_DOMAIN, Scope
 from graphpass.graph.state import copy_state
-from graphpass.graph.walk import defined_values, dependencies
+from graphpass.graph.walk import defined_values, dependencies, dependents, reachable
 from graphpass.kernels.loop import Kernel
 from graphpass.passes.base import Context
 from graphpass.passes.simplify.fold import lift_constants
@@ -95,14 +95,8 @@ def _forward_nodes(
 ) -> set[ir.Node]:
     """Return the nodes that the outputs need, and those that give the backward its sizes."""
     graph, facts = context.model.graph, context.facts
-    seeded = set(seeds)
-    for node in graph:
-        if not seeded.isdisjoint(dependencies(node)):
-            seeded.update(node.outputs)
-    found = {value.producer() for value in outputs}
-    for node in reversed(graph):
-        if node in found:
-            found.update(producers(node))
+    seeded = dependents(graph, seeds)
+    found = set(reachable(filter(None, (value.producer() for value in outputs)), producers))
     # A size is worth saving where it spares a tensor, which it does if the forward has that anyway.
     for node in graph:
         is_small = all(
@@ -110,7 +104,7 @@ def _forward_nodes(
         )
         if is_small and seeded.isdisjoint(node.outputs) and found.issuperset(producers(node)):
             found.add(node)
-    return {node for node in graph if node in found}
+    return found
 
 
 def _cut(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -157,6 +157,8 @@ class Backward:
     node: ir.Node
     gradients: Sequence[Traced | None]
     """A gradient for each result. None is a zero."""
+    pieces: list[ir.Value] = field(default_factory=list)
+    """A rule that computes the gradients of all inputs at once keeps them here."""
 
     @property
     def g(self) -> Traced:

@@ -43,12 +43,17 @@ def take_name(scope: Scope, old: ir.Value, new: ir.Value) -> None:
     new.name = name
 
 
+def supersede(scope: Scope, old: ir.Value, new: ir.Value) -> None:
+    """Give a new value the name and the readers of an old one."""
+    if old.name and not old.is_graph_output():
+        take_name(scope, old, new)
+    replace_value(scope, old, new)
+
+
 def replace_node(scope: Scope, node: ir.Node, results: Iterable[ir.Value]) -> None:
     """Remove `node` in favour of new values, which take the names of its outputs."""
     for old, new in zip(node.outputs, results, strict=False):
-        if old.name and not old.is_graph_output():
-            take_name(scope, old, new)
-        replace_value(scope, old, new)
+        supersede(scope, old, new)
     remove_nodes(scope.graph, [node])
 
 

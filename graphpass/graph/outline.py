@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
-from graphpass.graph.edit import remove_nodes, replace_value, take_name
+from graphpass.graph.edit import remove_nodes, supersede
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
 
 _FUNCTIONS_IR_VERSION = 8
@@ -79,9 +79,7 @@ def outline(
     call = ir.Node(domain, function.name, arguments, num_outputs=len(results))
     Builder(scope, before=region[-1]).insert(call)
     for old, new in zip(results, call.outputs, strict=True):
-        if not old.is_graph_output():
-            take_name(scope, old, new)
-        replace_value(scope, old, new)
+        supersede(scope, old, new)
     remove_nodes(scope.graph, region)
     return call
 

@@ -48,9 +48,11 @@ def derived_tensor(
     compute: Callable[[], NDArray[Any]], dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.TensorProtocol:
     """Wrap a computed array. A large one is computed anew for each reader, to spare memory."""
-    lazy = ir.LazyTensor(
-        lambda: ir.Tensor(np.asarray(compute(), order="C"), dtype), dtype, ir.Shape(shape)
-    )
+
+    def tensor() -> ir.TensorProtocol:
+        return ir.Tensor(np.asarray(compute(), order="C").reshape(shape), dtype)
+
+    lazy = ir.LazyTensor(tensor, dtype, ir.Shape(shape))
     return lazy if lazy.nbytes >= LARGE_BYTES else ir.Tensor(np.array(lazy.numpy()), dtype)
 
 

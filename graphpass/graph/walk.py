@@ -71,6 +71,15 @@ def dependencies(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def dependents(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return the sources, and the results of these sorted nodes that depend on one."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(dependencies(node)):
+            found.update(node.outputs)
+    return found
+
+
 def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> list[_T]:
     """Return the starts and all that they lead to, each once and the nearest first."""
     found = list(dict.fromkeys(starts))

@@ -33,16 +33,13 @@ class Context:
     """A model on its way through a pipeline."""
 
     def __init__(self, model: ir.Model, target: Target) -> None:
-        self.model = model
         self.target = target
-        self.facts = Facts(model)
-        self.names = Names(model)
         self.kernels: dict[str, Kernel] = {}
         """Each kernel is stored under the name of the function that it stands in for."""
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []
-        self.mark_carried()
+        self.start_over(model)
 
     def start_over(self, model: ir.Model) -> None:
         """Forget all facts and names, after a custom pass or to go on with another model."""

@@ -207,10 +207,8 @@ def _slice_indices(size: int, start: int, end: int, step: int) -> range:
     # onnxruntime reads these two as "to the end", whichever way the slice runs.
     require(end != _INT32_MAX or (step > 0 and size <= end))
     require(end != _INT64_MAX or step > 0)
-    start, end = (index + size if index < 0 else index for index in (start, end))
-    if step > 0:
-        return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+    # Unlike Python's, a backward slice that starts before the first element includes it.
+    return range(size)[max(start, -size) : end : step]
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:

@@ -14,10 +14,6 @@ from graphpass.autodiff.tape import (
     Tape,
     Traced,
 )
-from graphpass.graph.state import Key
-
-_UNDOES: Key[ir.Node] = Key("undoes")
-"""A Split of a gradient holds the Concat that it undoes."""
 
 
 def scattered(tape: Tape, like: ir.Value, positions: Traced, g: Traced) -> Traced:
@@ -45,15 +41,11 @@ def _transpose(s: Backward, index: int) -> Traced:
 
 
 def _concat(s: Backward, index: int) -> Traced:
-    tape, axis = s.tape, s.attribute("axis")
-    # One Split serves every input.
-    for user in s.g.value.consumers():
-        if _UNDOES.get(user) is s.node:
-            return tape(user.outputs[index])
-    first, *others = (s.sizes(i).pick([axis]) for i in range(len(s.node.inputs)))
-    pieces = tape.backward.split_by(s.g.value, axis, first.join(*others).value, len(s.node.inputs))
-    _UNDOES.set(tape.backward.created[-1], s.node)
-    return tape(pieces[index])
+    axis, count = s.attribute("axis"), len(s.node.inputs)
+    if not s.pieces:  # One Split serves every input.
+        first, *others = (s.sizes(i).pick([axis]) for i in range(count))
+        s.pieces.extend(s.tape.backward.split_by(s.g.value, axis, first.join(*others).value, count))
+    return s.tape(s.pieces[index])
 
 
 def _split(s: Backward, index: int) -> Traced:

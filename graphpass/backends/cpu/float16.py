@@ -150,10 +150,8 @@ class _Widener:
                 reader.op_type in _PRODUCTS and value is reader.inputs[1] and fact.rank == 2
             )
             if size is not None and (gets_packed or size < LARGE_BYTES):
-                read, shape = (
-                    weight_reader(value),
-                    [static_size((d,)) or 0 for d in fact.shape or ()],
-                )
+                read = weight_reader(value)
+                shape = [static_size((d,)) or 0 for d in fact.shape or ()]
                 tensor = derived_tensor(lambda: read().astype(np.float32), _SINGLE, shape)
                 self._converted[value] = builder.constant(tensor)
             else:

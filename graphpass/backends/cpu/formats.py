@@ -35,10 +35,8 @@ class ProductFormat(NumberType):
 
 
 def _short_scales(words: Array, is_left: bool) -> Array:
-    peaks, lengths = (
-        np.abs(words).max(axis=(1, 2)),
-        np.sqrt(np.square(words).sum(axis=1).sum(axis=1)),
-    )
+    peaks = np.abs(words).max(axis=(1, 2))
+    lengths = np.sqrt(np.square(words).sum(axis=1).sum(axis=1))
     most = _ROW_LENGTH if is_left else _COLUMN_LENGTH
     return np.asarray(np.maximum(peaks / _ROW_LENGTH, lengths / most))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +12,7 @@ import onnx_ir as ir
 from graphpass import limits
 from graphpass.errors import RunError
 from graphpass.graph.builder import Builder
-from graphpass.graph.constants import Array, constant_tensor
+from graphpass.graph.constants import constant_tensor
 from graphpass.graph.edit import replace_node
 from graphpass.graph.inline import inline_branch
 from graphpass.graph.scope import Scope
@@ -26,6 +25,7 @@ from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.rewrite import replace_and_prune
+from graphpass.passes.weights import weight_reader
 from graphpass.runtime.evaluate import FOLDABLE_DTYPES, evaluate
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
@@ -213,14 +213,7 @@ def _fold_layouts(context: Context, scope: Scope) -> None:
             continue
         if static_size(shape) == tensor.size:
             sizes = [dim for dim in shape or () if isinstance(dim, int)]
-            rearrange = partial(_rearranged, tensor, node.op_type, attribute(node, "perm"), sizes)
-            result = derived_tensor(rearrange, tensor.dtype, sizes)
+            read = weight_reader(node.outputs[0] if node.op_type == "Transpose" else source)
+            result = derived_tensor(read, tensor.dtype, sizes)
             replace_and_prune(scope, node, [Builder(scope, before=node).constant(result)])
             context.count("nodes folded")
-
-
-def _rearranged(
-    tensor: ir.TensorProtocol, op_type: str, order: Sequence[int] | None, shape: Sequence[int]
-) -> Array:
-    array = tensor.numpy()
-    return array.transpose(order) if op_type == "Transpose" else array.reshape(shape)

@@ -73,10 +73,8 @@ def _reshape_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
 
 
 def _expand_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    entries, source = (
-        rewriter.facts[operand(node, 1)].contents,
-        rewriter.facts[operand(node, 0)].shape,
-    )
+    entries = rewriter.facts[operand(node, 1)].contents
+    source = rewriter.facts[operand(node, 0)].shape
     if not entries or source is None or constant_tensor(node.inputs[1]) is not None:
         return None
     pairs = zip(entries, padded(source, len(entries))[-len(entries) :], strict=True)

@@ -43,10 +43,8 @@ class Budget:
             results = [numbers(outputs[name]) for outputs in sets if name in outputs]
             if not (results := [data for data in results if data.size]):
                 continue
-            width, is_float = (
-                max(_rows(data).shape[1] for data in results),
-                results[0].dtype.kind == "f",
-            )
+            width = max(_rows(data).shape[1] for data in results)
+            is_float = results[0].dtype.kind == "f"
             rows = f"its rows have {width} element{'s' * (width > 1)}"
             if is_float and (_bound(self.top_k, name) or 0) >= width:
                 flag, cause = "--top-k", rows

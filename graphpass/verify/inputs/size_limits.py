@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from graphpass.graph.walk import dependencies, nested_graphs, operands, optional_operand
+from graphpass.graph.walk import dependents, nested_graphs, nested_nodes, operands, optional_operand
 from graphpass.ops import pointwise
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
@@ -74,14 +74,10 @@ def size_limits(model: ir.Model, facts: Facts) -> set[SizeLimit]:
 
 def _live_nodes(model: ir.Model) -> list[ir.Node]:
     """Return those between the inputs and the outputs. The others only unpack weights, or idle."""
-    reached, needed, nodes = set[ir.Value](), set[ir.Value](), []
-    for graph in nested_graphs(model.graph):
-        reached.update(graph.inputs)
-        needed.update(graph.outputs)
-        for node in graph:
-            if not reached.isdisjoint(dependencies(node)):
-                reached.update(node.outputs)
-                nodes.append(node)
+    graphs = list(nested_graphs(model.graph))
+    reached = dependents(nested_nodes(model.graph), (v for graph in graphs for v in graph.inputs))
+    nodes = [node for node in nested_nodes(model.graph) if not reached.isdisjoint(node.outputs)]
+    needed = {value for graph in graphs for value in graph.outputs}
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(operands(node))

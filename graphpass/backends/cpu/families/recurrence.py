@@ -25,11 +25,11 @@ from graphpass.backends.cpu.family import AnchorPass
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.packing import PackedAnchor, packed_for
 from graphpass.graph.builder import Builder
-from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value, take_name
-from graphpass.graph.order import producers, sort_nodes
+from graphpass.graph.edit import remove_nodes, remove_orphans, supersede
+from graphpass.graph.order import sort_nodes
 from graphpass.graph.outline import new_function
 from graphpass.graph.scope import Scope, function_scope
-from graphpass.graph.walk import operand, users
+from graphpass.graph.walk import dependents, operand, users
 from graphpass.kernels.anchor import ANCHOR, NO_PARAMETER
 from graphpass.kernels.loop import Instruction, Kernel, Load, Output, Store
 from graphpass.kernels.types import FLOAT, element_type
@@ -134,14 +134,11 @@ def _readers_by_weight(context: Context, scope: Scope) -> dict[ir.Value, list[ir
 
 def _feeds_itself(run: Run, scope: Scope) -> bool:
     """Tell whether something that the group would take as an input depends on one of its steps."""
-    dependent = set(run.nodes)
-    for node in scope.graph:
-        if not dependent.isdisjoint(producers(node)):
-            dependent.add(node)
+    dependent = dependents(scope.graph, (value for node in run.nodes for value in node.outputs))
     inputs = list(run.steps[0].reads)
     for step in run.steps[1:]:
         inputs += [v for v, role in zip(step.reads, run.roles, strict=True) if role == "sequence"]
-    return any(value.producer() in dependent for value in inputs)
+    return not dependent.isdisjoint(inputs)
 
 
 class _Rewrite:
@@ -233,9 +230,7 @@ class _Rewrite:
                     replacements[old] = self._stacks[state].pick(self._builder, stacks[state], step)
         for old, new in replacements.items():
             facts.assume(new, facts[old])
-            if not old.is_graph_output():
-                take_name(scope, old, new)
-            replace_value(scope, old, new)
+            supersede(scope, old, new)
         former = []
         for state, stacking in enumerate(self._stackings):
             if stacking is not None:
