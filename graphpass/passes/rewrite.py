@@ -17,7 +17,7 @@ from graphpass.graph.edit import (
     replace_value,
 )
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_used, operands, sole_user
+from graphpass.graph.walk import is_used, operands, sole_user, users
 from graphpass.ops import versions
 from graphpass.ops.float16 import CARRIED
 from graphpass.ops.purity import is_pure, is_rewritable
@@ -69,7 +69,7 @@ def _apply(rule: Rewrite, rewriter: Rewriter, node: ir.Node) -> bool:
         replace_node(rewriter.scope, node, [new])
         producer.name, producer.doc_string = node.name, node.doc_string
         producer.metadata_props.update(node.metadata_props)
-    elif can_bypass(old, new):
+    elif can_bypass(old, new) and not _shields_a_cast(old, new):
         replace_value(rewriter.scope, old, new)
         remove_nodes(rewriter.scope.graph, [node])
     else:
@@ -88,6 +88,14 @@ def _disturbs_quantization(node: ir.Node, new: ir.Value, created: Sequence[ir.No
     if node.op_type == "Reshape" and produced_by(new, "Reshape") in created:
         return dequantized != [value for value in operands(node) if is_dequantized(value)]
     return bool(dequantized) or borders_quantization(node)
+
+
+def _shields_a_cast(old: ir.Value, new: ir.Value) -> bool:
+    """onnxruntime drops a Cast that undoes another even where a branch or a loop body reads it."""
+    cast = produced_by(new, "Cast")
+    if cast is None or produced_by(cast.inputs[0], "Cast") is None:
+        return False
+    return any(user.graph is not cast.graph for user in users(old))
 
 
 def _reaches_past_carried(node: ir.Node, new: ir.Value, created: Sequence[ir.Node]) -> bool:

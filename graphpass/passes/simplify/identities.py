@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_array, constant_tensor
-from graphpass.graph.walk import operand, optional_operand, users
+from graphpass.graph.walk import operand, optional_operand
 from graphpass.ops.axes import permutation
 from graphpass.ops.standard import constant_ints, has_parameter, produced_by
 from graphpass.passes.base import Context, Pass
-from graphpass.passes.rewrite import Rewriter, apply_rules
+from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules
 from graphpass.passes.simplify.transposes import moves_only_unit_axes
-from graphpass.shapes.analysis import Facts
 
 _MAX_NEUTRAL_ITEMS = 4096
 
@@ -31,58 +27,41 @@ class Identities(Pass):
     """
 
     def run(self, context: Context) -> None:
-        rules = {op_type: [partial(_bypass, same)] for op_type, same in _EQUAL_VALUES.items()}
+        rules = {op_type: [rule] for op_type, rule in _EQUAL_VALUES.items()}
         apply_rules(context, rules, "identities removed")
 
 
-_EqualValue: TypeAlias = Callable[[ir.Node, Facts], ir.Value | None]
-"""A rule returns a value that the node's first result is equal to, bit for bit."""
-
-
-def _bypass(equal_value: _EqualValue, rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
-    same = equal_value(node, rewriter.facts)
-    return None if same is None or _shields_a_cast(node.outputs[0], same) else same
-
-
-def _input(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _input(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return node.inputs[0]
 
 
-def _if_shape_is_kept(node: ir.Node, facts: Facts, index: int = 0) -> ir.Value | None:
+def _if_shape_is_kept(rewriter: Rewriter, node: ir.Node, index: int = 0) -> ir.Value | None:
     value = operand(node, index)
-    shape = facts[value].shape
-    return value if shape is not None and shape == facts[node.outputs[0]].shape else None
+    shape = rewriter.facts[value].shape
+    return value if shape is not None and shape == rewriter.facts[node.outputs[0]].shape else None
 
 
-def _if_alone(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _if_alone(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if len(node.inputs) == 1 else None
 
 
-def _cast(node: ir.Node, facts: Facts) -> ir.Value | None:
-    dtype = facts[operand(node, 0)].dtype
-    return node.inputs[0] if dtype is not None and dtype == facts[node.outputs[0]].dtype else None
+def _cast(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
+    old, new = (rewriter.facts[value].dtype for value in (operand(node, 0), node.outputs[0]))
+    return node.inputs[0] if old is not None and old == new else None
 
 
-def _shields_a_cast(old: ir.Value, new: ir.Value) -> bool:
-    """onnxruntime drops a Cast that undoes another even where a branch or a loop body reads it."""
-    cast = produced_by(new, "Cast")
-    if cast is None or produced_by(cast.inputs[0], "Cast") is None:
-        return False
-    return any(user.graph is not cast.graph for user in users(old))
-
-
-def _slice(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _slice(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     steps = constant_ints(node, "steps", 4) if has_parameter(node, "steps", 4) else []
-    return _if_shape_is_kept(node, facts) if steps is not None and set(steps) <= {1} else None
+    return _if_shape_is_kept(rewriter, node) if steps is not None and set(steps) <= {1} else None
 
 
-def _pad(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _pad(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     pads = constant_ints(node, "pads", 1)
     return node.inputs[0] if pads is not None and not any(pads) else None
 
 
-def _transpose(node: ir.Node, facts: Facts) -> ir.Value | None:
-    if moves_only_unit_axes(node, facts) and _if_shape_is_kept(node, facts):
+def _transpose(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
+    if moves_only_unit_axes(node, rewriter.facts) and _if_shape_is_kept(rewriter, node):
         return node.inputs[0]
     if (order := permutation(node)) is None:
         return None
@@ -92,17 +71,17 @@ def _transpose(node: ir.Node, facts: Facts) -> ir.Value | None:
     return inner.inputs[0] if inner and permutation(inner) == tuple(np.argsort(order)) else None
 
 
-def _involution(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _involution(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     inner = produced_by(node.inputs[0], node.op_type)
     return None if inner is None else inner.inputs[0]
 
 
-def _neutral(number: float, commutes: bool) -> _EqualValue:
-    def rule(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _neutral(number: float, commutes: bool) -> Rewrite:
+    def rule(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         positions = (1, 0) if commutes else (1,)
         for index in positions:
             if _is_filled_with(node.inputs[index], number):
-                return _if_broadcast_is_idle(node, facts, kept=1 - index)
+                return _if_broadcast_is_idle(rewriter, node, kept=1 - index)
         return None
 
     return rule
@@ -118,26 +97,26 @@ def _is_filled_with(value: ir.Value | None, number: float) -> bool:
     return array.tobytes() == np.full(array.shape, number).astype(array.dtype).tobytes()
 
 
-def _if_broadcast_is_idle(node: ir.Node, facts: Facts, kept: int) -> ir.Value | None:
+def _if_broadcast_is_idle(rewriter: Rewriter, node: ir.Node, kept: int) -> ir.Value | None:
     others = [value for index, value in enumerate(node.inputs) if index != kept and value]
-    if all(facts[value].rank == 0 for value in others):
+    if all(rewriter.facts[value].rank == 0 for value in others):
         return node.inputs[kept]
-    return _if_shape_is_kept(node, facts, kept)
+    return _if_shape_is_kept(rewriter, node, kept)
 
 
-def _where(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _where(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     condition = constant_array(node.inputs[0])
     if condition is None or condition.size == 0 or condition.all() != condition.any():
         return None
-    return _if_broadcast_is_idle(node, facts, kept=1 if condition.all() else 2)
+    return _if_broadcast_is_idle(rewriter, node, kept=1 if condition.all() else 2)
 
 
-def _split(node: ir.Node, facts: Facts) -> ir.Value | None:
+def _split(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     is_whole = len(node.outputs) == 1 and optional_operand(node, 1) is None
-    return node.inputs[0] if is_whole else _if_shape_is_kept(node, facts)
+    return node.inputs[0] if is_whole else _if_shape_is_kept(rewriter, node)
 
 
-_EQUAL_VALUES: dict[str, _EqualValue] = {
+_EQUAL_VALUES: dict[str, Rewrite] = {
     **dict.fromkeys(["Identity", "Dropout"], _input),
     **dict.fromkeys(["Reshape", "Expand", "Flatten", "Squeeze", "Tile"], _if_shape_is_kept),
     **dict.fromkeys(["Concat", "Sum", "Mean", "Min", "Max"], _if_alone),
