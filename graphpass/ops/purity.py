@@ -8,6 +8,7 @@ from graphpass.graph.constants import constant_scalar
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.walk import nested_nodes, optional_operand, subgraphs
 from graphpass.ops.float16 import CARRIED
+from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import standard_op
 
 _EFFECT_FREE_DOMAINS = frozenset({"", "ai.onnx.ml"})
@@ -29,7 +30,7 @@ def is_pure(node: ir.Node) -> bool:
 
 def is_rewritable(node: ir.Node) -> bool:
     """Tell whether the node may be replaced, moved or merged with another."""
-    return is_pure(node) and not CARRIED.is_set(node)
+    return is_pure(node) and not CARRIED.is_set(node) and node.op_type not in QUANTIZATION_MARKERS
 
 
 def is_removable(node: ir.Node) -> bool:

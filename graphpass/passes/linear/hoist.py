@@ -12,7 +12,7 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
 from graphpass.ops.purity import is_rewritable
-from graphpass.ops.quantization import QUANTIZATION_MARKERS, borders_quantization, is_dequantized
+from graphpass.ops.quantization import borders_quantization, is_dequantized
 from graphpass.ops.standard import attribute, produced_by, standard_op
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import replace_and_prune
@@ -58,7 +58,6 @@ class _Hoister:
         for node in self._body:
             if (
                 is_rewritable(node)
-                and node.op_type not in QUANTIZATION_MARKERS
                 and not borders_quantization(node)
                 and all(map(self._is_invariant, operands(node)))
                 and not any(value.is_graph_output() for value in node.outputs)

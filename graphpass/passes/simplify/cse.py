@@ -18,7 +18,6 @@ from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import chunks, is_derived
 from graphpass.graph.walk import is_used
 from graphpass.ops.purity import is_rewritable
-from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.passes.base import Context, Pass
 
 _GLIMPSE_ITEMS = 16
@@ -66,7 +65,7 @@ def _merge_nodes(scope: Scope) -> int:
     first: dict[Hashable, ir.Node] = {}
     merged = 0
     for node in list(scope.graph):
-        if not is_rewritable(node) or node.op_type in QUANTIZATION_MARKERS:
+        if not is_rewritable(node):
             continue
         original = first.setdefault(_node_key(node), node)
         if original is not node and _is_worth_merging(node, original):

@@ -21,7 +21,6 @@ from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import is_read_only_by, is_used, operand, operands, sole_user, use_count
 from graphpass.ops.kinds import PRODUCTS, RESHAPES
 from graphpass.ops.purity import is_rewritable
-from graphpass.ops.quantization import QUANTIZATION_MARKERS
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.rewrite import replace_and_prune
@@ -144,13 +143,7 @@ def _why_too_much_work(node: ir.Node, sizes: Mapping[ir.Value, int], total: int)
 
 
 def _is_foldable(node: ir.Node) -> bool:
-    if (
-        not is_rewritable(node)
-        or node.op_type == "Constant"
-        or node.op_type in QUANTIZATION_MARKERS
-    ):
-        return False
-    if UNFOLDABLE.get(node):
+    if not is_rewritable(node) or node.op_type == "Constant" or UNFOLDABLE.get(node):
         return False
     # A constant output needs a node to carry its name.
     if node.op_type == "Identity" and node.outputs[0].is_graph_output():
