@@ -187,8 +187,7 @@ class Backward:
 
     def float_attribute(self, name: str) -> float:
         """Return the attribute, or the default that ONNX gives it."""
-        number: float = attribute_or_default(self.node, name)
-        return number
+        return float(attribute_or_default(self.node, name))
 
     def attributes(self, *names: str) -> dict[str, Any]:
         return {name: a for name, a in self.node.attributes.items() if not names or name in names}

@@ -12,13 +12,6 @@ from graphpass.graph.walk import dependencies
 
 Array = NDArray[Any]
 
-_CONSTANT_DTYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
-
 
 def tensor_of(attribute: ir.Attr) -> ir.TensorProtocol:
     """Do what `as_tensor` does, without its slow check against a protocol."""
@@ -41,8 +34,10 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
             return None
         if name == "value":
             return tensor_of(attribute)
-        if name in _CONSTANT_DTYPES:
-            return ir.Tensor(np.array(attribute.value, _CONSTANT_DTYPES[name]))
+        if name in ("value_float", "value_floats"):
+            return ir.Tensor(np.array(attribute.value, np.float32))
+        if name in ("value_int", "value_ints"):
+            return ir.Tensor(np.array(attribute.value, np.int64))
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from graphpass.shapes.dims import Dim, Shape, symbol
 from graphpass.shapes.fact import Fact, ShapeRule, Site, known, normalize_axis, require
 
 
-def quantized(rule: ShapeRule, operands: Sequence[int], typed_like: int) -> ShapeRule:
+def quantized(rule: ShapeRule, operands: Sequence[int], typed_like: int) -> Callable[[Site], Fact]:
     """Apply a plain op's rule to the operands between a quantized op's scales and zero points."""
 
     def adapted(site: Site) -> Fact:
@@ -56,14 +56,9 @@ def _window_attributes(site: Site, kernel: Shape) -> list[tuple[int, int, int]]:
     pads = site.attribute("pads") or [0] * 2 * rank
     require(len(strides) == len(dilations) == rank and len(pads) == 2 * rank)
     require(all(stride > 0 for stride in strides))
-    return [
-        (
-            (known(dims.static_size(kernel[axis : axis + 1])) - 1) * dilations[axis] + 1,
-            strides[axis],
-            pads[axis] + pads[rank + axis],
-        )
-        for axis in range(rank)
-    ]
+    sizes = [known(dims.static_size((dim,))) for dim in kernel]
+    extents = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations, strict=True)]
+    return [(extents[axis], strides[axis], pads[axis] + pads[rank + axis]) for axis in range(rank)]
 
 
 def _windows(site: Site, sizes: Shape, kernel: Shape) -> Shape:
@@ -121,12 +116,8 @@ def _global_pool(site: Site) -> Fact:
 
 def _reduce(site: Site) -> Fact:
     shape = site.shape()
-    if (
-        len(site.inputs) > 1
-        and site.has("axes", 1)
-        and site.input(1).ints is None
-        and site.attribute("keepdims", 1)
-    ):
+    has_computed_axes = optional_operand(site.node, 1) is not None and site.input(1).ints is None
+    if has_computed_axes and site.attribute("keepdims", 1):
         return site.result([1 if dim == 1 else symbol() for dim in shape])
     axes = site.ints("axes", 1) if site.has("axes", 1) else []
     if not axes and not site.attribute("noop_with_empty_axes", 0):

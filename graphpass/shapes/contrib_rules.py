@@ -83,11 +83,8 @@ def _attention(site: Site) -> list[Fact]:
     require(len(x) == 3 and len(weights) == 2)
     sizes = site.attribute("qkv_hidden_sizes")
     width = sizes[-1] if sizes else _quotient(weights[1], 3)
-    return [site.result((*x[:2], width)), site.result(dims.symbols(5))]
-
-
-def _quantized_attention(site: Site) -> list[Fact]:
-    return [Fact(site.input(2).dtype, fact.shape) for fact in _attention(site)]
+    dtype = site.input(_TYPED_LIKE[site.node.op_type]).dtype
+    return [Fact(dtype, (*x[:2], width)), Fact(dtype, dims.symbols(5))]
 
 
 def _quantized_lstm(site: Site) -> list[Fact]:
@@ -153,11 +150,9 @@ def _quantized_concat(site: Site) -> Fact | Sequence[Fact]:
 
 
 def _quantized_gemm(site: Site) -> Fact:
-    left, right = site.shape(0), site.shape(3)
-    require(len(left) == len(right) == 2)
-    shape = left[bool(site.attribute("transA", 0))], right[not site.attribute("transB", 0)]
+    fact = quantized(_STANDARD["Gemm"], (0, 3), typed_like=8)(site)
     is_float = optional_operand(site.node, 7) is None
-    return Fact(ir.DataType.FLOAT if is_float else site.input(8).dtype, shape)
+    return Fact(ir.DataType.FLOAT, fact.shape) if is_float else fact
 
 
 _SHAPE_PRESERVING = """
@@ -187,7 +182,7 @@ _CONTRIB: dict[str, ShapeRule] = {
     "MultiHeadAttention": _multi_head_attention,
     "NhwcFusedConv": _in_either_layout(_STANDARD["Conv"], is_last=True),
     "NhwcMaxPool": _in_either_layout(_STANDARD["MaxPool"], is_last=True),
-    "QAttention": _quantized_attention,
+    "QAttention": _attention,
     "QGemm": _quantized_gemm,
     "QLinearAveragePool": _in_either_layout(_STANDARD["AveragePool"]),
     "QLinearConcat": _quantized_concat,

@@ -9,13 +9,12 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_derived
-from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_used
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.fusion.grouping import plan_groups
 from graphpass.passes.linear.decompose import ORIGIN, Decomposition
+from graphpass.passes.rewrite import replace_and_prune
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,9 @@ def _pays(
 
 
 def _restore(scope: Scope, decomposition: Decomposition) -> None:
-    original, (*earlier, last) = decomposition.original, decomposition.parts
+    original, last = decomposition.original, decomposition.parts[-1]
     inputs = [read and read[0].inputs[read[1]] for read in decomposition.inputs]
     restored = Builder(scope, before=last).like(original, inputs)
     restored.name, restored.doc_string = original.name, original.doc_string
     restored.metadata_props.update(original.metadata_props)
-    replace_node(scope, last, restored.outputs)
-    for part in reversed(earlier):
-        if not any(map(is_used, part.outputs)):
-            remove_nodes(scope.graph, [part])
+    replace_and_prune(scope, last, restored.outputs)

@@ -15,6 +15,7 @@ from graphpass.ops.standard import attribute, attribute_or_default, constant_int
 from graphpass.ops.windows import auto_pad
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
+from graphpass.shapes.dims import padded
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 # Types with fewer bits would round the new weights by more than they round a result.
@@ -57,9 +58,7 @@ class _Layer:
         tensor = constant_tensor(value)
         if tensor is None or len(tensor.shape) > self.rank:
             return None
-        batch, channels, *rest = (1,) * (self.rank - len(tensor.shape)) + tuple(
-            tensor.shape.numpy()
-        )
+        batch, channels, *rest = padded(tuple(tensor.shape.numpy()), self.rank)
         fits = {batch, *rest} == {1} and channels in (1, self.channels)
         return tensor.numpy().astype(np.float64).ravel() if fits else None
 
@@ -104,23 +103,22 @@ def _rebuilt(
     """Return the layer with its weights scaled and another bias. None keeps either as it is."""
     inputs, dtype = [source, *layer.node.inputs[1:]], layer.weights.dtype
     with np.errstate(all="ignore"):
-        rounded = (
-            None if bias is None else np.broadcast_to(bias, layer.channels).astype(dtype.numpy())
-        )
-        if rounded is not None and not np.isfinite(rounded).all():
-            return None
+        if bias is not None:
+            bias = np.broadcast_to(bias, layer.channels).astype(dtype.numpy())
+            if not np.isfinite(bias).all():
+                return None
         if scale is not None:
-            is_shared = (
-                not sole_user(operand(layer.node, 1)) and layer.weights.nbytes > _COPYABLE_BYTES
-            )
-            if is_shared or not _survives(layer.weights.numpy(), layer.scaled(scale)):
+            is_shared = not sole_user(operand(layer.node, 1))
+            if is_shared and layer.weights.nbytes > _COPYABLE_BYTES:
+                return None
+            if not _survives(layer.weights.numpy(), layer.scaled(scale)):
                 return None
             shape = layer.weights.shape.numpy()
             inputs[1] = rewriter.constant(derived_tensor(lambda: layer.scaled(scale), dtype, shape))
-    if rounded is not None:
-        inputs[2:] = [rewriter.constant(rounded)]
+    if bias is not None:
+        inputs[2:] = [rewriter.constant(bias)]
     node = rewriter.like(layer.node, inputs)
-    if rounded is not None:
+    if bias is not None:
         node.attributes.pop("beta", None)
     return node.outputs[0]
 
@@ -153,9 +151,8 @@ def _arithmetic(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
         if node.op_type in ("Add", "Sub"):
             return _folded(rewriter, layer, None, constant if node.op_type == "Add" else -constant)
         if constant.all():
-            return _folded(
-                rewriter, layer, constant if node.op_type == "Mul" else 1 / constant, None
-            )
+            scale = constant if node.op_type == "Mul" else 1 / constant
+            return _folded(rewriter, layer, scale, None)
     return None
 
 

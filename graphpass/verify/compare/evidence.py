@@ -69,11 +69,8 @@ class Evidence:
             if lack is not None or is_given or data.dtype.kind != "f":
                 return lack
         elif is_given:
-            return (
-                self._lack_between(name, data, np.zeros_like(data))
-                if data.dtype.kind == "f"
-                else None
-            )
+            is_float = data.dtype.kind == "f"
+            return self._lack_between(name, data, np.zeros_like(data)) if is_float else None
         lacks = [self._lack_between(name, *_overlap(data, other)) for other in earlier]
         if None in lacks:
             return None

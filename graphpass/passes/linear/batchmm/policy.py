@@ -66,9 +66,9 @@ class Policy:
     ) -> tuple[int | None, str]:
         parts = [operand(node, joined) for node in matmuls]
         shared = shape_of(operand(matmuls[0], 1 - joined), self.facts)
+        if _would_be_stored_twice(parts):
+            return None, "other nodes need their weights as they are"
         if all(map(stored_weight, parts)):
-            if _would_be_stored_twice(parts):
-                return None, "other nodes need their weights as they are"
             rows = static_size((*shared[:-2], shared[ROWS if joined else COLUMNS]))
             is_few = rows is not None and rows <= _FEW_ROWS
             why = f"splitting a result of {rows or 'unknown'} rows costs more than it saves"
@@ -90,10 +90,7 @@ class Policy:
         self, matmuls: Sequence[ir.Node], free_sides: tuple[bool, bool]
     ) -> tuple[int | None, str]:
         lefts, rights = ([operand(node, side) for node in matmuls] for side in (0, 1))
-        if any(
-            all(map(stored_weight, side)) and _would_be_stored_twice(side)
-            for side in (lefts, rights)
-        ):
+        if _would_be_stored_twice(lefts) or _would_be_stored_twice(rights):
             return None, "other nodes need their weights as they are"
         outer = shape_of(matmuls[0].outputs[0], self.facts)[ROWS:]
         inner = [shape_of(left, self.facts)[COLUMNS] for left in lefts]
@@ -115,6 +112,8 @@ def _may_be_few(sizes: Sequence[Dim]) -> bool:
 
 def _would_be_stored_twice(weights: Sequence[ir.Value]) -> bool:
     """Weights that only matmuls read, all equally often, are joined the same way each time."""
+    if not all(map(stored_weight, weights)):
+        return False
     readers = [users(weight) for weight in weights]
     is_even = len({len(nodes) for nodes in readers}) == 1
     return not is_even or any(node.op_type != "MatMul" for nodes in readers for node in nodes)
