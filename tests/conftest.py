@@ -1,24 +1,36 @@
+import ctypes
 import functools
 import gc
 import importlib.metadata
 import os
+import platform
+import shlex
 import sys
 
 import even_clock
 import pytest
-from precompiled import use_precompiled_intrinsics
+from precompiled import QuickZig, use_precompiled_intrinsics
 
-from graphpass.backends.cpu import build
+from graphpass.backends.cpu import build, toolchain
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["GRAPHPASS_ARCH"] = "native"  # The default would compile each kernel twice.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin in each process that a test starts.
 
 
+def pytest_configure():
+    """glibc gives freed arrays back to the system, and the next ones then fault in each page."""
+    if platform.libc_ver()[0] == "glibc":
+        sizes = {"TRIM_THRESHOLD": 2**27, "TOP_PAD": 2**22, "MMAP_THRESHOLD": 2**25}
+        for number, (name, size) in enumerate(sizes.items(), 1):
+            ctypes.CDLL(None).mallopt(-number, size)
+            os.environ[f"MALLOC_{name}_"] = str(size)
+
+
 def pytest_collection_finish():
     """Each full collection would walk over all the modules and tests again."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,6 +51,17 @@ def private_cache(tmp_path_factory):
         use_precompiled_intrinsics(tmp_path_factory.mktemp("header"), shared)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def tracing_compiler(private_cache):
+    """Any library can tell which variants have run, so that all share their hand-written C."""
+    os.environ["CC"] = shlex.join([*toolchain.find_compiler().command, "-DGP_TRACING"])
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    monkeypatch.setenv("CC", os.environ["CC"].replace(" -DGP_TRACING", ""))
+
+
 @pytest.fixture(autouse=True)
 def no_timing_decides(monkeypatch):
     """The guard finds no kernel slow, whatever else the machine is doing."""
@@ -47,8 +70,8 @@ def no_timing_decides(monkeypatch):
 
 @pytest.fixture
 def unoptimized(monkeypatch):
-    """zig takes up to ten times as long to optimize a library as to compile it."""
-    monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0", "-fno-sanitize=all"))
+    """The libraries for named platforms are compiled at -O0."""
+    monkeypatch.setattr(build, "cross_compiler", QuickZig.for_platform)
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import onnx
 import pytest
 from helpers import SAMPLES, normal, parse
 from helpers import run_in_process as run
+from warm_python import python
 
 import graphpass
 
@@ -118,11 +119,13 @@ HUGE = {
 @pytest.mark.parametrize("kind", HUGE)
 def test_huge_tensors_are_neither_folded_nor_generated(kind):
     onnx.save(parse(HUGE[kind]), "model.onnx")
-    capped = 'ulimit -v 2000000; exec "$0" -m graphpass optimize model.onnx'
-    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves address space
-    done = subprocess.run(
-        ["sh", "-c", capped, sys.executable], capture_output=True, text=True, env=env
-    )
+    capped = f"""import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2_000_000 * 1024,) * 2)
+sys.executable = {sys.executable!r}  # A worker that is a child inherits the limit.
+from graphpass.cli.main import main
+main()"""
+    command = [python(), "-c", capped, "optimize", "model.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "UNCHECKED" in done.stderr
     assert Path("model.opt.onnx").stat().st_size < 1000
 

@@ -27,6 +27,10 @@ def models():
     onnx.save(parse("g (float[n] x) => (float[n] y) { y = Exp (x) }"), "other.onnx")
 
 
+def warm(**variables):
+    return shlex.join([python(**variables), even_clock.__file__])
+
+
 def shell(script, before=(), **variables):
     done = subprocess.run(
         [*before, "sh", "-c", script], capture_output=True, env=os.environ | variables
@@ -55,9 +59,9 @@ def with_noexec(script, **variables):
 )
 def test_names_that_cannot_be_encoded(variables):
     commands = ["optimize 模型.onnx --strict", "check 模型.onnx 模型.opt.onnx --strict --junit -"]
-    done = shell(" && ".join(f"{GRAPHPASS} {line}" for line in commands), **variables)
+    done = shell(" && ".join(f"{warm(**variables)} {line}" for line in commands), **variables)
     assert done.returncode == 0 and "with and without the library" in done.out, done.err
-    done = shell(f"{GRAPHPASS} dump 没有.onnx", **variables)
+    done = shell(f"{warm(**variables)} dump 没有.onnx", **variables)
     assert done.returncode == 2 and "No such file" in done.err
 
 
@@ -80,12 +84,12 @@ def test_a_data_file_needs_a_name_in_utf_8():
 )
 def test_streams_that_cannot_be_written(line, status):
     # Only a new interpreter finds its streams closed.
-    command = GRAPHPASS if "&-" in line else shlex.join([python(), even_clock.__file__])
+    command = GRAPHPASS if "&-" in line else warm()
     assert shell(f"{command} {line}").returncode == status
 
 
 def test_a_missing_temporary_folder(monkeypatch):
-    assert shell(f"{GRAPHPASS} optimize m.onnx --strict", TMPDIR="/no/such/folder").returncode == 0
+    assert shell(f"{warm()} optimize m.onnx --strict", TMPDIR="/no/such/folder").returncode == 0
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
     with pytest.raises(graphpass.InputError, match="TMPDIR"):
         graphpass.optimize("m.onnx")

@@ -11,7 +11,7 @@ from pathlib import Path
 import even_clock
 import onnx
 import pytest
-from helpers import SAMPLES
+from helpers import SAMPLES, parse
 from helpers import run_in_process as run
 from warm_python import python
 
@@ -108,16 +108,17 @@ def test_a_read_only_folder(earlier):
 
 
 def test_a_failing_compiler(earlier, monkeypatch):
-    monkeypatch.setenv("CC", "cc -Dgp_kernel=+")
+    monkeypatch.setenv("CC", f"{os.environ['CC']} -Dgp_kernel=+")
     done = run(*NEW)
     assert done.returncode == 2 and "--no-library" in done.err and contents() == earlier
 
 
 def test_two_runs_share_one_cache(tmp_path):
     env = os.environ | {"GRAPHPASS_CACHE_DIR": str(tmp_path / "cache")}
+    onnx.save(parse("g (float[n] x) => (float[n] y) { t = Tanh (x) y = Neg (t) }"), "m.onnx")
 
     def optimize(name):
-        arguments = ["optimize", SAMPLES / "mlp.onnx", "-o", name, "--strict"]
+        arguments = ["optimize", "m.onnx", "-o", name, "--strict"]
         return subprocess.run([python(), even_clock.__file__, *arguments], env=env).returncode
 
     with ThreadPoolExecutor() as pool:

@@ -35,7 +35,7 @@ def variants_run(library):
 
 
 class Kernels:
-    """The library has to be built with -DGP_TRACING, as the fixture `build` does."""
+    """A model runs in three ways: as it was, by its bodies, and by its kernels."""
 
     def __init__(self, model, arch, bridge=None, **options):
         """With a bridge, `session` runs the library's CUDA kernels, and `on_cpu` the others."""

@@ -1,11 +1,17 @@
-"""gcc is slower to parse immintrin.h than to compile most kernels, so the tests parse it once."""
+"""Parsing immintrin.h takes longer than compiling most kernels, so the tests parse it once."""
 
+import functools
 import os
 import shlex
+import tempfile
+import threading
+from pathlib import Path
 
 from graphpass.backends.cpu import build, isa, toolchain
 
 _HEADER = "#if defined(GP_ARCH) && defined(__AVX2__)\n#include <immintrin.h>\n#endif\n"
+_FOLDER = tempfile.TemporaryDirectory()
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def use_precompiled_intrinsics(own_folder, shared_folder):
@@ -23,3 +29,28 @@ def use_precompiled_intrinsics(own_folder, shared_folder):
         image.replace(images / arch.name)
     header = header.replace(shared_folder / header.name)
     os.environ["CC"] = shlex.join([*compiler.command, "-include", str(header)])
+
+
+class QuickZig(toolchain.Compiler):
+    """zig takes up to ten times as long to optimize a library as to compile it."""
+
+    @classmethod
+    def for_platform(cls, system):
+        return cls(**vars(toolchain.cross_compiler(system)))
+
+    def make(self, output, arguments):
+        if "-c" in arguments:
+            flags = [*arguments[: arguments.index("-c")], "-O0", "-fno-sanitize=all"]
+            if "-mavx2" in flags:
+                with _ONE_AT_A_TIME:
+                    flags += ["-include-pch", _intrinsics(self, *flags)]
+            arguments = [*flags, "-c", arguments[-1]]
+        super().make(output, arguments)
+
+
+@functools.cache
+def _intrinsics(zig, *flags):
+    header = Path(tempfile.mkdtemp(dir=_FOLDER.name), "intrinsics.h")
+    header.write_text(_HEADER)
+    zig.make(image := header.with_suffix(".pch"), [*flags, "-x", "c-header", str(header)])
+    return str(image)

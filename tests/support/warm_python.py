@@ -11,17 +11,20 @@ import socket
 import sys
 
 _STREAMS = (0, 1, 2)
-_paths = []
+_paths = {}
 
 
-def python():
-    """Return the path of a program that takes `-c`, `-m` or a script, as Python does."""
-    if not _paths:
-        _paths.append(_start_server() if sys.platform == "linux" else sys.executable)
-    return _paths[0]
+def python(**variables):
+    """Return the path of a program that takes `-c`, `-m` or a script, as Python does.
+
+    `variables` are those that Python reads only as it starts. Each set takes a new interpreter.
+    """
+    if (key := tuple(variables.items())) not in _paths:
+        _paths[key] = _start_server(variables) if sys.platform == "linux" else sys.executable
+    return _paths[key]
 
 
-def _start_server():
+def _start_server(variables):
     # The client runs this file too, and should import little.
     import atexit
     import shlex
@@ -35,7 +38,8 @@ def _start_server():
     program.write_text(f'#!/bin/sh\nexec {client} "$@"\n')
     program.chmod(0o755)
     command = [sys.executable, __file__, "serve", address, program]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen(command, **pipes, env=os.environ | variables)
     assert server.stdout.readline(), "the server has not started"
     atexit.register(folder.cleanup)
     atexit.register(server.communicate)
@@ -46,7 +50,7 @@ def _call(address, *arguments):
     """Hand the work to a fork, and end as that does."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         server.connect(address)
-        request = arguments, dict(os.environ), os.getcwd()  # noqa: PTH109
+        request = list(map(os.fsencode, arguments)), dict(os.environb), os.getcwdb()  # noqa: PTH109
         socket.send_fds(server, [marshal.dumps(request)], _STREAMS)
         for stream in _STREAMS:  # A pipe ends only once nobody holds it.
             os.close(stream)
@@ -108,9 +112,10 @@ def _take_over(streams, arguments, environment, folder):
         os.dup2(stream, target)
         os.close(stream)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environb.update(environment)
     os.chdir(folder)
-    return [argument for argument in arguments if argument != "-P"]
+    sys.modules["tempfile"].tempdir = None  # The fork may have another $TMPDIR.
+    return [os.fsdecode(argument) for argument in arguments if argument != b"-P"]
 
 
 def _run(first, *rest):

@@ -1,5 +1,4 @@
 import os
-import shlex
 
 import pytest
 from kernel_cases import Kernels
@@ -42,11 +41,11 @@ def grant(monkeypatch, arch, feature):
 @pytest.fixture
 def build(request, monkeypatch):
     """Builds a model's kernels, for each instruction set in turn."""
-    arch, command = request.param, [*toolchain.find_compiler().command, "-DGP_TRACING"]
+    arch = request.param
     if arch in STAND_INS:  # No user gets this code, and -O2 would take three times as long.
         monkeypatch.setattr("graphpass.backends.cpu.build._FLAGS", (*_FLAGS, "-Og"))
-        arch, command = "baseline", [*command, f"-DGP_LANES={STAND_INS[arch]}"]
-    monkeypatch.setenv("CC", shlex.join(command))
+        monkeypatch.setenv("CC", f"{os.environ['CC']} -DGP_LANES={STAND_INS[arch]}")
+        arch = "baseline"
     if cache := os.environ.get("GRAPHPASS_TEST_CACHE"):  # the sanitized runs share one
         monkeypatch.setenv("GRAPHPASS_CACHE_DIR", cache)
     # x86-64 leaves some kernels out where they would not pay, but their C has to be right there.

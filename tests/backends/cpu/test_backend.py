@@ -48,7 +48,12 @@ def test_another_version_gives_another_name(monkeypatch):
 def test_a_library_holds_only_the_families_that_it_uses(model, family):
     library = graphpass.optimize(model, "out.onnx", check=False).library.read_bytes()
     held = {f.unit for f in FAMILIES.values() if f"gp_run_{f.unit}_".encode() in library}
-    assert held == {family} and b"graphpass_take_trace" not in library
+    assert held == {family}
+
+
+def test_a_users_library_is_not_traced(untraced):
+    result = graphpass.optimize(POINTWISE, "out.onnx", measure=False)
+    assert result.check.passed and b"_trace" not in result.library.read_bytes()
 
 
 def test_a_group_that_cannot_be_lowered_leaves_a_remark():

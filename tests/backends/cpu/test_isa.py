@@ -1,7 +1,6 @@
 """Which kernels a library holds for each instruction set, and which of them a CPU registers."""
 
 import platform
-import shlex
 import shutil
 from pathlib import Path
 
@@ -68,10 +67,9 @@ def test_which_unsigned_filters_are_taken(arch, image, bits, is_taken):
 def test_large_weights_give_what_onnxruntime_gives_here(monkeypatch, hides_the_dot_product):
     """The model has the group in any case, and the CPU that runs it decides on the kernel."""
     monkeypatch.delenv("GRAPHPASS_ARCH")
-    monkeypatch.setenv("CC", shlex.join([*toolchain.find_compiler().command, "-DGP_TRACING"]))
     has_it = bool({Feature.VNNI, Feature.DOTPROD} & toolchain.native_macros())
     if hides_the_dot_product:
-        files, has_it = build.c_files(build._CSRC), False
+        files, has_it = dict(build.c_files(build._CSRC)), False
         asked = b"gp_cpu_features()"
         assert asked in files["ort/entry.c"]
         hidden = b"(" + asked + b" & ~GP_BYTE_DOT)"
@@ -118,7 +116,7 @@ def test_an_object_is_compiled_again_only_if_a_file_that_it_includes_changes(mon
         real_make(compiler, output, arguments)
 
     optimize(TANH, "out.onnx", arch=AVX2.name, check=False)
-    files, made, real_make = build.c_files(build._CSRC), [], toolchain.Compiler.make
+    files, made, real_make = dict(build.c_files(build._CSRC)), [], toolchain.Compiler.make
     monkeypatch.setattr(build, "c_files", lambda folder: files)
     monkeypatch.setattr(toolchain.Compiler, "make", make)
     assert build_with_a_comment_in("conv/conv.h") == 0

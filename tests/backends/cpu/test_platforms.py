@@ -9,11 +9,11 @@ import pytest
 from helpers import normal, parse
 from helpers import run_in_process as run
 from kernel_runs import kernels_run
+from precompiled import QuickZig
 
 import graphpass
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.isa import AVX2
-from graphpass.backends.cpu.toolchain import cross_compiler
 from graphpass.libraries.platforms import PLATFORMS, host_platform
 
 MODEL = parse("g (float[n,64] x) => (float[n,64] y) { a = Tanh (x) b = Mul (a, x) y = Sub (b, a) }")
@@ -58,8 +58,8 @@ def test_each_platform_gets_a_library_and_the_session_finds_its_own(
 
 def test_every_family_compiles_for_windows():
     csrc = Path(graphpass.__file__).parent / "backends/cpu/csrc"
-    compiler = cross_compiler(PLATFORMS["windows-x64"])
-    flags = [*AVX2.flags, "-O0", "-Werror=implicit-function-declaration", f"-I{csrc}", "-c"]
+    compiler = QuickZig.for_platform(PLATFORMS["windows-x64"])
+    flags = [*AVX2.flags, "-Werror=implicit-function-declaration", f"-I{csrc}", "-c"]
     sources = {name for family in FAMILIES.values() for name in family.sources}
     for name in sorted(sources):
         compiler.make(Path("unit.o").absolute(), [*flags, str(csrc / name)])

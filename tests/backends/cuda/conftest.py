@@ -1,11 +1,8 @@
-import shlex
 import sys
 
 import cuda_host
 import pytest
 from kernel_cases import Kernels
-
-from graphpass.backends.cpu import toolchain
 
 
 @pytest.fixture
@@ -13,7 +10,6 @@ def on_host(monkeypatch):
     """Libraries for the target cuda get kernels that the bridge can run on this machine."""
     if sys.platform != "linux":
         pytest.skip("the stand-in for the driver needs Linux")
-    monkeypatch.setenv("CC", shlex.join([*toolchain.find_compiler().command, "-DGP_TRACING"]))
     cuda_host.install(monkeypatch)
     return cuda_host.bridge()
 
