@@ -12,6 +12,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from graphpass.errors import InputError
@@ -25,16 +26,16 @@ _UNUSABLE = (OSError, ValueError, RuntimeError)
 """Without a cache that works, builds are only repeated."""
 
 
-def lookup(key: str) -> bytes | None:
-    """Return what the build with this key gave."""
+def restore(key: str, path: Path) -> bool:
+    """Write what the build with this key gave, and tell whether the cache had it."""
     try:
         recipe = _folder() / f"{key}{_RECIPE}"
         digest = recipe.read_text("ascii")
-        data = _entry(digest).read_bytes()
-        _touch(recipe, _entry(digest))
+        data = (entry := recipe.with_name(f"{digest}{_SUFFIX}")).read_bytes()
+        _touch(recipe, entry)
     except _UNUSABLE:
-        return None
-    return data if _digest(data) == digest else None
+        return False
+    return _digest(data) == digest and path.write_bytes(data) == len(data)
 
 
 def store(key: str, built: Path) -> None:
@@ -46,16 +47,20 @@ def store(key: str, built: Path) -> None:
 
 def trim() -> None:
     """Drop what was used least recently, down to the limit. A library leaves its hash behind."""
-    room = _limit()
     with contextlib.suppress(*_UNUSABLE):
-        for entry in sorted(os.scandir(_folder()), key=lambda entry: -entry.stat().st_mtime):
-            room -= entry.stat().st_size
-            if room >= 0 or (path := Path(entry)).suffix == _BUILT_HERE:
-                continue
-            with contextlib.suppress(OSError):  # Another run may have dropped it, or be using it.
-                if is_kernel_library(path):
-                    path.with_suffix(_BUILT_HERE).touch()
-                path.unlink()
+        _trim(_limit(), _folder(), minute=time.monotonic() // 60)
+
+
+@functools.lru_cache(1)  # Looking at every entry takes longer than a build from the cache.
+def _trim(room: int, folder: Path, minute: float) -> None:
+    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+        room -= entry.stat().st_size
+        if room >= 0 or (path := Path(entry)).suffix == _BUILT_HERE:
+            continue
+        with contextlib.suppress(OSError):  # Another run may have dropped it, or be using it.
+            if is_kernel_library(path):
+                path.with_suffix(_BUILT_HERE).touch()
+            path.unlink()
 
 
 def own_copy(library: Path) -> Path | None:

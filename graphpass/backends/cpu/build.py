@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from graphpass.backends.cpu.emit import emit_library, needs_of
 from graphpass.backends.cpu.families.table import FAMILIES
 from graphpass.backends.cpu.isa import Arch
 from graphpass.backends.cpu.toolchain import Compiler, build_folder, cross_compiler, find_compiler
+from graphpass.graph.walk import reachable
 from graphpass.kernels.loop import Kernel
 from graphpass.libraries import cache
 from graphpass.libraries.manifest import Manifest
@@ -24,7 +26,7 @@ from graphpass.libraries.seal import sealed
 
 _CSRC = Path(__file__).parent / "csrc"
 _COMMON_SOURCES = ("ort/compute.c", "loops/plan.c", "loops/sweep.c")
-_INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
+_INCLUDE = re.compile(r'#\s*include\s*"([^"]+)"')
 
 _FLAGS = (
     "-std=gnu11",
@@ -76,7 +78,7 @@ def build_library(
         _Unit(f'{entry}#include "ort/entry.c"\n', ()),
         *(_Unit(source, (f"-DGP_ARCH={d.name}",)) for d in devices for source in d.sources),
     ]
-    files = c_files(_CSRC)
+    files = dict(c_files(_CSRC))
     for device in devices:
         files |= {f"{device.name}/{name}": data for name, data in c_files(device.csrc).items()}
     with build_folder() as folder:
@@ -86,7 +88,8 @@ def build_library(
     return [arch.name for arch in arches]
 
 
-def c_files(folder: Path) -> dict[str, bytes]:
+@functools.cache
+def c_files(folder: Path) -> Mapping[str, bytes]:
     paths = sorted(folder.rglob("*.[ch]"))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
@@ -113,52 +116,52 @@ class _Build:
     def __init__(self, compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> None:
         self._compiler, self._folder, self._files = compiler, folder, files
         # The macros tell the compiler's version and target.
-        self._setting = repr((compiler, sorted(compiler.macros().splitlines()), _FLAGS))
+        self._setting = _digest(repr((compiler, sorted(compiler.macros().splitlines()), _FLAGS)))
 
     def library(self, units: Sequence[_Unit], linked: Sequence[str]) -> Path:
-        def link(name: str) -> list[str]:
-            for file, data in self._included(units).items():
-                (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
-                (self._folder / file).write_bytes(data)
-            with ThreadPoolExecutor() as pool:
-                objects = [path.name for path in pool.map(self._object, units)]
-            return ["-shared", *objects, *linked]
+        keys = {unit: self._key(unit) for unit in units}
+        objects = {unit: self._folder / f"{_digest(repr(unit))[:16]}.o" for unit in units}
+        key = _digest(repr([*keys.values(), *linked]))
+        library = self._folder / f"{_digest(repr(units))[:16]}{self._compiler.suffix}"
+        if cache.restore(key, library):
+            return library
+        missing = [unit for unit in units if not cache.restore(keys[unit], objects[unit])]
+        for file in self._included(missing):
+            (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (self._folder / file).write_bytes(self._files[file])
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda unit: self._compile(unit, objects[unit], keys[unit]), missing))
+        self._compiler.make(library, ["-shared", *(o.name for o in objects.values()), *linked])
+        library.write_bytes(sealed(library.read_bytes()))
+        cache.store(key, library)
+        return library
 
-        return self._cached(units, self._compiler.suffix, link)
+    def _compile(self, unit: _Unit, path: Path, key: str) -> None:
+        (source := path.with_suffix(".c")).write_text(unit.source)
+        self._compiler.make(path, [*_FLAGS, *unit.flags, "-c", source.name])
+        cache.store(key, path)
 
-    def _object(self, unit: _Unit) -> Path:
-        def compile_(name: str) -> list[str]:
-            source = (self._folder / name).with_suffix(".c")
-            source.write_text(unit.source)
-            return [*_FLAGS, *unit.flags, "-c", source.name]
+    def _key(self, unit: _Unit) -> str:
+        included = [(file, _scan(self._files[file])[0]) for file in sorted(self._included([unit]))]
+        return _digest(repr((self._setting, unit, included)))
 
-        return self._cached([unit], ".o", compile_)
-
-    def _included(self, units: Sequence[_Unit]) -> dict[str, bytes]:
+    def _included(self, units: Sequence[_Unit]) -> list[str]:
         """Return the files that the units may include, whatever the conditions around that."""
-        found: dict[str, bytes] = {}
-        pending = [("", unit.source.encode()) for unit in units]
-        while pending:
-            folder, text = pending.pop()
-            for name in map(bytes.decode, _INCLUDE.findall(text)):
-                for path in {name, posixpath.normpath(posixpath.join(folder, name))}:
-                    if path in self._files and path not in found:
-                        found[path] = self._files[path]
-                        pending.append((posixpath.dirname(path), found[path]))
-        return found
 
-    def _cached(
-        self, units: Sequence[_Unit], suffix: str, prepare: Callable[[str], list[str]]
-    ) -> Path:
-        """`prepare` takes the name of the file to make, and gives the compiler's arguments."""
-        recipe = self._setting, units, suffix, sorted(self._included(units).items())
-        key = hashlib.sha256(repr(recipe).encode()).hexdigest()
-        path = self._folder / f"{hashlib.sha256(repr(units).encode()).hexdigest()[:16]}{suffix}"
-        if (cached := cache.lookup(key)) is not None:
-            path.write_bytes(cached)
-        else:
-            self._compiler.make(path, prepare(path.name))
-            if suffix != ".o":
-                path.write_bytes(sealed(path.read_bytes()))
-            cache.store(key, path)
-        return path
+        def named_in(file: str) -> list[str]:
+            names, folder = _scan(self._files[file])[1], posixpath.dirname(file)
+            beside = (posixpath.normpath(posixpath.join(folder, name)) for name in names)
+            return [path for path in (*names, *beside) if path in self._files]
+
+        names = (name for unit in units for name in _INCLUDE.findall(unit.source))
+        return reachable((name for name in names if name in self._files), named_in)
+
+
+@functools.cache
+def _scan(data: bytes) -> tuple[str, list[str]]:
+    """Return a file's hash, and the names that it includes."""
+    return _digest(text := data.decode()), _INCLUDE.findall(text)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -36,23 +36,23 @@ class Image:
 
 def compile_all(sources: Sequence[str], architectures: Sequence[str]) -> list[list[bytes]]:
     """Return each source's code for each architecture. One named `compute_NN` gives PTX."""
-    setting = repr((_call("nvrtcVersion"), _OPTIONS, _headers()))
+    setting = repr((_call("nvrtcVersion"), _OPTIONS, c_files(CSRC / "device")))
     with build_folder() as folder, ThreadPoolExecutor() as pool:
 
         def cached(source: str, architecture: str) -> bytes:
             key = hashlib.sha256(f"{setting}{architecture}{source}".encode()).hexdigest()
-            if (code := cache.lookup(key)) is None:
-                code = compile_one(source, architecture).code
-                (folder / key).write_bytes(code)
-                cache.store(key, folder / key)
-            return code
+            if not cache.restore(key, path := folder / key):
+                path.write_bytes(compile_one(source, architecture).code)
+                cache.store(key, path)
+            return path.read_bytes()
 
         jobs = [[pool.submit(cached, source, name) for name in architectures] for source in sources]
         return [[job.result() for job in of_source] for of_source in jobs]
 
 
 def compile_one(source: str, architecture: str) -> Image:
-    names, headers = [name.encode() for name in _headers()], list(_headers().values())
+    files = c_files(CSRC / "device")
+    names, headers = [name.encode() for name in files], list(files.values())
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
     (program,) = _call(
         "nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), headers, names
@@ -84,11 +84,6 @@ def _call(name: str, *arguments: object) -> list[Any]:
     if failure:
         raise InternalError(f"{name} failed with {failure!r}")
     return list(results)
-
-
-@functools.cache
-def _headers() -> dict[str, bytes]:
-    return c_files(CSRC / "device")
 
 
 @functools.cache
