@@ -5,7 +5,7 @@ ONNX's own checker is stricter than onnxruntime, and rejects published models th
 
 from __future__ import annotations
 
-import itertools
+import functools
 from typing import Any
 
 import onnx
@@ -51,24 +51,24 @@ def check_data(model: ir.Model) -> None:
 def _check_signature(node: ir.Node, opset: int) -> None:
     if not onnx.defs.has(node.op_type, opset):
         return
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    schema, attributes = _schema(node.op_type, opset)
     label = f"malformed model: the {node.op_type} node {node.name or ''!r}"
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    formals = itertools.chain(schema.inputs, itertools.cycle(schema.inputs[-1:]))
-    omitted = (formal for value, formal in zip(node.inputs, formals, strict=False) if value is None)
-    if len(node.inputs) < schema.min_input or any(formal.option != optional for formal in omitted):
-        raise InputError(f"{label} lacks an input")
+    omitted = (schema.inputs[: n + 1][-1] for n, value in enumerate(node.inputs) if value is None)
     if len(node.inputs) > schema.max_input:
         raise InputError(f"{label} has too many inputs")
+    if len(node.inputs) < schema.min_input or any(formal.option != optional for formal in omitted):
+        raise InputError(f"{label} lacks an input")
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
         raise InputError(f"{label} has the wrong number of outputs")
-    for name, formal in schema.attributes.items():
-        given = node.attributes.get(name)
+    for name, formal in attributes.items():
+        given = node.attributes.data.get(name)
         if given is None and formal.required:
             raise InputError(f"{label} lacks the attribute {name!r}")
-        if given is not None and not given.is_ref() and given.type != _kind(formal):
+        if given is not None and not given.is_ref() and given.type != int(formal.type):
             raise InputError(f"{label} has the wrong type for its attribute {name!r}")
 
 
-def _kind(formal: Any) -> int:
-    return int(formal.type)  # onnx's stubs do not know that this is an enum
+@functools.cache
+def _schema(op_type: str, opset: int) -> tuple[onnx.defs.OpSchema, dict[str, Any]]:
+    return (schema := onnx.defs.get_schema(op_type, opset)), schema.attributes  # Both are copies.

@@ -49,7 +49,7 @@ class Builder:
         return self.insert(copy)
 
     def constant(self, data: Array | ir.TensorProtocol, name: str | None = None) -> ir.Value:
-        tensor = ir.tensor(data) if isinstance(data, np.ndarray) else data
+        tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data
         if self.scope.in_function:  # functions have no initializers
             return self.op("Constant", value=tensor)
         value = ir.Value(

@@ -8,18 +8,15 @@ from typing import TypeVar
 import onnx_ir as ir
 
 _T = TypeVar("_T")
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """Return the bodies and branches that a node holds directly."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            found.extend(attribute.as_graphs())
+    for attribute in node.attributes.data.values():
+        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+            found += [body] if isinstance(body := attribute.value, ir.Graph) else body
     return found
 
 

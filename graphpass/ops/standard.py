@@ -19,9 +19,7 @@ def standard_op(node: ir.Node | None) -> str | None:
     """
     if node is None or node.domain != "":
         return None
-    if any(attribute.is_ref() for attribute in node.attributes.values()):
-        return None
-    return node.op_type
+    return None if any(map(ir.Attr.is_ref, node.attributes.data.values())) else node.op_type
 
 
 def produced_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
@@ -30,7 +28,7 @@ def produced_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 

@@ -97,9 +97,9 @@ def _nudged(data: Any, random: np.random.Generator, ties: list[float], may_count
     """
     if not isinstance(data, np.ndarray) or data.dtype.kind != "f":
         return data
-    directions = np.where(random.integers(0, 2, data.shape, bool), np.inf, -np.inf)
-    with np.errstate(over="ignore", invalid="ignore"):
-        moved = np.nextafter(data, directions.astype(data.dtype))
+    grows = random.integers(0, 2, data.shape, bool) ^ np.signbit(data)
+    # Neighbouring floats are neighbouring integers, and this is far quicker than `nextafter`.
+    moved = np.asarray(data.view(f"i{data.itemsize}") + (np.int8(2) * grows - 1)).view(data.dtype)
     stays = (data == 0) | ~np.isfinite(data) | ~np.isfinite(moved) | np.isin(data, ties)
     if may_count:  # A large float is whole only for lack of digits.
         stays |= (data == np.rint(data)) & (np.abs(data) < 2.0 ** (np.finfo(data.dtype).nmant - 3))

@@ -25,15 +25,15 @@ _ODDS = 1e3
 
 def typical_size(sizes: Array) -> float:
     sample = sizes.ravel()[:: sizes.size // _SAMPLES | 1]
-    nonzero = sample[sample > 0]
-    return float(np.quantile(nonzero, _QUANTILE, method="lower")) if nonzero.size else 1.0
+    nonzero = np.sort(sample[sample > 0])
+    return float(nonzero[int(_QUANTILE * (nonzero.size - 1))]) if nonzero.size else 1.0
 
 
 def local_sizes(sizes: Array, floor: float = 0.0) -> Array:
     """For finite magnitudes, typical sizes of at least `floor` that broadcast to their shape."""
     typical = typical_size(sizes)
     local = np.asarray(typical, sizes.dtype)
-    if typical > floor and sizes.any():
+    if typical > floor and sizes.any() and sizes.min() <= typical / _MIN_RATIO * 2:
         local = np.minimum(local, _by_magnitude(sizes, typical))
         for axis in range(sizes.ndim):
             local = np.minimum(local, _by_lane(sizes, axis, typical))
