@@ -29,6 +29,7 @@ def test_one_thread_is_timed_by_its_own_clock(monkeypatch):
 
 @pytest.mark.parametrize(("threads", "waits"), [(2, False), (1, True)])
 def test_other_timings_need_free_cores(monkeypatch, threads, waits):
+    monkeypatch.setattr(timing, "_LOAD_TEST_SECONDS", 0.001)
     for cores, is_disturbed in ((itertools.count(step=1000), False), (itertools.repeat(0), True)):
         monkeypatch.setattr(time, "process_time", cores.__next__)
         (result,) = timing.time_beside_other_jobs([list], 0, 1, threads, waits)

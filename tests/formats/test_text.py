@@ -201,7 +201,9 @@ ODD = [
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(strategies.randoms(use_true_random=True), strategies.text(max_size=4))
+@given(
+    strategies.randoms(use_true_random=True), strategies.text(strategies.characters(), max_size=4)
+)
 def test_any_text_gives_a_graph_or_a_clean_error(chance, noise):
     tokens = re.findall(r"%[\w.]+|\w+::\w+|\w+|\s+|.", chance.choice(SEEDS))
     for _ in range(chance.randint(1, 3)):

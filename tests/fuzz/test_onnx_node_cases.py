@@ -86,13 +86,20 @@ def with_constant_parameters(case):
     ids=["as it is", "constant inputs", "constant parameters"],
 )
 def test_node_cases(cases, variant):
-    batch = Batch()
-    runnable = [(case, *variant(case)) for case in cases]
-    runnable = [entry for entry in runnable if failure(*entry) is None]
-    optimized = [(case, batch.optimize(m, options=EAGER), feed) for case, m, feed in runnable]
+    batch, optimized = Batch(), []
+    for case in cases:
+        model, feed = variant(case)
+        try:
+            entry = case, batch.optimize(model, options=EAGER), feed
+            assert failure(*entry) is None
+            optimized.append(entry)
+        except Exception:
+            # Opening a session takes long, so the variant itself runs only to excuse a failure.
+            if failure(case, model, feed) is None:
+                raise
     library = batch.library()
     with_kernels = [(*entry, library) for entry in optimized if entry[1].functions]
     print(f"{len(optimized)} cases, {len(with_kernels)} with {len(batch.kernels)} kernels")
     assert len(optimized) > 900
     assert len(with_kernels) > 400 or variant is with_constants  # Those fold away.
-    assert list(filter(None, (failure(*entry) for entry in (*optimized, *with_kernels)))) == []
+    assert list(filter(None, (failure(*entry) for entry in with_kernels))) == []

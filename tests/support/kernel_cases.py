@@ -66,7 +66,8 @@ class Kernels:
                 self.variants_run()
             expected = self.original.run(None, feed)
             assert_same(self.bodies.run(None, feed), expected)
-            for results in pool.map(lambda _: self.session.run(None, feed), range(callers**2)):
+            each = pool.map if callers > 1 else map
+            for results in each(lambda _: self.session.run(None, feed), range(callers**2)):
                 assert_same(results, expected)
             if runs is not None:
                 assert (ran := self.variants_run()) == runs, f"{ran} ran, and not {runs}"

@@ -138,7 +138,10 @@ DECODER = """g (float[b,2,sequence_length,16] x, int64[b,total] attention_mask,
         ("p", "m"),
     ],
 )
-def test_a_decoder(past, mask):
+def test_a_decoder(past, mask, monkeypatch):
+    # Attention over thousands of tokens takes seconds, and other tests ask for the long case.
+    monkeypatch.setattr("graphpass.verify.inputs.generate.Generator._longest", lambda *_: None)
+
     def decoder(low):
         text = DECODER.replace("PAST", past)
         model = parse(text, axes=[1, 2], one=f32(1), low=f32(low))

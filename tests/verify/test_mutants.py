@@ -5,6 +5,7 @@ import os
 import random
 from collections import Counter
 
+import pytest
 from mutants import Graph, differing_input, mutate
 
 import graphpass
@@ -24,9 +25,14 @@ def mutants():
                 break
 
 
-def test_changed_graphs_do_not_match():
+@pytest.fixture(scope="module")
+def chosen():
+    return list(itertools.islice(mutants(), COUNT))
+
+
+def test_changed_graphs_do_not_match(chosen):
     verdicts, missed = Counter(), []
-    for seed, graph, mutant, change in itertools.islice(mutants(), COUNT):
+    for seed, graph, mutant, change in chosen:
         verdicts[verdict := graphpass.check(graph.model, mutant).verdict.value] += 1
         if verdict != "mismatch":
             missed.append(f"{verdict} for seed {seed}, {change}")
@@ -35,10 +41,10 @@ def test_changed_graphs_do_not_match():
     assert verdicts["mismatch"] >= 0.95 * COUNT, missed
 
 
-def test_unchanged_graphs_do_not_mismatch():
+def test_unchanged_graphs_do_not_mismatch(chosen):
     """Each graph is held against its optimized form, some with their kernels."""
     verdicts, alarms = Counter(), []
-    for number, (seed, graph, *_) in enumerate(itertools.islice(mutants(), COUNT)):
+    for number, (seed, graph, *_) in enumerate(chosen):
         try:
             result = graphpass.optimize(
                 graph.model, "out.onnx", library=number % LIBRARY_EVERY == 0, measure=False

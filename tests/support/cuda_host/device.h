@@ -1,6 +1,7 @@
 /* What CUDA C++ takes for granted, so that a compiler for the host accepts a kernel's source. */
 #pragma once
 
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS /* <cmath> takes longer to parse than all the rest. */
 #include <math.h>
 #include <string.h>
 
