@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
         others = [pytest.param(arch, marks=pytest.mark.slow) for arch in others]
     elif "baseline" in others:
         others.remove("baseline")
-        others += ["four-lanes", pytest.param("baseline", marks=pytest.mark.slow)]
+        others += [pytest.param(a, marks=pytest.mark.slow) for a in ("four-lanes", "baseline")]
     metafunc.parametrize("build", CHOSEN or [best, *others], indirect=True)
 
 
