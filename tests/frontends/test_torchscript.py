@@ -10,6 +10,7 @@ import graphpass
 
 DATA = Path(__file__).parent.parent / "data" / "torchscript"
 CASES = sorted(path.stem for path in DATA.glob("*.txt"))
+WITHOUT_KERNELS = pytest.mark.filterwarnings("ignore:the model runs without its kernels")
 
 
 def stored(name, kind):
@@ -41,7 +42,7 @@ def input_names(name):
     return [line.split("%")[1].split(" :")[0] for line in lines]
 
 
-@pytest.mark.parametrize("sizes", ["static", "dynamic"])
+@pytest.mark.parametrize("sizes", [pytest.param("static", marks=WITHOUT_KERNELS), "dynamic"])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_torch(name, sizes):
     weights, inputs = stored(name, "weight"), stored(name, "input").values()
@@ -50,7 +51,9 @@ def test_matches_torch(name, sizes):
         input_name: data.shape if sizes == "static" else [f"n{i}", *data.shape[1:]]
         for i, (input_name, data) in enumerate(zip(input_names(name), inputs, strict=True))
     }
-    _, model = convert(DATA / f"{name}.txt", weights="weights.npz", shapes=shapes)
+    # Kernels take any size, so one library for each graph is enough.
+    options = {"weights": "weights.npz", "shapes": shapes, "library": sizes == "dynamic"}
+    _, model = convert(DATA / f"{name}.txt", **options)
     onnx.checker.check_model(model, full_check=True)
     assert_matches_torch(name)
 
