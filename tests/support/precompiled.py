@@ -10,6 +10,7 @@ from pathlib import Path
 from graphpass.backends.cpu import build, isa, toolchain
 
 _HEADER = "#if defined(GP_ARCH) && defined(__AVX2__)\n#include <immintrin.h>\n#endif\n"
+_TERSE = "-ftrack-macro-expansion=0"  # It is quicker, and changes only how errors are worded.
 _FOLDER = tempfile.TemporaryDirectory()
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -25,10 +26,10 @@ def use_precompiled_intrinsics(own_folder, shared_folder):
     (images := shared_folder / f"{header.name}.gch").mkdir(exist_ok=True)
     for arch in isa.X64_DEFAULT:
         image = own_folder / arch.name
-        compiler.make(image, [*build._FLAGS, *arch.flags, "-x", "c-header", header.name])
+        compiler.make(image, [*build._FLAGS, *arch.flags, _TERSE, "-x", "c-header", header.name])
         image.replace(images / arch.name)
     header = header.replace(shared_folder / header.name)
-    os.environ["CC"] = shlex.join([*compiler.command, "-include", str(header)])
+    os.environ["CC"] = shlex.join([*compiler.command, _TERSE, "-include", str(header)])
 
 
 class QuickZig(toolchain.Compiler):
