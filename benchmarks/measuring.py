@@ -47,7 +47,9 @@ def cpu_name() -> str:
 
 def zoo_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("zoo", type=Path, help="the folder that zoo.py and deployed.py wrote")
+    parser.add_argument(
+        "zoo", type=Path, help="the folder that zoo.py, deployed.py and served.py wrote"
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every model")
     return parser
 

@@ -1,4 +1,4 @@
-"""Build the first zoo: real ONNX models with realistic inputs. deployed.py builds the second.
+"""Build the first zoo: real ONNX models with realistic inputs. deployed.py and served.py add more.
 
 Usage: python benchmarks/zoo.py OUT_DIR [NAME...]
 
