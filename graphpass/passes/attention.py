@@ -195,6 +195,9 @@ class _Search:
         reader = sole_user(result)
         if reader is None or not (order := permutation(reader, self._rank(result))):
             return Border(result, ())
+        # The kernel would scatter each row an element at a time, which is slower than a Transpose.
+        if self._for_kernel and order[-1] != len(order) - 1:
+            return Border(result, ())
         self._nodes.append(reader)
         return Border(reader.outputs[0], order)
 
