@@ -41,11 +41,14 @@ static bool gp_may_follow(const gp_step *step, const gp_step *next) {
 }
 
 /* Returns how many of the steps, from the first on, form a chain. */
-static int gp_chain_length(const gp_step *steps, int most) {
+static int gp_chain_length(const gp_step *steps, int most, int threads) {
   int count = 1;
   for (int64_t weights = steps[0].weights; count < gp_smaller(most, GP_MAX_CHAIN); count++) {
     const gp_step *step = &steps[count - 1], *next = &steps[count];
     if (!gp_may_follow(step, next)) break;
+    /* With too few rows, threads can only share the channels of each layer by itself. */
+    const bool shares_channels = steps->splits_channels && next->is_channelwise;
+    if (gp_rows(&next->image) < threads && !shares_channels) break;
     const bool is_large = gp_pixel_count(&step->image) * step->image.pitch > GP_CACHED_IMAGE;
     weights += next->weights;
     if (next->weights && weights > GP_CHAIN_WEIGHTS) break;

@@ -117,7 +117,7 @@ static OrtStatus *gp_place_image(const gp_region_plan *r, gp_step *step) {
 static OrtStatus *gp_run_steps(const gp_region_plan *r) {
   for (int first = 0, end; first < r->count; first = end) {
     gp_step *steps = r->steps + first;
-    end = first + gp_chain_length(steps, r->count - first);
+    end = first + gp_chain_length(steps, r->count - first, r->call->threads);
     ORT_TRY(gp_place_image(r, &r->steps[end - 1]));
     if (steps->compute) ORT_TRY(gp_run_chain(r->call, steps, end - first));
     for (gp_step *step = steps; step < r->steps + end; step++)
