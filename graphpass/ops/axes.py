@@ -16,6 +16,8 @@ from graphpass.ops.kinds import REDUCTIONS
 from graphpass.ops.slices import sliced_axes
 from graphpass.ops.standard import attribute, constant_ints, from_first, standard_op
 
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
 
 class Effect(enum.Enum):
     POINTWISE = "has no axes of its own, and broadcasts its operands"

@@ -16,6 +16,8 @@ from graphpass.passes.fusion.lower import Lower
 from graphpass.passes.linear.batchmm import BatchMM
 from graphpass.passes.linear.decompose import Decompose
 from graphpass.passes.linear.hoist import Hoist
+from graphpass.passes.linear.join_lookups import JoinLookups
+from graphpass.passes.linear.move_transposes import MoveTransposes
 from graphpass.passes.linear.recompose import Recompose
 from graphpass.passes.separate_dims import SeparateDims
 from graphpass.passes.simplify import Simplify
@@ -50,6 +52,8 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "differentiate": Differentiate,
     "inline-regions": InlineRegions,
     "widen-float16": WidenFloat16,
+    "join-lookups": JoinLookups,
+    "move-transposes": MoveTransposes,
     "narrow": Quantize,
     "decompose": Decompose,
     "hoist": Hoist,

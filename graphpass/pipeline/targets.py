@@ -16,14 +16,15 @@ _DIFFERENTIATE = (
 )
 # `simplify` has had to leave the nodes of float16 alone.
 _WIDEN = "widen-float16,identities,fold"
+_LAYERS = "join-lookups,move-transposes,narrow,pack-conv"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
-_FAMILIES = f"recurrence,attention,rotary,{_OF_RUNTIME},pack-integer"
+_FAMILIES = f"recurrence,attention,rotary,pairs,lookup,{_OF_RUNTIME},pack-integer"
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 _LOWER = "insert-expands,lower,separate-dims"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},{_WIDEN},narrow,pack-conv,decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
+    f"{_SIMPLIFY},{_WIDEN},{_LAYERS},decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,

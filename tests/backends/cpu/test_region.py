@@ -351,3 +351,18 @@ def test_one_formula_serves_within_a_region_and_as_an_op():
     model = parse(text, w=weights(20, 5, 1, 1), last=weights(20, 20, 1, 1))
     result = optimize_and_compare(model, [{"x": normal(1, 5, 9, 9), "z": normal(1, 20, 9, 9)}])
     assert result.kernels == 2
+
+
+def test_a_gated_convolution_of_tokens_is_one_region(build):
+    text = """g (float[n,t,16] x) => (y) {
+        first = Transpose <perm = [0, 2, 1]> (x) wide = Conv (first, u, bias)
+        value, gate = Split <axis = 1, num_outputs = 2> (wide)
+        open = Sigmoid (gate) gated = Mul (value, open)
+        mixed = Conv <group = 16, pads = [5, 2], strides = [2], dilations = [2]> (gated, w)
+        y = Transpose <perm = [0, 2, 1]> (mixed)
+    }"""
+    kernels = build(parse(text, u=normal(32, 16, 1) / 4, bias=normal(32), w=normal(16, 1, 4)))
+    assert set(kernels.ops) == {"Unsqueeze", "region", "Squeeze"}
+    for items, tokens in ((1, 1), (3, 9), (1, 4000)):
+        runs = {"region/direct", "region/map", "region/depthwise-any"}
+        kernels.agree({"x": normal(items, tokens, 16)}, runs=runs)

@@ -11,7 +11,9 @@ from graphpass.backends.cpu.families.fused_attention import (
     FuseSelfAttention,
 )
 from graphpass.backends.cpu.families.integer import PackInteger
+from graphpass.backends.cpu.families.lookup import FuseLookup
 from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.families.pairs import FusePairs
 from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.families.rotary import FuseRotary
 from graphpass.backends.cpu.families.skip_norm import FuseSkipNorm
@@ -29,6 +31,8 @@ FAMILIES = {
     "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
     "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
+    "lookup": Family("lookup", {"lookup": FuseLookup}),
+    "pairs": Family("pairs", {"pairs": FusePairs}),
     "recurrence": Family("recurrence", {"recurrence": FuseRecurrence}, _PRODUCTS),
     "matmul": Family(
         "matmul", {"pack-matmul": PackMatMul}, (_EPILOGUE, "product/half.c", *_PRODUCTS)

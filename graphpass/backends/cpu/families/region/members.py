@@ -19,13 +19,12 @@ from graphpass.kernels.rows import row_axes
 from graphpass.kernels.support import embedded_constant, why_unsupported
 from graphpass.kernels.types import UnsupportedError
 from graphpass.ops import versions
-from graphpass.ops.axes import permutation
+from graphpass.ops.axes import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, permutation
 from graphpass.ops.standard import attribute, constant_ints, from_first, produced_by, standard_op
 from graphpass.passes.cuts import cut_of
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import padded
 
-_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _MAX_SCALE = 64
 _NEAREST_BY_DIVISION = {
     ("asymmetric", "floor"),
@@ -123,7 +122,7 @@ class Members:
         turn = produced_by(source, "Transpose")
         # Models from TensorFlow start so, and the import is then a plain copy.
         is_free = turn is not None and source not in self._images and turn.graph is node.graph
-        if turn and is_free and permutation(turn) == _TO_CHANNELS_FIRST and sole_user(source):
+        if turn and is_free and permutation(turn) == TO_CHANNELS_FIRST and sole_user(source):
             self._admit(turn, Member({0: Image(channels, channels_last=True)}, []))
         return Member({0: Image(channels)}, [stage], layout)
 
@@ -132,7 +131,7 @@ class Members:
         return Member({0: Image(depth, channels_last=True)}, [stage], layout)
 
     def _transpose(self, node: ir.Node, source: Image) -> Member:
-        if permutation(node) != (_TO_CHANNELS_FIRST if source.channels_last else _TO_CHANNELS_LAST):
+        if permutation(node) != (TO_CHANNELS_FIRST if source.channels_last else TO_CHANNELS_LAST):
             raise UnsupportedError("a Transpose that moves more than the channels")
         return Member({0: source}, [])
 
