@@ -10,7 +10,8 @@ The attention pass moves the ops into a group, with the transposes and scales ar
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -33,6 +34,18 @@ from graphpass.passes.patterns import NoMatchError
 from graphpass.passes.shared_heads import gather_shared_heads
 from graphpass.shapes.fact import Fact
 
+_SATURATING = {"Clip": (0,), "Max": (0, 1), "Min": (0, 1), "Tanh": (0,)}
+_MONOTONE_OPERANDS = _SATURATING | {
+    "Add": (0, 1),
+    "Div": (0,),
+    "Mul": (0, 1),
+    "Neg": (0,),
+    "Sub": (0, 1),
+    "Sum": (0, 1, 2),
+    "Where": (1, 2),
+}
+"""Each op is monotone in any one of these operands, while the others are fixed."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Anchor):
@@ -49,6 +62,8 @@ class Attention(Anchor):
     """The product of the constant factors of the query, the key and plain scores."""
     has_score_ops: bool
     """Whether f does anything."""
+    is_monotone: bool = False
+    """Whether each score only rises, or only falls, with its product. Then keys can be skipped."""
     repeats: int = 1
     """This many heads in a row share each head of the key and the value."""
     format: ProductFormat | None = None
@@ -87,6 +102,23 @@ def _path_from_input(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
     return value, path
 
 
+def _is_monotone(score_ops: Sequence[ir.Node], region: Sequence[ir.Node]) -> bool:
+    """Whether the scores of two products bound that of any between them, unless one is NaN."""
+    # Inf times 0 is a NaN between two infinite scores. An op that saturates would conceal those.
+    may_be_infinite = False
+    for node in score_ops:
+        sources = operands(node)
+        places = [i for i, value in enumerate(sources) if value.producer() in region]
+        if len(places) != 1 or places[0] not in _MONOTONE_OPERANDS.get(node.op_type, ()):
+            return False
+        if node.op_type in ("Mul", "Div"):
+            factor = constant_scalar(sources[1 - places[0]])
+            may_be_infinite |= not factor or not math.isfinite(factor)
+        elif node.op_type in _SATURATING and may_be_infinite:
+            return False
+    return True
+
+
 @dataclass(frozen=True)
 class FuseAttention(AnchorPass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
@@ -116,6 +148,7 @@ class FuseAttention(AnchorPass):
                 zeroes_nan=found.zeroes_nan,
                 scale=found.scale,
                 has_score_ops=bool(found.score_ops),
+                is_monotone=_is_monotone(found.score_ops, region),
                 repeats=found.repeats,
                 format=take_format(softmax, weights_right=False),
             )

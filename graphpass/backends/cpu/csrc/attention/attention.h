@@ -8,6 +8,7 @@ typedef struct {
   bool zeroes_nan;           /* whether a row of weights that is NaN becomes 0 */
   float scale;               /* of the query */
   bool has_score_ops;        /* whether f does anything */
+  bool is_monotone;          /* whether each score only rises, or only falls, with its product */
   int64_t repeats;           /* how many heads in a row share one of the key and the value */
   const gp_product *product; /* if it is quantized, many queries take int16 */
 } gp_attention_parameters;

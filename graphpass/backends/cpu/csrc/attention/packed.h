@@ -3,19 +3,16 @@
 #pragma once
 
 #include "attention/panels.h"
-#include "attention/softmax.h"
+#include "attention/spans.h"
 
-enum {
-  GP_QUERY_BLOCK = 48,  /* each pass over the packed key and value serves this many queries */
-  GP_PACKED_KEYS = 512, /* the largest chunk */
-};
+enum { GP_PACKED_KEYS = 512 }; /* the largest chunk */
 
 _Static_assert(GP_QUERY_BLOCK % GP_GEMM_ROWS == 0, "a block of queries is whole tiles");
 _Static_assert((int)GP_PACKED_KEYS <= GP_MOST_SHORTS_IN_BLOCK, "a chunk is one rounded block");
 
 /* With few keys, reading the queries and writing the results takes as long as the products. So the
  * block's results and the next block's queries are fetched meanwhile. */
-static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block,
+static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block, int64_t keys,
                              gp_prefetcher *prefetcher) {
   gp_prefetch_reset(prefetcher);
   const int64_t next = block->index[1] + block->rows;
@@ -32,18 +29,18 @@ static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block,
     };
     gp_prefetch_add(prefetcher, rows);
   }
-  const int64_t tiles = block->rows * (a->keys + a->width) / (GP_GEMM_ROWS * GP_STRIP);
+  const int64_t tiles = block->rows * (keys + a->width) / (GP_GEMM_ROWS * GP_STRIP);
   gp_prefetch_set_rate(prefetcher, gp_larger(tiles, 1));
 }
 
-/* Takes the block's queries through every chunk of the packed key and value. */
-static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
-                             float *mixed) {
+/* Takes the block's queries through a span of the packed key and value, a chunk at a time. */
+static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
+                           gp_span span, float *mixed, gp_softmax *softmaxes) {
   const gp_packing key = gp_key_packing(a);
   const int64_t key_lines = key.panel_words / GP_PANEL;
-  gp_softmax softmaxes[GP_QUERY_BLOCK], before[GP_QUERY_BLOCK];
+  gp_softmax before[GP_QUERY_BLOCK];
   gp_prefetcher prefetcher;
-  gp_plan_prefetch(a, block, &prefetcher);
+  gp_plan_prefetch(a, block, span.end - span.first, &prefetcher);
   gp_gemm_args scoring = {
       .left = block->queries,
       .left_stride = a->depth,
@@ -60,31 +57,45 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
       .result_stride = a->mixed_pitch,
       .prefetcher = &prefetcher,
   };
-  gp_load_queries(a, block);
   for (int64_t r = 0; r < block->rows; r++) softmaxes[r] = gp_empty_softmax;
-  const int64_t last_seen = a->extras.past + block->index[1] + block->rows;
-  const int64_t keys = a->extras.is_causal ? gp_smaller(a->keys, last_seen) : a->keys;
-  int64_t done = 0;
+  int64_t done = span.first;
   do { /* Without keys, it runs once to write the zeros. */
     block->index[0] = done;
-    block->keys = gp_smaller(a->chunk, keys - done);
+    block->keys = gp_smaller(a->chunk, span.end - done);
     scoring.right = panels->key + done * key_lines;
     mixing.right = panels->value + gp_value_lines(a, done) * GP_PANEL;
-    mixing.accumulates = done > 0;
+    mixing.accumulates = done > span.first;
     gp_multiply_panels(panels, scoring, &key, block->rows, block->keys, mixing.right);
-    if (done > 0) memcpy(before, softmaxes, sizeof before);
+    if (mixing.accumulates) memcpy(before, softmaxes, sizeof before);
     gp_weigh(a, block, softmaxes);
-    for (int64_t r = 0; done > 0 && r < block->rows; r++) {
+    for (int64_t r = 0; mixing.accumulates && r < block->rows; r++) {
       float factor = gp_rescaling(a, before[r], softmaxes[r].max);
       float *own = mixed + r * a->mixed_pitch;
       softmaxes[r].sum += before[r].sum * factor;
       for (int64_t i = 0; i < a->width; i += GP_LANES) gp_write(own + i, gp_read(own + i) * factor);
     }
     done += block->keys;
-    const float *after = panels->key + (done < keys ? done * key_lines : 0);
+    const float *after = panels->key + (done < span.end ? done : span.first) * key_lines;
     const gp_packing value = gp_value_packing(a, block->keys);
     gp_multiply_panels(panels, mixing, &value, block->rows, a->width, after);
-  } while (done < keys);
+  } while (done < span.end);
+}
+
+static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
+                             float *mixed) {
+  gp_softmax softmaxes[GP_QUERY_BLOCK];
+  float least;
+  gp_load_queries(a, block);
+  gp_span span = gp_span_of(a, block, panels, &least);
+  /* The scales of a rounded value lie at the start of each chunk. */
+  if (gp_rounds(a)) span.first -= span.first % a->chunk;
+  gp_attend_span(a, block, panels, span, mixed, softmaxes);
+  if (a->spans && span.end - span.first < a->keys) {
+    bool outweighs_hidden = true;
+    for (int64_t r = 0; r < block->rows; r++) outweighs_hidden &= softmaxes[r].max >= least;
+    if (outweighs_hidden) gp_trace("attention/skipped");
+    else gp_attend_span(a, block, panels, (gp_span){0, a->keys}, mixed, softmaxes);
+  }
   for (int64_t r = 0; r < block->rows; r++)
     gp_store_result(a, block, r, mixed + r * a->mixed_pitch, softmaxes[r].sum);
 }
@@ -145,5 +156,8 @@ static OrtStatus *gp_run_packed(gp_attention_plan *a) {
       .items = a->heads * gp_divide_up(a->queries, GP_QUERY_BLOCK),
       .tasks = gp_attention_tasks(a),
   };
-  return gp_in_parallel(a->call, job);
+  gp_plan_spans(a);
+  OrtStatus *status = gp_in_parallel(a->call, job);
+  free(a->spans);
+  return status;
 }

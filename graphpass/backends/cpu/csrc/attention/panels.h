@@ -54,11 +54,49 @@ static void gp_pack_panels(float *panels, const float *matrix, const gp_operand 
     gp_pack_edge(panels + whole * rows, matrix + whole * across, operand, rows, columns - whole);
 }
 
-/* These buffers are a task's own. Only a quantized attention has the last two. */
+/* These buffers are a task's own. Only a quantized attention has `wide` and `rows`. */
 typedef struct {
   float *key, *value;
   float *wide, *rows;
+  /* These two are measured only for an attention that may skip keys. */
+  float longest_key;
+  bool has_finite_values;
 } gp_panels;
+
+GP_INLINE gp_f32 gp_nan_as_infinity(gp_f32 x) {
+  return gp_select_f32(x == x, x, gp_splat(INFINITY));
+}
+
+/* Returns the length of the longest column in panels of floats, or Inf if one is not finite. */
+static float gp_longest_column(const float *panels, int64_t rows, int64_t columns) {
+  enum { GP_SUMS = 4 };
+  gp_f32 longest = gp_splat(0);
+  for (int64_t c = 0; c < columns; c += GP_LANES) {
+    const float *lines = panels + c / GP_PANEL * GP_PANEL * rows + c % GP_PANEL;
+    gp_f32 sums[GP_SUMS] = {0};
+    for (int64_t r = 0; r < rows; r += GP_SUMS)
+      GP_UNROLLED(n, GP_SUMS) {
+        const gp_f32 x = r + n < rows ? gp_read(lines + (r + n) * GP_PANEL) : gp_splat(0);
+        sums[n] = gp_fma(x, x, sums[n]);
+      }
+    longest = gp_larger_of(gp_nan_as_infinity(sums[0] + sums[1] + sums[2] + sums[3]), longest);
+  }
+  return sqrtf(gp_max_of_lanes(longest)[0]);
+}
+
+/* Both pack into panels of floats, and measure those while they are in the cache. */
+static void gp_pack_keys_into(const gp_attention_plan *a, gp_panels *panels, float *to,
+                              const float *from, int64_t keys) {
+  gp_pack_panels(to, from, &a->key, a->depth, keys);
+  if (a->spans)
+    panels->longest_key = fmaxf(panels->longest_key, gp_longest_column(to, a->depth, keys));
+}
+
+static void gp_pack_values_into(const gp_attention_plan *a, gp_panels *panels, float *to,
+                                const float *from, int64_t keys) {
+  gp_pack_panels(to, from, &a->value, keys, a->width);
+  if (a->spans) panels->has_finite_values &= gp_longest_column(to, keys, a->width) < INFINITY;
+}
 
 static bool gp_rounds(const gp_attention_plan *a) {
   return gp_is_quantized(a->attention->product) &&
@@ -85,24 +123,26 @@ static int64_t gp_value_lines(const gp_attention_plan *a, int64_t keys) {
   return gp_rounds(a) ? gp_divide_up(keys, a->chunk) * (1 + a->chunk / 2) : keys;
 }
 
-static void gp_pack_key(const gp_attention_plan *a, const gp_panels *panels, const float *key) {
-  if (!gp_rounds(a)) return gp_pack_panels(panels->key, key, &a->key, a->depth, a->keys);
+static void gp_pack_key(const gp_attention_plan *a, gp_panels *panels, const float *key) {
+  panels->longest_key = 0;
+  if (!gp_rounds(a)) return gp_pack_keys_into(a, panels, panels->key, key, a->keys);
   const gp_packing f = gp_key_packing(a);
   for (int64_t c = 0; c < a->keys; c += GP_PANEL) {
     const int64_t columns = gp_smaller(GP_PANEL, a->keys - c);
-    gp_pack_panels(panels->wide, key + c * gp_step(&a->key, 0), &a->key, a->depth, columns);
+    gp_pack_keys_into(a, panels, panels->wide, key + c * gp_step(&a->key, 0), columns);
     f.product->round_columns(panels->key + c / GP_PANEL * f.panel_words, GP_PANEL, panels->wide,
                              GP_PANEL, GP_PANEL, &f);
   }
 }
 
-static void gp_pack_value(const gp_attention_plan *a, const gp_panels *panels, const float *value) {
-  if (!gp_rounds(a)) return gp_pack_panels(panels->value, value, &a->value, a->keys, a->width);
+static void gp_pack_value(const gp_attention_plan *a, gp_panels *panels, const float *value) {
+  panels->has_finite_values = true;
+  if (!gp_rounds(a)) return gp_pack_values_into(a, panels, panels->value, value, a->keys);
   for (int64_t done = 0; done < a->keys; done += a->chunk) {
     const gp_packing f = gp_value_packing(a, gp_smaller(a->chunk, a->keys - done));
     const float *chunk = value + done * gp_step(&a->value, 1);
     float *to = panels->value + gp_value_lines(a, done) * GP_PANEL;
-    gp_pack_panels(panels->wide, chunk, &a->value, f.depth, a->width);
+    gp_pack_values_into(a, panels, panels->wide, chunk, f.depth);
     for (int64_t c = 0; c < a->width; c += GP_PANEL)
       f.product->round_columns(to + c * gp_value_lines(a, a->keys), GP_PANEL,
                                panels->wide + c * f.depth, GP_PANEL, GP_PANEL, &f);

@@ -9,6 +9,8 @@
 #include "product/product.h"
 #include "simd/shuffle.h"
 
+typedef struct gp_shared_span gp_shared_span;
+
 typedef struct {
   const gp_call *call;
   const gp_attention_parameters *attention;
@@ -25,6 +27,8 @@ typedef struct {
   int64_t chunk;        /* how many keys are scored at a time */
   int64_t scores_pitch; /* of the scores and the weights */
   int64_t mixed_pitch;
+  gp_shared_span *spans; /* for each mask, block of queries and bound, or NULL: see spans.h */
+  gp_shape masks;        /* has the batch axes along which f differs, and 1 for the others */
 } gp_attention_plan;
 
 /* A block is some queries of one head, against one chunk of keys. Its buffers are a task's own. */

@@ -21,9 +21,7 @@ static float gp_rescaling(const gp_attention_plan *a, gp_softmax softmax, float 
   return a->attention->zeroes_nan && isnan(factor) ? 0 : factor;
 }
 
-/* Applies f to the products in the block's weights. Returns where the scores are. */
-static float *gp_score(const gp_attention_plan *a, const gp_block *block) {
-  if (!a->attention->has_score_ops) return block->weights;
+static void gp_apply_score_ops(const gp_attention_plan *a, const gp_block *block) {
   const gp_kernel *kernel = a->call->kernel;
   int loads = kernel->loads.count, anchor = gp_anchor_load(kernel);
   gp_operand operands[loads + 1];
@@ -45,7 +43,6 @@ static float *gp_score(const gp_attention_plan *a, const gp_block *block) {
       .count = loads + 1,
   };
   gp_sweep_range(&sweep, 0, block->keys * block->rows);
-  return block->scores;
 }
 
 static void gp_mask(const gp_attention_plan *a, const gp_block *block, float *scores) {
@@ -60,6 +57,14 @@ static void gp_mask(const gp_attention_plan *a, const gp_block *block, float *sc
       gp_write(scores + i, gp_select_f32(is_seen, gp_read(scores + i), gp_splat(-INFINITY)));
     }
   }
+}
+
+/* Applies f and the masks to the products in the block's weights. Returns where the scores are. */
+static float *gp_score(const gp_attention_plan *a, const gp_block *block) {
+  float *scores = a->attention->has_score_ops ? block->scores : block->weights;
+  if (a->attention->has_score_ops) gp_apply_score_ops(a, block);
+  if (a->extras.key_bias || a->extras.is_causal) gp_mask(a, block, scores);
+  return scores;
 }
 
 /* Returns the largest of `max` and the scores. Fills their last vector with -Inf. */
@@ -97,7 +102,6 @@ static float gp_exponentiate(float *weights, const float *scores, int64_t count,
 static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softmax *softmaxes) {
   const int64_t pitch = a->scores_pitch;
   float *scores = gp_score(a, block);
-  if (a->extras.key_bias || a->extras.is_causal) gp_mask(a, block, scores);
   /* In loops of their own, the rows do not wait for each other. */
   for (int64_t r = 0; r < block->rows; r++)
     softmaxes[r].max = gp_largest_score(scores + r * pitch, block->keys, softmaxes[r].max);
