@@ -18,7 +18,7 @@ _DIFFERENTIATE = (
 _WIDEN = "widen-float16,identities,fold"
 _LAYERS = "join-lookups,move-transposes,narrow,pack-conv"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
-_FAMILIES = f"recurrence,attention,rotary,pairs,lookup,{_OF_RUNTIME},pack-integer"
+_FAMILIES = f"recurrence,attention,onnx-attention,rotary,pairs,lookup,{_OF_RUNTIME},pack-integer"
 _FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
 _LOWER = "insert-expands,lower,separate-dims"
 

@@ -40,13 +40,15 @@ def _layers_in(scope: Scope, facts: Facts, formats: Sequence[ProductFormat]) -> 
     for node in position:
         op_type, given = standard_op(node) or contrib_op(node), optional_operand(node, 1)
         weight = None if given is None else stored_weight(given)
-        if any(map(is_used, node.outputs[1:])):  # An attention that returns its keys has no kernel.
+        if any(
+            map(is_used, node.outputs[1:])
+        ):  # An attention that returns its keys is not rounded.
             continue
         if op_type == "Softmax" and (nodes := attention_nodes(node, facts, scope.opset)):
             site = scope, sorted(nodes, key=position.__getitem__)
             yield Layer(node_label(node), "attention", node, [site], without_weights)
-        elif op_type == "MultiHeadAttention":
-            yield Layer(node_label(node), op_type, node, [(scope, [node])], without_weights)
+        elif op_type == "MultiHeadAttention" or standard_op(node) == "Attention":
+            yield Layer(node_label(node), node.op_type, node, [(scope, [node])], without_weights)
         elif op_type in ("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul") and weight:
             assert given is not None
             shape = [size for size in facts[given].shape or () if isinstance(size, int)]

@@ -159,6 +159,17 @@ def test_attention(build):
     )
 
 
+def test_the_attention_op_with_hidden_keys(build):
+    text = """<ir_version: 10, opset_import: ["": 23]>
+        g (float[1,2,n,48] q, float[1,2,n,48] k, float[1,2,n,48] v, bool[n,n] mask) => (y) {
+        y = Attention (q, k, v, mask) }"""
+    kernels = narrow(build, 16, text)
+    for length in (101, 1100):
+        feed = {name: normal(1, 2, length, 48, seed=seed) for seed, name in enumerate("qkv")}
+        feed["mask"] = abs(np.arange(length) - np.arange(length)[:, None]) < 20
+        assert_close(kernels, feed, 16, {"attention/int16", "attention/skipped"})
+
+
 def test_the_attentions_of_onnxruntime(build):
     text = """g (float[a,b,96] x) => (y, z) {
         y = com.microsoft.Attention <num_heads = 2> (x, w, bias)

@@ -13,6 +13,7 @@ from graphpass.backends.cpu.families.fused_attention import (
 from graphpass.backends.cpu.families.integer import PackInteger
 from graphpass.backends.cpu.families.lookup import FuseLookup
 from graphpass.backends.cpu.families.matmul import PackMatMul
+from graphpass.backends.cpu.families.onnx_attention import FuseOnnxAttention
 from graphpass.backends.cpu.families.pairs import FusePairs
 from graphpass.backends.cpu.families.recurrence import FuseRecurrence
 from graphpass.backends.cpu.families.rotary import FuseRotary
@@ -30,6 +31,7 @@ FAMILIES = {
     "pointwise": Family("pointwise"),
     "rows": Family("pointwise", {"skip-norm": FuseSkipNorm}),
     "attention": Family("attention", {"attention": FuseAttention}, _ATTEND),
+    "onnxattention": Family("onnxattention", {"onnx-attention": FuseOnnxAttention}, _ATTEND),
     "rotary": Family("rotary", {"rotary": FuseRotary}),
     "lookup": Family("lookup", {"lookup": FuseLookup}),
     "pairs": Family("pairs", {"pairs": FusePairs}),

@@ -1,0 +1,12 @@
+/* ONNX's own Attention op. The kernel's row function caps the scores and adds the masks. */
+#pragma once
+
+#include "product/formats.h"
+
+typedef struct {
+  int64_t heads, shared_heads; /* 0 where the operands have an axis for them */
+  float scale;                 /* 0 stands for one over the root of a head's depth */
+  bool is_causal;
+  bool has_score_ops;
+  const gp_product *product;
+} gp_onnxattention_parameters;
