@@ -64,6 +64,8 @@ class Attention(Anchor):
     """Whether f does anything."""
     is_monotone: bool = False
     """Whether each score only rises, or only falls, with its product. Then keys can be skipped."""
+    biased_factor: float = 0.0
+    """If it is not 0, f multiplies a product by this and adds a tensor, and does nothing else."""
     repeats: int = 1
     """This many heads in a row share each head of the key and the value."""
     format: ProductFormat | None = None
@@ -119,6 +121,22 @@ def _is_monotone(score_ops: Sequence[ir.Node], region: Sequence[ir.Node]) -> boo
     return True
 
 
+def _biased_factor(score_ops: Sequence[ir.Node]) -> float:
+    """Return the factor of an f that only scales the products and adds to them, or else 0."""
+    op_types = [node.op_type for node in score_ops]
+    if op_types not in (["Add"], ["Mul", "Add"], ["Div", "Add"]):
+        return 0.0
+    if any(constant_scalar(value) is not None for value in operands(score_ops[-1])):
+        return 0.0
+    if len(score_ops) == 1:
+        return 1.0
+    left, right = (constant_scalar(value) for value in operands(score_ops[0]))
+    number = left if right is None and op_types[0] == "Mul" else right
+    if number is None or not 1e-4 < abs(factor := float(number.item())) < 1e4:
+        return 0.0
+    return factor if op_types[0] == "Mul" else 1 / factor
+
+
 @dataclass(frozen=True)
 class FuseAttention(AnchorPass):
     """Make one group of softmax(f(query @ key)) @ value, which never writes the scores whole."""
@@ -149,6 +167,7 @@ class FuseAttention(AnchorPass):
                 scale=found.scale,
                 has_score_ops=bool(found.score_ops),
                 is_monotone=_is_monotone(found.score_ops, region),
+                biased_factor=_biased_factor(found.score_ops),
                 repeats=found.repeats,
                 format=take_format(softmax, weights_right=False),
             )

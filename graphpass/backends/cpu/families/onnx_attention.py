@@ -44,6 +44,8 @@ class OnnxAttention(SlottedAnchor):
     scale: float
     """0 stands for one over the root of a head's depth."""
     is_causal: bool
+    only_adds_mask: bool
+    """Whether a score is just its product plus a mask of floats."""
     softcap: float = field(metadata=NO_PARAMETER)
     has_cache: bool = field(metadata=NO_PARAMETER)
     format: ProductFormat | None
@@ -110,11 +112,14 @@ class FuseOnnxAttention(OpPass):
         # The kernel scales the query, where a huge or a tiny factor could overflow or vanish.
         require(scale is None or 1e-4 < scale < 1e4, "such a scale")
         require(0 <= softcap < math.inf, "such a soft cap")
+        is_causal = attribute(node, "is_causal", 0) == 1
+        is_bias = mask is not None and facts[mask].dtype == ir.DataType.FLOAT
         anchor = OnnxAttention(
             heads=heads[0],
             shared_heads=heads[1],
             scale=scale or 0.0,
-            is_causal=attribute(node, "is_causal", 0) == 1,
+            is_causal=is_causal,
+            only_adds_mask=is_bias and not is_causal and not softcap,
             softcap=softcap,
             has_cache=presents > 0,
             format=take_format(node, weights_right=False),

@@ -39,6 +39,18 @@ static void gp_join_shared_heads(gp_attention_plan *a) {
   }
 }
 
+/* Most masks are a bias, which is added in the pass that finds the largest scores. */
+static void gp_find_bias(gp_attention_plan *a) {
+  const gp_kernel *kernel = a->call->kernel;
+  if (a->extras.is_causal) return;
+  if (!a->attention->has_score_ops) {
+    a->bias = (gp_operand){(char *)a->extras.key_bias, sizeof(float), {sizeof(float)}};
+  } else if (a->attention->biased_factor && kernel->loads.count == 2 && !a->extras.key_bias) {
+    const gp_operand *bias = &a->loads[1 - gp_anchor_load(kernel)];
+    if (bias->strides[0] == sizeof(float)) a->bias = *bias;
+  }
+}
+
 static OrtStatus *gp_run_with_weights(gp_attention_plan *a, float largest_weight) {
   a->largest_weight = largest_weight;
   ORT_TRY(gp_should_stream(a) ? gp_run_streamed(a) : gp_run_packed(a));
@@ -71,6 +83,7 @@ OrtStatus *gp_attend(const gp_call *call, const gp_attention_parameters *attenti
   /* Joined heads must not be taken for later queries. */
   if (a.scores.dims[1] == 1 && extras->past + 1 >= a.keys) a.extras.is_causal = false;
   if (!a.extras.is_causal) gp_join_shared_heads(&a);
+  gp_find_bias(&a);
   a.queries = a.scores.dims[1];
   a.heads = gp_size(result) / a.width / a.queries;
 

@@ -22,6 +22,7 @@ typedef struct {
   float largest_weight;
   gp_operand query, key, value, result;
   gp_operand *loads; /* of f */
+  gp_operand bias;   /* has data if the scores need no more than a factor and this dense bias */
   gp_shape scores;   /* with the batch axes of the result */
   int64_t heads, queries, keys, depth, width;
   int64_t chunk;        /* how many keys are scored at a time */

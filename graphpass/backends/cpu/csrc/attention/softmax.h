@@ -86,6 +86,55 @@ static float gp_largest_score(float *scores, int64_t count, float max) {
   return gp_max_of_lanes(gp_larger_of(even, odd))[0];
 }
 
+/* Does the same for scores that it first makes of products, by a factor and a bias. */
+GP_INLINE float gp_largest_biased(float *scores, float factor, const float *bias, int64_t count,
+                                  float max) {
+  const gp_f32 factors = gp_splat(factor);
+  gp_f32 largest[2] = {gp_splat(max), gp_splat(max)};
+  int64_t i = 0;
+  for (; i + 2 * GP_LANES <= count; i += 2 * GP_LANES)
+    GP_UNROLLED(n, 2) {
+      const int64_t at = i + n * GP_LANES;
+      const gp_f32 x = gp_read(scores + at) * factors + gp_read(bias + at);
+      gp_write(scores + at, x);
+      largest[n] = gp_larger_of(x, largest[n]);
+    }
+  if (i + GP_LANES <= count) {
+    const gp_f32 x = gp_read(scores + i) * factors + gp_read(bias + i);
+    gp_write(scores + i, x);
+    largest[0] = gp_larger_of(x, largest[0]);
+    i += GP_LANES;
+  }
+  if (i < count) {
+    gp_f32 x = gp_read(scores + i) * factors + gp_read_part(bias + i, count - i);
+    x = gp_select_f32(gp_lanes_between(0, count - i), x, gp_splat(-INFINITY));
+    gp_write(scores + i, x);
+    largest[1] = gp_larger_of(x, largest[1]);
+  }
+  return gp_max_of_lanes(gp_larger_of(largest[0], largest[1]))[0];
+}
+
+/* Turns the block's products into scores, and raises each maximum. Returns where the scores are.
+ * In loops of their own, the rows do not wait for each other. */
+static float *gp_score_and_compare(const gp_attention_plan *a, const gp_block *block,
+                                   gp_softmax *softmaxes) {
+  const int64_t pitch = a->scores_pitch, keys = block->keys;
+  if (!a->bias.data) {
+    float *scores = gp_score(a, block);
+    for (int64_t r = 0; r < block->rows; r++)
+      softmaxes[r].max = gp_largest_score(scores + r * pitch, keys, softmaxes[r].max);
+    return scores;
+  }
+  const float *bias = (const float *)gp_address(&a->bias, block->index, a->scores.rank);
+  const float factor = a->attention->has_score_ops ? a->attention->biased_factor : 1;
+  const int64_t down = gp_step(&a->bias, 1);
+  float *scores = block->weights;
+  for (int64_t r = 0; r < block->rows; r++)
+    softmaxes[r].max =
+        gp_largest_biased(scores + r * pitch, factor, bias + r * down, keys, softmaxes[r].max);
+  return scores;
+}
+
 /* Leaves exp(score - max) in `weights`, and returns their sum. */
 static float gp_exponentiate(float *weights, const float *scores, int64_t count, float max) {
   gp_f32 sums = gp_splat(0);
@@ -101,10 +150,7 @@ static float gp_exponentiate(float *weights, const float *scores, int64_t count,
  * with the new one and the sum of these weights alone. */
 static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softmax *softmaxes) {
   const int64_t pitch = a->scores_pitch;
-  float *scores = gp_score(a, block);
-  /* In loops of their own, the rows do not wait for each other. */
-  for (int64_t r = 0; r < block->rows; r++)
-    softmaxes[r].max = gp_largest_score(scores + r * pitch, block->keys, softmaxes[r].max);
+  const float *scores = gp_score_and_compare(a, block, softmaxes);
   for (int64_t r = 0; r < block->rows; r++) {
     float *weights = block->weights + r * pitch;
     softmaxes[r].sum = gp_exponentiate(weights, scores + r * pitch, block->keys, softmaxes[r].max);

@@ -131,6 +131,7 @@ static OrtStatus *gp_attend_heads(const gp_call *call, const gp_op_plan *p) {
       .scale = p->op->scale ? p->op->scale : 1 / sqrtf(depth),
       .has_score_ops = p->op->has_score_ops,
       .is_monotone = true,
+      .biased_factor = p->op->only_adds_mask,
       .repeats = heads / p->views[GP_KEY].shape.dims[GP_HEADS],
       .product = p->op->product,
   };

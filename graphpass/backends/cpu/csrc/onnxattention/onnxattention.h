@@ -8,5 +8,6 @@ typedef struct {
   float scale;                 /* 0 stands for one over the root of a head's depth */
   bool is_causal;
   bool has_score_ops;
+  bool only_adds_mask; /* whether the row function does no more than that */
   const gp_product *product;
 } gp_onnxattention_parameters;
