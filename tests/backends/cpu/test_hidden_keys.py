@@ -140,6 +140,15 @@ def test_random_masks_with_single_exceptions(build, softmax):
     assert skipped >= 35
 
 
+@pytest.mark.parametrize("softmax", [PLAIN, GUARDED], ids=["plain", "guarded"])
+def test_a_wholly_masked_row_within_each_block(build, softmax):
+    kernels = build(attention(softmax=softmax))
+    seen = patterns(131)["window"].copy()
+    seen[:, :, 5::24] = False
+    for fill in (LOWEST, -np.inf):
+        assert not skips(kernels, feed_for(seen, fill))
+
+
 def test_a_query_may_see_only_what_the_others_do_not(build):
     kernels = build(attention())
     feed = feed_for(np.broadcast_to(patterns(131)["right"], (2, 1, 131, 131)))

@@ -164,9 +164,11 @@ def test_the_attention_op_with_hidden_keys(build):
         g (float[1,2,n,48] q, float[1,2,n,48] k, float[1,2,n,48] v, bool[n,n] mask) => (y) {
         y = Attention (q, k, v, mask) }"""
     kernels = narrow(build, 16, text)
-    for length in (101, 1100):
+    for length in (131, 1100):
         feed = {name: normal(1, 2, length, 48, seed=seed) for seed, name in enumerate("qkv")}
         feed["mask"] = abs(np.arange(length) - np.arange(length)[:, None]) < 20
+        assert_close(kernels, feed, 16, {"attention/int16", "attention/skipped"})
+        feed["mask"][5] = False
         assert_close(kernels, feed, 16, {"attention/int16", "attention/skipped"})
 
 

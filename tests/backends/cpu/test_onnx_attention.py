@@ -65,7 +65,7 @@ def test_three_axes_and_hidden_keys(build, shape):
     attributes = "q_num_heads = 4, kv_num_heads = 2, is_causal = 1"
     kernels = build(model(attributes, dtype="bool", q=3, k=3, v=3, mask=len(shape)))
     runs = {"onnxattention/plain", "attention/scored", "attention/shared"}
-    feed = side_by_side(heads(100, 150, depth=32)) | {"mask": np.ones(shape, bool)}
+    feed = side_by_side(heads(100, 150, depth=128)) | {"mask": np.ones(shape, bool)}
     kernels.agree(feed, callers=2, runs=runs | {"attention/skipped"})
     kernels.refuse(feed | {"v": normal(2, 150, 7)})
     feed["v"][:, -1] = np.nan

@@ -33,9 +33,10 @@ static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block, 
   gp_prefetch_set_rate(prefetcher, gp_larger(tiles, 1));
 }
 
-/* Takes the block's queries through a span of the packed key and value, a chunk at a time. */
+/* Takes the block's queries through a span of the packed key and value, a chunk at a time. If
+ * it `continues`, it adds to what other spans have left. */
 static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
-                           gp_span span, float *mixed, gp_softmax *softmaxes) {
+                           gp_span span, bool continues, float *mixed, gp_softmax *softmaxes) {
   const gp_packing key = gp_key_packing(a);
   const int64_t key_lines = key.panel_words / GP_PANEL;
   gp_softmax before[GP_QUERY_BLOCK];
@@ -57,14 +58,14 @@ static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp
       .result_stride = a->mixed_pitch,
       .prefetcher = &prefetcher,
   };
-  for (int64_t r = 0; r < block->rows; r++) softmaxes[r] = gp_empty_softmax;
+  for (int64_t r = 0; !continues && r < block->rows; r++) softmaxes[r] = gp_empty_softmax;
   int64_t done = span.first;
   do { /* Without keys, it runs once to write the zeros. */
     block->index[0] = done;
     block->keys = gp_smaller(a->chunk, span.end - done);
     scoring.right = panels->key + done * key_lines;
     mixing.right = panels->value + gp_value_lines(a, done) * GP_PANEL;
-    mixing.accumulates = done > span.first;
+    mixing.accumulates = continues || done > span.first;
     gp_multiply_panels(panels, scoring, &key, block->rows, block->keys, mixing.right);
     if (mixing.accumulates) memcpy(before, softmaxes, sizeof before);
     gp_weigh(a, block, softmaxes);
@@ -81,6 +82,15 @@ static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp
   } while (done < span.end);
 }
 
+/* Adds the keys outside the span after all. A rounded value can only start with a chunk. */
+static void gp_attend_rest(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
+                           gp_span span, float *mixed, gp_softmax *softmaxes) {
+  const gp_span all = {0, a->keys}, before = {0, span.first}, after = {span.end, a->keys};
+  if (gp_rounds(a)) return gp_attend_span(a, block, panels, all, false, mixed, softmaxes);
+  if (before.first < before.end) gp_attend_span(a, block, panels, before, true, mixed, softmaxes);
+  if (after.first < after.end) gp_attend_span(a, block, panels, after, true, mixed, softmaxes);
+}
+
 static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
                              float *mixed) {
   gp_softmax softmaxes[GP_QUERY_BLOCK];
@@ -89,12 +99,12 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   gp_span span = gp_span_of(a, block, panels, &least);
   /* The scales of a rounded value lie at the start of each chunk. */
   if (gp_rounds(a)) span.first -= span.first % a->chunk;
-  gp_attend_span(a, block, panels, span, mixed, softmaxes);
+  gp_attend_span(a, block, panels, span, false, mixed, softmaxes);
   if (a->spans && span.end - span.first < a->keys) {
     bool outweighs_hidden = true;
     for (int64_t r = 0; r < block->rows; r++) outweighs_hidden &= softmaxes[r].max >= least;
     if (outweighs_hidden) gp_trace("attention/skipped");
-    else gp_attend_span(a, block, panels, (gp_span){0, a->keys}, mixed, softmaxes);
+    else gp_attend_rest(a, block, panels, span, mixed, softmaxes);
   }
   for (int64_t r = 0; r < block->rows; r++)
     gp_store_result(a, block, r, mixed + r * a->mixed_pitch, softmaxes[r].sum);

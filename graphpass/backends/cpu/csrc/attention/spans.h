@@ -12,7 +12,7 @@
 enum {
   GP_QUERY_BLOCK = 48, /* each pass over the packed key and value serves this many queries */
   GP_VANISHING = 104,  /* a score this far below the largest has a weight of 0 in float32 */
-  GP_MIN_MASKED_PRODUCTS = 1 << 20, /* fewer multiply-adds do not repay a look at their mask */
+  GP_MIN_MASKED_PRODUCTS = 1 << 21, /* fewer multiply-adds do not repay a look at their mask */
   GP_BOUNDS = 2,
 };
 
