@@ -14,6 +14,7 @@ from graphpass.graph.scope import Scope
 SLICE_BY_INPUTS_SINCE = 10
 SPLIT_BY_INPUT_SINCE = 13
 _SQUEEZE_BY_INPUT_SINCE = 13
+_SUM_BY_INPUT_SINCE = 13
 _REDUCE_BY_INPUT_SINCE = 18
 
 
@@ -104,9 +105,15 @@ class Builder:
     def mean(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         return self._with_axes("ReduceMean", value, axes, _REDUCE_BY_INPUT_SINCE)
 
-    def _with_axes(
-        self, op_type: str, value: ir.Value, axes: Sequence[int], input_since: int
+    def reduce(
+        self, kind: str, value: ir.Value, axes: Sequence[int], keepdims: bool = False
     ) -> ir.Value:
-        if self.scope.opset >= input_since:
-            return self.op(op_type, value, self.ints(axes))
-        return self.op(op_type, value, axes=list(axes))
+        since = _SUM_BY_INPUT_SINCE if kind == "Sum" else _REDUCE_BY_INPUT_SINCE
+        return self._with_axes(f"Reduce{kind}", value, axes, since, keepdims=int(keepdims))
+
+    def _with_axes(
+        self, op_type: str, value: ir.Value, axes: Sequence[int], since: int, **attributes: Any
+    ) -> ir.Value:
+        if self.scope.opset >= since:
+            return self.op(op_type, value, self.ints(axes), **attributes)
+        return self.op(op_type, value, axes=list(axes), **attributes)

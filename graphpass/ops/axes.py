@@ -12,7 +12,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.ops import pointwise, versions
-from graphpass.ops.kinds import REDUCTIONS
+from graphpass.ops.kinds import REDUCTIONS, ROW_NORMS
 from graphpass.ops.slices import sliced_axes
 from graphpass.ops.standard import attribute, constant_ints, from_first, standard_op
 
@@ -64,7 +64,7 @@ _TABLE: dict[str, tuple[Effect, _OwnAxes]] = {
     **dict.fromkeys(pointwise.UNARY | pointwise.ARITHMETIC, (Effect.POINTWISE, _none)),
     **dict.fromkeys(pointwise.PREDICATES | {"Cast", "Clip", "Where"}, (Effect.POINTWISE, _none)),
     **dict.fromkeys(REDUCTIONS, (Effect.REDUCE, _listed)),
-    **dict.fromkeys(["LayerNormalization", "RMSNormalization"], (Effect.NORMALIZE, _onwards)),
+    **dict.fromkeys(ROW_NORMS, (Effect.NORMALIZE, _onwards)),
     **dict.fromkeys(["LogSoftmax", "Softmax"], (Effect.NORMALIZE, _softmax)),
     **dict.fromkeys(["Concat", "Split"], (Effect.PIECE, _one)),
     "InstanceNormalization": (Effect.NORMALIZE, lambda node, rank, opset: range(2, rank)),
@@ -80,6 +80,11 @@ def ops_with(effect: Effect) -> frozenset[str]:
 
 
 POINTWISE = ops_with(Effect.POINTWISE)
+
+
+def effect_of(node: ir.Node) -> Effect | None:
+    row = _TABLE.get(standard_op(node) or "")
+    return None if row is None else row[0]
 
 
 def own_axes(node: ir.Node, rank: int | None, opset: int) -> list[int] | None:

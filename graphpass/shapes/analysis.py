@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -44,10 +44,11 @@ class Facts:
     """`facts[value]` is what holds of the value in every run that succeeds.
 
     A fact outlives edits to the graph, because passes replace values and never redefine them.
+    With `assumed` facts of some values, it holds only in the runs in which those do.
     """
 
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, assumed: Mapping[ir.Value, Fact] | None = None) -> None:
+        self._model, self._assumed = model, assumed or {}
         self._known: dict[ir.Value, Fact] = {}
         self._calling: set[ir.Function] = set()
         self._bodies: control_rules.Bodies | None = None
@@ -58,6 +59,7 @@ class Facts:
         named: dict[str, Dim] | None = {} if TRUSTS_DIM_NAMES.get(self._model) else None
         inputs = (value for value in self._model.graph.inputs if not GRADIENT_OF.is_set(value))
         self._known = {value: _declared(value, named) for value in inputs}
+        self._known.update(self._assumed)
         for node in self._model.graph:
             self._derive(node)
 
@@ -109,7 +111,7 @@ class Facts:
             if fact.dtype is None and node.domain != "" and isinstance(value.type, ir.TensorType):
                 # onnxruntime checks declared types when it loads a model, but not shapes.
                 fact = Fact(value.type.dtype, fact.shape)
-            self._known[value] = fact
+            self._known[value] = self._assumed.get(value, fact)
 
     def _apply_rule(self, site: Site) -> Sequence[Fact]:
         node = site.node

@@ -71,7 +71,8 @@ def _embed_norm(site: Site) -> list[Fact]:
     is_quantized = site.node.op_type == "QEmbedLayerNormalization"
     tokens = Fact(ir.DataType.FLOAT if is_quantized else site.input(2).dtype, (*ids, table[1]))
     # One kind of mask index has an entry for each item, and a later one may have others.
-    return [tokens, Fact(ir.DataType.INT32, (symbol(),)), tokens]
+    count = ids[0] if site.attribute("mask_index_type", 1) <= 1 else symbol()
+    return [tokens, Fact(ir.DataType.INT32, (count,)), tokens]
 
 
 def _quotient(dividend: Dim, divisor: int) -> Dim:

@@ -5,6 +5,7 @@ Two dims that compare equal are equal in every run. Two that do not may still be
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
@@ -24,6 +25,8 @@ class Atom:
     key: Hashable
     depth: int = field(compare=False)
     name: str | None = field(default=None, compare=False)
+    is_positive: bool = field(default=False, compare=False)
+    age: int = field(default_factory=itertools.count().__next__, compare=False)
 
 
 Monomial: TypeAlias = frozenset[tuple[Atom, int]]
@@ -75,9 +78,9 @@ Dim: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def symbol(name: str | None = None) -> Symbolic:
+def symbol(name: str | None = None, is_positive: bool = False) -> Symbolic:
     """Return a size that is equal to no other. The name is only a label."""
-    return _of(Atom("symbol", object(), 0, name))
+    return _of(Atom("symbol", object(), 0, name, is_positive))
 
 
 def symbols(rank: int) -> Shape:
@@ -89,15 +92,48 @@ def derived(kind: str, *arguments: Dim, unordered: bool = False) -> Symbolic:
     depth = 1 + max((atom.depth for dim in arguments for atom in atoms(dim)), default=0)
     if depth > _MAX_DEPTH:
         return symbol()
-    return _of(Atom(kind, frozenset(arguments) if unordered else arguments, depth))
+    key = frozenset(arguments) if unordered else arguments
+    stays_positive = kind in ("broadcast", "max", "min") and all(map(is_positive, arguments))
+    return _of(Atom(kind, key, depth, is_positive=stays_positive))
 
 
 def atoms(dim: Dim) -> set[Atom]:
     return {atom for monomial in _terms(dim) for atom, _ in monomial}
 
 
+def expanded(dim: Dim) -> list[tuple[int, list[Dim]]]:
+    """Return each term's coefficient and factors, in an order that is the same in every run."""
+    terms = [
+        (coefficient, sorted(Counter(dict(monomial)).elements(), key=lambda atom: atom.age))
+        for monomial, coefficient in _terms(dim).items()
+    ]
+    terms.sort(key=lambda term: [atom.age for atom in term[1]])
+    return [(coefficient, [_of(atom) for atom in factors]) for coefficient, factors in terms]
+
+
+def free_symbols(dim: Dim) -> set[Dim]:
+    """Return the symbols that a dim is a function of."""
+    found: set[Dim] = set()
+    pending, seen = [*atoms(dim)], set[Atom]()
+    while pending:
+        if (atom := pending.pop()) in seen:
+            continue
+        seen.add(atom)
+        if isinstance(atom.key, frozenset | tuple):
+            pending.extend(inner for argument in atom.key for inner in atoms(argument))
+        else:
+            found.add(_of(atom))
+    return found
+
+
 def is_nonnegative(dim: Dim) -> bool:
-    return all(coefficient >= 0 for coefficient in _terms(dim).values())
+    least = 0
+    for monomial, coefficient in _terms(dim).items():
+        if monomial and coefficient < 0:
+            return False
+        if all(atom.is_positive for atom, _ in monomial):
+            least += coefficient
+    return least >= 0
 
 
 def is_positive(dim: Dim) -> bool:
