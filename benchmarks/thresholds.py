@@ -55,7 +55,7 @@ _MATMULS = "^(matmul|mlp|transformer)-"
 _LOOPS = "^(gate|rows|mapnorm)-"
 
 THRESHOLDS = (
-    Threshold("attention/packed.h", "GP_QUERY_BLOCK", "^attention-"),
+    Threshold("attention/spans.h", "GP_QUERY_BLOCK", "^attention-"),
     Threshold("attention/packed.h", "GP_PACKED_KEYS", r"^attention-.*-k\d{3}"),
     Threshold("attention/streamed.h", "GP_MAX_STREAMED_QUERIES", r"^attention-.*-q\d\d?-"),
     Threshold("attention/streamed.h", "GP_STREAMED_KEYS", r"^decoding-.*-k\d{4}"),

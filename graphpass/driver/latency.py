@@ -16,6 +16,7 @@ from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.sessions import Session
 from graphpass.runtime.timing import BUSY
 from graphpass.verify.feeds import Case
+from graphpass.verify.inputs.infer import hidden_share
 
 _SECONDS, _MIN_ROUNDS = 1.5, 1
 _MAX_CASES = 5
@@ -35,6 +36,8 @@ class Latency:
     """For each set of inputs on which the result clearly loses, its time over the original's."""
     large: Latency | None = None
     """The same on the largest of the other inputs."""
+    padding: float = 0.0
+    """The share of the positions that the inputs' masks hide."""
 
     @property
     def speedup(self) -> float:
@@ -106,6 +109,7 @@ def _time(job: Compilation, sessions: Sequence[Session], case: Case) -> Latency 
         without_library=seconds[0],
         with_library=seconds[1] if seconds[1:] else None,
         slower_on={},
+        padding=hidden_share(job.source.load(), case.feed),
     )
 
 

@@ -48,6 +48,7 @@ class Body:
 @dataclass(frozen=True)
 class Site:
     number: int
+    """Bodies that one condition decides have one number, as they can only run together."""
     parent: Body | None
     outermost: ir.Node
     """The node of the main graph that holds the body."""
@@ -113,6 +114,7 @@ class Branches:
         self, facts: Facts, varying: set[ir.Value]
     ) -> Iterator[tuple[ir.Graph, ir.Node, Body]]:
         pending: list[tuple[ir.Graph, Body | None]] = [(self.model.graph, None)]
+        numbers: dict[tuple[object, ...], int] = {}
         for graph, parent in pending:
             for node in (node for node in graph if node.op_type in ("If", "Loop")):
                 is_if = node.op_type == "If"
@@ -126,7 +128,7 @@ class Branches:
                     outermost = self.sites[parent].outermost if parent else node
                     while body in self.sites:  # Two branches may use one name.
                         body = Body(f"{body.result}'", name)
-                    number = len(self.sites)
+                    number = numbers.setdefault((*conditions, name), len(self.sites))
                     self.sites[body] = Site(number, parent, outermost, reads_values, bound)
                     pending.append((node.attributes[name].as_graph(), body))
                     yield graph, node, body

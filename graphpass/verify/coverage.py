@@ -7,6 +7,7 @@ nothing, as no real input may take the branch. Agreement does.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -37,14 +38,14 @@ class ForcedRun:
 
 
 def untried(subject: ModelUnderTest, cases: Sequence[Case]) -> Iterator[tuple[Body, list[Case]]]:
-    """Yield each body that has not run, with a few cases that get as far as its node."""
+    """Yield each body that has not run, with the cases that get as far as its node."""
     if not subject.has_bodies:
         return
     branches = subject.branches
     ran = dict(zip(cases, branches.run_by(cases), strict=True))
     for body in branches.missed_by(cases):
         parent = branches.sites[body].parent
-        yield body, [case for case in cases if parent is None or parent in ran[case]][:_MAX_CASES]
+        yield body, [case for case in cases if parent is None or parent in ran[case]]
 
 
 def force(
@@ -52,7 +53,7 @@ def force(
 ) -> list[ForcedRun]:
     """Leave out the cases on which the reference then fails."""
     branches, runs = reference.branches, []
-    results = dict(_forced(reference, reference.setup, body, cases))
+    results = dict(itertools.islice(_forced(reference, reference.setup, body, cases), _MAX_CASES))
     setup = replace(reference.setup, model=branches.path)
     with ModelUnderTest(reference.label, setup, branches.model, reference.scratch) as copy:
         meter = NoiseMeter(copy, tolerance)
@@ -74,7 +75,8 @@ class Coverage:
     def holds(self, owner: ModelUnderTest, body: Body, cases: Sequence[Case]) -> bool:
         """Whether a body of the reference or of the candidate is shown to be harmless."""
         site = owner.branches.sites[body]
-        if not (running := [case for case, _ in _forced(owner, owner.setup, body, cases)]):
+        results = itertools.islice(_forced(owner, owner.setup, body, cases), _MAX_CASES)
+        if not (running := [case for case, _ in results]):
             return site.is_guard  # The side that it guards against is an error.
         if not (runs := self.forced(body, running)):
             return site.is_guard and site.bound <= 1

@@ -91,9 +91,10 @@ class Generator:
         """Return a small case, and a large one if the model has a dynamic dim."""
         typical = next(self.basic())
         effort, has_cache = self._variable_effort(self._working[0]), Role.PAST in self._sizer.roles
+        has_mask = any(isinstance(spec.kind, kinds.Mask) for spec in self._required)
         with self._until_hopeless():
             # Where a larger case might take minutes, the typical one serves as the large one.
-            for plan in plans.large(has_cache) if self._is_cost_known else [plans.SHORT]:
+            for plan in plans.large(has_cache, has_mask) if self._is_cost_known else [plans.SHORT]:
                 sizes = next(self._sizer.choices(plan.sizing))
                 own = self._variable_effort(sizes)
                 is_worth_it = effort < own <= _LARGE_BYTES if self._is_cost_known else own < effort
@@ -260,7 +261,9 @@ class Generator:
     def _further_case(self, plan: CasePlan) -> Outcome | None:
         fallback, style = self._fallback_sizes(), plan.style
         own = next(self._sizer.choices(plan.sizing))
-        is_cheap = self._effort(own) <= max(self._effort(fallback), _EXPLORING_BYTES // 32)
+        # A padded batch needs several rows, and enough tokens for a model to pack them.
+        allowed = self._effort(fallback) * (4 if style.spread == Spread.MASKS else 1)
+        is_cheap = self._effort(own) <= max(allowed, _EXPLORING_BYTES // 32)
         outcome = self._attempt(own, style) if is_cheap else None
         if outcome is None and self._resort and self._resort.spread == Spread.ZEROS:
             style = replace(style, spread=Spread.ZEROS)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
 from graphpass.graph.constants import constant_scalar
 from graphpass.graph.walk import first_sources, operand, users
 from graphpass.ops.standard import attribute
+from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, static_size
 from graphpass.verify.boundaries import categories_of
@@ -78,6 +80,14 @@ def describe_inputs(models: Sequence[ir.Model], facts: Facts) -> list[InputSpec]
         kind = _kind(value, list(readers(value, model)), facts, thresholds, value in sources)
         specs.append(InputSpec(value, kind, _keys(value)))
     return specs
+
+
+def hidden_share(model: ir.Model, feed: Feed) -> float:
+    """Return the largest share of its positions that one of a model's masks hides."""
+    specs = describe_inputs([model], Facts(model))
+    masks = (feed.get(spec.name) for spec in specs if isinstance(spec.kind, kinds.Mask))
+    arrays = (mask for mask in masks if isinstance(mask, np.ndarray) and mask.ndim == 2)
+    return max((float(np.mean(mask == 0)) for mask in arrays if mask.size), default=0.0)
 
 
 def _kind(

@@ -75,8 +75,12 @@ def basic(has_cache: bool, has_branches: bool) -> list[CasePlan]:
     ]
 
 
-def large(has_cache: bool) -> list[CasePlan]:
+def large(has_cache: bool, has_mask: bool) -> list[CasePlan]:
     """Cases of a size that a service gets, from the costliest down."""
+    if has_mask and not has_cache:
+        style = replace(TYPICAL, padding=Padding.RIGHT)
+        batches = [(8, 192), (8, 96), (4, 96), (4, 48), (4, 24)]
+        return [CasePlan(Sizing(n, size, 256, distinct=False), style) for n, size in batches]
     sizes = [(4, 384, 640), (1, 384, 640), (2, 128, 384), (1, 128, 256)]
     sizings = [Sizing(*each, distinct=False) for each in sizes]
     if has_cache:
@@ -86,7 +90,7 @@ def large(has_cache: bool) -> list[CasePlan]:
 
 def padded() -> list[CasePlan]:
     """A case for each way in which a mask hides positions, whatever the model costs."""
-    sizing = Sizing(3, 11, STRIDE, distinct=False)
+    sizing = Sizing(3, 13, STRIDE, distinct=False)
     paddings = (padding for padding in Padding if padding != Padding.NONE)
     return [CasePlan(sizing, Style(Spread.MASKS, padding=each, option=0)) for each in paddings]
 
@@ -118,7 +122,7 @@ def searching() -> list[CasePlan]:
         Style(Spread.THRESHOLDS),
         *(Style(Spread.WIDE, scale, sign) for scale in (1, 30, 1e4, 1e-2) for sign in (1, -1)),
     ]
-    return _planned([replace(style, is_bold=True) for style in styles])
+    return [*_planned([replace(style, is_bold=True) for style in styles]), *padded()]
 
 
 def _planned(styles: list[Style]) -> list[CasePlan]:

@@ -58,8 +58,9 @@ class Padding(enum.Enum):
         if self == Padding.NONE or not mask.size:
             return mask
         rows, position = mask.reshape(-1, length), np.arange(length)
-        # Each row has a length of its own. The first of several is full, as in a real batch.
-        kept = random.integers((length + 1) // 2, max(length, 2), (len(rows), 1))
+        # Each row has a length of its own. As in a real batch, one is full and one is short.
+        kept = random.integers(1 + length // 8, max(length, 2), (len(rows), 1))
+        kept[-1] = min(kept[-1, 0], (length + 1) // 2)
         if len(rows) > 1:
             kept[0] = length
         if self == Padding.LEFT:
