@@ -104,6 +104,9 @@ def _findings(result: OptimizeResult) -> Iterator[Row]:
     kernels = "with 1 kernel" if result.kernels == 1 else f"sharing {result.kernels} kernels"
     built = f", {kernels} for {result.arch.replace(',', ', ')}" if result.arch else ""
     yield "groups", f"{result.groups}{built}"
+    findings = (finding for record in result.passes for finding in record.findings)
+    for index, finding in enumerate(findings):
+        yield "" if index else "unread", finding
     yield from _guard_lines(result)
     if result.precision is not None:
         yield "bits", _describe_bits(result.precision)
@@ -123,7 +126,10 @@ def _findings(result: OptimizeResult) -> Iterator[Row]:
         if latency.with_library:
             line.append(f"({latency.original / latency.without_library:.2f}x without the library)")
         yield "latency", *line
-        setting = f"{_processor(latency)}, ORT_ENABLE_ALL, {describe_shapes(latency.shapes)}"
+        padding = f"{latency.padding:.0%} padding, " if latency.padding else ""
+        setting = (
+            f"{_processor(latency)}, ORT_ENABLE_ALL, {padding}{describe_shapes(latency.shapes)}"
+        )
         yield "", Styled(setting[:90], "dim")
     yield from _library_lines(result.libraries)
 

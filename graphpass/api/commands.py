@@ -48,6 +48,9 @@ class Keywords(TypedDict, total=False):
     dtypes: Mapping[str, str] | None
     start_at: str | Iterable[str]
     outputs: str | Iterable[str]
+    ignore_padding: str | None
+    slices: str | Iterable[str]
+    drop_padding: bool
     freeze_initializers: bool
     trust_dim_names: bool
     opset: int | None
@@ -140,6 +143,10 @@ def optimize(
         dtypes: The types of the inputs of TorchScript IR, where `"*"` stands for the others.
         start_at: Inner values that become inputs.
         outputs: The only outputs to keep, which may be inner values.
+        ignore_padding: An input whose zeros mark padding. The outputs then have zeros there too,
+            so that those tokens need not be computed.
+        slices: The parts of outputs to keep, such as `"logits[:, -1:]"`.
+        drop_padding: Whether the targets `"portable"` and `"cuda"` skip padded tokens too.
         freeze_initializers: Whether inputs that have default values become constants.
         trust_dim_names: Whether input dims with the same name are taken to have the same size.
         opset: The opset to convert to first.

@@ -11,6 +11,7 @@ from graphpass.driver.job import Job, ModelLike, library_for
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError, RunError
+from graphpass.frontends.trim import Trim, recorded_flags
 from graphpass.libraries.lookup import Found, no_kernels_note
 from graphpass.runtime.versions import require_support
 from graphpass.verify.checker import Checker
@@ -85,6 +86,8 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
     notes = [*job.notes, *(note for report in reports for note in report.notes)]
     if verdict in (Verdict.MISMATCH, Verdict.INCONCLUSIVE) and not bounds.is_users:
         notes += _recorded_budget_notes(judged.subject)
+    if verdict == Verdict.MISMATCH and not (settings.ignore_padding or settings.slices):
+        notes += _recorded_trim_notes(judged.subject)
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
     return CheckReport(
         verdict=verdict,
@@ -107,6 +110,12 @@ def _recorded_budget_notes(candidate: ModelUnderTest) -> list[str]:
         return []
     flags = " ".join(Tolerance(budget=budget).as_flags())
     return [f"{candidate.label} records that it differs on purpose. To allow that, pass {flags}"]
+
+
+def _recorded_trim_notes(candidate: ModelUnderTest) -> list[str]:
+    if not (flags := " ".join(recorded_flags(candidate.model))):
+        return []
+    return [f"{candidate.label} gives only parts of its outputs. To compare those, pass {flags}"]
 
 
 def _layers(
@@ -139,7 +148,9 @@ def _reference_for(job: Job, subject: ModelUnderTest, bounds: Tolerance) -> Refe
     if not settings.inputs and not all(map(is_folder, stored)):
         raise InputError("--expected needs the inputs that gave those outputs: add --inputs")
     cases = read_cases(settings.inputs or stored, model)  # A folder of test data holds both.
-    outputs = read_expected(stored, model, len(cases))
+    trim = Trim(settings.ignore_padding, settings.slices)
+    whole = zip(cases, read_expected(stored, model, len(cases)), strict=True)
+    outputs = [trim.apply_to_arrays(model, case.feed, given) for case, given in whole]
     for name in (value.name or "" for value in model.graph.outputs):
         if any(name not in given for given in outputs):
             job.notes.append(f"the output {name!r} was not compared, as --expected lacks it")

@@ -16,6 +16,7 @@ from graphpass.formats.load import load_model
 from graphpass.formats.record import is_record
 from graphpass.formats.staging import is_staging_folder
 from graphpass.frontends.pins import dim_names
+from graphpass.frontends.trim import can_ignore_padding, parse_slice
 from graphpass.progress import within
 from graphpass.verify.datasets import InputSource, Side, read_sets
 from graphpass.verify.feeds import read_cases, required_inputs
@@ -75,6 +76,12 @@ def settings_by_model(
         for key in given if isinstance(given, Mapping) else ():
             if not any(key in getattr(each, name) for each in own.values()):
                 raise InputError(f"{TABLE[name].flag}: no model in the folder has {key!r}")
+    for text in settings.slices:
+        if not any(text in each.slices for each in own.values()):
+            raise InputError(f"--slice: no model in the folder has {parse_slice(text)[0]!r}")
+    if settings.ignore_padding and not any(each.ignore_padding for each in own.values()):
+        mask = settings.ignore_padding
+        raise InputError(f"--ignore-padding: no model gives a value for each token of {mask!r}")
     for source in settings.inputs:
         if not any(source is taken for each in own.values() for taken in each.inputs):
             reasons = (
@@ -94,6 +101,10 @@ def _settings_for(folder: Path, path: Path, model: ir.Model, settings: Settings)
     for name in _BY_NAME:
         if isinstance(given := getattr(settings, name), Mapping):
             changes[name] = {key: given[key] for key in given if key in known[TABLE[name].kind]}
+    outputs = known[Kind.BOUNDS]
+    changes["slices"] = tuple(text for text in settings.slices if parse_slice(text)[0] in outputs)
+    if settings.ignore_padding and not can_ignore_padding(model, settings.ignore_padding):
+        changes["ignore_padding"] = None
     return replace(settings, **changes, inputs=_inputs_for(folder / path, model, settings.inputs))
 
 

@@ -21,6 +21,7 @@ from graphpass.formats.save import save_model
 from graphpass.formats.weights import data_files
 from graphpass.frontends.edits import Edits, overridable_weights
 from graphpass.frontends.pins import Pins
+from graphpass.frontends.trim import Trim
 from graphpass.libraries.lookup import Found, domains_of, find_library
 
 ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto
@@ -109,6 +110,7 @@ def _edits(settings: Settings, with_pins: bool) -> Edits:
         pins=Pins(settings.shapes, settings.dims) if with_pins else Pins(),
         starts=settings.start_at,
         outputs=settings.outputs,
+        trim=Trim(settings.ignore_padding, settings.slices),
         freezes_initializers=settings.freeze_initializers,
         trusts_dim_names=settings.trust_dim_names,
         wrt=settings.wrt,

@@ -39,7 +39,10 @@ def pipeline_of(
     if settings.opset is not None:
         text = f"convert-opset{{version={settings.opset}}},{text}"
     catalog = catalog or Catalog(settings.plugins)
-    return catalog.pipeline(text, _split(settings.skip), settings.options)
+    skipped = _split(settings.skip)
+    if settings.passes is None and not (settings.drop_padding or settings.ignore_padding):
+        skipped += target.on_request
+    return catalog.pipeline(text, skipped, settings.options)
 
 
 def reference_setup(settings: Settings, model: Path) -> SessionSetup:

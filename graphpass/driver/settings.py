@@ -79,6 +79,7 @@ _TRANSFORM = f"{_BUILD} dump"
 _RUN = f"{_BUILD} check bench"
 _FEED = f"{_RUN} save_golden"
 _ALL = f"{_FEED} dump"
+_TRIM = "optimize check bench save_golden dump"
 
 
 # fmt: off
@@ -101,6 +102,9 @@ class Settings:
         "cpu (default) generates kernels. cuda generates them for the GPU too, and checks there. "
         "portable gives one flat model for any runtime.",
         choices=("cpu", "cuda", "portable"))
+    drop_padding: bool = _row(
+        False, Kind.FLAG, "optimize dump", "--drop-padding",
+        "Skip padded tokens for the targets portable and cuda too. Shapes then depend on data.")
     tune: bool = _row(
         False, Kind.SWITCH, "optimize", "--tune",
         "Time each pass's alternatives on this machine, and keep the fastest.")
@@ -147,6 +151,13 @@ class Settings:
         "Keep only these outputs. Inner values count too.", metavar="NAME")
     start_at: Sequence[str] = _row(
         (), Kind.NAMES, _TRANSFORM, "--start-at", "Make an inner value an input.", metavar="NAME")
+    ignore_padding: str | None = _row(
+        None, Kind.TEXT, _TRIM, "--ignore-padding",
+        "Give zeros in the outputs where this input is 0, so that padded tokens can be skipped.",
+        metavar="MASK")
+    slices: Sequence[str] = _row(
+        (), Kind.NAMES, _TRIM, "--slice",
+        "Keep only a part of an output, as in 'logits[:, -1:]'.", metavar="OUTPUT[INDICES]")
     freeze_initializers: bool = _row(
         False, Kind.FLAG, _TRANSFORM, "--freeze-initializers",
         "Turn the inputs that have default values into constants.")

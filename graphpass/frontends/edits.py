@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
 from graphpass.frontends.pins import Pins, pin_sizes
+from graphpass.frontends.trim import Trim
 from graphpass.graph.edit import remove_dead_code, take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
@@ -32,6 +33,7 @@ class Edits:
     starts: Sequence[str] = ()
     """These inner values become inputs."""
     outputs: Sequence[str] = ()
+    trim: Trim = field(default_factory=Trim)
     freezes_initializers: bool = False
     trusts_dim_names: bool = False
     wrt: Sequence[str] = ()
@@ -48,8 +50,9 @@ class Edits:
         was_resized = pin_sizes(model, self.pins)
         if is_cut := bool(self.starts or self.outputs):
             _cut_by_name(model, self.starts, self.outputs)
+        was_trimmed = self.trim.apply(model)
         was_opened = _mark_for_gradients(model, self.wrt)
-        return is_cut or was_resized or was_opened or bool(frozen)
+        return is_cut or was_resized or was_trimmed or was_opened or bool(frozen)
 
 
 def overridable_weights(model: ir.Model) -> list[ir.Value]:

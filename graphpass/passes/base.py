@@ -39,6 +39,8 @@ class Context:
         self.counts: Counter[str] = Counter()
         """What the running pass has changed. A pass that counts nothing has changed nothing."""
         self.remarks: list[Remark] = []
+        self.findings: list[str] = []
+        """What the running pass has for the summary: the work it dropped, or a flag that would."""
         self.start_over(model)
 
     def start_over(self, model: ir.Model) -> None:

@@ -17,6 +17,8 @@ class Target:
     """The fusion passes follow its rules."""
     has_kernels: bool
     """Without kernels, `lower` inlines every group and no library is built."""
+    on_request: tuple[str, ...] = ()
+    """The passes of the default pipeline that are left out unless the user asks for them."""
 
     def for_gradients(self) -> Target:
         return replace(self, pipeline=self.gradient_pipeline)

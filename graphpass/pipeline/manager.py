@@ -42,6 +42,8 @@ class PassRecord:
     """Both include the nodes of branches and loop bodies. A group counts as one."""
     inner: tuple[PassRecord, ...] = ()
     """Each run of a pass within this one, in order. Their times and counts are in this one's."""
+    findings: tuple[str, ...] = ()
+    """The work that it dropped, or a flag with which it could drop more."""
 
 
 def run_pipeline(
@@ -100,7 +102,7 @@ def _run_fixed_point(
 @collector_paused()
 def _run_pass(context: Context, entry: NamedPass, nodes_before: int) -> PassRecord:
     assert isinstance(entry.action, Pass)
-    context.counts, context.remarks = Counter(), []
+    context.counts, context.remarks, context.findings = Counter(), [], []
     start = time.perf_counter()
     try:
         entry.action.run(context)
@@ -113,7 +115,8 @@ def _run_pass(context: Context, entry: NamedPass, nodes_before: int) -> PassReco
     seconds = time.perf_counter() - start
     counts, remarks = dict(context.counts), tuple(context.remarks)
     nodes_after = _count_nodes(context.model) if counts or entry.is_custom else nodes_before
-    return PassRecord(entry.name, seconds, counts, remarks, nodes_before, nodes_after)
+    findings = tuple(context.findings)
+    return PassRecord(entry.name, seconds, counts, remarks, nodes_before, nodes_after, (), findings)
 
 
 def _count_nodes(model: ir.Model) -> int:

@@ -33,6 +33,8 @@ from graphpass.passes.simplify.inline import Inline
 from graphpass.passes.simplify.shape_fold import ShapeFold
 from graphpass.passes.simplify.shape_prop import ShapeProp
 from graphpass.passes.simplify.tie import Tie
+from graphpass.passes.unread.padding import DropPadding
+from graphpass.passes.unread.slices import MoveSlices
 
 PASSES: dict[str, type[Pass | FixedPoint]] = {
     "convert-opset": ConvertOpset,
@@ -48,6 +50,8 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "affine": Affine,
     "tie": Tie,
     "shape-prop": ShapeProp,
+    "move-slices": MoveSlices,
+    "drop-padding": DropPadding,
     "cut-regions": CutRegions,
     "differentiate": Differentiate,
     "inline-regions": InlineRegions,

@@ -15,7 +15,8 @@ _DIFFERENTIATE = (
     f"convert-opset{{version=18,at_least}},{_SIMPLIFY},cut-regions,differentiate,simplify"
 )
 # `simplify` has had to leave the nodes of float16 alone.
-_WIDEN = "widen-float16,identities,fold"
+_WIDEN = "widen-float16,identities"
+_UNREAD = "move-slices,fold,drop-padding"
 _LAYERS = "join-lookups,move-transposes,narrow,pack-conv"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
 _FAMILIES = f"recurrence,attention,onnx-attention,rotary,pairs,lookup,{_OF_RUNTIME},pack-integer"
@@ -24,25 +25,28 @@ _LOWER = "insert-expands,lower,separate-dims"
 
 CPU = Target(
     "cpu",
-    f"{_SIMPLIFY},{_WIDEN},{_LAYERS},decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
+    f"{_SIMPLIFY},{_WIDEN},{_UNREAD},{_LAYERS},"
+    f"decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
     f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,
 )
 PORTABLE = Target(
     "portable",
-    f"{_SIMPLIFY},separate-dims",
+    f"{_SIMPLIFY},{_UNREAD},separate-dims",
     f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
     CpuBackend(),
     has_kernels=False,
+    on_request=("drop-padding",),  # Many runtimes cannot take a shape that depends on data.
 )
 _CUDA_FUSE = "batchmm{min_side=3},recompose,simplify{compose=false},fuse"
 CUDA = Target(
     "cuda",
-    f"{_SIMPLIFY},decompose,hoist,{_CUDA_FUSE},{_LOWER}",
+    f"{_SIMPLIFY},{_UNREAD},decompose,hoist,{_CUDA_FUSE},{_LOWER}",
     f"{_DIFFERENTIATE},decompose,{_CUDA_FUSE},inline-regions,insert-expands,lower",
     CudaBackend(),
     has_kernels=True,
+    on_request=("drop-padding",),  # A GPU would wait for the host to learn each shape.
 )
 TARGETS = {target.name: target for target in (CPU, CUDA, PORTABLE)}
 

@@ -1,0 +1,1 @@
+"""The passes that drop work whose results nobody reads, and the analysis that finds it."""
