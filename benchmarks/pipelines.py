@@ -28,16 +28,17 @@ from transformers import AutoProcessor, pipeline
 import graphpass
 from graphpass.runtime.timing import time_interleaved
 
-SENTENCES = [
-    f"The ferry leaves at {hour}, {'unless it rains, ' * hour}as a rule." for hour in range(8)
+TEXTS = [
+    f"The ferry leaves at {n}, {'unless it rains, ' * (n * n // 20)}as a rule." for n in range(32)
 ]
+"""One batch, of 11 to about 200 tokens."""
 _WHISPER_RATE = 16_000
 
 
-def both_forms(folder: Path) -> list[tuple[str, ort.SessionOptions]]:
+def both_forms(folder: Path, mask: str | None = None) -> list[tuple[str, ort.SessionOptions]]:
     optimized = folder.with_name(f"{folder.name}-fast")
     if not optimized.exists():
-        graphpass.optimize_folder(folder, optimized)
+        graphpass.optimize_folder(folder, optimized, ignore_padding=mask)
     with_kernels = graphpass.session_options(optimized, require_kernels=True)
     forms = [(str(folder), ort.SessionOptions()), (str(optimized), with_kernels)]
     for _, options in forms:
@@ -60,7 +61,7 @@ def transcriber(folder: str, options: ort.SessionOptions, speech: Path) -> Calla
 
 def embedder(folder: str, options: ort.SessionOptions) -> Callable[[], Any]:
     model = SentenceTransformer(folder, backend="onnx", model_kwargs={"session_options": options})
-    return lambda: model.encode(SENTENCES)
+    return lambda: model.encode(TEXTS)
 
 
 def report(name: str, calls: list[Callable[[], Any]]) -> None:
@@ -86,7 +87,7 @@ def main() -> int:
     texts = [call() for call in calls]
     print(*texts, sep="\n")
     report("whisper-tiny", calls)
-    calls = [embedder(*form) for form in both_forms(minilm)]
+    calls = [embedder(*form) for form in both_forms(minilm, "attention_mask")]
     difference = np.abs(calls[0]() - calls[1]()).max()
     report(f"MiniLM, which differs by {difference:.1e}", calls)
     return int(texts[0] != texts[1] or not difference < 1e-5)

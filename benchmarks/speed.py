@@ -22,6 +22,7 @@ from deployed import DEPLOYED
 from measuring import cpu_name, model_folders, print_header, print_row, run_python, zoo_parser
 from peak import multiply_adds, peak_loop
 from peers import PEERS
+from served import SERVED
 from zoo import ZOO
 
 import graphpass
@@ -29,6 +30,7 @@ from graphpass.runtime.engine import Engine
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.runtime.timing import Timing, time_interleaved
 
+ZOOS = {"the first zoo": ZOO, "the second zoo": DEPLOYED, "the third zoo": SERVED}
 WITHOUT, WITH, VINO = "graphpass, no library", "graphpass", "OpenVINO"
 ONE_SESSION = """
 import sys, numpy, onnxruntime as ort
@@ -135,16 +137,19 @@ def speedups(timings: dict[str, Timing]) -> dict[str, float]:
     return {name: timing.speedup_over(timings["original"]) for name, timing in timings.items()}
 
 
+def zoo_number(model: str) -> int:
+    return next((n for n, zoo in enumerate(ZOOS.values()) if model in zoo), len(ZOOS))
+
+
 def zoo_means(table: Table) -> Table:
-    """Return the geometric means of each zoo, and of both. A rival that failed counts as 1."""
+    """Return the geometric means of each zoo, and of all. A rival that failed counts as 1."""
 
     def means(models: Iterable[str]) -> dict[str, float]:
         rows = [table[model] for model in models]
         keys = {key for row in rows for key in row}
         return {key: statistics.geometric_mean(row.get(key, 1) for row in rows) for key in keys}
 
-    zoos = {"the first zoo": table.keys() & ZOO, "the second zoo": table.keys() & DEPLOYED}
-    groups = {title: models for title, models in zoos.items() if models}
+    groups = {title: models for title, zoo in ZOOS.items() if (models := table.keys() & zoo)}
     if set(table) not in groups.values():
         groups["all"] = set(table)
     return {f"Mean of {title} ({len(models)})": means(models) for title, models in groups.items()}
@@ -155,7 +160,7 @@ def plot(table: Table, path: Path) -> None:
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "graphpass"}
     means = zoo_means(table)
-    models = sorted(table, key=lambda name: (name not in ZOO, -table[name][WITH]))
+    models = sorted(table, key=lambda name: (zoo_number(name), -table[name][WITH]))
     names = [*models, *means]
     rows = [(table | means)[name] for name in names]
     figure, axes = pyplot.subplots(figsize=(7.5, 1.2 + 0.27 * len(names)), layout="constrained")
@@ -167,7 +172,7 @@ def plot(table: Table, path: Path) -> None:
     if any(VINO in row for row in rows):
         axes.plot([row.get(VINO, np.nan) for row in rows], names, "d", color="orange", label=VINO)
     axes.axvline(1, color="black", linewidth=0.8)
-    for boundary in {len(table.keys() & ZOO), len(table)} - {0}:
+    for boundary in {sum(zoo_number(name) <= n for name in table) for n in range(len(ZOOS))} - {0}:
         axes.axhline(boundary - 0.5, color="lightgrey", linewidth=0.8)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlabel(f"speed-up over onnxruntime's own optimizer, one thread\n{cpu_name()}")
@@ -255,7 +260,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    folders = sorted(model_folders(arguments), key=lambda folder: folder.name not in ZOO)
+    folders = sorted(model_folders(arguments), key=lambda folder: zoo_number(folder.name))
     contests = [Contest(folder, arguments) for folder in folders]
     if arguments.peak:
         with tempfile.TemporaryDirectory() as scratch:
