@@ -23,6 +23,7 @@ from graphpass.graph.edit import take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
 from graphpass.ops import versions
+from graphpass.ops.contrib import contrib_op
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.assumptions import assume
 from graphpass.shapes.follow import Axes, Axis, spread
@@ -45,7 +46,8 @@ class Trim:
         """Return whether the model has changed."""
         done = _recorded(model)
         scope = Scope(model.graph, model.opset_imports, False, Names(model))
-        slices = [text for text in self.slices if text not in done["slices"]]
+        taken = [parse_slice(text) for text in done["slices"]]
+        slices = [text for text in self.slices if parse_slice(text) not in taken]
         is_masked = self.mask is not None and self.mask not in done["zeroed"]
         if not slices and not is_masked:
             return False
@@ -95,7 +97,8 @@ def _recorded(model: ir.Model) -> dict[str, Any]:
 
 
 def can_ignore_padding(model: ir.Model, mask: str) -> bool:
-    inputs = (value for value in model.graph.inputs if value.name == mask)
+    embedded = (n.outputs[0] for n in model.graph if contrib_op(n) == "EmbedLayerNormalization")
+    inputs = (value for value in [*model.graph.inputs, *embedded] if value.name == mask)
     return mask in _recorded(model)["zeroed"] or any(_token_outputs(model, v) for v in inputs)
 
 
@@ -103,7 +106,8 @@ def _token_outputs(model: ir.Model, mask: ir.Value) -> list[ir.Value]:
     """Return the outputs whose first two axes are those of a mask."""
     facts = assume(model, Facts(model)).facts
     grid = facts[mask].shape or ()
-    found = [value for value in model.graph.outputs if (facts[value].shape or ())[:2] == grid]
+    computed = (value for value in model.graph.outputs if value.producer())
+    found = [value for value in computed if (facts[value].shape or ())[:2] == grid]
     if len(grid) != 2 or not isinstance(grid[1], int):
         return found if len(grid) == 2 else []
     # A fixed length may equal the number of features, so the tokens are followed from the inputs.
@@ -135,6 +139,8 @@ def _zero_padding(model: ir.Model, scope: Scope, name: str) -> list[str | None]:
         keeps = builder.unsqueeze(is_real, features) if features else is_real
         if dtype == ir.DataType.BOOL:
             zeroed = builder.op("And", keeps, output)
+        elif dtype.is_integer():  # onnxruntime's Where lacks several of these types.
+            zeroed = builder.op("Mul", output, builder.op("Cast", keeps, to=dtype))
         else:
             zeroed = builder.op("Where", keeps, output, builder.scalar(0, dtype))
         _replace_output(scope, output, zeroed, output.shape)

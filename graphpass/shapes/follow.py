@@ -143,6 +143,11 @@ def _labels(node: ir.Node, ranks: list[int], opset: int) -> list[_Labels] | None
         left = (None, -2) if attribute(node, "transA", 0) else (-2, None)
         right = (-1, None) if attribute(node, "transB", 0) else (None, -1)
         return [left, right, *map(_from_right, ranks[2:])]
+    # Given positions, onnxruntime would refuse more tokens in a sequence than the tables have rows.
+    if op_type == "RotaryEmbedding" and count == 3:
+        table = ("sequence", "token", None)
+        x = ("sequence", None, "token", None) if rank == 4 else table
+        return [x, table, table, x]
     if contrib_op(node) == "MatMulNBits":
         return [_from_right(rank, [-1]), *parameters, _from_right(rank, [-1])]
     if contrib_op(node) in _CONTRIB_POINTWISE | _CONTRIB_NORMS:

@@ -219,6 +219,8 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
             return dims.minimum(index, size)
         return dims.maximum(size + index, 0) if is_positive(-index) else None
 
+    if start == step == -1 and isinstance(end, int) and end <= -_INT64_MAX:  # The axis is flipped.
+        return size
     first, last = clamp(start), clamp(end)
     if step < 0 or first is None or last is None:
         return dims.derived("slice", size, start, end, step)

@@ -17,9 +17,11 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
+from graphpass.graph.order import sort_nodes
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, operands
+from graphpass.graph.walk import nested_nodes, operand, operands
 from graphpass.ops import pointwise, versions
+from graphpass.ops.standard import produced_by
 from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.shapes.analysis import Facts
@@ -48,7 +50,7 @@ class Body:
 @dataclass(frozen=True)
 class Site:
     number: int
-    """Bodies that one condition decides have one number, as they can only run together."""
+    """Bodies that one flag decides have one number, as they can only run together."""
     parent: Body | None
     outermost: ir.Node
     """The node of the main graph that holds the body."""
@@ -56,6 +58,8 @@ class Site:
     """Whether more than the shapes of the inputs decides if it runs."""
     bound: float
     """The largest constant with which its condition compares a size."""
+    is_switch: bool
+    """Whether its node computes or reads a flag, as those do that choose a model's fast path."""
 
     @property
     def is_guard(self) -> bool:
@@ -80,8 +84,15 @@ class Branches:
         self.sites: dict[Body, Site] = {}
         self._ran: dict[Case, set[Body]] = {}
         self._markers: dict[str, Body] = {}
-        for graph, node, body in list(self._find_sites(Facts(model), varying_values(model.graph))):
-            self._instrument(Scope(graph, model.opset_imports, False, names), node, body)
+        self._numbers: dict[tuple[object, str], int] = {}
+        facts, scope = Facts(model), Scope(model.graph, model.opset_imports, False, names)
+        conditions = (operand(n, 0) for n in nested_nodes(model.graph) if n.op_type == "If")
+        self._flags = {flag: tests for flag in conditions if (tests := _tests_of(flag, facts))}
+        found = list(self._find_sites(facts, varying_values(model.graph)))
+        for flag, tests in self._flags.items():
+            self._instrument_flag(scope, flag, tests)
+        for node, body in found:
+            self._instrument(scope.around(node), node, body)
         model.graph.inputs.extend([self._forced, self._tag])
         self.path = scratch / "branches.onnx"
         save_model(model, self.path)
@@ -110,11 +121,9 @@ class Branches:
         switches = {self._forced.name: np.array(number), self._tag.name: np.zeros(tag, bool)}
         return feed | {name or "": data for name, data in switches.items()}
 
-    def _find_sites(
-        self, facts: Facts, varying: set[ir.Value]
-    ) -> Iterator[tuple[ir.Graph, ir.Node, Body]]:
+    def _find_sites(self, facts: Facts, varying: set[ir.Value]) -> Iterator[tuple[ir.Node, Body]]:
         pending: list[tuple[ir.Graph, Body | None]] = [(self.model.graph, None)]
-        numbers: dict[tuple[object, ...], int] = {}
+        tests = {node for own in self._flags.values() for node in own}
         for graph, parent in pending:
             for node in (node for node in graph if node.op_type in ("If", "Loop")):
                 is_if = node.op_type == "If"
@@ -128,10 +137,33 @@ class Branches:
                     outermost = self.sites[parent].outermost if parent else node
                     while body in self.sites:  # Two branches may use one name.
                         body = Body(f"{body.result}'", name)
-                    number = numbers.setdefault((*conditions, name), len(self.sites))
-                    self.sites[body] = Site(number, parent, outermost, reads_values, bound)
+                    reads_flag = is_if and node.inputs[0] in self._flags
+                    number = self._number(node.inputs[0] if reads_flag else node, name)
+                    is_switch = reads_flag or node in tests
+                    site = Site(number, parent, outermost, reads_values, bound, is_switch)
+                    self.sites[body] = site
                     pending.append((node.attributes[name].as_graph(), body))
-                    yield graph, node, body
+                    yield node, body
+
+    def _number(self, decider: object, attribute: str) -> int:
+        return self._numbers.setdefault((decider, attribute), len(self._numbers))
+
+    def _is_forced(self, builder: Builder, number: int) -> ir.Value:
+        return builder.op("Equal", self._forced, builder.scalar(number, ir.DataType.INT64))
+
+    def _instrument_flag(self, scope: Scope, flag: ir.Value, tests: list[ir.Node]) -> None:
+        """Force a flag for all its readers. To be set, it needs what its tests compute."""
+        on, off = (self._number(flag, side) for side in _SIDES)
+        for test in tests:
+            builder = Builder(scope.around(test), before=test)
+            passes = builder.op("Or", operand(test, 0), self._is_forced(builder, on))
+            test.replace_input_with(0, passes)
+        readers, builder = list(flag.uses()), Builder(scope.around(tests[0]))
+        is_set = builder.op("Or", flag, self._is_forced(builder, on))
+        forced = builder.op("And", is_set, builder.op("Not", self._is_forced(builder, off)))
+        for reader, index in readers:
+            reader.replace_input_with(index, forced)
+        sort_nodes(builder.scope.graph)
 
     def _instrument(self, scope: Scope, node: ir.Node, body: Body) -> None:
         inner = Builder(replace(scope, graph=node.attributes[body.attribute].as_graph()))
@@ -139,8 +171,7 @@ class Branches:
         inner.created[0].name = f"{self._tag.name}.{len(self._markers)}"
         self._markers[inner.created[0].name] = body
         builder = Builder(scope, before=node)
-        number = builder.scalar(self.sites[body].number, ir.DataType.INT64)
-        is_forced = builder.op("Equal", self._forced, number)
+        is_forced = self._is_forced(builder, self.sites[body].number)
         if body.attribute == "else_branch":
             is_free = builder.op("Not", is_forced)
             node.replace_input_with(0, builder.op("And", operand(node, 0), is_free))
@@ -151,6 +182,18 @@ class Branches:
             once, endless = (builder.scalar(n, ir.DataType.INT64) for n in (1, 2**63 - 1))
             node.replace_input_with(0, builder.op("Where", is_forced, once, count or endless))
             node.replace_input_with(1, condition and builder.op("Or", condition, is_forced))
+
+
+def _tests_of(value: ir.Value, facts: Facts) -> list[ir.Node]:
+    """Return the nested Ifs that compute a flag, which is false unless each test passes."""
+    tests = []
+    while node := produced_by(value, "If"):
+        index = node.outputs.index(value)
+        value, otherwise = (node.attributes[side].as_graph().outputs[index] for side in _SIDES)
+        if facts[otherwise].ints != [0]:
+            break
+        tests.append(node)
+    return tests
 
 
 def _largest_bound(conditions: list[ir.Value]) -> float:

@@ -240,13 +240,14 @@ class Checker:
 
     def _untried_bodies(self, cases: list[Case]) -> list[Body]:
         reference, holds = self._reference, dict[Body, bool]()
-        coverage = Coverage(self._candidate, self._setups(), reference.tolerance, reference.forced)
+        results = reference.forced, reference.unforced
+        coverage = Coverage(self._candidate, self._setups(), reference.tolerance, *results)
         for owner in self._models:
             for body, reaching in untried(owner, cases):
                 if body not in holds:
-                    results = owner.branches.sites[body].outermost.outputs
+                    outputs = owner.branches.sites[body].outermost.outputs
                     holds[body] = coverage.holds(owner, body, reaching) or all(
-                        self._is_alike(value.name or "") for value in results
+                        self._is_alike(value.name or "") for value in outputs
                     )
         return [body for body in holds if not holds[body]]
 

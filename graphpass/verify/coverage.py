@@ -71,6 +71,7 @@ class Coverage:
     tolerance: Tolerance
     forced: Callable[[Body, Sequence[Case]], list[ForcedRun]]
     """Gives the reference's results."""
+    unforced: Callable[[Body, Case], ForcedRun]
 
     def holds(self, owner: ModelUnderTest, body: Body, cases: Sequence[Case]) -> bool:
         """Whether a body of the reference or of the candidate is shown to be harmless."""
@@ -78,7 +79,10 @@ class Coverage:
         results = itertools.islice(_forced(owner, owner.setup, body, cases), _MAX_CASES)
         if not (running := [case for case, _ in results]):
             return site.is_guard  # The side that it guards against is an error.
-        if not (runs := self.forced(body, running)):
+        runs = self.forced(body, running)
+        if not runs and site.is_switch:  # Stored outputs have to come out on either side of it.
+            runs = [self.unforced(body, case) for case in running]
+        if not runs:
             return site.is_guard and site.bound <= 1
         return all(_tells_something(run.outputs, site) for run in runs) and all(
             self._agrees(run, setup) for setup in self.setups for run in runs

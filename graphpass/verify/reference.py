@@ -12,6 +12,7 @@ from graphpass.runtime.setup import Feed
 from graphpass.verify.branches import Body
 from graphpass.verify.compare.difference import Noise, distance
 from graphpass.verify.compare.noise import NoiseMeter
+from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.coverage import ForcedRun, force
 from graphpass.verify.draws import random_names
@@ -52,6 +53,9 @@ class Reference(abc.ABC):
     def forced(self, body: Body, cases: Sequence[Case]) -> list[ForcedRun]:
         """Return the results with a body forced to run, if there are any."""
         return []
+
+    def unforced(self, body: Body, case: Case) -> ForcedRun:
+        return ForcedRun(body, case, self.expected[case], self.noise(case, MAX_PROBES))
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         """Say what these cases leave untried, beside outputs and branches."""

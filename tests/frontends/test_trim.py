@@ -116,3 +116,21 @@ def test_a_config_file_trims_the_models_of_a_folder_that_fit():
     assert z.shape == (2, 1, 6)
     done = run_in_process("optimize", "models", "--slice", "logits[0]")
     assert done.returncode == 2 and "no model in the folder has 'logits'" in done.err
+
+
+def test_a_slice_is_known_again_however_it_is_spaced():
+    graphpass.optimize(projection(), "once.onnx", slices="y[:,-1]", check=False, target="portable")
+    graphpass.optimize("once.onnx", "twice.onnx", slices="y[:, -1]", check=False, target="portable")
+    assert open_session("twice.onnx").run(["y"], {"x": normal(2, 5, 4)})[0].shape == (2, 6)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint64", "int8", "bool", "float16"])
+def test_outputs_of_any_type_get_zeros_and_the_mask_may_be_one(dtype):
+    to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    text = f"""g (int64[b,s] x, int64[b,s] mask) => ({dtype}[b,s] y, mask) {{
+      y = Cast <to = {to}> (x) }}"""
+    graphpass.optimize(
+        parse(text), "out.onnx", ignore_padding="mask", check=False, target="portable"
+    )
+    y, _ = open_session("out.onnx").run(None, FEED)
+    assert_same(y, (FEED["x"] * FEED["mask"]).astype(dtype))

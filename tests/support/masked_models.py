@@ -45,7 +45,17 @@ CHOICES = {
     "positions": ["none", "rotary", "relative"],
     "norm": ["post", "pre", "spelled"],
     "mixer": ["none"] * 5 + ["conv", "cumsum", "centre", "quantize", "masked conv"],
-    "head": ["first", "last", "mean", "max", "last real", "wide mean", "raw mean", "tokens"],
+    "head": [
+        "first",
+        "last",
+        "mean",
+        "max",
+        "last real",
+        "wide mean",
+        "weighted mean",
+        "raw mean",
+        "tokens",
+    ],
     "opset": [11, 17, 20],
 }
 
@@ -140,6 +150,11 @@ class _Builder:
     def rotate(self, x):
         if self.form.positions != "rotary":
             return x
+        if self.form.attention == "op":
+            positions = self.op("Expand", self.cast(self.steps), self.sizes("x", 0, 1))
+            rates = 0.4 ** np.arange(DEPTH // 2)
+            angles = self.op("Mul", self.op("Unsqueeze", positions, axes=[2]), rates)
+            return self.op("RotaryEmbedding", x, self.op("Cos", angles), self.op("Sin", angles))
         steps = self.op("Unsqueeze", self.cast(self.steps), axes=[1])
         angles = self.op("Mul", steps, np.tile(0.4 ** np.arange(DEPTH // 2), 2))
         low, high = (self.op("Slice", x, [a], [a + DEPTH // 2], [3]) for a in (0, DEPTH // 2))
@@ -162,7 +177,8 @@ class _Builder:
 
     def weigh(self, scores, bias):
         if self.form.attention == "where" and self.form.layout != "tokens first":
-            scores = self.op("Where", self.visible(), scores, FILLS[self.form.fill])
+            wide = self.op("Expand", self.visible(), self.op("Shape", scores))
+            scores = self.op("Where", wide, scores, FILLS[self.form.fill])
         else:
             scores = self.op("Add", scores, bias)
         weights = self.op("Softmax", scores, axis=-1)
@@ -258,6 +274,10 @@ class _Builder:
             return x
         mask = self.op("Unsqueeze", "mask", axes=[2])
         mask = self.op("Expand", mask, self.op("Shape", x)) if head == "wide mean" else mask
+        if head == "weighted mean":
+            mask = self.op(
+                "Mul", self.op("Unsqueeze", self.op("Add", self.steps, 1), axes=[1]), mask
+            )
         return self.op("ReduceSum", self.op("Mul", x, self.cast(mask)), axes=[1], keepdims=0)
 
     def build(self):

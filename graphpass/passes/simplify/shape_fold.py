@@ -15,7 +15,7 @@ from graphpass.ops.standard import attribute, produced_by
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.rewrite import Rewrite, Rewriter, apply_rules, single_use_producer
 from graphpass.shapes.analysis import Facts
-from graphpass.shapes.dims import padded
+from graphpass.shapes.dims import broadcast, padded
 from graphpass.shapes.fact import Fact
 
 
@@ -64,6 +64,10 @@ def _reshape_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
             target.append(entry)
         else:
             target.append(0 if source[axis : axis + 1] == (entry,) else None)
+    # Under allowzero, onnxruntime works a -1 out even if a size beside it is 0.
+    if attribute(node, "allowzero") and 0 in target and -1 in target:
+        size = (rewriter.facts[node.outputs[0]].shape or ())[target.index(-1)]
+        target[target.index(-1)] = size if isinstance(size, int) and size else None
     # Beside a size that may be 0, a -1 would be ambiguous.
     if None in target and sum(size is None or size <= 0 for size in target) > 1:
         return None
@@ -81,6 +85,18 @@ def _expand_to_constant(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
     target = [1 if entry == size else entry for entry, size in pairs]
     sizes = [size for size in target if isinstance(size, int)]
     return rewriter.op("Expand", node.inputs[0], rewriter.ints(sizes)) if sizes == target else None
+
+
+def _where_broadcasts(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
+    """A condition needs no Expand to the shape that the Where gives it anyway."""
+    expand = produced_by(node.inputs[0], "Expand")
+    if expand is None:
+        return None
+    inputs = [operand(expand, 0), *operands(node)[1:]]
+    shapes = [shape for value in inputs if (shape := rewriter.facts[value].shape) is not None]
+    if len(shapes) < len(inputs) or broadcast(shapes) != rewriter.facts[node.outputs[0]].shape:
+        return None
+    return rewriter.op("Where", *inputs)
 
 
 def _pick_as_vector(rewriter: Rewriter, node: ir.Node) -> ir.Value | None:
@@ -112,4 +128,5 @@ _RULES: dict[str, list[Rewrite]] = {
     "Expand": [_expand_to_constant],
     "Reshape": [_reshape_to_constant],
     "Unsqueeze": [_pick_as_vector],
+    "Where": [_where_broadcasts],
 }

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from graphpass.graph.constants import constant_array, constant_tensor
+from graphpass.graph.constants import constant_array, constant_scalar, constant_tensor
 from graphpass.graph.walk import (
     dependencies,
     is_used,
@@ -124,16 +124,21 @@ class _SpelledOut(MaskedAttention):
     def bias(self, emitter: Emitter, early: Early) -> ir.Value:
         dtype = self.facts[self.result].dtype or ir.DataType.FLOAT
         zero = scores = emitter.scalar(0, dtype)
+        rank = 0
         for node in self._found.score_ops:
             inputs = [
                 scores if value.producer() in self.nodes else early(value)
                 for value in operands(node)
             ]
-            if node.op_type == "Add" and zero in inputs:
+            if scores is zero and _is_scaling(node):
+                continue
+            others = (value for value in operands(node) if value.producer() not in self.nodes)
+            rank = max([rank, *(len(self._shape(value)) for value in others)])
+            if node.op_type == "Add" and scores is zero:
                 scores = inputs[inputs[0] is zero]
             else:
                 scores = emitter.again(node, inputs)
-        return self._lifted(emitter, scores, max(len(self._shape(v)) for v in self.score_operands))
+        return self._lifted(emitter, scores, rank)
 
     @property
     def score_operands(self) -> Sequence[ir.Value]:
@@ -159,6 +164,14 @@ class _SpelledOut(MaskedAttention):
             elif node.op_type not in _NOT_STEEPER:
                 return math.inf
         return bound
+
+
+def _is_scaling(node: ir.Node) -> bool:
+    """Tell whether a node keeps a score of 0, as a product with a finite number does."""
+    factors = operands(node)[1:] if node.op_type == "Div" else operands(node)
+    numbers = (constant_scalar(value) for value in factors)
+    is_ordinary = any(n is not None and 0 < abs(n.item()) < math.inf for n in numbers)
+    return node.op_type in ("Div", "Mul") and is_ordinary
 
 
 def _dim(border: Border, index: int) -> int:
@@ -305,7 +318,9 @@ def masked_attention(node: ir.Node, facts: Facts, opset: int) -> MaskedAttention
         try:
             parts = find_attention(node, facts, opset)
         except NoMatchError:
-            return None
+            if (facts[node.outputs[0]].rank or 0) < 4:  # It is unlikely to be an attention's.
+                return None
+            raise
         found = _SpelledOut(node, parts, facts) if parts.masks else None
     elif standard_op(node) == "Attention":
         found = _OnnxOp(node, facts)

@@ -27,6 +27,7 @@ from graphpass.shapes.analysis import Facts
 _LARGEST_TERM = 1e30
 """A sum of such terms stays finite in float32."""
 _LARGEST_TO_SQUARE = 1e15
+_LARGEST_EXPONENT = 80
 _ROUNDING = 1.01
 
 _X, _GAIN, _SHIFT, _EPSILON = Pattern(), Pattern(), Pattern(), Number()
@@ -74,6 +75,10 @@ def _any_of(*choices: Interval) -> Interval:
     return _hull(end for choice in choices for end in choice)
 
 
+def _largest_of(*choices: Interval) -> Interval:
+    return Interval(*map(max, zip(*choices, strict=True)))
+
+
 def _activation(x: Interval, *bias: Interval) -> Interval:
     return _around_zero(_total(x, *bias).magnitude + 2)
 
@@ -81,18 +86,27 @@ def _activation(x: Interval, *bias: Interval) -> Interval:
 _MOVES = RESHAPES | set("Expand Gather GatherElements GatherND Identity Slice Split".split())
 _BY_OPERANDS: dict[str, Callable[..., Interval | None]] = {
     **dict.fromkeys(_MOVES | {"Cast", "Tile", "Transpose"}, lambda x, *_: x),
-    **dict.fromkeys(["Clip", "Concat", "Max", "Min"], _any_of),
+    **dict.fromkeys(["Concat", "Min"], _any_of),
     **dict.fromkeys(["Cos", "Erf", "Sin", "Tanh"], lambda x: Interval(-1, 1)),
     **dict.fromkeys(["HardSigmoid", "Sigmoid", "Softmax"], lambda x: Interval(0, 1)),
-    **dict.fromkeys("BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Swish".split(), _activation),
+    **dict.fromkeys(
+        "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Softplus Swish".split(), _activation
+    ),
+    **dict.fromkeys(["ReduceMax", "ReduceMin"], lambda x, *_: x),
     **dict.fromkeys(["Add", "Sum"], _total),
     "Abs": lambda x: Interval(0, x.magnitude),
     "Div": lambda x, y: (inverse := _inverse(y)) and _times(x, inverse),
+    "Exp": lambda x: Interval(0, math.exp(x.high)) if x.high < _LARGEST_EXPONENT else None,
+    "Log": lambda x: Interval(math.log(x.low), math.log(x.high)) if x.low > 0 else None,
+    "Max": _largest_of,
     "Mul": _times,
     "Neg": lambda x: Interval(-x.high, -x.low),
     "Reciprocal": _inverse,
     "ReduceMean": lambda x, *_: x if x.magnitude <= _LARGEST_TERM else None,
     "Relu": lambda x: Interval(0, max(x.high, 0)),
+    "RotaryEmbedding": lambda x, *tables: _around_zero(
+        2 * x.magnitude * _any_of(*tables).magnitude
+    ),
     "Sqrt": lambda x: Interval(x.low**0.5, x.high**0.5) if x.low >= 0 else None,
     "Sub": lambda x, y: Interval(x.low - y.high, x.high - y.low),
     "Where": lambda _, x, y: _any_of(x, y),
@@ -171,6 +185,19 @@ class Bounds:
             return self._of_norm(node)
         if op_type in ("Conv", "Gemm", "MatMul", "MatMulNBits"):
             return self._of_product(node, sources)
+        if op_type == "ConstantOfShape":
+            fill = attribute(node, "value")
+            return _hull([0 if fill is None else float(fill.numpy().item())])
+        if op_type == "Clip":
+            # A norm is clipped from below, so that dividing by it is safe.
+            is_floor = len(node.inputs) == len(sources) == 2
+            return _largest_of(*sources) if is_floor else _any_of(*sources)
+        if op_type in ("Elu", "LeakyRelu"):
+            return _around_zero(
+                (sources[0].magnitude + 1) * max(abs(attribute(node, "alpha", 1)), 1)
+            )
+        if op_type in ("ReduceL2", "ReduceSum"):
+            return self._of_sum(node, sources[0])
         if op_type == "Pow" or (op_type == "Mul" and node.inputs[0] is node.inputs[1]):
             power = constant_number(node.inputs[1], 8) if op_type == "Pow" else 2
             if power not in (2, 3) or sources[0].magnitude > _LARGEST_TERM:
@@ -181,6 +208,16 @@ class Bounds:
         if found and (width := self._width_of_unit_rows(node.outputs[0])):
             return _around_zero(width**0.5)
         return found
+
+    def _of_sum(self, node: ir.Node, terms: Interval) -> Interval | None:
+        shape = self._facts[operand(node, 0)].shape or ()
+        axes = own_axes(node, len(shape), self._opset)
+        count = dims.static_size(tuple(shape[axis] for axis in axes)) if axes else None
+        if not count or terms.magnitude > _LARGEST_TO_SQUARE:
+            return None
+        if node.op_type == "ReduceL2":
+            return Interval(0, count * terms.magnitude)
+        return Interval(count * terms.low, count * terms.high)
 
     def _width_of_unit_rows(self, value: ir.Value) -> int:
         """Return the length of the last axis, if the value is a norm that is spelled out."""

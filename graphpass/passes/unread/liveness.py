@@ -273,20 +273,26 @@ class Liveness:
         counts = op("Add", emitter.reduce("Max", op("Where", live, places, zero), [1], True), one)
         offsets = op("CumSum", counts, emitter.scalar(0, _INT64), exclusive=1)
         is_kept = op("And", op("Not", op("Less", places, zero)), op("Less", places, counts))
-        rows = emitter.reshape(op("NonZero", emitter.reshape(is_kept, [-1])), [-1])
-        slots = op("Add", op("Where", is_kept, places, zero), offsets)
+        places = op("Where", is_kept, places, zero)
+        slots = emitter.reshape(op("Add", places, offsets), [-1])
         longest = emitter.reduce("Max", counts, [0])
-        bases = op("Mul", emitter.unsqueeze(emitter.positions(grid.batch), [1]), longest)
-        stacked = op("Gather", emitter.reshape(op("Add", places, bases), [-1]), rows)
+        sequences = emitter.unsqueeze(emitter.positions(grid.batch), [1])
+        blank = op("Expand", zero, emitter.reduce("Sum", counts, [0]))
+
+        def by_slot(firsts: ir.Value) -> ir.Value:
+            """A dead row writes what the first row of its sequence writes."""
+            numbers = emitter.reshape(op("Add", firsts, places), [-1])
+            return op("ScatterElements", blank, slots, numbers)
+
+        rows = by_slot(op("Add", op("Mul", sequences, length), starts))
+        stacked = by_slot(op("Mul", sequences, longest))
 
         share = op("ReduceMean", emitter.cast(is_kept, _FLOAT), keepdims=0)
         conditions = [op("Less", share, emitter.number(1 - self._min_dead))]
         for value in self._proof.tested:
             squares = op("ReduceSumSquare", emitter.cast(value, _FLOAT), keepdims=0)
             conditions.append(op("Less", squares, emitter.number(_LARGEST_ENTRY**2)))
-        starts, counts, offsets, slots = (
-            emitter.reshape(column, [-1]) for column in (starts, counts, offsets, slots)
-        )
+        starts, counts, offsets = (emitter.reshape(v, [-1]) for v in (starts, counts, offsets))
         packs = emitter.fold("And", conditions)
         return Spans(packs, starts, counts, offsets, longest, rows, stacked, slots)
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import dependencies, dependents, operand
+from graphpass.graph.walk import dependencies, dependents, operand, operands, reachable
 from graphpass.ops.axes import own_axes
 from graphpass.ops.float16 import CARRIED
-from graphpass.ops.standard import attribute, produced_by, standard_op
+from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.unread.attentions import MaskedAttention
 from graphpass.passes.unread.demand import Demands, Part, Question, Shrinking, weights_of
 from graphpass.passes.unread.emitter import Sizes
@@ -121,8 +121,14 @@ class Plan(Question):
         if value not in self.tokens or not self.layout(value, self.tokens[value]).can_pack:
             return None
         if op_type == "Mul" or (op_type == "Where" and index):
-            mask = self._as_token_mask(others[0], value, node.outputs[0])
-            return None if mask is None else Masking(mask, passes_unset=index == 2)
+            mask, shape = others[0], self.facts[value].shape
+            if mask in self._late or self.facts[node.outputs[0]].shape != shape:
+                return None
+            if op_type == "Mul":
+                found = self._token_mask(mask, self.layout(value, self.tokens[value]))
+                return None if found is None else Masking(found, passes_unset=False)
+            is_varying = self.facts[mask].shape and constant_tensor(mask) is None
+            return Masking(mask, passes_unset=index == 2) if is_varying else None
         if index or not self._late.isdisjoint(others):
             return None
         rank = self.facts[value].rank or 0
@@ -174,22 +180,30 @@ class Plan(Question):
         parts += shrinking.results.items()
         return all(self.layout(value, part.axes).can_pack for value, part in parts)
 
-    def _as_token_mask(self, mask: ir.Value, value: ir.Value, result: ir.Value) -> ir.Value | None:
-        """Return what decides where a mask is 0, if it is one number for each token."""
-        facts = self.facts
-        while node := produced_by(mask, "Expand") or produced_by(mask, "Cast"):
-            source = facts[operand(node, 0)].dtype
-            is_whole = source is not None and (source == ir.DataType.BOOL or source.is_integer())
-            if node.op_type == "Cast" and not (is_whole and _keeps_zeros(facts[mask].dtype)):
-                break
-            mask = operand(node, 0)
-        own, grid = facts[mask].shape, self.layout(value, self.tokens[value]).narrowed().shape
-        if own is None or mask in self._late or facts[result].shape != facts[value].shape:
-            return None
-        is_varying = dims.product(own) != 1 and constant_tensor(mask) is None
-        return mask if is_varying and dims.broadcast([own, grid]) == grid else None
+    def _token_mask(self, mask: ir.Value, layout: Layout) -> ir.Value | None:
+        """Return one number for each token, such that the mask is 0 wherever that is."""
+
+        def factors(value: ir.Value) -> list[ir.Value]:
+            node = value.producer()
+            if node is None or standard_op(node) not in ("Cast", "Expand", "Mul"):
+                return []
+            if node.op_type == "Cast":
+                types = self.facts[operand(node, 0)].dtype, self.facts[value].dtype
+                return operands(node) if _keeps_zeros(*types) else []
+            return operands(node) if node.op_type == "Mul" else operands(node)[:1]
+
+        grid = layout.narrowed().shape
+        shapes = {
+            v: self.facts[v].shape for v in reachable([mask], factors) if not constant_tensor(v)
+        }
+        return next(
+            (v for v, own in shapes.items() if own and dims.padded(own, len(grid)) == grid), None
+        )
 
 
-def _keeps_zeros(dtype: ir.DataType | None) -> bool:
-    """Tell whether a Cast of integers to this type gives 0 for 0 alone."""
-    return dtype is not None and (dtype == ir.DataType.BOOL or dtype.is_floating_point())
+def _keeps_zeros(source: ir.DataType | None, target: ir.DataType | None) -> bool:
+    """Tell whether a Cast gives 0 for 0 alone."""
+    if source is None or target is None:
+        return False
+    is_whole = source == ir.DataType.BOOL or source.is_integer()
+    return is_whole and (target == ir.DataType.BOOL or target.is_floating_point())

@@ -37,6 +37,10 @@ def inner_values(proto, names, feed):
         ),
         *(f"{op} (x)" for op in "Sin Softmax Tanh ReduceMean Transpose".split()),
         *(f"{op} (x, w)" for op in "Add Div Max Min Mul Sub Sum MatMul LayerNormalization".split()),
+        *(f"{op} (x)" for op in "Elu Exp LeakyRelu ReduceMax Softplus".split()),
+        *(f"{op} (x, last)" for op in ["ReduceL2", "ReduceSum"]),
+        "Clip (x, three)",
+        "Log (w)",
         "Mul (x, x)",
         "Pow (x, three)",
         "Gemm <alpha = 2.0, beta = -3.0, transB = 1> (x, w, three)",
@@ -46,7 +50,7 @@ def inner_values(proto, names, feed):
     ],
 )
 def test_the_rule_of_an_op_holds_at_the_extremes(formula):
-    weights = {"w": abs(normal(4, 4)) + 0.1, "three": np.float32(3)}
+    weights = {"w": abs(normal(4, 4)) + 0.1, "three": np.float32(3), "last": np.array([1])}
     if formula.startswith("LayerNorm"):
         weights["w"] = weights["w"][0]
     proto = parse(f"g (float[4,4] x) => (y) {{ y = {formula} }}", **weights)
@@ -58,7 +62,7 @@ def test_the_rule_of_an_op_holds_at_the_extremes(formula):
 
 
 @pytest.mark.parametrize(
-    "formula", ["Exp (x)", "Log (x)", "Sqrt (x)", "Div (x, x)", "Mul (x, huge)"]
+    "formula", ["Tan (x)", "Log (x)", "Sqrt (x)", "Div (x, x)", "Mul (x, huge)"]
 )
 def test_what_may_not_be_finite_has_no_bound(formula):
     proto = parse(

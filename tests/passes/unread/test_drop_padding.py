@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from helpers import open_session, optimize_and_compare, run_in_process
 from masked_models import ANY_SIZE, exposing, feeds, masked_model
@@ -174,3 +175,30 @@ def test_the_check_catches_a_pass_that_keeps_only_what_the_mask_shows(monkeypatc
     monkeypatch.setattr(liveness.Liveness, "_read_by", reads_nothing)
     with pytest.raises(graphpass.MismatchError, match="The pass drop-padding is at fault"):
         checked(masked_model(head="last"))
+
+
+@pytest.mark.parametrize("batch", ["right", "full", "one sequence"])
+def test_outputs_that_were_stored_for_one_batch_vouch_for_both_sides(batch):
+    model, feed = masked_model(layout="read sizes", head="first"), batches()[batch]
+    options = {"drop-padding": {"min_work": 0}}
+    settings = {"target": "portable", "drop_padding": True, "options": options, "check": False}
+    graphpass.optimize(model, "out.onnx", **settings)
+    expected = {"y": open_session(model).run(None, feed)[0]}
+    assert graphpass.check("out.onnx", inputs=feed, expected=expected).passed
+
+    # A fault in the branch that this batch does not take is then no match.
+    faulty = onnx.load("out.onnx")
+    taken = "else_branch" if batch == "right" else "then_branch"
+    *_, last = (node for node in faulty.graph.node if node.op_type == "If")
+    branch = next(each.g for each in last.attribute if each.name == taken)
+    branch.node.append(onnx.helper.make_node("Neg", [branch.output[0].name], ["negated"]))
+    branch.output[0].name = "negated"
+    report = graphpass.check(faulty, inputs=feed, expected=expected)
+    assert report.verdict == graphpass.Verdict.INCONCLUSIVE
+
+
+def test_a_fixed_length_with_a_moved_slice_is_a_match_and_loads_quietly(capfd):
+    result = checked(masked_model(dims="static", head="last", pattern="causal"))
+    assert result.check.verdict == graphpass.Verdict.MATCH and result.ops_after["Loop"] == 2
+    ort.InferenceSession("out.onnx")
+    assert not capfd.readouterr().err
