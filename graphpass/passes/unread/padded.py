@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphpass.graph.constants import constant_tensor
+from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import dependencies, dependents, operand, operands, reachable
-from graphpass.ops.axes import own_axes
+from graphpass.graph.walk import dependencies, dependents, operand, operands, reachable, users
+from graphpass.ops.axes import Effect, effect_of, own_axes
 from graphpass.ops.float16 import CARRIED
+from graphpass.ops.kinds import RESHAPES
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.unread.attentions import MaskedAttention
 from graphpass.passes.unread.demand import Demands, Part, Question, Shrinking, weights_of
@@ -20,6 +21,8 @@ from graphpass.passes.unread.grid import Grid, Layout
 from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.follow import Axes, spread
+
+_KEEPING = (Effect.POINTWISE, Effect.PIECE, Effect.SELECT, Effect.PERMUTE)
 
 
 class Masking(NamedTuple):
@@ -126,7 +129,9 @@ class Plan(Question):
                 return None
             if op_type == "Mul":
                 found = self._token_mask(mask, self.layout(value, self.tokens[value]))
-                return None if found is None else Masking(found, passes_unset=False)
+                if found is None or _shows_sign_of_zero(node.outputs[0]):
+                    return None
+                return Masking(found, passes_unset=False)
             is_varying = self.facts[mask].shape and constant_tensor(mask) is None
             return Masking(mask, passes_unset=index == 2) if is_varying else None
         if index or not self._late.isdisjoint(others):
@@ -199,6 +204,21 @@ class Plan(Question):
         return next(
             (v for v, own in shapes.items() if own and dims.padded(own, len(grid)) == grid), None
         )
+
+
+def _shows_sign_of_zero(product: ir.Value) -> bool:
+    """A dead row decides the sign of its zeros, and a division by them would show it."""
+
+    def copies(value: ir.Value) -> list[ir.Value]:
+        keeping = (n for n in users(value) if effect_of(n) in _KEEPING or n.op_type in RESHAPES)
+        return [result for node in keeping for result in node.outputs]
+
+    uses = (use for value in reachable([product], copies) for use in value.uses())
+    return any(
+        (node.op_type, index) in (("Div", 1), ("Reciprocal", 0))
+        or (node.op_type == "Pow" and (constant_scalar(node.inputs[1]) or 0) <= 0)
+        for node, index in uses
+    )
 
 
 def _keeps_zeros(source: ir.DataType | None, target: ir.DataType | None) -> bool:

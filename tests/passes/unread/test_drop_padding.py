@@ -202,3 +202,11 @@ def test_a_fixed_length_with_a_moved_slice_is_a_match_and_loads_quietly(capfd):
     assert result.check.verdict == graphpass.Verdict.MATCH and result.ops_after["Loop"] == 2
     ort.InferenceSession("out.onnx")
     assert not capfd.readouterr().err
+
+
+def test_padding_stays_where_the_sign_of_a_masked_zero_would_show():
+    model = masked_model()
+    *_, masked, total, _ = model.graph.node
+    model.graph.node.insert(-2, onnx.helper.make_node("Reciprocal", masked.output, ["inverse"]))
+    total.input[0] = "inverse"
+    assert not record(model).counts
