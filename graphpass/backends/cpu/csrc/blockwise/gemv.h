@@ -46,9 +46,10 @@ static void gp_spread_rows(const gp_blockwise_plan *w) {
   }
 }
 
-/* Returns the results of one row for a vector of columns. */
+/* Returns the results of one row for a vector of columns. Where each vector of words lies in one
+ * block, its lanes share a scale. */
 GP_INLINE gp_f32 gp_gemv_columns(const gp_blockwise_plan *w, int64_t row, int64_t column, int bits,
-                                 gp_dot_form form) {
+                                 bool in_one_block, gp_dot_form form) {
   const int64_t blocks = w->blocks, length = blocks * w->block_words,
                 vectors = gp_vectors_in_column(w);
   const int shift = __builtin_ctz(w->block_words);
@@ -64,7 +65,7 @@ GP_INLINE gp_f32 gp_gemv_columns(const gp_blockwise_plan *w, int64_t row, int64_
       const gp_row_lanes own = lanes[i];
       const char *ahead = (const char *)(words + i * GP_GEMV_COLUMNS * GP_LANES) + GP_GEMV_AHEAD;
       GP_UNROLLED(line, GP_GEMV_COLUMNS * GP_LANES / GP_LINE_FLOATS)
-        gp_prefetch(ahead + line * GP_LINE_BYTES);
+        gp_prefetch_near(ahead + line * GP_LINE_BYTES);
       gp_prefetch(scales + (i * GP_GEMV_COLUMNS * GP_LANES >> shift) +
                   GP_GEMV_AHEAD / GP_LINE_FLOATS);
       GP_UNROLLED(n, GP_GEMV_COLUMNS) {
@@ -73,8 +74,9 @@ GP_INLINE gp_f32 gp_gemv_columns(const gp_blockwise_plan *w, int64_t row, int64_
         GP_UNROLLED(half, 8 / bits)
           dots = gp_dot(dots, bits == 4 ? weights >> 4 * half & 15 * GP_ONES : weights,
                         own.items[half], form);
+        const float *own_scales = scales + n * blocks + (i * GP_LANES >> shift);
         const gp_f32 scale =
-            gp_look_up(gp_read(scales + n * blocks + (i * GP_LANES >> shift)), picks);
+            in_one_block ? gp_splat(*own_scales) : gp_look_up(gp_read(own_scales), picks);
         sums[n] = gp_fma(__builtin_convertvector(dots, gp_f32), scale * own.scales, sums[n]);
       }
     }
@@ -83,6 +85,13 @@ GP_INLINE gp_f32 gp_gemv_columns(const gp_blockwise_plan *w, int64_t row, int64_
     scales += GP_GEMV_COLUMNS * blocks;
   }
   return gp_sums_of_lanes(results);
+}
+
+GP_INLINE gp_f32 gp_gemv_in_bits(const gp_blockwise_plan *w, int64_t row, int64_t column,
+                                 int bits) {
+  if (w->block_words >= GP_LANES)
+    GP_WITH_DOT_FORM(w->form, return gp_gemv_columns(w, row, column, bits, true, form));
+  GP_WITH_DOT_FORM(w->form, return gp_gemv_columns(w, row, column, bits, false, form));
 }
 
 /* Returns how many of the block's columns it has computed, which are whole panels. */
@@ -94,9 +103,8 @@ GP_OUT_OF_LINE int64_t gp_gemv_block(const gp_blockwise_plan *w, gp_result_block
   for (int64_t c = 0; c < columns; c += GP_LANES)
     for (int64_t r = 0; r < b.rows; r++) {
       gp_f32 results;
-      if (w->op->bits == 4)
-        GP_WITH_DOT_FORM(w->form, results = gp_gemv_columns(w, r, b.column + c, 4, form));
-      else GP_WITH_DOT_FORM(w->form, results = gp_gemv_columns(w, r, b.column + c, 8, form));
+      if (w->op->bits == 4) results = gp_gemv_in_bits(w, r, b.column + c, 4);
+      else results = gp_gemv_in_bits(w, r, b.column + c, 8);
       gp_write(p->result + r * p->result_stride + c, results);
     }
   return columns;

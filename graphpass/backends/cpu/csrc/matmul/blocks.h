@@ -143,7 +143,9 @@ static void gp_plan_blocks(gp_matmul_plan *m, int64_t tasks) {
   int64_t down = gp_divide_up(m->rows, m->block_rows);
   int64_t widest =
       gp_smaller(GP_BLOCK_COLUMNS, gp_divide_up(m->columns, gp_divide_up(tasks, down)));
-  m->block_columns = gp_part_size(m->columns, widest, GP_WIDEST(m->rows) * GP_PANEL);
+  const gp_tiling *tiling = m->packing.product->tiling;
+  const int64_t tile = tiling->widest[gp_smaller(m->rows, GP_MAX_TILE)] * tiling->unit;
+  m->block_columns = gp_part_size(m->columns, widest, gp_round_up(tile, GP_PANEL));
   m->blocks = down * gp_divide_up(m->columns, m->block_columns);
 }
 

@@ -10,7 +10,7 @@
 #include "simd/dot.h"
 #include "simd/shuffle.h"
 
-enum { GP_WORD = 4, GP_INTEGER_ROWS = GP_LANES == 16 ? 8 : 4 };
+enum { GP_WORD = 4, GP_LINES_AHEAD = 32, GP_INTEGER_ROWS = GP_LANES == 16 ? 8 : 4 };
 
 /* Signed items serve many tiles, so it pays to widen them beforehand, with gp_widen_items. */
 static bool gp_takes_shorts(gp_dot_form form) {
@@ -40,7 +40,7 @@ typedef struct {
 /* The depth is in words. The size and the form are constants wherever this is inlined. */
 GP_INLINE void gp_integer_tile(const gp_gemm_args *p, gp_gemm_tile *t, int height, int panels,
                                gp_dot_form form) {
-  const int vectors = panels * GP_PANEL_VECTORS, lines = height < GP_INTEGER_ROWS ? panels : 1;
+  const int vectors = panels * GP_PANEL_VECTORS;
   const int64_t panel_stride = p->panel_stride, step = t->step * panels / GP_UNROLL;
   const float *items[GP_INTEGER_ROWS], *right = t->right;
   gp_i32 sums[GP_INTEGER_ROWS][GP_GEMM_PANELS * GP_PANEL_VECTORS];
@@ -49,9 +49,11 @@ GP_INLINE void gp_integer_tile(const gp_gemm_args *p, gp_gemm_tile *t, int heigh
     GP_UNROLLED(v, vectors) sums[r][v] = (gp_i32){0};
   const char *next = t->next;
   for (int64_t k = 0, words = p->depth; k < words; k++, next += step) {
-    if (!GP_ITEMS_ARE_SIGNED)
-      GP_UNROLLED(n, lines) gp_prefetch(next + n * GP_LINE_BYTES);
     const float *line = right + (GP_ITEMS_ARE_SIGNED ? p->offsets[k] : k * GP_PANEL);
+    /* Tall tiles share the fetching of the next panels. A low one is alone, and fetches its own. */
+    if (!GP_ITEMS_ARE_SIGNED && height == GP_INTEGER_ROWS) gp_prefetch(next);
+    if (!GP_ITEMS_ARE_SIGNED && height < GP_INTEGER_ROWS)
+      GP_UNROLLED(n, panels) gp_prefetch_near(line + n * panel_stride + GP_LINES_AHEAD * GP_PANEL);
     gp_i32 held[GP_GEMM_PANELS * GP_PANEL_VECTORS];
     GP_UNROLLED(v, vectors) held[v] = gp_read_words(line + gp_across(v, panel_stride));
     if (gp_takes_shorts(form)) {

@@ -139,6 +139,9 @@ GP_INLINE gp_f32 gp_accumulate(gp_f32 sum, gp_f32 a, gp_f32 b) {
 /* Into the level 2 cache. Any address is harmless. */
 GP_INLINE void gp_prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
+/* Into the level 1 cache, for a loop that is bound by its loads and would fetch each line twice. */
+GP_INLINE void gp_prefetch_near(const void *address) { __builtin_prefetch(address, 0, 3); }
+
 GP_INLINE gp_bool gp_lanes_between(int64_t first, int64_t end) {
   const gp_i32 lanes = GP_LANE_NUMBERS;
   return (lanes >= (int32_t)first) & (lanes < (int32_t)(end < GP_LANES ? end : GP_LANES));
