@@ -5,7 +5,7 @@ def _case(name: str, variants: set[str], rows: int, bits: int, accuracy: int) ->
     sizes = f"K = 576, N = 1536, bits = {bits}, block_size = 32, accuracy_level = {accuracy}"
     return Case(
         name,
-        {f"blockwise/{variant}" for variant in variants},
+        {"matmul/direct", *(f"blockwise/{variant}" for variant in variants)},
         f"y = com.microsoft.MatMulNBits <{sizes}> (x, w, scales)",
         {"x": (rows, 576)},
         {

@@ -113,7 +113,7 @@ def test_integer_convolutions_are_exact(build):
         assert kernels.variants_run() == {"intconv"}
 
 
-def blockwise(forms, accuracy):
+def blockwise(forms, accuracy, after="Tanh"):
     """Each form is the depth, the columns, the bits, the block and whether there is more."""
     inputs, lines, weights = [], [], {}
     for n, (depth, columns, bits, block, has_zeros) in enumerate(forms):
@@ -129,7 +129,7 @@ def blockwise(forms, accuracy):
         inputs.append(f"float[a{n},{depth}] x{n}")
         lines.append(
             f"p{n} = com.microsoft.MatMulNBits <{sizes}, accuracy_level = {accuracy}> "
-            f"(x{n}, w{n}, s{n}{more}) y{n} = Tanh (p{n})"
+            f"(x{n}, w{n}, s{n}{more}) y{n} = {after} (p{n})"
         )
     results = ", ".join(f"y{n}" for n in range(len(forms)))
     return parse(f"g ({', '.join(inputs)}) => ({results}) {{ {' '.join(lines)} }}", **weights)
@@ -164,6 +164,16 @@ def test_blockwise_weights(build, accuracy):
         kernels.agree(feed, runs={f"blockwise/{variant}" for variant in variants})
     empty = {f"x{n}": normal(0, depth) for n, (depth, *_) in enumerate(BLOCKWISE)}
     assert_same(kernels.session.run(None, empty), kernels.original.run(None, empty))
+
+
+@pytest.mark.any_width
+@pytest.mark.parametrize("accuracy", [0, 4])
+def test_blockwise_without_an_epilogue_writes_the_output_itself(build, accuracy):
+    forms = [(100, 96, 8, 32, True), (1100, 601, 8, 128, False)]
+    kernels = build(blockwise(forms, accuracy, after="Identity"))
+    for rows in (1, 5, 131):
+        kernels.agree({f"x{n}": normal(rows, depth) for n, (depth, *_) in enumerate(forms)})
+        assert "matmul/direct" in kernels.variants_run()
 
 
 @pytest.mark.any_width

@@ -23,6 +23,8 @@ from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Feature
 from graphpass.backends.cpu.slots import SlottedAnchor, inputs_by_slot, outline_anchor
 from graphpass.graph.constants import constant_array, constant_tensor
 from graphpass.graph.scope import Scope
+from graphpass.kernels.loop import Kernel
+from graphpass.kernels.types import FLOAT
 from graphpass.ops.contrib import CONTRIB_DOMAIN
 from graphpass.ops.standard import attribute
 from graphpass.passes.base import Context
@@ -44,10 +46,17 @@ class Blockwise(SlottedAnchor):
     block: int
     rounds_left: bool
     """Whether each block of the tensor is rounded to int8, as the accuracy level 4 allows."""
+    is_plain: bool = False
+    """Whether it has no epilogue, so that the microkernel can write the output."""
 
     @property
     def variant(self) -> str:
         return "int8" if self.rounds_left else "float"
+
+    def with_epilogue(self, kernel: Kernel) -> Blockwise:
+        registers = [store.register for _, store in kernel.stores]
+        is_copy = len(registers) == 1 and registers == list(kernel.loads)
+        return replace(self, is_plain=is_copy and kernel.outputs[0].storage == FLOAT)
 
 
 @dataclass(frozen=True)

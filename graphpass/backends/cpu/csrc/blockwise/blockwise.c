@@ -121,21 +121,25 @@ OrtStatus *GP_EXTERN(gp_run_blockwise)(gp_call *call) {
       !gp_has_size(in[GP_ZEROS], m->columns * gp_divide_up(w.blocks * op->bits, 8)))
     return gp_refuse(call, "the operands of a MatMulNBits do not fit");
   ORT_TRY(gp_start_epilogue(call, &m->epilogue, &m->shape));
-  m->packing = (gp_packing){
-      .product = &w.product,
-      .depth = w.blocks * op->block,
-      .row_words = w.blocks * op->block / (op->rounds_left ? sizeof(float) : 1),
-      .panel_words = w.blocks * w.block_words * GP_PANEL,
-  };
   m->left = in[GP_LEFT]->data;
   m->weights = in[GP_WEIGHTS]->data;
+  if (op->is_plain && gp_same_shape(&call->stores[0].shape, &m->shape))
+    m->output = (float *)call->stores[0].data;
   w.scales = (const float *)in[GP_SCALES]->data;
   w.zeros = in[GP_ZEROS] ? (const uint8_t *)in[GP_ZEROS]->data : NULL;
   w.bias = in[GP_BIAS] ? (const float *)in[GP_BIAS]->data : NULL;
   w.dequantizes = !op->rounds_left && !gp_fits_tiles(m);
+  /* A tile takes whole blocks, but a product of floats can stop anywhere. */
+  const int64_t depth = w.dequantizes ? op->depth : w.blocks * op->block;
+  m->packing = (gp_packing){
+      .product = &w.product,
+      .depth = depth,
+      .row_words = depth / (op->rounds_left ? sizeof(float) : 1),
+      .panel_words = w.blocks * w.block_words * GP_PANEL,
+  };
   m->scratch_floats = gp_strip_floats(&w) + w.dequantizes * GP_DEQUANTIZED_DEPTH * GP_STRIP;
 
-  if (op->rounds_left || op->depth % op->block) {
+  if (op->rounds_left || depth > op->depth) {
     const int64_t blocks = m->rows * w.blocks;
     const bool is_gemv = op->rounds_left && !w.zeros && m->rows <= GP_MAX_GEMV_ROWS;
     const int64_t lanes = is_gemv * m->rows * gp_vectors_in_column(&w);

@@ -6,5 +6,5 @@
 
 typedef struct {
   int64_t depth, columns, bits, block;
-  bool rounds_left;
+  bool rounds_left, is_plain;
 } gp_blockwise_parameters;

@@ -97,11 +97,12 @@ GP_INLINE void gp_float_tile(const gp_gemm_args *p, gp_gemm_tile *t, int rows, i
   gp_write_tile(p, t, sums, rows, GP_STRIP_VECTORS, t->columns);
 }
 
-/* A slice is whole blocks. */
+/* A slice starts with a block. Where it ends within one, the rest spills into the next panel, which
+ * is written after it. */
 GP_INLINE void gp_dequantize(const gp_gemm_args *p, int64_t step, int64_t columns, int bits) {
   const gp_strip *strip = p->details;
   const gp_blockwise_plan *w = strip->w;
-  const int64_t first = step / w->op->block, end = first + p->depth / w->op->block;
+  const int64_t first = step / w->op->block, end = first + gp_divide_up(p->depth, w->op->block);
   for (int64_t c = 0; c < columns; c += GP_LANES) {
     float *to = p->widened + c / GP_PANEL * p->depth * GP_PANEL + c % GP_PANEL;
     const float *words = strip->words + first * w->block_words * GP_STRIP + c;
