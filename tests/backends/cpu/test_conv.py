@@ -77,7 +77,7 @@ def feed_for(cases, batch, *sizes):
 
 
 def test_one_axis(build):
-    kernels = build(convolutions(LINES, "length"))
+    kernels = build(convolutions(LINES, "length"), options={"pack-conv": {"images": True}})
     assert kernels.ops == {"conv": len(LINES)}
     for length in AWKWARD[1:]:
         kernels.agree(feed_for(LINES, 1 + length % 2, length))

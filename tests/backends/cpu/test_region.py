@@ -81,6 +81,7 @@ TRANSPOSED = [
     ("ConvTranspose", 7, (7, 8, 1, 2), "strides = [3, 4]"),
     ("ConvTranspose", 6, (6, 8, 3, 2), "dilations = [2, 3], pads = [0, 1, 2, 0]"),
 ]
+TAKE_ALL = {"pack-conv": {"images": True}}
 WITH_WINOGRAD = {"pack-conv": {"images": True, "winograd": True}}
 WINOGRAD = [
     ("Conv", 16, (16, 16, 3, 3), SAME),
@@ -123,7 +124,7 @@ def test_a_window_as_wide_as_the_image_is_one_run(build):
         ("Conv", 1, (8, 1, 2, 13), "dilations = [2, 1]"),
         ("Conv", 9, (8, 9, 2, 13), ""),  # Its pixels are padded to whole vectors.
     ]
-    kernels = build(layers(spanning + others), options={"pack-conv": {"images": True}})
+    kernels = build(layers(spanning + others), options=TAKE_ALL)
     assert kernels.ops == {"region": len(spanning + others)}
     for batch, height in [(1, 4), (5, 4), (3, 9), (2, 301)]:
         kernels.agree(feed_for(spanning + others, batch, height, 13), callers=2)
@@ -142,7 +143,7 @@ def test_a_window_does_not_span_an_image_that_lies_in_a_wider_one(build):
         mix=weights(16, 32, 1, 1),
         half=weights(8, 16, 4, 40),
     )
-    kernels = build(model, options={"pack-conv": {"images": True}})
+    kernels = build(model, options=TAKE_ALL)
     assert kernels.ops == {"region": 1}
     kernels.agree({"x": normal(2, 5, 120, 40)})
     assert "region/spanning" not in kernels.variants_run()
@@ -251,7 +252,7 @@ def test_resizes(build):
 def test_a_map_broadcasts_what_the_sizes_turn_out_to_be(build):
     text = """g (float[a,5,b,c] x, float[d,20,e,f] other) => (y) {
         c = Conv (x, w) s = PRelu (c, slope) sum = Add (other, s) y = Tanh (sum) }"""
-    kernels = build(parse(text, w=weights(20, 5, 1, 1), slope=normal(20, 1, 1)))
+    kernels = build(parse(text, w=weights(20, 5, 1, 1), slope=normal(20, 1, 1)), options=TAKE_ALL)
     assert kernels.ops == {"region": 1}
     shapes = [(n, h, v) for n in (1, 3) for h in (1, 4) for v in (1, 5)]
     for n, h, v in shapes:
@@ -330,7 +331,7 @@ def test_what_the_body_refuses_is_refused(build):
 
 def test_one_buffer_as_input_and_output(build):
     text = f"g (float[1,16,h,v] x) => (y) {{ c = Conv <{SAME}> (x, w) y = Add (c, x) }}"
-    kernels = build(parse(text, w=weights(16, 16, 3, 3)))
+    kernels = build(parse(text, w=weights(16, 16, 3, 3)), options=TAKE_ALL)
     assert kernels.ops == {"region": 1}
     kernels.agree_in_place({"x": normal(1, 16, 90, 90)}, "x", "y")
 

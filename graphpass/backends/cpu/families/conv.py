@@ -17,6 +17,7 @@ from typing import Self
 import onnx_ir as ir
 
 from graphpass.backends.cpu.families import windows
+from graphpass.backends.cpu.families.conv_costs import why_runtime_wins
 from graphpass.backends.cpu.families.region.grow import form_regions
 from graphpass.backends.cpu.family import AnchorPass, require_floats
 from graphpass.backends.cpu.formats import ProductFormat, take_format
@@ -105,10 +106,13 @@ class PackConv(AnchorPass):
             left = left & self._left_to_runtime(scope, nodes, facts, lanes=16)
         anchors: dict[ir.Node, Conv] = {}
         for node in nodes:
-            if node in left:
-                context.remark(node, "onnxruntime keeps it in a blocked layout with its neighbours")
-                continue
             try:
+                reason = None if self.images else why_runtime_wins(node, facts)
+                if reason is None and node in left:
+                    reason = "onnxruntime keeps it in a blocked layout with its neighbours"
+                if reason is not None:
+                    context.remark(node, reason)
+                    continue
                 needs = (Feature.AVX512,) if node in left_with_avx2 else ()
                 anchors[node] = replace(_anchor(node, facts, winograd), needs=needs)
             except UnsupportedError as error:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from graphpass.backends.cpu.families import conv_costs
 from graphpass.backends.cpu.families.region.members import Member, Members
 from graphpass.backends.cpu.families.region.schedule import scheduled
-from graphpass.backends.cpu.families.region.stages import Region
+from graphpass.backends.cpu.families.region.stages import Kind, Region
 from graphpass.backends.cpu.families.region.translate import Translation
-from graphpass.backends.cpu.layouts import PANEL
 from graphpass.backends.cpu.packing import pack_argument
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.order import producers, sort_nodes
@@ -23,12 +23,6 @@ from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context
 from graphpass.shapes.analysis import Facts
-
-_MAX_SLIDING_FILTERS = PANEL // 2
-"""A region would leave half of each panel empty."""
-_MIN_SLIDING_WIDTH = 32
-_MAX_SLIDING_TAPS = 7
-"""A wider window is likely to span the image, as that of a text model does."""
 
 
 def form_regions(context: Context, scope: Scope, winograd: bool, takes_all: bool) -> None:
@@ -45,9 +39,12 @@ def form_regions(context: Context, scope: Scope, winograd: bool, takes_all: bool
     if not members.found:
         return
     for nodes in _regions(scope.graph, members.found, context.target.backend.limits.max_reads):
-        if not takes_all and _has_few_filters(nodes, context.facts):
+        own = {node: members.found[node] for node in nodes}
+        if not takes_all and _is_better_alone(own, context.facts):
+            layer = next(node for node in nodes if node.op_type not in FORMULAS)
+            context.remark(layer, "by itself, it does not repay a region's change of layout")
             continue
-        _outline(context, scope, {node: members.found[node] for node in nodes})
+        _outline(context, scope, own)
         context.count("regions")
         context.count("ops in regions", len(nodes))
     sort_nodes(scope.graph)
@@ -82,19 +79,17 @@ def _operands_added(node: ir.Node, members: Mapping[ir.Node, Member]) -> int:
     return sum(value.producer() not in members for value in inputs) + len(outputs)
 
 
-def _has_few_filters(nodes: Sequence[ir.Node], facts: Facts) -> bool:
-    """Whether the region is one small Conv, on which the conv family is faster.
-
-    That family keeps ONNX's layout. It fills its vectors along a row, which must not be short.
-    """
-    layer, *others = (node for node in nodes if node.op_type not in FORMULAS)
-    if others or layer.op_type != "Conv":
+def _is_better_alone(members: Mapping[ir.Node, Member], facts: Facts) -> bool:
+    """Whether the region is one convolution that does not repay the change of its layout."""
+    layer, *others = (node for node in members if node.op_type not in FORMULAS)
+    if others:
         return False
-    filters, _, _, taps = facts[operand(layer, 1)].shape or ()
-    width = (facts[layer.outputs[0]].shape or (0,))[-1]
-    is_wide = not isinstance(width, int) or width >= _MIN_SLIDING_WIDTH
-    is_small = filters in range(_MAX_SLIDING_FILTERS + 1) and taps in range(_MAX_SLIDING_TAPS + 1)
-    return is_wide and is_small
+    (stage,) = members[layer].stages
+    if stage.use_winograd or conv_costs.has_faster_products(layer):
+        return False
+    if conv_costs.why_runtime_wins(layer, facts):
+        return True
+    return stage.kind == Kind.DENSE and conv_costs.is_faster_in_planes(layer, facts)
 
 
 def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) -> None:
