@@ -39,6 +39,35 @@ static void gp_add_bias(float *to, const gp_view *operand, const float *bias) {
   }
 }
 
+/* The copies come from onnxruntime's arena, since malloc would map large ones anew in each call. */
+static OrtStatus *gp_attend_biased(const gp_call *call, const gp_attention_parameters *attention,
+                                   gp_items *items, const gp_view *const *operands) {
+  gp_trace("multihead/biased");
+  float *copies[GP_VALUE + 1];
+  gp_buffer buffers[GP_VALUE + 1];
+  for (int k = GP_QUERY; k <= GP_VALUE; k++)
+    buffers[k] = (gp_buffer){&copies[k], gp_size(&operands[k]->shape)};
+  OrtAllocator *allocator;
+  ORT_TRY(gp_open_allocator(call, &allocator));
+  const size_t bytes = gp_total_bytes(buffers, GP_COUNT_OF(buffers));
+  void *memory = GP_GUARDS_BUFFERS ? malloc(bytes) : allocator->Alloc(allocator, bytes);
+  OrtStatus *status;
+  if (gp_lay_out(memory, buffers, GP_COUNT_OF(buffers))) {
+    const float *bias = (const float *)operands[GP_BIAS]->data;
+    for (int k = GP_QUERY; k <= GP_VALUE; k++) {
+      gp_add_bias(copies[k], operands[k], bias + k * items->pitches[GP_QUERY]);
+      items->data[k] = copies[k];
+    }
+    status = gp_attend_items(call, attention, items);
+  } else {
+    status = gp_out_of_memory(call);
+  }
+  if (GP_GUARDS_BUFFERS) free(memory);
+  else if (memory) allocator->Free(allocator, memory);
+  call->api->ReleaseAllocator(allocator);
+  return status;
+}
+
 OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   const gp_multihead_parameters *p = call->kernel->parameters;
   const gp_view *operands[GP_MASK + 1];
@@ -52,18 +81,10 @@ OrtStatus *GP_EXTERN(gp_run_multihead)(gp_call *call) {
   items.data[GP_RESULT] = (float *)result.data;
   if (!items.keys && gp_bytes(&result)) memset(result.data, 0, gp_bytes(&result));
 
-  const float *bias = operands[GP_BIAS] ? (const float *)operands[GP_BIAS]->data : NULL;
-  float *copies[GP_VALUE + 1];
-  gp_buffer buffers[GP_VALUE + 1];
-  for (int k = GP_QUERY; k <= GP_VALUE; k++)
-    buffers[k] = (gp_buffer){&copies[k], bias ? gp_size(&operands[k]->shape) : 0};
-  ORT_TRY(gp_allocate_buffers(call, buffers, GP_COUNT_OF(buffers)));
-  gp_trace(bias ? "multihead/biased" : "multihead/plain");
-  for (int k = GP_QUERY; k <= GP_VALUE; k++) {
-    if (bias) gp_add_bias(copies[k], operands[k], bias + k * items.pitches[GP_QUERY]);
-    items.data[k] = bias ? copies[k] : (const float *)operands[k]->data;
-  }
   const float scale = p->scale ? p->scale : 1 / sqrtf(items.depth);
   const gp_attention_parameters attention = {.scale = scale, .repeats = 1, .product = p->product};
+  if (operands[GP_BIAS]) return gp_attend_biased(call, &attention, &items, operands);
+  gp_trace("multihead/plain");
+  for (int k = GP_QUERY; k <= GP_VALUE; k++) items.data[k] = (const float *)operands[k]->data;
   return gp_attend_items(call, &attention, &items);
 }
