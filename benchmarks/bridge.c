@@ -230,9 +230,12 @@ static OrtStatus *add_op(OrtCustomOpDomain *domain, const OrtCustomOp *op) {
 
 static const OrtApi *get_api(uint32_t version) { return &for_library; }
 
+/* The library then asks for shapes in the way that the bridge stands in for. */
+static const char *get_version(void) { return "1.17.0"; }
+
 OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
   real = base->GetApi(ORT_API_VERSION);
-  for_library = *real;
+  memcpy(&for_library, real, offsetof(OrtApi, KernelContext_ParallelFor) + sizeof(void *));
   for_library.CustomOpDomain_Add = add_op;
   for_library.KernelContext_GetInput = get_input;
   for_library.KernelContext_GetOutput = get_output;
@@ -242,7 +245,7 @@ OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base)
   for_library.GetDimensionsCount = get_rank;
   for_library.GetDimensions = get_dims;
   for_library.GetTensorMutableData = get_data;
-  return bridge_register(options, &(OrtApiBase){get_api});
+  return bridge_register(options, &(OrtApiBase){get_api, get_version});
 }
 
 /* Returns false if there is no driver, or no such device. */

@@ -120,6 +120,7 @@ typedef struct {
   const gp_kernel *kernel;
   int cores;
   bool has_dot_product; /* asking the CPU is too slow for each call, in a virtual machine */
+  bool lends_shapes;    /* whether `api` is new enough to give a tensor's dims where they lie */
   /* onnxruntime does not tell its number of threads, so a node counts those that work on it. */
   _Atomic int threads_seen;
   _Atomic unsigned calls;

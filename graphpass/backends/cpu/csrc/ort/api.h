@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 enum { ORT_API_VERSION = 17 }; /* the first with KernelContext_ParallelFor */
+enum { ORT_SHAPE_REFERENCE_VERSION = 24 };
 enum { ORT_FLOAT = 1, ORT_INT8 = 3, ORT_FLOAT16 = 10, ORT_BFLOAT16 = 16 }; /* element types */
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
 enum { ORT_ARENA_ALLOCATOR = 1, ORT_DEFAULT_MEMORY = 0 };
@@ -68,13 +69,20 @@ typedef struct {
   ORT_SKIP_TO(274, 253);
   OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*task)(void *, size_t),
                                           size_t tasks, size_t batches, void *argument);
+  /* The table has this entry only from ORT_SHAPE_REFERENCE_VERSION on. */
+  ORT_SKIP_TO(414, 274);
+  OrtStatus *(*GetTensorElementTypeAndShapeDataReference)(const OrtValue *, int *type,
+                                                          const int64_t **dims, size_t *rank);
 } OrtApi;
 
 _Static_assert(offsetof(OrtApi, KernelContext_ParallelFor) == 274 * sizeof(void *),
                "a gap in OrtApi does not start at the slot before it");
+_Static_assert(offsetof(OrtApi, GetTensorElementTypeAndShapeDataReference) == 414 * sizeof(void *),
+               "a gap in OrtApi does not start at the slot before it");
 
 typedef struct {
   const OrtApi *(*GetApi)(uint32_t version);
+  const char *(*GetVersionString)(void);
 } OrtApiBase;
 
 struct OrtCustomOp {

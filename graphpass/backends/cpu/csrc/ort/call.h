@@ -47,19 +47,30 @@ static void *gp_allocate(const gp_call *call, size_t bytes) {
   return allocation->data;
 }
 
+/* An older onnxruntime gives the dims only by way of an object, which takes several allocations. */
+static OrtStatus *gp_copy_dims(const OrtApi *api, const OrtValue *value, int64_t dims[GP_MAX_RANK],
+                               size_t *rank) {
+  OrtTensorInfo *info;
+  ORT_TRY(api->GetTensorTypeAndShape(value, &info));
+  OrtStatus *status = api->GetDimensionsCount(info, rank);
+  if (!status && *rank <= GP_MAX_RANK) status = api->GetDimensions(info, dims, *rank);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  return status;
+}
+
 static OrtStatus *gp_read_input(const gp_call *call, int index) {
   const OrtApi *api = call->api;
   const OrtValue *value;
-  OrtTensorInfo *info;
+  int type;
   size_t rank = 0;
-  int64_t dims[GP_MAX_RANK];
+  int64_t copy[GP_MAX_RANK];
+  const int64_t *dims = copy;
   ORT_TRY(api->KernelContext_GetInput(call->context, index, &value));
-  ORT_TRY(api->GetTensorTypeAndShape(value, &info));
-  OrtStatus *status = api->GetDimensionsCount(info, &rank);
-  if (!status && rank > GP_MAX_RANK) status = gp_refuse(call, "an input has too many axes");
-  if (!status) status = api->GetDimensions(info, dims, rank);
-  api->ReleaseTensorTypeAndShapeInfo(info);
-  ORT_TRY(status);
+  /* A call on a device has no state. */
+  if (call->state && call->state->lends_shapes)
+    ORT_TRY(api->GetTensorElementTypeAndShapeDataReference(value, &type, &dims, &rank));
+  else ORT_TRY(gp_copy_dims(api, value, copy, &rank));
+  if (rank > GP_MAX_RANK) return gp_refuse(call, "an input has too many axes");
 
   gp_view *view = &call->inputs[index];
   view->item_bytes = call->kernel->inputs.items[index].bytes;

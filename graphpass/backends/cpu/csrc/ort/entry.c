@@ -55,6 +55,21 @@ size_t gp_op_output_count(const OrtCustomOp *op) { return gp_kernel_of(op)->outp
 /* Every operand is required, and in the provider's own memory. */
 int gp_op_default(const OrtCustomOp *op, size_t index) { return 0; }
 
+/* Only the entry point learns the version of onnxruntime. It notes the interface itself and not a
+ * flag, since a process may hold an older onnxruntime too. */
+static const OrtApi *_Atomic gp_api_that_lends_shapes;
+
+/* Asking for an interface that is too new would print an error. */
+static void gp_note_version(const OrtApiBase *base) {
+  const char *version = base->GetVersionString();
+  if (strncmp(version, "1.", 2)) return;
+  int minor = 0; /* strtol and sscanf can tie a library to a recent glibc. */
+  for (const char *digit = version + 2; *digit >= '0' && *digit <= '9'; digit++)
+    minor = 10 * minor + *digit - '0';
+  if (minor >= ORT_SHAPE_REFERENCE_VERSION)
+    gp_api_that_lends_shapes = base->GetApi(ORT_SHAPE_REFERENCE_VERSION);
+}
+
 OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info,
                         void **result) {
   gp_state *state = malloc(sizeof *state);
@@ -64,7 +79,8 @@ OrtStatus *gp_op_create(const OrtCustomOp *op, const OrtApi *api, const OrtKerne
   *state = (gp_state){.api = api,
                       .kernel = gp_kernel_of(op),
                       .cores = cores < 1 ? 1 : cores,
-                      .has_dot_product = gp_cpu_features() & GP_BYTE_DOT};
+                      .has_dot_product = gp_cpu_features() & GP_BYTE_DOT,
+                      .lends_shapes = api == gp_api_that_lends_shapes};
   return NULL;
 }
 
@@ -106,6 +122,7 @@ static OrtStatus *gp_add_domain(const OrtApi *api, OrtSessionOptions *options, c
 GP_EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
   const OrtApi *api = base->GetApi(ORT_API_VERSION);
   const gp_library *library = gp_best_library();
+  gp_note_version(base);
   for (int i = 0; api && library && i < library->count; i++)
     ORT_TRY(gp_add_domain(api, options, library->items[i].domain, library));
   return NULL;
