@@ -191,3 +191,11 @@ def test_a_tied_table_stays_exact_beside_its_rounded_head(build):
     np.testing.assert_array_equal(open_session("out.onnx").run(None, feed)[0], table[feed["ids"]])
     stored = {t.data_type for t in onnx.load("out.onnx").graph.initializer if np.prod(t.dims) > 999}
     assert stored == {onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8}
+
+
+@BITS
+def test_a_rounded_layer_is_a_region_even_by_itself(build, bits):
+    """In float32, the conv family would be the faster on this one."""
+    model = parse("g (float[1,64,48,48] x) => (y) { y = Conv (x, w) }", w=normal(19, 64, 1, 5))
+    kernels = build(model, options={"narrow": {"bits": bits}})
+    assert_close(kernels, {"x": normal(1, 64, 48, 48)}, bits, {f"region/int{bits}"})

@@ -27,8 +27,9 @@ _LEAST_REGION_FILTERS = 24
 """A tile of one panel has more loads than products, so it takes as long as this many filters."""
 _STRIP, _TILE_FILTERS = 48, 8
 """The conv family computes so many positions, and so many filters, at a time."""
-_UNKNOWN_SIDE = 16
-"""A dynamic image is taken to be small, since that is where the conv family loses."""
+_UNKNOWN_SIDE, _UNKNOWN_ROW = 16, 512
+"""A dynamic image is taken to be small, where the conv family loses. Networks get wider as their
+images shrink, so a row of one has at most the second number of elements."""
 
 
 def has_faster_products(conv: ir.Node) -> bool:
@@ -54,34 +55,46 @@ def why_runtime_wins(conv: ir.Node, facts: Facts) -> str | None:
         if products < _MIN_PRODUCTS_PER_COPY:
             return f"{products} products for each element do not repay a copy of the image"
     elif is_image and groups == 1 and channels < _LEAST_BLOCK:
-        spans_rows = channels == 1 and is_unpadded and _output_size(conv, facts)[1] == 1
+        _, width = _image_size(conv.outputs[0], facts, _UNKNOWN_SIDE)
+        spans_rows = channels == 1 and is_unpadded and width == 1
         if spans_rows or filters % PANEL == 0:
             return "onnxruntime reads so few channels where they lie, and fills its vectors too"
     return None
 
 
 def is_faster_in_planes(conv: ir.Node, facts: Facts) -> bool:
-    """Whether the conv family, which keeps ONNX's layout, beats a region on this dense Conv."""
+    """Whether the conv family, which keeps ONNX's layout, beats a region. It is not depthwise."""
     shape = windows.float_weights(conv).shape
     window = windows.window_of(conv, shape[2:])
     groups, channels, filters = windows.channels_of(conv, shape, facts)
-    depth, (height, width) = math.prod(shape[1:]), _output_size(conv, facts)
+    taps, stride = math.prod(window.size), math.prod(window.strides)
+    depth = channels // groups * taps
+    guess = min(_UNKNOWN_SIDE, math.ceil(_UNKNOWN_ROW / channels))
+    if conv.op_type == "Conv":
+        height, width = _image_size(conv.outputs[0], facts, guess)
+        turned = channels * stride + filters
+        # A stride cuts the image into planes.
+        rows = channels * math.prod(map(min, window.strides, window.size)) + filters
+    else:
+        if any(size % step for size, step in zip(window.size, window.strides, strict=True)):
+            return False
+        height, width = _image_size(operand(conv, 0), facts, guess)
+        # A region adds each tap to the result by itself.
+        turned, rows = channels + filters * (taps + stride), channels + filters * stride
 
     columns = max(_round_up(filters // groups, PANEL), _LEAST_REGION_FILTERS)
-    turned = channels * math.prod(window.strides) + filters
     in_region = height * width * (groups * columns * depth + turned * _TURN_COST)
 
-    # Its vectors run on from row to row, through the halo. A stride cuts the image into planes.
+    # The conv family's vectors run on from row to row, through the halo.
     halo = (window.size[1] - 1) * window.dilations[1] // window.strides[1]
     positions = _round_up(height * (width + halo), _STRIP)
     products = groups * _round_up(filters // groups, _TILE_FILTERS) * depth * positions
-    planes = math.prod(map(min, window.strides, window.size))
-    return products + height * (channels * planes + filters) * _ROW_COST < in_region
+    return products + height * rows * _ROW_COST < in_region
 
 
-def _output_size(conv: ir.Node, facts: Facts) -> windows.HeightWidth:
-    dims = (facts[conv.outputs[0]].shape or (None,) * 4)[2:]
-    height, width = (dim if isinstance(dim, int) else _UNKNOWN_SIDE for dim in dims)
+def _image_size(image: ir.Value, facts: Facts, guess: int) -> windows.HeightWidth:
+    dims = (facts[image].shape or (None,) * 4)[2:]
+    height, width = (dim if isinstance(dim, int) else guess for dim in dims)
     return height, width
 
 

@@ -89,7 +89,7 @@ def _is_better_alone(members: Mapping[ir.Node, Member], facts: Facts) -> bool:
         return False
     if conv_costs.why_runtime_wins(layer, facts):
         return True
-    return stage.kind == Kind.DENSE and conv_costs.is_faster_in_planes(layer, facts)
+    return stage.kind != Kind.DEPTHWISE and conv_costs.is_faster_in_planes(layer, facts)
 
 
 def _outline(context: Context, scope: Scope, members: Mapping[ir.Node, Member]) -> None:
