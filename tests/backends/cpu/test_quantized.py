@@ -171,7 +171,7 @@ def test_blockwise_weights(build, accuracy):
 def test_blockwise_without_an_epilogue_writes_the_output_itself(build, accuracy):
     forms = [(100, 96, 8, 32, True), (1100, 601, 8, 128, False)]
     kernels = build(blockwise(forms, accuracy, after="Identity"))
-    for rows in (1, 5, 131):
+    for rows in (1, 5, 131, 1501):
         kernels.agree({f"x{n}": normal(rows, depth) for n, (depth, *_) in enumerate(forms)})
         assert "matmul/direct" in kernels.variants_run()
 

@@ -8,7 +8,8 @@
 #include "product/product.h"
 
 enum { GP_BLOCK_ROWS = 128, GP_BLOCK_COLUMNS = 256, GP_SLICE_DEPTH = 512 };
-enum { GP_MAX_STREAMED_ROWS = 8 }; /* for more, it pays to write the weights out as floats */
+enum { GP_CACHED_ROW_FLOATS = 1 << 17 }; /* so many stay in the level 2 cache */
+enum { GP_MAX_STREAMED_ROWS = 8 };       /* for more, it pays to write the weights out as floats */
 enum { GP_WIDENED_FLOATS = GP_STRIP * (GP_SLICE_DEPTH + GP_UNROLL) };
 
 _Static_assert((int)GP_MAX_STREAMED_ROWS >= GP_GEMM_ROWS,
@@ -136,7 +137,14 @@ static void gp_matmul_blocks(void *argument, int64_t first, int64_t end) {
 }
 
 static void gp_plan_blocks(gp_matmul_plan *m, int64_t tasks) {
-  m->block_rows = gp_smaller(gp_part_size(m->rows, GP_BLOCK_ROWS, GP_GEMM_ROWS), m->rows);
+  int64_t tallest = GP_BLOCK_ROWS;
+  /* Each block widens its weights anew. One with no buffer can be as tall as the cache allows. */
+  if (m->packing.product->widen && gp_is_direct(m, m->columns)) {
+    const int64_t share = gp_divide_up(m->rows, tasks);
+    const int64_t cached = gp_larger(GP_CACHED_ROW_FLOATS / m->depth, GP_BLOCK_ROWS);
+    tallest = gp_larger(tallest, gp_part_size(share, cached, GP_GEMM_ROWS));
+  }
+  m->block_rows = gp_smaller(gp_part_size(m->rows, tallest, GP_GEMM_ROWS), m->rows);
   /* A single row of tiles reads each panel once, so a slice need not stay in the cache. */
   int64_t deepest = m->rows > GP_GEMM_ROWS ? GP_SLICE_DEPTH : 4 * GP_SLICE_DEPTH;
   m->slice_depth = gp_part_size(m->depth, deepest, GP_UNROLL);
