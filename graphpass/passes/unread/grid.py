@@ -53,7 +53,7 @@ class Layout:
         """Tell whether the other sizes are numbers, and the rows get a dim to themselves."""
         return len(self._row) == len(self.shape) and self._row[self.index] == 1 and all(self._row)
 
-    def narrowed(self, kept: range | list[int] = range(0)) -> Layout:
+    def without_features(self, kept: range | list[int] = range(0)) -> Layout:
         """Return the layout with size 1 in each dim that is not kept, and holds no axis."""
         indices = {*kept, *(axis.index for axis in self.axes)}
         return replace(
@@ -78,7 +78,7 @@ class Layout:
 
     def broadcast(self, emitter: Emitter, value: ir.Value, shape: Shape) -> tuple[ir.Value, Layout]:
         """Expand a value that broadcasts with this one, until it has the whole grid."""
-        grid = self.narrowed().shape
+        grid = self.without_features().shape
         wide = dims.broadcast([shape, grid])
         if wide != shape:
             value = emitter.op("Expand", value, emitter.vector(grid))
@@ -86,7 +86,7 @@ class Layout:
 
     def largest(self, emitter: Emitter, value: ir.Value, shape: Shape) -> ir.Value:
         """Return the vector of each row's maximum, in a value that broadcasts with this one."""
-        grid, rank = self.narrowed().shape, len(self.shape)
+        grid, rank = self.without_features().shape, len(self.shape)
         others = [index for index in range(-len(shape), 0) if grid[index] == 1 != shape[index]]
         if others:
             value = emitter.reduce("Max", value, others, keepdims=True)

@@ -251,7 +251,7 @@ class Liveness:
             return layout.largest(emitter, emitter.cast(passes, _FLOAT), shape)
         assert isinstance(reading, Picking)
         # The reader picks from the numbers of the rows, in place of the rows themselves.
-        size, small = self._grid.batch * self._grid.length, layout.narrowed(reading.axes)
+        size, small = self._grid.batch * self._grid.length, layout.without_features(reading.axes)
         column = [-1 if dim == -1 else 1 for dim in small.packed]
         numbers = emitter.reshape(emitter.positions(size), column)
         numbers = emitter.op("Expand", numbers, emitter.ints([abs(dim) for dim in small.packed]))

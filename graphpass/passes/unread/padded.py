@@ -197,7 +197,7 @@ class Plan(Question):
                 return operands(node) if _keeps_zeros(*types) else []
             return operands(node) if node.op_type == "Mul" else operands(node)[:1]
 
-        grid = layout.narrowed().shape
+        grid = layout.without_features().shape
         shapes = {
             v: self.facts[v].shape for v in reachable([mask], factors) if not constant_tensor(v)
         }

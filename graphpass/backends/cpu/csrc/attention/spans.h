@@ -163,8 +163,8 @@ static gp_span gp_span_of(const gp_attention_plan *a, const gp_block *block,
   if (a->extras.is_causal)
     return (gp_span){0, gp_smaller(a->keys, a->extras.past + block->index[1] + block->rows)};
   if (!a->spans) return all;
-  const gp_span narrowest = gp_span_within(a, block, 0);
-  if (narrowest.end - narrowest.first == a->keys) return all;
+  const gp_span shortest = gp_span_within(a, block, 0);
+  if (shortest.end - shortest.first == a->keys) return all;
   if (!panels->has_finite_values) return all;
   /* The factor leaves room for rounding. */
   const float largest_product = gp_longest_query(a, block) * panels->longest_key * 1.0625f;
