@@ -45,7 +45,8 @@ def test_weights_in_16_bits(build):
 
 
 def test_a_last_block_that_fills_no_tile_is_streamed(build):
-    text = "g (float[n,64] x) => (y) { y = MatMul (x, w) }"
+    # A product that writes straight to its output would have taller blocks.
+    text = "g (float[n,64] x) => (y) { p = MatMul (x, w) y = Tanh (p) }"
     kernels = build(parse(text, w=in_16_bits("FLOAT16", 64, 1024)))
     # With tiles of 3, 6 or 8 rows, one of these leaves one row over.
     for rows in (1921, 2773, 5419):

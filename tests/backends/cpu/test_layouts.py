@@ -53,12 +53,13 @@ def test_convolution_panels():
 
 
 def test_a_transposed_convolution_has_a_filter_for_each_phase():
-    weights = numbered(3, 8, 4)
+    weights = numbered(3, 16, 4)
     packed = stored_weights("ConvTranspose <strides = [2]>", weights)
-    assert packed.shape == (1, 1, 6, 16)
-    for channel, output, tap, phase in np.ndindex(3, 8, 2, 2):
+    assert packed.shape == (1, 2, 6, 16)
+    for channel, output, tap, phase in np.ndindex(3, 16, 2, 2):
         weight = weights[channel, output, tap * 2 + phase]
-        assert packed[0, 0, channel * 2 + tap, output * 2 + phase] == weight
+        panel, column = divmod(output * 2 + phase, 16)
+        assert packed[0, panel, channel * 2 + tap, column] == weight
 
 
 @pytest.mark.parametrize("columns", [96, 100])
