@@ -117,7 +117,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=8, help="for each timing of all forms")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
-    forms = "Speed-up", "Without the library", "Without skipping", "Two threads"
+    forms = "Speed-up", "Without the library", "Nothing skipped", "Two threads"
     print_header("Model", "Batch", "Original, ms", *forms, "Numerics")
     with tempfile.TemporaryDirectory() as scratch:
         matches = [measure(work, arguments, Path(scratch)) for work in WORKS]
