@@ -79,19 +79,22 @@ def _largest_of(*choices: Interval) -> Interval:
     return Interval(*map(max, zip(*choices, strict=True)))
 
 
+def _rotated(x: Interval, *tables: Interval) -> Interval:
+    return _around_zero(2 * x.magnitude * _any_of(*tables).magnitude)
+
+
 def _activation(x: Interval, *bias: Interval) -> Interval:
     return _around_zero(_total(x, *bias).magnitude + 2)
 
 
+_ACTIVATIONS = "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Softplus Swish".split()
 _MOVES = RESHAPES | set("Expand Gather GatherElements GatherND Identity Slice Split".split())
 _BY_OPERANDS: dict[str, Callable[..., Interval | None]] = {
     **dict.fromkeys(_MOVES | {"Cast", "Tile", "Transpose"}, lambda x, *_: x),
     **dict.fromkeys(["Concat", "Min"], _any_of),
     **dict.fromkeys(["Cos", "Erf", "Sin", "Tanh"], lambda x: Interval(-1, 1)),
     **dict.fromkeys(["HardSigmoid", "Sigmoid", "Softmax"], lambda x: Interval(0, 1)),
-    **dict.fromkeys(
-        "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Softplus Swish".split(), _activation
-    ),
+    **dict.fromkeys(_ACTIVATIONS, _activation),
     **dict.fromkeys(["ReduceMax", "ReduceMin"], lambda x, *_: x),
     **dict.fromkeys(["Add", "Sum"], _total),
     "Abs": lambda x: Interval(0, x.magnitude),
@@ -104,9 +107,7 @@ _BY_OPERANDS: dict[str, Callable[..., Interval | None]] = {
     "Reciprocal": _inverse,
     "ReduceMean": lambda x, *_: x if x.magnitude <= _LARGEST_TERM else None,
     "Relu": lambda x: Interval(0, max(x.high, 0)),
-    "RotaryEmbedding": lambda x, *tables: _around_zero(
-        2 * x.magnitude * _any_of(*tables).magnitude
-    ),
+    "RotaryEmbedding": _rotated,
     "Sqrt": lambda x: Interval(x.low**0.5, x.high**0.5) if x.low >= 0 else None,
     "Sub": lambda x, y: Interval(x.low - y.high, x.high - y.low),
     "Where": lambda _, x, y: _any_of(x, y),
@@ -154,19 +155,13 @@ class Bounds:
                 self.causes[value] = cause
 
     def _by_itself(self, value: ir.Value) -> Interval | None:
-        dtype = self._facts[value].dtype
-        if (
-            (array := constant_array(value)) is not None
-            and array.size
-            and array.dtype.kind not in "cOSU"
-        ):
+        dtype, array = self._facts[value].dtype, constant_array(value)
+        if array is not None and array.size and array.dtype.kind not in "cOSU":
             found = Interval(float(array.min()), float(array.max()))
             return found if all(map(math.isfinite, found)) else None
-        if dtype == ir.DataType.BOOL:
-            return Interval(0, 1)
-        return (
-            Interval(float(dtype.min), float(dtype.max)) if dtype and dtype.is_integer() else None
-        )
+        if dtype is not None and dtype.is_integer():
+            return Interval(float(dtype.min), float(dtype.max))
+        return Interval(0, 1) if dtype == ir.DataType.BOOL else None
 
     def _if_it_fits(self, value: ir.Value, interval: Interval) -> Interval | None:
         dtype = self._facts[value].dtype
@@ -193,13 +188,12 @@ class Bounds:
             is_floor = len(node.inputs) == len(sources) == 2
             return _largest_of(*sources) if is_floor else _any_of(*sources)
         if op_type in ("Elu", "LeakyRelu"):
-            return _around_zero(
-                (sources[0].magnitude + 1) * max(abs(attribute(node, "alpha", 1)), 1)
-            )
+            slope = max(abs(attribute(node, "alpha", 1)), 1)
+            return _around_zero(slope * (sources[0].magnitude + 1))
         if op_type in ("ReduceL2", "ReduceSum"):
             return self._of_sum(node, sources[0])
         if op_type == "Pow" or (op_type == "Mul" and node.inputs[0] is node.inputs[1]):
-            power = constant_number(node.inputs[1], 8) if op_type == "Pow" else 2
+            power = constant_number(node.inputs[1], 1) if op_type == "Pow" else 2
             if power not in (2, 3) or sources[0].magnitude > _LARGEST_TERM:
                 return None
             largest = sources[0].magnitude ** power

@@ -115,7 +115,7 @@ def _is_monotone(score_ops: Sequence[ir.Node], region: Sequence[ir.Node]) -> boo
             return False
         if node.op_type in ("Mul", "Div"):
             factor = constant_scalar(sources[1 - places[0]])
-            may_be_infinite |= not factor or not math.isfinite(factor)
+            may_be_infinite |= not factor or not math.isfinite(factor.item())
         elif node.op_type in _SATURATING and may_be_infinite:
             return False
     return True
