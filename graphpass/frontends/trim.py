@@ -52,7 +52,10 @@ class Trim:
         if not slices and not is_masked:
             return False
         if scope.opset < versions.RANGE:
-            raise InputError(f"outputs can be trimmed from opset {versions.RANGE} on. Add --opset")
+            raise InputError(
+                f"outputs can be trimmed from opset {versions.RANGE} on. Optimize the model with "
+                f"--target portable --opset {versions.RANGE} first, and trim the result"
+            )
         if self.mask is not None and is_masked:
             done["zeroed"][self.mask] = _zero_padding(model, scope, self.mask)
         for text in slices:
@@ -97,8 +100,7 @@ def _recorded(model: ir.Model) -> dict[str, Any]:
 
 
 def can_ignore_padding(model: ir.Model, mask: str) -> bool:
-    embedded = (n.outputs[0] for n in model.graph if contrib_op(n) == "EmbedLayerNormalization")
-    inputs = (value for value in [*model.graph.inputs, *embedded] if value.name == mask)
+    inputs = (value for value in model.graph.inputs if value.name == mask)
     return mask in _recorded(model)["zeroed"] or any(_token_outputs(model, v) for v in inputs)
 
 
@@ -112,8 +114,9 @@ def _token_outputs(model: ir.Model, mask: ir.Value) -> list[ir.Value]:
         return found if len(grid) == 2 else []
     # A fixed length may equal the number of features, so the tokens are followed from the inputs.
     tokens: Axes = (Axis(1, grid[1]),)
-    inputs = (value for value in model.graph.inputs if (facts[value].shape or ())[:2] == grid)
-    followed = spread(model.graph, facts, model.opset_imports[""], dict.fromkeys(inputs, tokens))
+    embedded = (n.outputs[0] for n in model.graph if contrib_op(n) == "EmbedLayerNormalization")
+    starts = (v for v in [*model.graph.inputs, *embedded] if (facts[v].shape or ())[:2] == grid)
+    followed = spread(model.graph, facts, model.opset_imports[""], dict.fromkeys(starts, tokens))
     return [value for value in found if followed.get(value) == tokens]
 
 

@@ -53,6 +53,17 @@ def test_a_bad_slice_is_refused(text, message):
     assert not Path("out.onnx").exists()
 
 
+def test_an_old_opset_is_refused_with_a_way_out():
+    model, x = projection(), normal(2, 5, 4)
+    model.opset_import[0].version = 10
+    with pytest.raises(graphpass.InputError, match="--target portable --opset 11 first"):
+        graphpass.optimize(model, "out.onnx", slices="y[:, -1]", opset=11)
+    graphpass.optimize(model, "newer.onnx", opset=11, check=False, **QUICKLY)
+    graphpass.optimize("newer.onnx", "out.onnx", slices="y[:, -1]", check=False, **QUICKLY)
+    whole, last = (open_session(each).run(["y"], {"x": x})[0] for each in (model, "out.onnx"))
+    assert_same(last, whole[:, -1])
+
+
 @pytest.mark.parametrize("dims", ["named", "static"])
 def test_padded_positions_are_zeros_and_are_not_computed(dims):
     model, options = masked_model(head="tokens", dims=dims), {"drop-padding": ANY_SIZE}
@@ -73,6 +84,17 @@ def test_features_are_not_taken_for_tokens_where_their_numbers_agree():
     feed = {"x": np.ones((2, 4, 4), np.float32), "mask": np.tril(np.ones((2, 4), np.int64))}
     pooled, scores = open_session("out.onnx").run(None, feed)
     assert (pooled == 4).all() and (scores == 4 * feed["mask"]).all()
+
+
+def test_tokens_of_a_fixed_length_are_followed_from_a_fused_embedding():
+    text = """g (int32[2,4] ids, int32[2,4] mask) => (float[2,4,6] y) {
+      x, n = com.microsoft.EmbedLayerNormalization (ids, "", table, table, "", gain, gain)
+      y = Neg (x) }"""
+    model = parse(text, table=normal(8, 6), gain=normal(6))
+    graphpass.optimize(model, "out.onnx", ignore_padding="mask", check=False, library=False)
+    feed = {"ids": np.ones((2, 4), np.int32), "mask": np.tril(np.ones((2, 4), np.int32))}
+    (whole,), (y,) = (open_session(each).run(None, feed) for each in (model, "out.onnx"))
+    assert_same(y, whole * feed["mask"][..., None].astype(np.float32))
 
 
 @pytest.mark.parametrize(
