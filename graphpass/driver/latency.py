@@ -16,7 +16,7 @@ from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.sessions import Session
 from graphpass.runtime.timing import BUSY
 from graphpass.verify.feeds import Case
-from graphpass.verify.inputs.infer import hidden_share
+from graphpass.verify.inputs.infer import hidden_shares
 
 _SECONDS, _MIN_ROUNDS = 1.5, 1
 _MAX_CASES = 5
@@ -77,10 +77,14 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
         setups.append(timing_setup(settings, staged.runnable, staged.loadable))
     large = max(cases, key=_size)
     shown = cases[:1] if _size(large) == _size(cases[0]) else [cases[0], large]
+    paddings = hidden_shares(job.source.load(), [case.feed for case in shown])
     try:
         with contextlib.ExitStack() as stack:
             sessions = [stack.enter_context(Session(setup)) for setup in setups]
-            timed = {case: _time(job, sessions, case) for case in shown}
+            timed = {
+                case: _time(job, sessions, case, padding)
+                for case, padding in zip(shown, paddings, strict=True)
+            }
             losses = {
                 case.label: speed.clear_slowdown(sessions[-1], sessions[0], [case.feed])
                 for case in cases
@@ -96,7 +100,9 @@ def measure_latency(job: Compilation, staged: StagedModel, cases: Sequence[Case]
     return replace(first, slower_on=slower_on, large=next(iter(others), None))
 
 
-def _time(job: Compilation, sessions: Sequence[Session], case: Case) -> Latency | None:
+def _time(
+    job: Compilation, sessions: Sequence[Session], case: Case, padding: float
+) -> Latency | None:
     baseline, *others = speed.time_in_turn(sessions, case.feed, _SECONDS, _MIN_ROUNDS)
     if baseline.is_disturbed:
         return None
@@ -109,7 +115,7 @@ def _time(job: Compilation, sessions: Sequence[Session], case: Case) -> Latency 
         without_library=seconds[0],
         with_library=seconds[1] if seconds[1:] else None,
         slower_on={},
-        padding=hidden_share(job.source.load(), case.feed),
+        padding=padding,
     )
 
 

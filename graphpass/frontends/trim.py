@@ -26,12 +26,12 @@ from graphpass.ops import versions
 from graphpass.ops.contrib import contrib_op
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.assumptions import assume
+from graphpass.shapes.dims import INT64_MAX
 from graphpass.shapes.follow import Axes, Axis, spread
 
 _RECORD = "graphpass.trimmed"
 """This key of the metadata keeps a model from being trimmed twice."""
 _VERSION = 1
-_END = 2**63 - 1
 
 _Index: TypeAlias = int | slice | list[int] | EllipsisType
 
@@ -45,12 +45,12 @@ class Trim:
     def apply(self, model: ir.Model) -> bool:
         """Return whether the model has changed."""
         done = _recorded(model)
-        scope = Scope(model.graph, model.opset_imports, False, Names(model))
         taken = [parse_slice(text) for text in done["slices"]]
         slices = [text for text in self.slices if parse_slice(text) not in taken]
         is_masked = self.mask is not None and self.mask not in done["zeroed"]
         if not slices and not is_masked:
             return False
+        scope = Scope(model.graph, model.opset_imports, False, Names(model))
         if scope.opset < versions.RANGE:
             raise InputError(
                 f"outputs can be trimmed from opset {versions.RANGE} on. Optimize the model with "
@@ -101,12 +101,13 @@ def _recorded(model: ir.Model) -> dict[str, Any]:
 
 def can_ignore_padding(model: ir.Model, mask: str) -> bool:
     inputs = (value for value in model.graph.inputs if value.name == mask)
-    return mask in _recorded(model)["zeroed"] or any(_token_outputs(model, v) for v in inputs)
+    outputs = (_token_outputs(model, Facts(model), value) for value in inputs)
+    return mask in _recorded(model)["zeroed"] or any(outputs)
 
 
-def _token_outputs(model: ir.Model, mask: ir.Value) -> list[ir.Value]:
+def _token_outputs(model: ir.Model, proven: Facts, mask: ir.Value) -> list[ir.Value]:
     """Return the outputs whose first two axes are those of a mask."""
-    facts = assume(model, Facts(model)).facts
+    facts = assume(model, proven).facts
     grid = facts[mask].shape or ()
     computed = (value for value in model.graph.outputs if value.producer())
     found = [value for value in computed if (facts[value].shape or ())[:2] == grid]
@@ -129,7 +130,7 @@ def _zero_padding(model: ir.Model, scope: Scope, name: str) -> list[str | None]:
     facts, builder = Facts(model), Builder(scope)
     if facts[inputs[name]].rank != 2:
         raise InputError(f"--ignore-padding: {name!r} is no mask of the shape [batch, tokens]")
-    outputs = _token_outputs(model, inputs[name])
+    outputs = _token_outputs(model, facts, inputs[name])
     if not outputs:
         raise InputError(
             f"--ignore-padding: no output is known to have a value for each token of {name!r}. "
@@ -181,7 +182,7 @@ def _index(item: ast.expr) -> _Index:
 
 def _whole(item: ast.expr) -> int:
     number = ast.literal_eval(item)
-    if not isinstance(number, int) or abs(number) > _END:
+    if not isinstance(number, int) or abs(number) > INT64_MAX:
         raise ValueError(number)
     return number
 
@@ -211,7 +212,7 @@ def _slice_output(model: ir.Model, scope: Scope, text: str) -> None:
         size = proven[axis] if proven else None
         if isinstance(index, slice):
             step = index.step or 1
-            start, stop = (0, _END) if step > 0 else (-1, -_END)
+            start, stop = (0, INT64_MAX) if step > 0 else (-1, -INT64_MAX)
             start = start if index.start is None else index.start
             stop = stop if index.stop is None else index.stop
             bounds = (builder.ints([number]) for number in (start, stop, axis, step))

@@ -12,6 +12,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
+
 _MAX_DEPTH = 24
 _MAX_TERMS = 16
 _MAX_BROADCAST_MEMBERS = 128

@@ -21,9 +21,6 @@ from graphpass.shapes.fact import (
     tensor_fact,
 )
 
-_INT64_MAX = 2**63 - 1
-_INT32_MAX = 2**31 - 1
-
 
 def _sizes(elements: Iterable[Dim | None]) -> Shape:
     """Return the shape for elements that an op uses as sizes, and refuses if they are negative."""
@@ -205,22 +202,22 @@ def _slice(site: Site) -> Fact:
 
 def _slice_indices(size: int, start: int, end: int, step: int) -> range:
     # onnxruntime reads these two as "to the end", whichever way the slice runs.
-    require(end != _INT32_MAX or (step > 0 and size <= end))
-    require(end != _INT64_MAX or step > 0)
+    require(end != dims.INT32_MAX or (step > 0 and size <= end))
+    require(end != dims.INT64_MAX or step > 0)
     # Unlike Python's, a backward slice that starts before the first element includes it.
     return range(size)[max(start, -size) : end : step]
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
     def clamp(index: Dim) -> Dim | None:
-        if index in (_INT64_MAX, _INT32_MAX):
+        if index in (dims.INT64_MAX, dims.INT32_MAX):
             return size
         if is_nonnegative(index):
             return dims.minimum(index, size)
         return dims.maximum(size + index, 0) if is_positive(-index) else None
 
-    if start == step == -1 and isinstance(end, int) and end <= -_INT64_MAX:  # The axis is flipped.
-        return size
+    if start == step == -1 and isinstance(end, int) and end <= -dims.INT64_MAX:
+        return size  # The axis is flipped.
     first, last = clamp(start), clamp(end)
     if step < 0 or first is None or last is None:
         return dims.derived("slice", size, start, end, step)

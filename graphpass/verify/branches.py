@@ -25,6 +25,7 @@ from graphpass.ops.standard import produced_by
 from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.dims import INT64_MAX
 from graphpass.verify.boundaries import constant_numbers
 from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
@@ -179,7 +180,7 @@ class Branches:
             node.replace_input_with(0, builder.op("Or", operand(node, 0), is_forced))
         elif scope.opset >= versions.WHERE:  # A forced loop runs once.
             count, condition = node.inputs[:2]
-            once, endless = (builder.scalar(n, ir.DataType.INT64) for n in (1, 2**63 - 1))
+            once, endless = (builder.scalar(n, ir.DataType.INT64) for n in (1, INT64_MAX))
             node.replace_input_with(0, builder.op("Where", is_forced, once, count or endless))
             node.replace_input_with(1, condition and builder.op("Or", condition, is_forced))
 

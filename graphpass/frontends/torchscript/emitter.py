@@ -22,8 +22,6 @@ Operand: TypeAlias = ir.Value | int | float | bool
 Translation: TypeAlias = Callable[..., Any]
 """A translation takes the emitter and the arguments of a torch op, and emits its ONNX nodes."""
 
-INT64_MAX = 2**63 - 1
-
 _T = ir.DataType
 _BYTES = (_T.INT8, _T.UINT8)
 _MISSING_TYPES: dict[str, tuple[ir.DataType, ...]] = {

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from graphpass.frontends.torchscript.arithmetic import sub
 from graphpass.frontends.torchscript.emitter import (
-    INT64_MAX,
     Emitter,
     Int,
     Operand,
@@ -20,6 +19,7 @@ from graphpass.frontends.torchscript.emitter import (
 from graphpass.frontends.torchscript.syntax import ConversionError
 from graphpass.frontends.torchscript.types import dtype_of_code
 from graphpass.shapes import dims
+from graphpass.shapes.dims import INT64_MAX
 from graphpass.shapes.fact import Fact
 
 

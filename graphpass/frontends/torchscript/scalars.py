@@ -10,7 +10,6 @@ from typing import Any
 import onnx_ir as ir
 
 from graphpass.frontends.torchscript.emitter import (
-    INT64_MAX,
     Emitter,
     Operand,
     Translation,
@@ -19,6 +18,7 @@ from graphpass.frontends.torchscript.emitter import (
 from graphpass.frontends.torchscript.strings import format_string, to_string
 from graphpass.frontends.torchscript.syntax import ConversionError
 from graphpass.frontends.torchscript.types import code_of_dtype
+from graphpass.shapes.dims import INT64_MAX
 
 
 def _slice(items: Any, start: int | None = None, end: int | None = None, step: int = 1) -> Any:

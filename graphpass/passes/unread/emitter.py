@@ -193,10 +193,8 @@ def _recompute_neighbours(scope: Scope) -> None:
             continue
         computed = [source for source in operands(node) if constant_tensor(source) is None]
         if len(computed) == 1 and computed[0] in outer:
-            copy = builder.like(node, [copies.get(v, v) if v else v for v in node.inputs]).outputs[
-                0
-            ]
-            copies[value] = copy
+            inputs = [copies.get(v, v) if v else v for v in node.inputs]
+            copy = copies[value] = builder.like(node, inputs).outputs[0]
             for user, index in value.uses():
                 if user.graph in graphs:
                     user.replace_input_with(index, copy)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.graph.walk import dependents, operand, operands, reachable
+from graphpass.graph.walk import operand, operands, reachable
 from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import attribute
 from graphpass.passes.unread.attentions import MaskedAttention, strongest_fill
@@ -62,7 +62,7 @@ def prove(plan: Plan) -> Proof:
     attentions = {each.result: each for each in plan.attentions}
     entries = {value for node in [*plan.members, *plan.exits] for value in operands(node)}
     entries |= {v for each in plan.attentions for v in (each.query, each.key, each.value)}
-    entries -= _waiting(plan)
+    entries -= plan.waiting
     tested, score_bound = [], 0.0
 
     def test_entries(values: Sequence[ir.Value]) -> None:
@@ -100,12 +100,6 @@ def prove(plan: Plan) -> Proof:
     return proof
 
 
-def _waiting(plan: Plan) -> set[ir.Value]:
-    """Return the values that cannot be computed before the live rows are known."""
-    sources = [*plan.results, *(each.result for each in plan.attentions)]
-    return dependents(plan.scope.graph, sources)
-
-
 class Spans(NamedTuple):
     """The values that describe the live rows. All but the first are empty unless that is true."""
 
@@ -128,13 +122,12 @@ class _Early:
     """Exporters take the sizes for a mask from any layer. This builds such values without it."""
 
     def __init__(self, plan: Plan, emitter: Emitter) -> None:
-        self._plan, self._emitter, self._waiting = plan, emitter, _waiting(plan)
-        self._position = {node: index for index, node in enumerate(plan.scope.graph)}
+        self._plan, self._emitter = plan, emitter
         self._built: dict[ir.Value, ir.Value] = {}
 
     def __call__(self, wanted: ir.Value) -> ir.Value:
         def is_missing(value: ir.Value) -> bool:
-            return value in self._waiting and value not in self._built
+            return value in self._plan.waiting and value not in self._built
 
         def sources(value: ir.Value) -> list[ir.Value]:
             node = value.producer()
@@ -142,7 +135,7 @@ class _Early:
 
         missing = filter(is_missing, reachable([wanted], sources))
         nodes = {node for value in missing if (node := value.producer())}
-        for node in sorted(nodes, key=self._position.__getitem__):
+        for node in self._plan.in_order(nodes):
             self._built[node.outputs[0]] = self._build(node)
         return self._built.get(wanted, wanted)
 
@@ -152,7 +145,7 @@ class _Early:
         shape = self._plan.facts[operand(node, 0)].shape if node.op_type == "Shape" else None
         sizes = (shape or ())[attribute(node, "start", 0) : attribute(node, "end")]
         sources = [self._plan.sizes.sources_of(size) for size in sizes]
-        if shape is None or any(own is None or own & self._waiting for own in sources):
+        if shape is None or any(own is None or own & self._plan.waiting for own in sources):
             raise UnprovenError(node, "a mask needs its result before any row is known to be live")
         return self._emitter.vector(sizes)
 

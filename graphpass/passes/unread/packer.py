@@ -24,7 +24,6 @@ class Packer(Shrinker):
     def __init__(self, emitter: Emitter, plan: Plan, spans: Spans) -> None:
         super().__init__(emitter, plan.facts, spans.packs)
         self._plan, self._spans = plan, spans
-        self._position = {node: index for index, node in enumerate(plan.scope.graph)}
 
     def pack(self) -> None:
         plan, scope = self._plan, self.emitter.scope
@@ -134,7 +133,7 @@ class Packer(Shrinker):
         keeps_names: bool = False,
     ) -> ir.Value:
         values = dict(operands)
-        for node in sorted(attention.nodes, key=self._position.__getitem__):
+        for node in self._plan.in_order(attention.nodes):
             copy = emitter.like(node, [value and values.get(value, value) for value in node.inputs])
             copy.resize_outputs(1)
             copy.metadata_props.update(node.metadata_props)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -50,6 +51,7 @@ class Plan(Question):
     ) -> None:
         """With `ignores_padding`, plan as if nobody read the padded rows of the outputs."""
         self.scope, self.facts, self.sizes, self.grid = scope, facts, sizes, grid
+        self._position = {node: index for index, node in enumerate(scope.graph)}
         by_numbers = (node for node in scope.graph if node.op_type != "Shape")
         self._late = dependents(by_numbers, (each.result for each in attentions))
         usable = [each for each in attentions if self._is_usable(each)]
@@ -82,6 +84,16 @@ class Plan(Question):
             if node not in self._attention_of and node.inputs[index] in self.results
         }
         """The nodes that read some rows of a packed operand, which has this index."""
+
+    @functools.cached_property
+    def waiting(self) -> set[ir.Value]:
+        """The values that cannot be computed before the live rows are known."""
+        sources = [*self.results, *(each.result for each in self.attentions)]
+        return dependents(self.scope.graph, sources)
+
+    def in_order(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        """Sort nodes as the graph had them when it was planned."""
+        return sorted(nodes, key=self._position.__getitem__)
 
     @property
     def work(self) -> int:

@@ -51,7 +51,6 @@ _WORTH_SAYING = 0.05
 _VOCABULARY = 4096
 _FAR = 2**24
 """A longer window is likely to hold its whole axis."""
-_INT32_MAX, _END = 2**31 - 1, 2**63 - 1
 
 _Moved: TypeAlias = set[tuple[ir.Node | None, int]]
 """Readers that have no more to give on an axis."""
@@ -125,7 +124,7 @@ def _window(node: ir.Node, axis: int, size: Dim, rank: int) -> Window | None:
             return None
         if isinstance(size, int) and size and -size <= picks.min() and picks.max() < size:
             picks = picks % size
-        start, stop = int(picks.min()), int(picks.max()) + 1 or _END
+        start, stop = int(picks.min()), int(picks.max()) + 1 or dims.INT64_MAX
     elif (own := (slices_of(node, rank) or {}).get(axis)) and own.step > 0:
         start, stop = own.start, own.end
         if isinstance(size, int):
@@ -136,7 +135,9 @@ def _window(node: ir.Node, axis: int, size: Dim, rank: int) -> Window | None:
         return Window(start, stop) if 0 <= start < stop <= size else None
     if 0 <= start < stop < _FAR:
         return Window(0, stop)
-    return Window(start, None) if -_FAR < start < 0 and (stop < 0 or stop >= _INT32_MAX) else None
+    if -_FAR < start < 0 and (stop < 0 or stop >= dims.INT32_MAX):
+        return Window(start, None)
+    return None
 
 
 def _pays(part: Part) -> bool:
@@ -238,11 +239,12 @@ class _Cutter(Shrinker):
         if (own := self.shrunk.get(value)) and own.window and stop is not None:
             start, stop = start - own.window.start, stop - own.window.start
         emitter = self.emitter
+        end = dims.INT64_MAX if stop is None else stop
         bounds = [
             emitter.ints([bound])
             if bound == widest
             else emitter.choose(self.switch, emitter.ints([bound]), emitter.ints([widest]))
-            for bound, widest in [(start, 0), (_END if stop is None else stop, _END)]
+            for bound, widest in [(start, 0), (end, dims.INT64_MAX)]
         ]
         result = emitter.op("Slice", value, *bounds, emitter.ints([part.axes[0].index]))
         self.cuts.append((result.producer(), part))

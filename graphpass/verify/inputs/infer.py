@@ -82,10 +82,14 @@ def describe_inputs(models: Sequence[ir.Model], facts: Facts) -> list[InputSpec]
     return specs
 
 
-def hidden_share(model: ir.Model, feed: Feed) -> float:
-    """Return the largest share of its positions that one of a model's masks hides."""
+def hidden_shares(model: ir.Model, feeds: Sequence[Feed]) -> list[float]:
+    """For each feed, return the largest share of its positions that one of the masks hides."""
     specs = describe_inputs([model], Facts(model))
-    masks = (feed.get(spec.name) for spec in specs if isinstance(spec.kind, kinds.Mask))
+    names = [spec.name for spec in specs if isinstance(spec.kind, kinds.Mask)]
+    return [_hidden_share([feed.get(name) for name in names]) for feed in feeds]
+
+
+def _hidden_share(masks: Sequence[object]) -> float:
     arrays = (mask for mask in masks if isinstance(mask, np.ndarray) and mask.ndim == 2)
     return max((float(np.mean(mask == 0)) for mask in arrays if mask.size), default=0.0)
 
