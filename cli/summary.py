@@ -110,6 +110,8 @@ def _findings(result: OptimizeResult) -> Iterator[Row]:
     yield from _guard_lines(result)
     if result.precision is not None:
         yield "bits", _describe_bits(result.precision)
+        if (forecast := result.precision.forecast) is not None:
+            yield "budget", f"further inputs like these should use under {forecast:.0%} of it"
     yield "size", _sizes(result)
     if (check := result.check) is None:
         yield "check", Styled("skipped", "yellow")
@@ -178,7 +180,9 @@ def _precision_tables(report: PrecisionReport | None) -> Iterator[Section]:
         if layer.reason:
             shares = ("" if s is None else f"{s:.1%}" for s in (layer.share, layer.budget_used))
             rows.append([layer.name, layer.op_type, str(layer.bits), *shares, layer.reason])
-    yield Section(rows, _LAYER_COLUMNS, shown=_PRECISION_ROWS)
+    filled = [index for index, cells in enumerate(zip(*rows, strict=True)) if any(cells)]
+    rows = [[row[index] for index in filled] for row in rows]
+    yield Section(rows, [_LAYER_COLUMNS[index] for index in filled], shown=_PRECISION_ROWS)
 
 
 def _folder_row(name: str, result: OptimizeResult) -> Row:

@@ -7,6 +7,7 @@ from .api.commands import optimize_folder as optimize_folder
 from .api.commands import save_golden as save_golden
 from .api.executor import Call as Call
 from .api.executor import Executor as Executor
+from .api.record import record as record
 from .api.session import session as session
 from .api.session import session_options as session_options
 from .driver.bench import Benchmark as Benchmark

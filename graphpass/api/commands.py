@@ -16,7 +16,15 @@ from graphpass.driver.grad import GradResult, run_grad
 from graphpass.driver.job import ModelLike
 from graphpass.driver.optimize import OptimizeResult, run_optimize
 from graphpass.driver.optimize_folder import FolderResult, run_optimize_folder
-from graphpass.driver.settings import Bound, PathLike, Settings, Shapes, rows_of, settings_from
+from graphpass.driver.settings import (
+    Bound,
+    Loss,
+    PathLike,
+    Settings,
+    Shapes,
+    rows_of,
+    settings_from,
+)
 from graphpass.pipeline.options import OptionValue
 from graphpass.pipeline.plugins import Plugin
 from graphpass.progress import Progress
@@ -74,6 +82,7 @@ class Keywords(TypedDict, total=False):
     expected: Inputs
     min_cosine: Bound | None
     top_k: Bound | None
+    loss: Loss | None
     layers: bool
     require_kernels: bool
     trust_library: bool
@@ -134,9 +143,13 @@ def optimize(
             `"windows-x64"`. The default is one library for this machine.
         tune: Whether to time each pass's alternatives on this machine, and keep the fastest.
         precision: With 16 or 8, layers multiply in as few bits as `max_error` allows. The result
-            is then checked even without `check`.
+            is then checked even without `check`. For the target `"portable"`, 16 gives float16.
         max_error: The relative L2 error that an output may have, in the form of `rtol`. The
-            default is 0.002 at a precision of 16, and 0.05 at 8.
+            default is 0.002 at a precision of 16, 0.05 at 8, and 0.01 in float16.
+        min_cosine: The cosine similarity that each row has to keep too, in the same form.
+        top_k: Each row's largest element has to stay among so many largest too, in the same form.
+        loss: A further budget. It takes the outputs of the original and of the result, each by
+            name, and returns a number that grows with the error and has to stay under 1.
         shapes: Shapes to fix, by the name of an input. A name in a shape is a dynamic dim.
         dims: Sizes to fix, by the name of a dynamic dim.
         weights: An .npz or .safetensors file with the weights of TorchScript IR.
@@ -155,7 +168,8 @@ def optimize(
         check: Whether to compare the results with the original's before anything is written.
         strict: Whether a check that is inconclusive, or that cannot run, is an `InputError`.
         inputs: Sets of inputs for the check and the timing. Each is a mapping of arrays, an .npz
-            file, `"NAME=FILE.npy"` or a folder of test data. By default they are generated.
+            file, `"NAME=FILE.npy"`, a folder of test data, or one from `record`. By default they
+            are generated.
         seed: The seed of generated inputs.
         rtol: A relative tolerance to use in place of the measured one. It is a number, or a
             number for each output by name, where `"*"` stands for the others.

@@ -75,7 +75,7 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
             require_support(model, source.label)
             entries += _entries(source, model, settings)
             if not cases:
-                cases = read_cases(settings.inputs, model)
+                cases = read_cases(settings.inputs, model, source.origin)
                 cases = cases or typical_cases(model, entries[0].setup, settings.seed)
         if not entries:
             raise InputError("there is no model to time")

@@ -54,7 +54,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         not_run = [f"{found.problem}. {_MODEL_ALONE}" for found in unusable]
         left_out = tuple(found.path for found in unusable if found.path)
         bounds = resolve.bounds_of(settings, first.subject.model)
-        truth = _reference_for(job, first.subject, bounds)
+        truth = _reference_for(job, first, bounds)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
         )
@@ -138,16 +138,18 @@ def _layers(
         return ()
 
 
-def _reference_for(job: Job, subject: ModelUnderTest, bounds: Tolerance) -> Reference:
-    settings, model = job.settings, subject.model
+def _reference_for(job: Job, opened: _Opened, bounds: Tolerance) -> Reference:
+    settings, subject, model = job.settings, opened.subject, opened.subject.model
     if settings.golden is not None:
         return GoldenReference(Path(settings.golden), bounds, subject if settings.tf32 else None)
     tolerance = tolerance_for(model, bounds, settings.tf32)
     if not (stored := settings.expected):
-        return LiveReference(subject, read_cases(settings.inputs, model), tolerance, settings.seed)
+        cases = read_cases(settings.inputs, model, opened.origin)
+        return LiveReference(subject, cases, tolerance, settings.seed)
     if not settings.inputs and not all(map(is_folder, stored)):
         raise InputError("--expected needs the inputs that gave those outputs: add --inputs")
-    cases = read_cases(settings.inputs or stored, model)  # A folder of test data holds both.
+    # A folder of test data holds both.
+    cases = read_cases(settings.inputs or stored, model, opened.origin)
     trim = Trim(settings.ignore_padding, settings.slices)
     whole = zip(cases, read_expected(stored, model, len(cases)), strict=True)
     outputs = [trim.apply_to_arrays(model, case.feed, given) for case, given in whole]
@@ -162,20 +164,21 @@ def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> i
     if path.exists() and not is_golden(path):
         raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
     with Job(settings) as job:
-        subject = _open(job, given).subject
+        opened = _open(job, given)
         job.claims.add_file(path, "the golden file")
-        reference = _reference_for(job, subject, Tolerance())
+        reference = _reference_for(job, opened, Tolerance())
         assert isinstance(reference, LiveReference)
         try:
             save_golden(reference, path, job.claims.sources)
         except RunError as error:
-            raise InputError(why_no_inputs(subject.label, error, "cpu")) from error
+            raise InputError(why_no_inputs(opened.subject.label, error, "cpu")) from error
         return len(reference.expected)
 
 
 class _Opened(NamedTuple):
     subject: ModelUnderTest
     library: Found
+    origin: Path | None
 
 
 def _open(
@@ -190,4 +193,4 @@ def _open(
     if found.loadable and (problem := found.problem_on(setup.provider)):
         job.notes.append(problem)
     subject = ModelUnderTest(source.label, setup, model, job.scratch)
-    return _Opened(job.enter_context(subject), found)
+    return _Opened(job.enter_context(subject), found, source.origin)

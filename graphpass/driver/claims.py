@@ -14,6 +14,7 @@ from pathlib import Path
 from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, Kind, PathLike, Settings
 from graphpass.errors import InputError
+from graphpass.formats.recording import is_recording, is_sample
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES
 
 STDIN = Path("/dev/stdin")
@@ -128,6 +129,8 @@ def _array_files(source: PathLike) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
+    if is_recording(path) or is_sample(path):
+        yield from (file for pattern in ("*.npz", "*/*.npz") for file in path.glob(pattern))
     for pattern in _ARRAY_FILES:
         yield from path.glob(pattern)
     for folder in path.glob("test_data_set_*"):

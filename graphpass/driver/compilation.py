@@ -78,7 +78,7 @@ class Compilation(Job):
         self.source, self.original = self.open(given)
         if settings.check or (self.pipeline and settings.opset is None):
             require_support(self.original, self.source.label)
-        self.cases = read_cases(settings.inputs, self.original)
+        self.cases = read_cases(settings.inputs, self.original, self.source.origin)
         self.bounds = resolve.bounds_of(settings, self.original)
 
     @functools.cached_property

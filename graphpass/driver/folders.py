@@ -85,7 +85,8 @@ def settings_by_model(
     for source in settings.inputs:
         if not any(source is taken for each in own.values() for taken in each.inputs):
             reasons = (
-                f"{path.name}: {_why_unfit([source], model)}" for path, model in models.items()
+                f"{path.name}: {_why_unfit([source], model, folder / path)}"
+                for path, model in models.items()
             )
             raise InputError(f"a set of inputs fits no model in the folder. {'. '.join(reasons)}")
     return own
@@ -112,7 +113,7 @@ def _inputs_for(
     path: Path, model: ir.Model, sources: Sequence[InputSource]
 ) -> Sequence[InputSource]:
     """Return the sources that fit. One that has the model's names has to."""
-    if not _why_unfit(sources, model):
+    if not _why_unfit(sources, model, path):
         return sources
     declared = {value.name or "" for value in model.graph.inputs}
     required = {v.name for v in required_inputs(model) if not isinstance(v.type, ir.OptionalType)}
@@ -120,7 +121,7 @@ def _inputs_for(
     singles = [s for s in sources if _names_in([s], model) in [[{name}] for name in declared]]
     taken: list[InputSource] = []
     for group in (singles, *([s] for s in sources if not any(s is one for one in singles))):
-        if (problem := _why_unfit(group, model)) is None:
+        if (problem := _why_unfit(group, model, path)) is None:
             taken += group
         elif any(required <= names <= declared for names in _names_in(group, model)):
             raise InputError(f"{path}: {problem}")
@@ -138,9 +139,9 @@ def _names_in(sources: Sequence[InputSource], model: ir.Model) -> list[set[str]]
     return [set(feed) for _, feed in sets if feed]
 
 
-def _why_unfit(sources: Sequence[InputSource], model: ir.Model) -> str | None:
+def _why_unfit(sources: Sequence[InputSource], model: ir.Model, path: Path) -> str | None:
     try:
-        read_cases(sources, model)
+        read_cases(sources, model, path)
     except InputError as error:
         return str(error)
     return None

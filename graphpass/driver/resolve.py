@@ -14,12 +14,14 @@ from graphpass.errors import InputError, suggestion
 from graphpass.passes.target import Target
 from graphpass.pipeline.manager import NamedPass
 from graphpass.pipeline.spec import Catalog
-from graphpass.pipeline.targets import target_for
+from graphpass.pipeline.targets import target_for, target_name
 from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.tolerance import Tolerance
 
 _DEFAULT_ERRORS = {32: None, 16: 0.002, 8: 0.05}
+_DEFAULT_IN_FLOAT16 = 0.01
+"""Every value is rounded there, and to 11 bits."""
 
 
 def target_of(settings: Settings) -> Target:
@@ -81,7 +83,8 @@ def bounds_of(settings: Settings, model: ir.Model) -> Tolerance:
     if any(k < 1 or k % 1 for k in top_k.values()):
         raise InputError("--top-k takes a whole number, from 1 on")
     if (default := _DEFAULT_ERRORS[settings.precision]) is not None:
-        max_error.setdefault(None, default)
+        is_portable = target_name(settings.target, settings.provider) == "portable"
+        max_error.setdefault(None, _DEFAULT_IN_FLOAT16 if is_portable else default)
     return Tolerance(rtol=rtol, atol=atol, budget=Budget(max_error, min_cosine, top_k))
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -27,6 +27,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 Bound: TypeAlias = float | Mapping[str, float]
 """One bound for all outputs, or one for each by name, where "*" stands for the others."""
+Loss: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
+"""Takes the outputs of the original and of the result. Up to 1 is inside the budget."""
 
 
 class Kind(enum.Enum):
@@ -110,7 +112,8 @@ class Settings:
         "Time each pass's alternatives on this machine, and keep the fastest.")
     precision: int = _row(
         32, Kind.WHOLE, "optimize", "--precision",
-        "32 (default) keeps the results. 16 and 8 multiply in as few bits as --max-error allows.",
+        "32 (default) keeps the results. 16 and 8 multiply in as few bits as --max-error allows. "
+        "For the target portable, 16 gives float16.",
         choices=(32, 16, 8))
 
     # What is written
@@ -174,7 +177,8 @@ class Settings:
     # Running the model
     inputs: Sequence[InputSource] = _row(
         (), Kind.ARRAYS, _FEED, "--inputs",
-        "An .npz file, NAME=FILE.npy, or a test_data_set folder. Default: generated inputs.")
+        "An .npz file, NAME=FILE.npy, a test_data_set folder, or a folder from graphpass.record. "
+        "Default: generated inputs.")
     seed: int = _row(0, Kind.WHOLE, _FEED, "--seed", "The seed of generated inputs.", minimum=0)
     provider: str = _row(
         "cpu", Kind.TEXT, _RUN, "--provider",
@@ -208,15 +212,18 @@ class Settings:
         "Use this absolute tolerance in place of the measured one.", metavar="[OUTPUT=]X")
     max_error: Bound | None = _row(
         None, Kind.BOUNDS, "optimize check", "--max-error",
-        "Allow this relative L2 error. Default: 0.002 at --precision 16, and 0.05 at 8.",
+        "Allow this relative L2 error. Default: 0.002 at --precision 16, 0.05 at 8, "
+        "and 0.01 in float16.",
         metavar="[OUTPUT=]E")
     min_cosine: Bound | None = _row(
-        None, Kind.BOUNDS, "check", "--min-cosine",
-        "Allow any difference that leaves each row this cosine similarity.", metavar="[OUTPUT=]C")
+        None, Kind.BOUNDS, "optimize check", "--min-cosine",
+        "A budget for check and --precision: each row keeps this cosine similarity.",
+        metavar="[OUTPUT=]C")
     top_k: Bound | None = _row(
-        None, Kind.BOUNDS, "check", "--top-k",
-        "Allow any difference that leaves each row's largest element among its K largest.",
+        None, Kind.BOUNDS, "optimize check", "--top-k",
+        "A budget for check and --precision: each row's largest element stays in its top K.",
         metavar="[OUTPUT=]K")
+    loss: Loss | None = _row(None, Kind.PYTHON, "optimize", in_config=False)
     layers: bool = _row(
         False, Kind.FLAG, "check", "--layers",
         "List how the error grows through the graph, worst first.", in_config=False)

@@ -15,6 +15,8 @@ from graphpass.passes.base import Context, Pass
 from graphpass.passes.weights import stored_weight
 
 WIDE = 32
+SAFE_BITS = 16
+"""With so many, the error hardly depends on the data, so generated inputs can show it."""
 
 NO_KERNEL = "no kernel with rounded products takes it"
 
@@ -50,7 +52,7 @@ def mark_of(holder: ir.Node | ir.Value) -> Mark | None:
 
 @dataclass(eq=False)
 class Layer:
-    """All the products with one weight, or one attention."""
+    """All the products with one weight and the lookups in it, or one attention."""
 
     name: str
     op_type: str
@@ -58,13 +60,13 @@ class Layer:
     """This gets the mark. It is None once the graph is dropped."""
     sites: list[tuple[Scope, list[ir.Node]]]
     """Each has nodes in order, of which only the last has a result that others read."""
-    forms: tuple[NumberType, ...] = ()
-    """The layer gains with these types."""
+    forms: Mapping[NumberType, float] = field(default_factory=dict)
+    """The layer gains with these types. Each saves this share of the time of its multiply-adds."""
     obstacle: str | None = None
-    """Why there are no forms."""
-    depth: int = 0
-    """The multiply-adds for each element of the result. An attention has 0."""
-    has_winograd: bool = False
+    """Why there are no forms, or none with fewer bits."""
+    depth: int | None = None
+    """The multiply-adds for each element of the result. Those of an attention are not known."""
+    weights: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -121,3 +121,8 @@ def _run_pass(context: Context, entry: NamedPass, nodes_before: int) -> PassReco
 
 def _count_nodes(model: ir.Model) -> int:
     return sum(len(graph) for graph in nested_graphs(model.graph))
+
+
+def with_pass(pipeline: Sequence[NamedPass], kind: type, action: Pass) -> list[NamedPass]:
+    """Put a pass in the place of each of a kind."""
+    return [replace(e, action=action) if isinstance(e.action, kind) else e for e in pipeline]

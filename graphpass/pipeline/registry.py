@@ -9,6 +9,7 @@ from graphpass.backends.cpu.families.table import FAMILY_PASSES
 from graphpass.backends.cpu.float16 import WidenFloat16
 from graphpass.backends.cpu.ort.steer import Steer
 from graphpass.backends.cpu.quantize import Quantize
+from graphpass.backends.cpu.tables import RoundTables
 from graphpass.passes.base import FixedPoint, Pass
 from graphpass.passes.fusion.fuse import Fuse
 from graphpass.passes.fusion.insert_expands import InsertExpands
@@ -33,6 +34,7 @@ from graphpass.passes.simplify.inline import Inline
 from graphpass.passes.simplify.shape_fold import ShapeFold
 from graphpass.passes.simplify.shape_prop import ShapeProp
 from graphpass.passes.simplify.tie import Tie
+from graphpass.passes.to_float16 import ToFloat16
 from graphpass.passes.unread.padding import DropPadding
 from graphpass.passes.unread.slices import MoveSlices
 
@@ -59,6 +61,8 @@ PASSES: dict[str, type[Pass | FixedPoint]] = {
     "join-lookups": JoinLookups,
     "move-transposes": MoveTransposes,
     "narrow": Quantize,
+    "round-tables": RoundTables,
+    "float16": ToFloat16,
     "decompose": Decompose,
     "hoist": Hoist,
     "batchmm": BatchMM,

@@ -20,20 +20,21 @@ _UNREAD = "move-slices,fold,drop-padding"
 _LAYERS = "join-lookups,move-transposes,narrow,pack-conv"
 _OF_RUNTIME = "skip-norm,self-attention,multi-head,group-query,blockwise"
 _FAMILIES = f"recurrence,attention,onnx-attention,rotary,pairs,lookup,{_OF_RUNTIME},pack-integer"
-_FUSE = "pack-matmul,recompose,simplify{compose=false},steer,fuse"
+_FUSE = "recompose,simplify{compose=false},steer,fuse"
 _LOWER = "insert-expands,lower,separate-dims"
 
 CPU = Target(
     "cpu",
     f"{_SIMPLIFY},{_WIDEN},{_UNREAD},{_LAYERS},"
-    f"decompose,hoist,batchmm,{_FAMILIES},{_FUSE},{_LOWER}",
-    f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,{_FUSE},inline-regions,insert-expands,lower",
+    f"decompose,hoist,batchmm,{_FAMILIES},pack-matmul,round-tables,{_FUSE},{_LOWER}",
+    f"{_DIFFERENTIATE},pack-conv,decompose,batchmm,pack-matmul,{_FUSE},"
+    "inline-regions,insert-expands,lower",
     CpuBackend(),
     has_kernels=True,
 )
 PORTABLE = Target(
     "portable",
-    f"{_SIMPLIFY},{_UNREAD},separate-dims",
+    f"{_SIMPLIFY},{_UNREAD},float16,separate-dims",
     f"{_DIFFERENTIATE},decompose,batchmm,recompose,simplify,inline-regions",
     CpuBackend(),
     has_kernels=False,
@@ -51,7 +52,11 @@ CUDA = Target(
 TARGETS = {target.name: target for target in (CPU, CUDA, PORTABLE)}
 
 
+def target_name(name: str | None, provider: str) -> str:
+    """Without a name, the provider decides."""
+    return name or ("cpu" if provider == "cpu" else "portable")
+
+
 def target_for(name: str | None, provider: str = "cpu", arches: Sequence[str] = ()) -> Target:
-    """Look a target up by its name. Without one, the provider decides."""
-    target = TARGETS[name or ("cpu" if provider == "cpu" else "portable")]
+    target = TARGETS[target_name(name, provider)]
     return replace(target, backend=target.backend.for_arches(arches))

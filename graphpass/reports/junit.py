@@ -58,4 +58,5 @@ def _details(run: Run, titles: tuple[str, ...]) -> str:
 def _describe_mode(run: Run) -> str:
     library = "with library on CUDA" if run.provider == "cuda" else "with library"
     modes = {library: run.library, "ORT optimizer on": run.runtime_optimizer}
+    modes["every value rounded"] = run.every_value_rounded
     return ", ".join(name for name, is_on in modes.items() if is_on) or "plain"

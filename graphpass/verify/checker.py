@@ -28,6 +28,7 @@ from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.placement import Placement, placement_of
 from graphpass.verify.reference import Reference
 from graphpass.verify.report import CheckReport, Difference, Run, Verdict, worst
+from graphpass.verify.rounded import with_every_value_rounded
 
 _LARGE_BYTES, _SMALL_ERROR = 2**27, 0.02
 """Segments of such a model take too long for an extra case whose small error noise explains."""
@@ -82,6 +83,7 @@ class Checker:
                     is_gross = any(output.beyond_noise for output in run.outputs)
                     is_open = _is_too_noisy(run) and not is_gross
                     runs.append(replace(run, verdict=Verdict.INCONCLUSIVE) if is_open else run)
+        runs += self._with_every_value_rounded(list(plain))
         no_evidence: tuple[str, ...] = ()
         if any(run.verdict == Verdict.MISMATCH for run in runs):
             verdict = Verdict.MISMATCH
@@ -90,6 +92,16 @@ class Checker:
         return CheckReport(
             verdict=verdict, runs=tuple(runs), notes=tuple(notes), no_evidence=no_evidence
         )
+
+    def _with_every_value_rounded(self, cases: list[Case]) -> list[Run]:
+        """A budget admits a conversion to float16, which no CPU runs as a GPU does."""
+        candidate, tolerance = self._candidate, self._reference.tolerance
+        if not tolerance.budget or tolerance.low_precision or candidate.setup.provider != "cpu":
+            return []
+        if (setup := with_every_value_rounded(candidate)) is None:
+            return []
+        self._on_progress("comparing with every value rounded")
+        return [replace(self._run(setup, case), every_value_rounded=True) for case in cases]
 
     def _setups(self, optimized: bool = False) -> list[SessionSetup]:
         """Return the ways of running the candidate: alone, and then with its library."""

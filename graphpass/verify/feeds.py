@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import operator
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.errors import InputError, suggestion
+from graphpass.errors import InputError, listed, suggestion
+from graphpass.formats.arrays import read_arrays
+from graphpass.formats.recording import Sample, is_recording, is_sample, samples_in
 from graphpass.runtime.setup import Feed
 from graphpass.verify.datasets import InputSource, Side, read_sets
 
@@ -40,9 +46,53 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if not value.is_initializer()]
 
 
-def read_cases(sources: Iterable[InputSource], model: ir.Model) -> list[Case]:
-    cases = [Case(*entry) for entry in read_sets(sources, Side("input", model))]
+def read_cases(
+    sources: Iterable[InputSource], model: ir.Model, origin: Path | None = None
+) -> list[Case]:
+    """`origin` is the model's file, by which a recording tells its sets from those of others."""
+    own: list[InputSource] = []
+    for source in sources:
+        folder = Path(source) if isinstance(source, str | os.PathLike) else None
+        if folder is not None and is_recording(folder):
+            own += _recorded_for(model, origin, folder)
+        elif folder is not None and is_sample(folder):
+            own += Sample(folder).files
+        else:
+            own.append(source)
+    cases = [Case(*entry) for entry in read_sets(own, Side("input", model))]
     return [Case(case.label, conform(case, model)) for case in cases]
+
+
+def _recorded_for(model: ir.Model, origin: Path | None, folder: Path) -> list[Path]:
+    """Of the samples that fit, take the one whose model's path ends most like this one's."""
+    samples = samples_in(folder)
+    problems = {path: _why_unfit(path, model) for sample in samples for path in sample.files}
+    if not problems:
+        raise InputError(f"the recording {folder} holds no inputs")
+    fitting = {s: own for s in samples if (own := [p for p in s.files if problems[p] is None])}
+
+    def likeness(sample: Sample) -> int:
+        paths = sample.model or Path(), origin.absolute() if origin else Path()
+        alike = map(operator.eq, *(reversed(path.parts) for path in paths))
+        return sum(itertools.takewhile(bool, alike))
+
+    if not fitting:
+        nearest = max((sample for sample in samples if sample.files), key=likeness)
+        raise InputError(f"no call in {folder} fits the model. {problems[nearest.files[0]]}")
+    most = max(map(likeness, fitting))
+    if len(best := [sample for sample in fitting if likeness(sample) == most]) > 1:
+        folders = listed([str(sample.folder) for sample in best])
+        raise InputError(f"{folder} has calls of several models that fit. Name one of {folders}")
+    return fitting[best[0]]
+
+
+def _why_unfit(path: Path, model: ir.Model) -> str | None:
+    arrays = read_arrays(path)
+    try:
+        conform(Case(str(path), arrays if isinstance(arrays, dict) else {}), model)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Feed]:

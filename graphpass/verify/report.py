@@ -83,6 +83,8 @@ class Run:
     library: bool
     runtime_optimizer: bool
     provider: str = "cpu"
+    every_value_rounded: bool = False
+    """Whether float16 was rounded after each op, which onnxruntime's CPU provider does not do."""
     verdict: Verdict
     outputs: tuple[Difference, ...] = ()
     error: str | None = None
@@ -154,6 +156,8 @@ class CheckReport:
         scope = f"on {cases} input set{'' if cases == 1 else 's'}"
         if len({run.library for run in self.runs}) > 1:
             scope += ", with and without the library"
+        if any(run.every_value_rounded for run in self.runs):
+            scope += ", also with every value rounded to float16"
         if self.no_evidence:
             reasons = "; ".join(self.no_evidence[:_NAMED_OUTPUTS])
             if more := len(self.no_evidence[_NAMED_OUTPUTS:]):
@@ -185,6 +189,8 @@ def describe_failure(run: Run) -> str:
         where += ", on CUDA"
     if run.runtime_optimizer:
         where += ", once onnxruntime has optimized it"
+    if run.every_value_rounded:
+        where += ", once every value is rounded to float16 as on a GPU"
     wrong = next((output for output in run.outputs if output.verdict == Verdict.MISMATCH), None)
     if run.error is not None:
         text = f"the model fails {where}: {run.error}"

@@ -10,11 +10,15 @@ from helpers import normal, open_session, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.backends.cpu.formats import FORMATS, INT8, INT16
-from graphpass.driver.precision import search
+from graphpass.backends.cpu.formats import INT8, INT16
+from graphpass.backends.cpu.isa import BYTE_DOT, meets
+from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.driver.precision.choose import Chooser
+from graphpass.driver.precision.integers import IntegerSearch
+from graphpass.driver.precision.search import Search
 from graphpass.progress import Step, no_progress
-from graphpass.verify.compare.budget import relative_error
+from graphpass.verify.compare.budget import Budget, relative_error
+from graphpass.verify.compare.usage import budget_used
 
 SQUARE = normal(96, 96) / 10
 # The two halves of `twins` cancel in `touchy`, but their errors do not.
@@ -89,10 +93,107 @@ def test_inputs_that_it_did_not_choose_by_count():
     assert set(bits_of(optimize(parse(text, w=SQUARE), precision=8, inputs=sets)).values()) == {16}
 
 
-def test_a_model_outside_its_budget_is_not_written(monkeypatch):
-    monkeypatch.setattr(search, "_LIMITS", (1e9, 0.85))
-    monkeypatch.setattr(search, "_HELD_OUT_LIMIT", 1e9)
-    assert bits_of(optimize(precision=8))["twins"] == 16
+@pytest.mark.parametrize("guard", ["the finished model", "the check"])
+def test_a_model_outside_its_budget_is_not_written(monkeypatch, guard):
+    """The probe rounds nothing in `twins`, so that each choice seems to hold."""
+    run = IntegerSearch._run
+
+    def too_kind(search, choice, feed):
+        return run(search, {key: f for key, f in choice.items() if key != "layer_2"}, feed)
+
+    monkeypatch.setattr(IntegerSearch, "_run", too_kind)
+    if guard == "the check":
+        monkeypatch.setattr(Search, "confirms", lambda search, staged: True)
+    result = optimize(precision=8)
+    assert bits_of(result)["twins"] > 8 and max(result.precision.errors.values(), default=0) < 0.05
+
+
+def offset_sets(levels):
+    """The more of the product `base` takes away, the larger is the relative error."""
+    rows = (normal(24, 96, seed=seed) for seed in range(len(levels)))
+    return [{"x": x, "base": level * x @ SQUARE} for x, level in zip(rows, levels, strict=True)]
+
+
+OFFSET = parse(
+    "g (float[n,96] x, float[n,96] base) => (y) { [only] p = MatMul (x, w) y = Sub (p, base) }",
+    w=SQUARE,
+)
+
+
+def test_the_margin_grows_with_the_spread_between_the_sets():
+    """The worst set is the same in both, and inside the budget."""
+    even = optimize(OFFSET, precision=8, inputs=offset_sets([0.5] * 8), max_error=1)
+    worst = even.precision.errors["y"]
+    budget = {"precision": 8, "max_error": 2 * worst}
+    result = optimize(OFFSET, inputs=offset_sets([0.5] * 8), **budget)
+    assert bits_of(result) == {"only": 8} and 0.5 < result.precision.forecast < 1
+    spread = optimize(OFFSET, inputs=offset_sets([0.5, -1] * 4), **budget)
+    assert bits_of(spread) == {"only": 16}
+
+
+def test_a_large_item_does_not_hide_the_error_of_a_small_one():
+    sets = offset_sets([0, 0])
+    for own in sets:
+        own["base"][5] = 0.95 * own["x"][5] @ SQUARE
+    assert bits_of(optimize(OFFSET, precision=8, inputs=sets)) == {"only": 16}
+
+
+def test_a_logit_near_zero_counts_as_a_typical_one():
+    budget, want = Budget({None: 0.05}), np.array([[10], [0.001], [-10]], np.float32)
+    assert budget_used(budget, "y", want, want + 0.1, batch=0) == pytest.approx(0.245, abs=0.01)
+
+
+def test_the_measures_of_a_task():
+    sets = offset_sets([0, 0, 0])
+
+    def bits(**budget):
+        return bits_of(optimize(OFFSET, precision=8, inputs=sets, **budget))["only"]
+
+    def worst_element(allowed):
+        return lambda want, got: np.abs(want["y"] - got["y"]).max() / allowed
+
+    assert bits(min_cosine=0.999, top_k=10, loss=worst_element(1)) == 8
+    assert bits(min_cosine={"y": 0.99999}) == bits(loss=worst_element(0.01)) == 16
+    # Two elements of each row are nearly tied for the top.
+    for own in sets:
+        own["base"][:, :2] = (own["x"] @ SQUARE)[:, :2] - np.float32([9, 8.997])
+    assert (bits(top_k=2), bits(top_k=1)) == (8, 16)
+    with pytest.raises(graphpass.InputError, match="has to return a number"):
+        bits(loss=lambda want, got: True)
+
+
+def test_a_cosine_does_not_loosen_the_check_of_32_bits():
+    assert not optimize(min_cosine=0.5, top_k=3).check.judged_by_budget()
+
+
+@pytest.mark.parametrize("dummy", [np.zeros((24, 96), "f"), np.ones((1, 96), "f")])
+def test_dummy_inputs_are_refused_unless_real_ones_come_too(dummy):
+    with pytest.raises(graphpass.InputError, match=r"dummies of an export.*graphpass\.record"):
+        optimize(precision=16, inputs={"x": dummy})
+    assert not Path("out.onnx").exists()
+    report = optimize(precision=16, inputs=[{"x": dummy}, *SETS]).precision
+    assert report.chosen_on[-1] == "inputs 2"
+
+
+def test_a_layer_that_only_dummies_reach_keeps_16_bits():
+    text = """g (float[n,96] x, float[n,96] state) => (y) {
+        [fed] p = MatMul (x, w) [idle] q = MatMul (state, u) y = Add (p, q) }"""
+    sets = [own | {"state": 0 * own["x"]} for own in SETS]
+    result = optimize(parse(text, w=SQUARE, u=SQUARE.T.copy()), precision=8, inputs=sets)
+    assert bits_of(result) == {"fed": 8, "idle": 16}
+    assert result.precision.layers[1].reason == "no real data reaches it"
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_table_is_a_layer(is_tied):
+    head = "Transpose (table)" if is_tied else "Identity (w)"
+    text = f"""g (int64[n,t] ids) => (y) {{ [lookup] rows = Gather (table, ids) r = Tanh (rows)
+        turned = {head} [head] y = MatMul (r, turned) }}"""
+    model = parse(text, table=normal(2048, 128), **{} if is_tied else {"w": normal(128, 64)})
+    sets = [{"ids": np.random.default_rng(seed).integers(2048, size=(3, 9))} for seed in (0, 1)]
+    result = optimize(model, precision=8, inputs=sets)
+    assert bits_of(result) == ({"head": 8} if is_tied else {"head": 8, "lookup": 8})
+    assert result.bytes_after < 0.3 * result.bytes_before
 
 
 def test_a_budget_that_no_layer_fits_gives_the_same_results():
@@ -101,9 +202,11 @@ def test_a_budget_that_no_layer_fits_gives_the_same_results():
     assert not onnx.load("out.onnx").metadata_props
 
 
-def test_generated_inputs_are_called_weak():
-    result = optimize(precision=16, inputs=())
-    assert bits_of(result)["first"] == 16 and any("weak evidence" in note for note in result.notes)
+@pytest.mark.parametrize(("precision", "note"), [(16, "weak evidence"), (8, "no layer gets fewer")])
+def test_generated_inputs_allow_only_16_bits(precision, note):
+    result = optimize(precision=precision, inputs=())
+    assert bits_of(result)["first"] == 16
+    assert any(note in each and "graphpass.record" in each for each in result.notes)
 
 
 def test_why_layers_stay_wide():
@@ -136,14 +239,17 @@ def test_an_attention_and_a_convolution_are_layers():
         shape=np.array([1, 96, 64]),
     )
     result = optimize(model, precision=8, inputs={"x": normal(1, 64, 8, 8)})
-    assert bits_of(result) == {"conv": 8, "attend": 16}
+    has_dot_product = meets(native_macros(), BYTE_DOT)
+    assert bits_of(result) == {"conv": 8, "attend": 8 if has_dot_product else 16}
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"precision": 4}, "32, 16, 8"),
-        ({"precision": 16, "target": "portable"}, "target cpu"),
+        ({"precision": 8, "target": "portable"}, "target cpu"),
+        ({"precision": 16, "target": "portable", "skip": "float16"}, "the pass float16"),
+        ({"loss": lambda want, got: 0}, "precision of 16 or 8"),
         ({"precision": 16, "skip": "narrow"}, "the pass narrow"),
         ({"precision": 16, "max_error": {"z": 1}}, "no output 'z'"),
         ({"precision": 16, "max_error": -1}, "not negative"),
@@ -162,9 +268,9 @@ def test_a_cpu_that_gains_nothing_keeps_the_results(monkeypatch):
 
 
 def test_a_machine_that_cannot_run_the_kernels_does_not_measure_their_error(monkeypatch):
-    monkeypatch.setattr("graphpass.backends.cpu.quantize.native_macros", lambda: {"__ARM_NEON"})
+    monkeypatch.setattr("graphpass.backends.cpu.quantize.native_macros", set)
     result = optimize(precision=8)
-    assert "int8 needs AVX2 or DOTPROD, which this machine lacks" in result.notes[0]
+    assert "on both this machine and the library's CPU" in result.notes[0]
     assert not result.check.judged_by_budget()
 
 
@@ -174,6 +280,7 @@ def test_the_budget_goes_to_the_layers_that_save_most_for_their_error():
     def measure(plan):
         return np.linalg.norm([errors[key] / (60 if f == INT16 else 1) for key, f in plan.items()])
 
-    gains = {"large": 10, "small": 1, "cheap": 1, "broken": 100}
-    chooser = Chooser(dict.fromkeys(errors, FORMATS), gains, measure, no_progress)
+    sizes = {"large": 10, "small": 1, "cheap": 1, "broken": 100}
+    gains = {key: {INT16: size, INT8: 2 * size} for key, size in sizes.items()}
+    chooser = Chooser(gains, measure, measure, no_progress)
     assert chooser.choice_within(0.7) == {"large": INT8, "small": INT16, "cheap": INT8}

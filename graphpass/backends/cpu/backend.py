@@ -35,7 +35,7 @@ class CpuBackend:
 
     provider = "cpu"
     # Raise it when a kernel would give other results for the same description and weights.
-    version = 3
+    version = 4
     # `max_reads` bounds compile time, and the arrays that the C keeps on the stack.
     limits = FusionLimits(max_reads=256, min_row=2, small_map=4096)
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Needs
+from graphpass.backends.cpu.isa import BYTE_PAIRS, VECTORS, Feature, Needs
 from graphpass.graph.constants import Array
 from graphpass.passes.precision import NumberType, mark_of
 
-_SHORTS_IN_BLOCK, _BYTES_IN_BLOCK = 256, 64
-_ROW_LENGTH, _COLUMN_LENGTH, _BYTES_LENGTH = 32750, 65500, 178
+ROTATED_LINE = 16
+_LONG_BLOCK, _SHORT_BLOCK = 256, 64
+_ROW_LENGTH, _COLUMN_LENGTH, _HALF_LENGTH = 32750, 65500, 178
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,68 +25,100 @@ class ProductFormat(NumberType):
     block: int
     """So many items of the depth share a scale, at most."""
     least_scales: Callable[[Array, bool], Array] = field(repr=False)
-    """Takes a block as [matrix, word, item in the word, column], and whether it is on the left."""
-    has_sums: bool = False
-    """Whether the weights store their sums, because the other operand is unsigned."""
+    """Takes a block as [item, column], and whether it is the left operand."""
+    offsets: Callable[[Array], Array] | None = field(default=None, repr=False)
+    """With this, the left operand has 128 added. It gives the word of a column that undoes that."""
+    is_rotated: bool = False
+    rounds_columns: bool = True
+    """Whether the right operand can be rounded while the model runs."""
     constants: dict[str, int] = field(repr=False, compare=False)
     """The layout relies on these constants of the C."""
     needs: Needs = field(repr=False)
-    max_overhead: float = field(repr=False)
-    """A product gains as long as rounding and scaling add at most this share to its work."""
+    times: dict[Feature, float] = field(repr=False, compare=False)
+    """The time of a multiply-add against float32, by the best feature of a CPU that gains."""
 
 
-def _short_scales(words: Array, is_left: bool) -> Array:
-    peaks = np.abs(words).max(axis=(1, 2))
-    lengths = np.sqrt(np.square(words).sum(axis=1).sum(axis=1))
+def _short_scales(items: Array, is_left: bool) -> Array:
+    peaks, lengths = np.abs(items).max(axis=0), np.sqrt(np.square(items).sum(axis=0, dtype=float))
     most = _ROW_LENGTH if is_left else _COLUMN_LENGTH
     return np.asarray(np.maximum(peaks / _ROW_LENGTH, lengths / most))
 
 
-def _byte_scales(words: Array, is_left: bool) -> Array:
-    peaks, squares = np.abs(words).max(axis=(1, 2)), np.square(words).sum(axis=1)
-    # Two neighbours, each times up to 255, have to add up within 16 bits.
-    pairs = np.abs(words[:, :, 0::2] + words[:, :, 1::2]).max(axis=(1, 2))
-    halves = np.sqrt(squares[:, 0::2] + squares[:, 1::2]).max(axis=1)
-    return np.asarray(np.max([peaks / 127, pairs / 127, halves / _BYTES_LENGTH], axis=0))
+def _byte_scales(items: Array, is_left: bool) -> Array:
+    return np.asarray(np.abs(items).max(axis=0) / 127)
 
+
+def _byte_offsets(integers: Array) -> Array:
+    return np.asarray(-128 * integers.sum(axis=0, dtype=np.int32))[:, None]
+
+
+def _sums_of_halves(items: Array) -> Array:
+    """A half has the first two items of each word, or the last two."""
+    return np.asarray(items.reshape(-1, 2, 2, items.shape[1]).sum(axis=(0, 2)))
+
+
+def _pair_scales(items: Array, is_left: bool) -> Array:
+    # Two neighbours, each times up to 255, have to add up within 16 bits.
+    pairs = _byte_scales(items[0::2] + items[1::2], is_left)
+    halves = np.sqrt(_sums_of_halves(np.square(items))).max(axis=0) / _HALF_LENGTH
+    return np.asarray(np.max([_byte_scales(items, is_left), pairs, halves], axis=0))
+
+
+def _pair_offsets(integers: Array) -> Array:
+    return (-_sums_of_halves(integers)).T.astype(np.int16, order="C")
+
+
+_LINE = {"GP_ROTATED_LINE": ROTATED_LINE}
 
 INT16 = ProductFormat(
     name="int16",
     bits=16,
     dtype=ir.DataType.INT16,
-    block=_SHORTS_IN_BLOCK,
+    block=_LONG_BLOCK,
     least_scales=_short_scales,
-    constants={
-        "GP_SHORTS_IN_BLOCK": _SHORTS_IN_BLOCK,
+    constants=_LINE
+    | {
+        "GP_LONG_BLOCK": _LONG_BLOCK,
         "GP_ROW_LENGTH": _ROW_LENGTH,
         "GP_COLUMN_LENGTH": _COLUMN_LENGTH,
     },
     needs=VECTORS,
-    max_overhead=0.3,
+    times={Feature.VNNI: 0.5, Feature.AVX512: 0.8, Feature.AVX2: 0.55},
 )
 INT8 = ProductFormat(
     name="int8",
     bits=8,
     dtype=ir.DataType.INT8,
-    block=_BYTES_IN_BLOCK,
+    block=_LONG_BLOCK,
     least_scales=_byte_scales,
-    has_sums=True,
-    constants={"GP_BYTES_IN_BLOCK": _BYTES_IN_BLOCK, "GP_BYTES_LENGTH": _BYTES_LENGTH},
+    offsets=_byte_offsets,
+    is_rotated=True,
+    constants=_LINE | {"GP_LONG_BLOCK": _LONG_BLOCK},
     needs=BYTE_PAIRS,
-    max_overhead=0.5,
+    times={Feature.VNNI: 0.25, Feature.DOTPROD: 0.25},
+)
+INT8_PAIRS = ProductFormat(
+    name="int8_pairs",
+    bits=8,
+    dtype=ir.DataType.INT8,
+    block=_SHORT_BLOCK,
+    least_scales=_pair_scales,
+    offsets=_pair_offsets,
+    is_rotated=True,
+    rounds_columns=False,
+    constants=_LINE | {"GP_SHORT_BLOCK": _SHORT_BLOCK, "GP_HALF_LENGTH": _HALF_LENGTH},
+    needs=BYTE_PAIRS,
+    times={Feature.AVX512: 0.4, Feature.AVX2: 0.28},
 )
 
-FORMATS = (INT16, INT8)
+FORMATS = (INT16, INT8, INT8_PAIRS)
 """The most exact comes first."""
 
 
 def take_format(holder: ir.Node | ir.Value, *, weights_right: bool = True) -> ProductFormat | None:
-    """Return the format of a layer's kernel, and note in the layer's mark that it was taken.
-
-    Only int16 can round a right operand while the model runs.
-    """
+    """Return the format of a layer's kernel, and note in the layer's mark that it was taken."""
     if (mark := mark_of(holder)) is None:
         return None
     assert isinstance(mark.wanted, ProductFormat)
-    taken = mark.taken = mark.wanted if weights_right else INT16
+    taken = mark.taken = mark.wanted if weights_right or mark.wanted.rounds_columns else INT16
     return taken

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.backends.cpu.formats import ProductFormat
-from graphpass.backends.cpu.rounding import Round
+from graphpass.backends.cpu.rounded_layout import Round
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.kernels.types import BFLOAT16, FLOAT, FLOAT16, ElementType
@@ -165,14 +165,13 @@ class Layout:
         panel = {} if self.panel_width is None else {"GP_PANEL": self.panel_width}
         return panel | (self.format.constants if self.format else {})
 
-    def rounded(self, move: Round) -> Layout:
-        return replace(self, moves=(*self.moves, move), element=move.element)
-
-    def rounded_in_panels(self, shape: tuple[int, int, int], product: ProductFormat) -> Layout:
-        """Pack [matrix, depth, column] as [panel, matrix and line, column, item in the word]."""
-        move = Round(shape, product)
-        matrices, lines, columns, items = move.result
-        return self.rounded(move).in_panels((matrices * lines, columns, items), 1, (1, 0, 2, 3))
+    def rounded(
+        self, shape: tuple[int, int, int], product: ProductFormat, width: int = PANEL
+    ) -> Layout:
+        """View the weights as [matrix, depth, column], and round them in panels."""
+        move = Round(shape, product, width)
+        panel_width = PANEL if width == PANEL else None
+        return Layout(self.shape, (*self.moves, move), move.element, panel_width)
 
     def permuted(self, shape: Dims, order: Dims) -> Layout:
         return replace(self, moves=(*self.moves, Permute(shape, order)))

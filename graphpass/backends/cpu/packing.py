@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from graphpass.backends.cpu.layouts import Layout
-from graphpass.backends.cpu.tied_embeddings import look_up_in_halves, look_up_in_panels, lookups_of
+from graphpass.backends.cpu.tied_embeddings import look_up_in_panels, lookups_of
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_orphans, replace_node
 from graphpass.graph.outline import new_function
@@ -55,11 +55,8 @@ def pack(
     for (weight, layout), nodes in readers.items():
         builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]))
         lookups = lookups_of(weight, nodes, scope) if ties_embeddings else []
-        if layout.format:
-            packed = _stored(builder, weight, layout)
-            look_up_in_halves(scope, lookups)
-        elif lookups:
-            layout = replace(layout, is_flat=True)
+        if lookups:
+            layout = replace(layout, is_flat=not layout.format)
             packed = _stored(builder, weight, layout)
             for gather in lookups:
                 look_up_in_panels(scope.around(gather), gather, packed, layout)

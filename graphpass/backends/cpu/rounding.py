@@ -1,116 +1,113 @@
-"""Rounding weights to the integers of a product's format, in blocks that each have a scale."""
+"""Rounding a block of weights to the integers of a product's format. It needs no inputs.
+
+    weights[item, column] = factors[item] * (rotation.T @ integers)[item, column] * scales[column]
+
+A kernel multiplies its input by the factors, and rotates it. So neither the unit of a feature nor
+an outlier among the features sets the step to which the others are rounded.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
-from graphpass.backends.cpu.formats import ProductFormat
-from graphpass.graph.builder import Builder
+from graphpass.backends.cpu.formats import ROTATED_LINE, ProductFormat
 from graphpass.graph.constants import Array
-from graphpass.kernels.types import ElementType, element_type
 
-_LEAST_SCALE = 2.0**-100
+_COLUMNS_AT_ONCE = 1024
+"""So many stay in the cache, and BLAS starts no threads for them."""
+_LARGE_COLUMN = 16
+_LEAST_FACTOR, _LEAST_SCALE = 2.0**-112, 2.0**-80
+"""The weights of a dead channel can be far smaller, and would lead to slow subnormals."""
 
 
 @dataclass(frozen=True)
-class Round:
-    """Turn finite [matrix, depth, column] into [matrix, line, column, item in the word].
+class RoundedBlock:
+    factors: Array
+    integers: Array
+    scales: Array
+    """Like the factors, they are float32 whose lower half is 0, which ONNX's ops can decode."""
 
-    A scale is a float32 whose lower half is 0, which a function's body can decode.
-    """
 
-    shape: tuple[int, int, int]
-    format: ProductFormat
-    as_rows: bool = False
-    """Whether the weights are the left operand of the product, whose lengths are shorter."""
+def round_block(weights: Array, product: ProductFormat, is_left: bool) -> RoundedBlock:
+    """The weights are finite, and [item, column]."""
+    factors = _factors(weights, product.bits)
+    integers = np.empty(weights.shape, product.dtype.numpy())
+    scales = np.empty(weights.shape[1], np.float32)
+    for first in range(0, len(scales), _COLUMNS_AT_ONCE):
+        own = slice(first, first + _COLUMNS_AT_ONCE)
+        balanced = weights[:, own] / _nonzero(factors)[:, None]
+        integers[:, own], scales[own] = _round_columns(balanced, product, is_left)
+    return RoundedBlock(factors, integers, scales)
 
-    @property
-    def element(self) -> ElementType:
-        return element_type(self.format.dtype)
 
-    @property
-    def result(self) -> tuple[int, int, int, int]:
-        matrices, _, columns = self.shape
-        return matrices, self._blocks * self._lines, columns, self._per_word
+@functools.cache
+def rotation(lines: int) -> Array:
+    """Return the orthogonal matrix that mixes the lines of a block. See `product/rotation.h`."""
+    matrix, first = np.zeros((lines, lines), np.float32), 0
+    while first < lines:
+        group = np.arange(1 << (lines - first).bit_length() - 1)
+        flips = np.bitwise_count(group[:, None] & group) + np.bitwise_count(group & group >> 1 & 5)
+        own = slice(first, first + len(group))
+        matrix[own, own] = (-1.0) ** flips / np.sqrt(len(group))
+        first += len(group)
+    return matrix
 
-    @property
-    def _blocks(self) -> int:
-        return math.ceil(self.shape[1] / self.format.block)
 
-    @property
-    def _items(self) -> int:
-        return 8 * math.ceil(self.shape[1] / self._blocks / 8)
+def _factors(weights: Array, bits: int) -> Array:
+    """Return the size of each item's weights. A column in far larger units does not count more."""
+    peaks = np.abs(weights).max(axis=1)
+    squares = weights / _nonzero(peaks)[:, None]
+    np.square(squares, out=squares)
+    columns = squares.sum(axis=0)
+    most = _typical(columns) * _LARGE_COLUMN**2
+    rows = np.einsum("ij,j->i", squares, most / np.maximum(columns, most))
+    rows /= _nonzero(rows.max())
+    # The scales are then near 1, and an input overflows only if one of its products does.
+    factors = peaks * np.sqrt(rows) * 2.0 ** (3 - bits)
+    least = np.clip(factors.max() * 2.0**-26, np.finfo(np.float32).tiny, _LEAST_FACTOR)
+    return np.where(peaks > 0, _rounded_up(np.maximum(factors, least)), 0)
 
-    @property
-    def _per_word(self) -> int:
-        return 32 // self.format.bits
 
-    @property
-    def _header(self) -> int:
-        return 2 if self.format.has_sums else 1
+def _round_columns(weights: Array, product: ProductFormat, is_left: bool) -> tuple[Array, Array]:
+    """Every weight keeps its sign, so that an infinite input gives what it does in float32."""
+    turn = rotation(len(weights) // ROTATED_LINE) if product.is_rotated else None
+    integers, scales = np.empty_like(weights), np.zeros(weights.shape[1], np.float32)
+    open_columns = np.arange(len(scales))
+    while len(open_columns):
+        rotated = weights if turn is None else _rotated(turn, weights)
+        least = np.maximum(product.least_scales(rotated, is_left), _LEAST_SCALE)
+        steps = scales[open_columns] = np.maximum(_rounded_up(least), scales[open_columns])
+        rounded = np.rint(rotated / steps)
+        if turn is None:
+            return np.where(rounded == 0, np.sign(weights), rounded), scales
+        integers[:, open_columns] = rounded
+        # What a rotation restores is 0, or at least a quarter.
+        is_lost = (_rotated(turn.T, rounded) * np.sign(weights) < 0.1) & (weights != 0)
+        again = is_lost.any(axis=0)
+        weights, is_lost, open_columns = weights[:, again], is_lost[:, again], open_columns[again]
+        weights = weights + is_lost * np.sign(weights) * (steps[again] / 2)
+    return integers, scales
 
-    @property
-    def _lines(self) -> int:
-        return self._header + self._items // self._per_word
 
-    def on_array(self, array: Array) -> Array:
-        matrices, depth, columns = self.shape
-        dtype = self.element.onnx.numpy()
-        packed = np.empty((matrices, self._blocks, self._lines, columns, self._per_word), dtype)
-        for block, start in enumerate(range(0, depth, self._items)):
-            floats = np.zeros((matrices, self._items, columns))
-            floats[:, : depth - start] = array[:, start : start + self._items]
-            words = floats.reshape(matrices, -1, self._per_word, columns)
-            least = self.format.least_scales(words, self.as_rows)
-            scales = _rounded_up(np.maximum(least, _LEAST_SCALE))
-            integers = np.rint(words / scales[:, None, None]).swapaxes(2, 3)
-            packed[:, block, 0] = scales[..., None].view(dtype)
-            packed[:, block, self._header :] = integers
-            if self.format.has_sums:
-                sums = integers.sum(axis=1).reshape(matrices, columns, 2, 2).sum(axis=3)
-                packed[:, block, 1] = (-sums).astype(np.int16, order="C").view(dtype)
-        return packed
+def _rotated(turn: Array, items: Array) -> Array:
+    by_lane = items.reshape(len(turn), ROTATED_LINE, -1).swapaxes(0, 1)
+    rotated = np.empty(items.shape, np.float32)
+    np.matmul(turn, by_lane, out=rotated.reshape(len(turn), ROTATED_LINE, -1).swapaxes(0, 1))
+    return rotated
 
-    def on_value(self, builder: Builder, value: ir.Value) -> ir.Value:
-        raise AssertionError("rounded weights are always stored")
 
-    def undo(self, builder: Builder, value: ir.Value) -> ir.Value:
-        matrices, depth, columns = self.shape
-        blocks = builder.reshape(value, (-1, self._lines, columns, self._per_word))
-        words = builder.slice(blocks, 1, self._header, self._lines)
-        integers = builder.op("Transpose", words, perm=(0, 1, 3, 2))
-        scales = self._decoded(builder, builder.slice(blocks, 1, 0, 1))
-        floats = builder.op("Mul", _as_float(builder, integers), scales)
-        whole = builder.reshape(floats, (matrices, self._blocks * self._items, columns))
-        return builder.slice(whole, 1, 0, depth) if self._blocks * self._items > depth else whole
+def _typical(sizes: Array) -> float:
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
-    def _decoded(self, builder: Builder, words: ir.Value) -> ir.Value:
-        """Return the floats that have the bits of these words, as [block, 1, 1, column]."""
 
-        def number(value: float) -> ir.Value:
-            return builder.scalar(value, ir.DataType.FLOAT)
-
-        upper = _as_float(builder, builder.slice(words, 3, self._per_word - 1, self._per_word))
-        if self.element.bytes == 1:
-            lower = builder.op("Cast", builder.slice(words, 3, 2, 3), to=ir.DataType.UINT8)
-            shifted = builder.op("Mul", upper, number(256))
-            upper = builder.op("Add", shifted, _as_float(builder, lower))
-        exponent = builder.op("Floor", builder.op("Div", upper, number(128)))
-        fraction = builder.op("Sub", builder.op("Div", upper, number(128)), exponent)
-        power = builder.op("Pow", number(2), builder.op("Sub", exponent, number(127)))
-        scales = builder.op("Mul", builder.op("Add", fraction, number(1)), power)
-        return builder.reshape(scales, (-1, 1, 1, self.shape[2]))
+def _nonzero(sizes: Array) -> Array:
+    return np.where(sizes > 0, sizes, 1)
 
 
 def _rounded_up(scales: Array) -> Array:
     """Return the next float32 whose lower half is 0."""
     bits = (scales.astype(np.float32).view(np.uint32) | 0xFFFF) + 1
-    return np.ascontiguousarray(bits).view(np.float32)
-
-
-def _as_float(builder: Builder, value: ir.Value) -> ir.Value:
-    return builder.op("Cast", value, to=ir.DataType.FLOAT)
+    return np.asarray(bits.view(np.float32))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.backends.cpu.layouts import Layout, exact_half
+from graphpass.backends.cpu.layouts import Layout
+from graphpass.backends.cpu.rounded_layout import Round, start_in_panels
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.scope import Scope
-from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import nested_graphs, operand, users
 from graphpass.kernels.types import FLOAT
 from graphpass.ops import versions
 from graphpass.ops.standard import attribute, produced_by, standard_op
-from graphpass.passes.weights import stored_weight, weight_reader
+from graphpass.passes.weights import stored_weight
 
 
 def lookups_of(weight: ir.Value, matmuls: list[ir.Node], scope: Scope) -> list[ir.Node]:
@@ -35,35 +35,41 @@ def lookups_of(weight: ir.Value, matmuls: list[ir.Node], scope: Scope) -> list[i
     return others if are_lookups else []
 
 
-def look_up_in_panels(scope: Scope, gather: ir.Node, flat: ir.Value, layout: Layout) -> None:
-    """Item k of row r lies at [r / panel][k][r % panel] of the flat packed weights."""
+def look_up_in_panels(scope: Scope, gather: ir.Node, packed: ir.Value, layout: Layout) -> None:
+    """A row of the table is a column of the packed weights. Unless they are rounded, those are
+    flat, and item k of row r lies at [r / panel][k][r % panel].
+    """
     builder = Builder(scope, before=gather)
-    (width, rows), panel = layout.shape, layout.panel_width
+    (width, rows), panel, move = layout.shape, layout.panel_width, layout.moves[-1]
     assert panel is not None
-
-    def number(value: int) -> ir.Value:
-        return builder.scalar(value, ir.DataType.INT64)
-
-    row = builder.unsqueeze(builder.op("Cast", operand(gather, 1), to=ir.DataType.INT64), [-1])
+    ids = builder.op("Cast", operand(gather, 1), to=ir.DataType.INT64)
     # Picking from a range counts a negative index from the end, and refuses one beyond it.
-    row = builder.op("Gather", builder.op("Range", number(0), number(rows), number(1)), row)
-    first = builder.op("Mul", builder.op("Div", row, number(panel)), number(width * panel))
-    start = builder.op("Add", first, builder.op("Mod", row, number(panel)))
-    positions = builder.op("Add", start, builder.constant(np.arange(width, dtype=np.int64) * panel))
-    found = builder.op("Gather", flat, positions)
-    if layout.element != FLOAT:
-        found = builder.op("Cast", found, to=ir.DataType.FLOAT)
+    numbers = builder.op("Range", *(builder.scalar(n, ir.DataType.INT64) for n in (0, rows, 1)))
+    if isinstance(move, Round):
+        found = _rounded_rows(builder, move, packed, numbers, ids)
+    else:
+        row = builder.op("Gather", numbers, builder.unsqueeze(ids, [-1]))
+        steps = builder.constant(np.arange(width, dtype=np.int64) * panel)
+        positions = builder.op("Add", start_in_panels(builder, row, width, panel), steps)
+        found = builder.op("Gather", packed, positions)
+        if layout.element != FLOAT:
+            found = builder.op("Cast", found, to=ir.DataType.FLOAT)
     replace_node(scope, gather, [found])
 
 
-def look_up_in_halves(scope: Scope, gathers: list[ir.Node]) -> None:
-    """Beside rounded panels the lookups need a table of their own, in 16 bits if that is exact."""
-    table = operand(gathers[0], 0) if gathers else None
-    if table is None or (half := exact_half((read := weight_reader(table))(), scope.opset)) is None:
-        return
-    tensor = derived_tensor(lambda: read().astype(half.onnx.numpy()), half.onnx, read().shape)
-    halves = Builder(scope).constant(tensor)
-    for gather in gathers:
-        builder = Builder(scope.around(gather), before=gather)
-        found = builder.op("Gather", halves, operand(gather, 1))
-        replace_node(builder.scope, gather, [builder.op("Cast", found, to=ir.DataType.FLOAT)])
+def _rounded_rows(
+    builder: Builder, move: Round, packed: ir.Value, numbers: ir.Value, ids: ir.Value
+) -> ir.Value:
+    """A Reshape cannot give or work out a size of 0. So one more row is decoded, and the places of
+    the others are first laid out with a 1 for each such size.
+    """
+    flat = builder.concat([builder.reshape(ids, [-1]), builder.ints([0])], 0)
+    rows = move.look_up(builder, packed, builder.op("Gather", numbers, flat))
+    shape, (zero, one) = (
+        builder.op("Shape", ids),
+        (builder.scalar(n, ir.DataType.INT64) for n in (0, 1)),
+    )
+    sizes = builder.op("Where", builder.op("Equal", shape, zero), one, shape)
+    places = builder.op("Range", zero, builder.op("ReduceProd", sizes, keepdims=0), one)
+    places = builder.op("Expand", builder.op("Reshape", places, sizes), shape)
+    return builder.op("Gather", rows, places)

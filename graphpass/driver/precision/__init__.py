@@ -1,5 +1,5 @@
-"""`--precision` finds the fastest model that stays within an error budget.
+"""`--precision` finds the fastest and smallest model that stays within an error budget.
 
-`probe` builds one model in which each layer can be switched between its forms, `choose` decides
-from that model's errors, `search` holds them against further inputs, and `report` tells the user.
+`search` proposes what `choose` decides from the errors of a probe, until `trials` confirms it.
+`integers` is the kind of search for the target cpu, and `halves` that for the target portable.
 """

@@ -4,67 +4,67 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from graphpass.driver.precision.probe import Choice
 from graphpass.passes.precision import NumberType
 from graphpass.progress import Progress, Step
+
+Choice: TypeAlias = Mapping[str, NumberType]
+"""A choice has the type of each rounded layer, by the layer's key."""
 
 
 @dataclass
 class Chooser:
-    forms: Mapping[str, tuple[NumberType, ...]]
-    gains: Mapping[str, float]
-    """A layer's gain is in proportion to the time that it saves by a step down."""
-    measure: Callable[[Choice], float]
-    """Returns the largest share of its budget that an output uses under a choice."""
+    gains: Mapping[str, Mapping[NumberType, float]]
+    """What each layer saves in each of its forms, against float32."""
+    error: Callable[[Choice], float]
+    """Returns the largest share of a budget that a choice uses."""
+    quick_error: Callable[[Choice], float]
+    """Does the same on fewer inputs, to rank the layers."""
     progress: Progress
-    _measured: dict[frozenset[tuple[str, NumberType]], float] = field(default_factory=dict)
 
-    def error(self, choice: Choice) -> float:
-        key = frozenset(choice.items())
-        if key not in self._measured:
-            self._measured[key] = self.measure(choice)
-        return self._measured[key]
-
-    def error_alone(self, layer: str, form: NumberType) -> float | None:
-        """Return the error of rounding only this layer, if that was measured."""
-        return self._measured.get(frozenset({(layer, form)}))
+    @property
+    def fewest_bits(self) -> Choice:
+        return {layer: min(forms) for layer, forms in self.gains.items()}
 
     def choice_within(self, limit: float) -> Choice:
         """A type with more bits costs so much less error that it gets the budget first."""
-        fewest_bits = {layer: min(forms) for layer, forms in self.forms.items()}
-        if self.error(fewest_bits) <= limit:
-            return fewest_bits
+        if self.error(self.fewest_bits) <= limit:
+            return self.fewest_bits
         if self.error({}) > limit:
             return {}
         choice: Choice = {}
-        for form in sorted({form for forms in self.forms.values() for form in forms}, reverse=True):
-            choice = self._lowered(choice, form, limit)
+        for bits in sorted({f.bits for forms in self.gains.values() for f in forms}, reverse=True):
+            choice = self._lowered(choice, bits, limit)
         return choice
 
-    def _lowered(self, choice: Choice, form: NumberType, limit: float) -> Choice:
+    def _lowered(self, choice: Choice, bits: int, limit: float) -> Choice:
         """Lower the layers that cost the least error for their gain, as many as fit."""
-        layers = [
-            layer
-            for layer, forms in self.forms.items()
-            if form in forms and (layer in choice or form == max(forms))
+        steps = [
+            (layer, form)
+            for layer, forms in self.gains.items()
+            for form in forms
+            if form.bits == bits and (layer in choice or form == max(forms))
         ]
 
         def lowering(count: int) -> Choice:
-            return {**choice, **dict.fromkeys(layers[:count], form)}
+            return {**choice, **dict(steps[:count])}
 
-        if self.error(lowering(len(layers))) <= limit:
-            return lowering(len(layers))
+        if self.error(lowering(len(steps))) <= limit:
+            return lowering(len(steps))
         costs = {}
-        for done, layer in enumerate(layers):
-            self.progress(Step(f"measuring each layer in {form}", done, len(layers)))
+        for done, (layer, form) in enumerate(steps):
+            self.progress(Step(f"measuring each layer in {form}", done, len(steps)))
             # The errors of different layers are about independent, so their squares add up.
-            added = self.error({layer: form}) ** 2 - self.error({}) ** 2
-            costs[layer] = added / self.gains[layer]
-        layers.sort(key=costs.__getitem__)
-        self.progress(f"choosing the layers that get {form}")
+            added = self.quick_error({layer: form}) ** 2 - self.quick_error({}) ** 2
+            gains = self.gains[layer]
+            costs[layer, form] = added / (
+                gains[form] - (gains[choice[layer]] if layer in choice else 0)
+            )
+        steps.sort(key=costs.__getitem__)
+        self.progress(f"choosing the layers that get {bits} bits")
         too_many = bisect.bisect_right(
-            range(len(layers)), limit, lo=1, key=lambda count: self.error(lowering(count))
+            range(len(steps)), limit, lo=1, key=lambda count: self.error(lowering(count))
         )
         return lowering(too_many - 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class LayerPrecision:
-    """One attention, or all the products with one weight, by the name of the first."""
+    """An attention, or the readers of one weight by the name of the first. In float16, a node."""
 
     name: str
     op_type: str
@@ -26,7 +26,9 @@ class PrecisionReport:
     max_error: dict[str, float]
     errors: dict[str, float]
     """The largest of each output, over all runs of the check. Empty if no layer is rounded."""
+    forecast: float | None
+    """The share of the budget that nearly all further sets of such inputs will stay within."""
     chosen_on: tuple[str, ...]
     held_out: tuple[str, ...]
-    """These sets of inputs were only checked."""
+    """These sets of inputs only confirmed the choice."""
     layers: tuple[LayerPrecision, ...]

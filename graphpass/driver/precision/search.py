@@ -1,164 +1,131 @@
-"""The search chooses on some sets of inputs, and holds its choice against the others."""
+"""The search chooses on some sets of inputs, and confirms its choice on all."""
 
 from __future__ import annotations
 
+import abc
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-import numpy as np
-
-from graphpass.driver.compilation import Compilation
-from graphpass.driver.precision.choose import Chooser
-from graphpass.driver.precision.probe import Choice, Probe, marking_pass
+from graphpass.driver.compilation import Compilation, StagedModel
+from graphpass.driver.precision.choose import Choice, Chooser
 from graphpass.driver.precision.report import LayerPrecision, PrecisionReport
-from graphpass.errors import InputError, InternalError, RunError
-from graphpass.passes.precision import WIDE, Mark
+from graphpass.driver.precision.trials import Trials
+from graphpass.passes.precision import NumberType
+from graphpass.pipeline.manager import NamedPass
 from graphpass.runtime.setup import Feed
-from graphpass.verify.compare.difference import error_of
-from graphpass.verify.feeds import Case, Origin
-from graphpass.verify.inputs.generate import why_no_inputs
-from graphpass.verify.reference import LiveReference
+from graphpass.verify.feeds import Case
+from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.report import CheckReport
 
-_LIMITS = (0.85, 0.7, 0.5, 0.3, 0.1)
-"""A choice may use this much of the budget. Each later one is for when the check has failed."""
-_HELD_OUT_LIMIT = 0.95
+AIM = 0.97
 """The finished model rounds otherwise than the probe does, as it fuses more."""
-_MAX_CHOOSING_SETS = 3
-_WINOGRAD_GAIN = 0.2
-"""Such a layer saves most of its products already, except on a small image."""
-_MIN_ROLLED = 8
-"""A shorter axis is likely to hold settings or sizes, and not data."""
+_MAX_CHOICES = 16
+_MOST_MARGIN = 3
+"""One broken layer can make a forecast of any size, which says little about the next choice."""
 
-_WEAK_EVIDENCE = (
-    "the budget was checked on generated inputs, which are weak evidence: real data can have "
-    "outliers that these lack. Give a few real sets with --inputs"
-)
+TOO_MUCH_ERROR = "it costs too much error for what it saves"
 
 
-def can_be_rounded(job: Compilation) -> bool:
-    """Raise for options that rule it out. A CPU that would gain nothing gets a note."""
-    settings = job.settings
-    if job.target.name != "cpu" or settings.provider != "cpu":
-        raise InputError("--precision is for the target cpu, on the CPU provider")
-    if obstacle := marking_pass(job.pipeline).obstacle(job.target.backend, settings.precision):
-        job.notes.append(f"the model keeps 32 bits, as {obstacle}")
-    return obstacle is None
+class Search(abc.ABC):
+    """A kind of search has a probe: one model in which each layer can switch between its forms."""
 
+    def __init__(self, job: Compilation, probe: ModelUnderTest) -> None:
+        self._job, self._probe = job, job.enter_context(probe)
+        self._trials = Trials(job, probe)
+        self._forecast: float | None = None
+        self._measured: dict[tuple[frozenset[tuple[str, NumberType]], Case], float] = {}
+        self._ranking: list[Case] = []
 
-class Search:
-    """The search keeps sessions open until the job ends."""
+    @abc.abstractmethod
+    def _gains(self) -> dict[str, dict[NumberType, float]]: ...
 
-    def __init__(self, job: Compilation) -> None:
-        self._job, self._budget = job, job.bounds.budget
-        self._probe = Probe(job)
-        self._chosen_on, self._held_out, self._expected = self._run_reference()
-        job.enter_context(self._probe.subject)
-        try:
-            self._work = self._probe.multiply_adds([case.feed for case in self._chosen_on])
-        except RunError as error:
-            raise InternalError(f"the model with every form of a layer fails: {error}") from error
-        layers = {k: layer for k, layer in self._probe.layers.items() if self._work.get(k)}
-        self._chooser = Chooser(
-            forms={key: layer.forms for key, layer in layers.items() if layer.forms},
-            gains={
-                key: self._work[key] * (_WINOGRAD_GAIN if layer.has_winograd else 1)
-                for key, layer in layers.items()
-            },
-            measure=partial(self._budget_used, self._chosen_on),
-            progress=job.settings.progress,
+    @abc.abstractmethod
+    def _run(self, choice: Choice, feed: Feed) -> Feed:
+        """Run the probe."""
+
+    @abc.abstractmethod
+    def _pipeline(self, choice: Choice) -> list[NamedPass]: ...
+
+    @abc.abstractmethod
+    def _finished(self, staged: StagedModel) -> ModelUnderTest:
+        """Open a finished model in the way in which it rounds the most."""
+
+    @abc.abstractmethod
+    def _describe(self, choice: Choice) -> Sequence[LayerPrecision]: ...
+
+    def attempts(self) -> Iterator[tuple[Choice, list[NamedPass]]]:
+        """Yield ever more careful choices that are likely to hold, each with its pipeline."""
+        self._job.settings.progress("measuring the error")
+        trials, tried = self._trials, list[Choice]([{}])
+        chooser = Chooser(
+            self._gains(), self._error, self._quick_error, self._job.settings.progress
         )
+        choice = chooser.fewest_bits
+        for _ in range(_MAX_CHOICES):
+            if choice in tried:
+                break
+            used = self._used_by_all(choice)
+            if (forecast := trials.forecast(used)) <= 1:
+                tried.append(choice)
+                self._probe.close()
+                yield choice, self._pipeline(choice)
+                # The finished model was outside the budget.
+                forecast = max(self._forecast or 1, 1 / AIM ** len(tried))
+            elif not trials.learn_from(used):
+                tried.append(choice)
+            error = self._error(choice)
+            margin = min(forecast / error, _MOST_MARGIN) if 0 < error < math.inf else 1
+            choice = chooser.choice_within(
+                min(AIM / margin, error * (AIM if margin < _MOST_MARGIN else 0.5))
+            )
+        self._probe.close()
 
-    def choices(self) -> Iterator[Choice]:
-        """Yield ever more careful choices that hold on all inputs."""
-        tried: list[Choice] = [{}]
-        for limit in _LIMITS:
-            self._job.settings.progress("measuring the error")
-            if (choice := self._chooser.choice_within(limit)) in tried:
-                continue
-            tried.append(choice)
-            if self._budget_used(self._held_out, choice) <= _HELD_OUT_LIMIT:
-                self._probe.subject.close()
-                yield choice
-        self._probe.subject.close()
+    def confirms(self, staged: StagedModel) -> bool:
+        self._job.settings.progress("confirming the choice")
+        with self._finished(staged) as finished:
+            finished.fix_draws(self._trials.random_names)
+            self._forecast = self._trials.forecast(self._trials.used_by_all(finished.run))
+        return self._forecast <= 1
 
-    def report(self, marks: Mapping[str, Mark], check: CheckReport | None) -> PrecisionReport:
+    def report(self, choice: Choice, check: CheckReport | None) -> PrecisionReport:
         judged = {} if check is None else check.judged_by_budget()
-        outputs = next(iter(self._expected.values()))
+        trials, budget = self._trials, self._job.bounds.budget
+        outputs = next(iter(trials.expected.values()))
         return PrecisionReport(
             bits=self._job.settings.precision,
-            max_error={name: self._budget.error_allowed(name) or 0.0 for name in outputs},
+            max_error={name: budget.error_allowed(name) or 0.0 for name in outputs},
             errors={name: output.error or 0.0 for name, output in judged.items()},
-            chosen_on=tuple(case.label for case in self._chosen_on),
-            held_out=tuple(case.label for case in self._held_out),
-            layers=tuple(self._describe(key, marks.get(key)) for key in self._probe.layers),
+            forecast=self._forecast if choice else None,
+            chosen_on=tuple(case.label for case in trials.chosen_on),
+            held_out=tuple(case.label for case in trials.held_out),
+            layers=tuple(self._describe(choice)),
         )
 
-    def _run_reference(self) -> tuple[list[Case], list[Case], dict[Case, Feed]]:
-        job = self._job
-        job.settings.progress("running the reference")
-        if not job.cases:
-            job.notes.append(_WEAK_EVIDENCE)
-        with job.reference() as reference:
-            reference.meet(self._probe.subject)
-            reference.forget_candidate()  # Its switches are no inputs to generate.
-            try:
-                expected = dict(reference.expected)
-            except RunError as error:
-                problem = why_no_inputs(job.source.label, error, reference.provider)
-                raise InputError(f"--precision has to measure errors, but {problem}") from error
-            if len(job.cases) == 1:
-                expected |= _rolled(job.cases[0], reference)
-                job.cases = [case for case in expected if case.origin == Origin.GIVEN]
-        ordinary = [case for case in expected if case.origin != Origin.EXTRA]
-        chosen = ordinary[::2][:_MAX_CHOOSING_SETS]
-        return chosen, [case for case in expected if case not in chosen], expected
+    def _used(self, choice: Choice, case: Case) -> float:
+        """Return the share of the budget that the probe uses. Each is measured once."""
+        if (key := (frozenset(choice.items()), case)) not in self._measured:
+            self._measured[key] = self._trials.used(partial(self._run, choice), case)
+        return self._measured[key]
 
-    def _budget_used(self, cases: Sequence[Case], choice: Choice) -> float:
-        used = 0.0
-        for case in cases:
-            try:
-                results = self._probe.run(case.feed, choice)
-            except RunError:
-                return math.inf
-            for name, expected in self._expected[case].items():
-                error, allowed = error_of(expected, results[name]), self._budget.error_allowed(name)
-                if error:
-                    used = max(used, error / allowed if allowed else math.inf)
-        return used
+    def _used_by_all(self, choice: Choice) -> dict[Case, float]:
+        return {case: self._used(choice, case) for case in self._trials.expected}
 
-    def _describe(self, key: str, mark: Mark | None) -> LayerPrecision:
-        layer, work = self._probe.layers[key], self._work.get(key)
-        bits = mark.taken.bits if mark and mark.taken else WIDE
-        fewer = max((form for form in layer.forms if form.bits < bits), default=None)
-        reason = layer.obstacle
-        if reason is None and not work:
-            reason = "it does not run on these inputs"
-        elif reason is None and fewer is not None:
-            reason = "it costs too much error for the time that it saves"
-            if self._chooser.error({}) > _LIMITS[0]:
-                reason = "rounding in float32 alone uses up the budget"
-        elif reason is None and bits > self._job.settings.precision:
-            reason = "it has no kernel in fewer bits that gains"
-        return LayerPrecision(
-            name=layer.name,
-            op_type=layer.op_type,
-            bits=bits,
-            share=None if work is None else work / (sum(self._work.values()) or 1),
-            reason=reason,
-            budget_used=None if fewer is None else self._chooser.error_alone(key, fewer),
-        )
+    def _error(self, choice: Choice) -> float:
+        return max(self._used(choice, case) for case in self._trials.chosen_on)
 
+    def _quick_error(self, choice: Choice) -> float:
+        """A layer is as bad as on the worst of the sets that have been the hardest."""
+        if self._trials.chosen_on[0] not in self._ranking:
+            self._ranking.append(self._trials.chosen_on[0])
+        return max(self._used(choice, case) for case in self._ranking)
 
-def _rolled(case: Case, reference: LiveReference) -> dict[Case, Feed]:
-    """Make a second set of a lone one, by turning each input around its longest axis."""
-    feed = dict(case.feed)
-    for name, array in feed.items():
-        if isinstance(array, np.ndarray) and max(array.shape, default=0) >= _MIN_ROLLED:
-            axis = int(np.argmax(array.shape))
-            feed[name] = np.roll(array, array.shape[axis] // 3 | 1, axis)
-    try:
-        return {Case(f"{case.label}, rolled", feed): reference.subject.run(feed)}
-    except RunError:
-        return {}
+    def _used_alone(self, layer: str, form: NumberType) -> float | None:
+        """Return the share that rounding only this layer uses, if that was measured."""
+        keys = ((frozenset({(layer, form)}), case) for case in self._trials.expected)
+        return max((self._measured[key] for key in keys if key in self._measured), default=None)
+
+    def _why_not_lower(self) -> str:
+        if self._error({}) > AIM:
+            return "rounding in float32 alone uses up the budget"
+        return TOO_MUCH_ERROR

@@ -37,13 +37,20 @@ class Budget:
     def error_allowed(self, name: str) -> float | None:
         return _bound(self.max_error, name)
 
+    def cosine_required(self, name: str) -> float | None:
+        return _bound(self.min_cosine, name)
+
+    def top_k_of(self, name: str) -> int | None:
+        k = _bound(self.top_k, name)
+        return None if k is None else int(k)
+
     def refuse_empty_gates(self, sets: Collection[Mapping[str, Any]]) -> None:
         """Raise `InputError` for a bound that every result of an output's shapes would meet."""
         for name in dict.fromkeys(name for outputs in sets for name in outputs):
             results = [numbers(outputs[name]) for outputs in sets if name in outputs]
             if not (results := [data for data in results if data.size]):
                 continue
-            width = max(_rows(data).shape[1] for data in results)
+            width = max(as_rows(data).shape[1] for data in results)
             is_float = results[0].dtype.kind == "f"
             rows = f"its rows have {width} element{'s' * (width > 1)}"
             if is_float and (_bound(self.top_k, name) or 0) >= width:
@@ -99,7 +106,7 @@ def relative_error(expected: Array, actual: Array) -> float:
 def least_cosine(expected: Array, actual: Array) -> float:
     """Return the least among the rows."""
     least = 1.0
-    for want, got in _parts(_rows(expected), _rows(actual), axis=-1) if expected.size else ():
+    for want, got in _parts(as_rows(expected), as_rows(actual), axis=-1) if expected.size else ():
         with np.errstate(over="ignore", invalid="ignore"):
             norms = np.sqrt(np.vecdot(want, want) * np.vecdot(got, got))
             cosines = np.where(norms > 0, np.vecdot(want, got) / norms, (want == got).all(-1))
@@ -107,7 +114,7 @@ def least_cosine(expected: Array, actual: Array) -> float:
     return least
 
 
-def _rows(data: Array) -> Array:
+def as_rows(data: Array) -> Array:
     """A row runs along the last axis, but for the axes of 1 that a pooled image keeps."""
     shape = data.shape
     while len(shape) > 2 and shape[-1] == 1:
@@ -139,7 +146,7 @@ def _rows_outside_top(expected: Array, actual: Array, k: int) -> int:
     """A tie counts against the candidate, unless the reference has it."""
     if expected.dtype.kind != "f" or not expected.size:
         return int(np.count_nonzero(expected != actual))
-    want, got = (_rows(np.nan_to_num(data)) for data in (expected, actual))
+    want, got = (as_rows(np.nan_to_num(data)) for data in (expected, actual))
     is_top = want == want.max(axis=-1, keepdims=True)
     best = got.max(axis=-1, keepdims=True, where=is_top, initial=-np.inf)
     return int(np.count_nonzero(((got >= best) & ~is_top).sum(axis=-1) >= k))

@@ -16,7 +16,7 @@ from graphpass.backends.cpu import build as building
 from graphpass.backends.cpu import isa, toolchain
 from graphpass.backends.cpu.formats import FORMATS
 from graphpass.backends.cpu.layouts import PANEL
-from graphpass.backends.cpu.rounding import Round
+from graphpass.backends.cpu.rounded_layout import Round
 
 FLOATS = {"float32": np.float32, "float16": np.float16, "bfloat16": ir.DataType.BFLOAT16.numpy()}
 WIDENED, PAIRS, NATIVE = range(3)
@@ -31,7 +31,7 @@ class Call(ctypes.Structure):
     """It mirrors products/call.h."""
 
     _numbers = "rows columns depth slice result_stride accumulates widens form"
-    _numbers += " runs bits block rounds_left"
+    _numbers += " runs bits block rounds_left all_columns"
     _arrays = "left right offsets bias bounds terms row_factors column_factors"
     _arrays += " scales zeros left_scales left_sums result scratch"
     _fields_ = (
@@ -148,16 +148,21 @@ def test_quantized(build, products, product_format):
     random = np.random.default_rng(0)
     left = random.standard_normal((MOST_ROWS, 2 * depth), np.float32)
     right = random.standard_normal((2, depth, MOST_COLUMNS), np.float32)
-    rounding = Round(right.shape, product_format)
-    lines = rounding.on_array(right).reshape(2, -1, *rounding.result[2:])
+    one, two = (Round(own.shape, product_format, PANEL).on_array(own) for own in (right[:1], right))
     first, second = reference(left[:, :depth], right[0]), reference(left[:, depth:], right[1])
     # A typical sum is the root of the depth, and a block spends about 3 bits on its length.
     error = np.sqrt(2 * depth) * 2.0 ** (5 - product_format.bits)
     for form in products.forms:
-        shared = {"name": product_format.name, "error": error, "depth": depth, "form": form}
-        one_run = {"left": left[:, :depth], "right": in_panels(lines[0])}
+        shared = {
+            "name": product_format.name,
+            "all_columns": MOST_COLUMNS,
+            "error": error,
+            "depth": depth,
+            "form": form,
+        }
+        one_run = {"left": left[:, :depth], "right": one}
         products.check(expected=first + 9 * BEFORE, before=9 * BEFORE, **one_run, **shared)
-        two_runs = {"left": by_runs(left, 2), "right": in_panels(np.vstack(lines)), "runs": 2}
+        two_runs = {"left": by_runs(left, 2), "right": two, "runs": 2}
         finished = np.clip(first + second + BIAS, *BOUNDS / 4)
         products.check(expected=finished, bias=BIAS, bounds=BOUNDS / 4, **two_runs, **shared)
     products.assert_every_tile_ran()

@@ -25,7 +25,6 @@ from graphpass.backends.cpu.isa import Feature
 from graphpass.backends.cpu.layouts import Layout
 from graphpass.backends.cpu.ort.fusions import layout_changes
 from graphpass.backends.cpu.packing import PackedAnchor, pack
-from graphpass.backends.cpu.rounding import Round
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
 from graphpass.kernels.types import UnsupportedError
@@ -193,9 +192,8 @@ def _with_packed_weights(conv: Conv, product: ProductFormat | None) -> Conv:
     depth = math.prod(layout.shape) // groups // filters
     if product:
         channels, taps = conv.in_channels, depth // conv.in_channels
-        layout = layout.permuted((filters, channels, taps), (0, 2, 1))
-        rows = Round((filters * taps, channels, 1), product, as_rows=True)
-        return replace(conv, layout=layout.rounded(rows))
+        layout = layout.permuted((filters, channels, taps), (2, 1, 0))
+        return replace(conv, layout=layout.rounded((taps, channels, filters), product, width=1))
     if filters < _MIN_PANEL_FILTERS:
         return replace(conv, layout=layout)
     layout = layout.in_panels((groups, filters, depth), axis=1, order=(0, 1, 3, 2))

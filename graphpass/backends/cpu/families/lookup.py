@@ -18,6 +18,7 @@ from graphpass.graph.walk import operand, operands, sole_user
 from graphpass.ops.kinds import RESHAPES
 from graphpass.ops.standard import attribute, standard_op
 from graphpass.passes.base import Context
+from graphpass.passes.precision import MARK
 from graphpass.passes.rewrite import single_use_producer
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import static_size
@@ -93,6 +94,8 @@ def _path_from_table(part: ir.Value, facts: Facts) -> list[ir.Node]:
         return []
     table, indices = operands(gather)
     if constant_tensor(table) is None or not sole_user(table) or facts[table].rank != 2:
+        return []
+    if MARK.get(table):
         return []
     if (facts[table].shape or ())[1] == 1:  # onnxruntime is as fast on single numbers
         return []

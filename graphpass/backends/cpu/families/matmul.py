@@ -85,7 +85,7 @@ def _operand_of_relu(instructions: Sequence[Instruction], register: int) -> int 
 def matmul_layout(depth: int, columns: int, product: ProductFormat | None = None) -> Layout:
     """Pack [depth, columns] as [panel, depth, column in the panel]."""
     if product:
-        return Layout((depth, columns)).rounded_in_panels((1, depth, columns), product)
+        return Layout((depth, columns)).rounded((1, depth, columns), product)
     return Layout((depth, columns)).in_panels((depth, columns), axis=1, order=(1, 0, 2))
 
 

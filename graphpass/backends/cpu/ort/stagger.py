@@ -28,7 +28,7 @@ from graphpass.graph.names import Names
 from graphpass.graph.scope import GROUP_DOMAIN, function_scope
 from graphpass.graph.walk import nested_nodes, operand, operands, users
 from graphpass.kernels.types import FLOAT, is_float
-from graphpass.ops.standard import attribute, constant_ints, produced_by, standard_op
+from graphpass.ops.standard import attribute, standard_op
 
 _MAX_ROUNDS = 8
 """onnxruntime stops after ten, and its fusions need some once the weights are constants."""
@@ -39,7 +39,8 @@ _HUGE_BYTES = 2**25
 _MIN_OPSET = 12
 """onnxruntime does not remove every older Dropout."""
 _ROUNDED = (ir.DataType.INT8, ir.DataType.INT16)
-_UNPACKING = ("Transpose", "Reshape", "Slice")
+_COPYING = ("Transpose", "Reshape", "Slice", "Split", "Cast", "Sub", "MatMul", "Mul")
+"""The first result of each is about as large as the weights that it unpacks."""
 
 
 class _Copy(NamedTuple):
@@ -47,6 +48,8 @@ class _Copy(NamedTuple):
 
     function: ir.Function
     node: ir.Node
+    position: int
+    """The operand that has the weights."""
     size: int
 
 
@@ -60,13 +63,13 @@ def stagger_unpacking(model: ir.Model) -> None:
     if total <= per_round:
         return
     names, done = Names(model), 0
-    barriers = {function: _Barriers(function, names) for function, _, _ in copies}
+    barriers = {function: _Barriers(function, names) for function, *_ in copies}
     rounds: dict[ir.Node | None, int] = {}
-    for function, node, size in copies:
+    for function, node, position, size in copies:
         rounds[node] = math.floor((done + size / 2) / per_round)
         done += size
-        if rounds[node] > rounds.get(operand(node, 0).producer(), 0):
-            barriers[function].hold_back(node, rounds[node])
+        if rounds[node] > rounds.get(operand(node, position).producer(), 0):
+            barriers[function].hold_back(node, position, rounds[node])
 
 
 def _groups(model: ir.Model) -> list[tuple[ir.Function, list[ir.Node]]]:
@@ -94,28 +97,19 @@ def _copies(function: ir.Function, calls: Sequence[ir.Node]) -> Iterator[_Copy]:
     }
     tensors = zip(function.inputs, map(constant_tensor, operands(calls[0])), strict=True)
     not_float32 = {value for value, tensor in tensors if tensor and tensor.dtype != FLOAT.onnx}
+    constants: set[ir.Value | None] = {value for value, size in sizes.items() if size}
     for node in function:
-        if not node.inputs or (size := sizes.get(node.inputs[0], 0)) < _MIN_WEIGHT_BYTES:
+        if not constants.issuperset(node.inputs):  # onnxruntime does not fold it.
             continue
-        source, *others = operands(node)
-        if standard_op(node) == "Cast" and attribute(node, "to") == FLOAT.onnx:
-            sizes[node.outputs[0]] = size
-        elif standard_op(node) in _UNPACKING and all(constant_tensor(v) for v in others):
-            if _is_header(node):
-                continue
-            sizes[node.outputs[0]] = size
-            if source in not_float32:
-                not_float32.add(node.outputs[0])
-            else:
-                yield _Copy(function, node, size)
-        elif standard_op(node) == "Mul" and produced_by(source, "Cast"):  # It scales integers.
-            sizes[node.outputs[0]] = size
-            yield _Copy(function, node, size)
-
-
-def _is_header(node: ir.Node) -> bool:
-    """Whether it cuts a single line, as that of the scales, from rounded weights."""
-    return node.op_type == "Slice" and constant_ints(node, "ends", 2) == [1]
+        constants.update(node.outputs)
+        own = [sizes.get(value, 0) for value in node.inputs]
+        if (size := max(own, default=0)) < _MIN_WEIGHT_BYTES or standard_op(node) not in _COPYING:
+            continue
+        sizes[node.outputs[0]], position = size, own.index(size)
+        if node.inputs[position] not in not_float32:
+            yield _Copy(function, node, position, size)
+        elif attribute(node, "to") != FLOAT.onnx:
+            not_float32.add(node.outputs[0])
 
 
 def _weight_bytes(calls: Sequence[ir.Node], index: int) -> int:
@@ -140,12 +134,13 @@ class _Barriers:
         self._keys: list[ir.Value | None] = [None]
         """Each becomes a constant in the round of its index. The first round needs none."""
 
-    def hold_back(self, node: ir.Node, until: int) -> None:
+    def hold_back(self, node: ir.Node, position: int, until: int) -> None:
         builder = Builder(self._scope, before=node)
         while len(self._keys) < until:
             held = _barrier(builder, builder.constant(np.array([-1], np.float32)), self._keys[-1])
             self._keys.append(builder.op("Cast", held, to=ir.DataType.INT64))
-        node.replace_input_with(0, _barrier(builder, operand(node, 0), self._keys[until - 1]))
+        held = _barrier(builder, operand(node, position), self._keys[until - 1])
+        node.replace_input_with(position, held)
 
 
 def _barrier(builder: Builder, value: ir.Value, key: ir.Value | None) -> ir.Value:

@@ -59,10 +59,11 @@ GP_EXPORTED bool has_form(gp_dot_form form) {
 /* With runs, `left` is [run][row][depth], and each run is packed by itself. */
 static void multiply(const call *c, const gp_product *product) {
   const gp_state state = {.has_dot_product = c->form == GP_DOT_NATIVE};
-  const gp_packing f = gp_stored_packing(product, &state, c->depth);
+  gp_packing f = gp_packing_for(product, &state, c->depth);
   const int64_t runs = gp_larger(c->runs, 1);
   const float *left = c->left, *starts[runs * c->rows];
   if (product->round_rows) {
+    f.factors = (const float *)c->right + c->all_columns / GP_PANEL * runs * f.panel_words;
     product->round_rows(c->scratch, left, c->depth, runs * c->rows, &f);
     left = c->scratch;
   }

@@ -51,7 +51,18 @@ static void gp_find_bias(gp_attention_plan *a) {
   }
 }
 
+/* Any smaller side does not repay the rounding. */
+static const gp_product *gp_choose_product(const gp_attention_plan *a) {
+  enum { GP_MIN_ROUNDED_TOKENS = 48, GP_MIN_ROUNDED_DEPTH = 32 };
+  const gp_product *wanted = a->attention->product;
+  if (!gp_is_quantized(wanted) || gp_smaller(a->queries, a->keys) < GP_MIN_ROUNDED_TOKENS ||
+      gp_smaller(a->depth, a->width) < GP_MIN_ROUNDED_DEPTH)
+    return &GP_EXTERN(gp_float32);
+  return wanted->round_columns ? wanted : &GP_EXTERN(gp_int16);
+}
+
 static OrtStatus *gp_run_with_weights(gp_attention_plan *a, float largest_weight) {
+  *a->has_overflowed = false;
   a->largest_weight = largest_weight;
   ORT_TRY(gp_should_stream(a) ? gp_run_streamed(a) : gp_run_packed(a));
   return a->is_out_of_memory ? gp_out_of_memory(a->call) : NULL;
@@ -89,7 +100,12 @@ OrtStatus *gp_attend(const gp_call *call, const gp_attention_parameters *attenti
 
   atomic_bool has_overflowed = false;
   a.has_overflowed = &has_overflowed;
+  a.product = gp_choose_product(&a);
   ORT_TRY(gp_run_with_weights(&a, 1));
+  if (has_overflowed && gp_rounds(&a)) {
+    a.product = &GP_EXTERN(gp_float32);
+    ORT_TRY(gp_run_with_weights(&a, 1));
+  }
   if (!has_overflowed) return NULL;
   gp_trace("attention/rescaled");
   /* A power of two scales exactly, and this one keeps the sum of the weights under 1. */

@@ -11,7 +11,7 @@ typedef struct {
   bool is_monotone;          /* whether each score only rises, or only falls, with its product */
   float biased_factor;       /* if not 0, f multiplies a product by this and adds its other load */
   int64_t repeats;           /* how many heads in a row share one of the key and the value */
-  const gp_product *product; /* if it is quantized, many queries take int16 */
+  const gp_product *product; /* if it is quantized, many queries are rounded */
 } gp_attention_parameters;
 
 OrtStatus *GP_EXTERN(gp_run_attention)(gp_call *);

@@ -8,7 +8,6 @@
 enum { GP_PACKED_KEYS = 512 }; /* the largest chunk */
 
 _Static_assert(GP_QUERY_BLOCK % GP_GEMM_ROWS == 0, "a block of queries is whole tiles");
-_Static_assert((int)GP_PACKED_KEYS <= GP_MOST_SHORTS_IN_BLOCK, "a chunk is one rounded block");
 
 /* With few keys, reading the queries and writing the results takes as long as the products. So the
  * block's results and the next block's queries are fetched meanwhile. */
@@ -37,7 +36,8 @@ static void gp_plan_prefetch(const gp_attention_plan *a, const gp_block *block, 
  * it `continues`, it adds to what other spans have left. */
 static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp_panels *panels,
                            gp_span span, bool continues, float *mixed, gp_softmax *softmaxes) {
-  const gp_packing key = gp_key_packing(a);
+  gp_packing key = gp_key_packing(a);
+  key.factors = panels->query_factors;
   const int64_t key_lines = key.panel_words / GP_PANEL;
   gp_softmax before[GP_QUERY_BLOCK];
   gp_prefetcher prefetcher;
@@ -75,9 +75,10 @@ static void gp_attend_span(const gp_attention_plan *a, gp_block *block, const gp
       softmaxes[r].sum += before[r].sum * factor;
       for (int64_t i = 0; i < a->width; i += GP_LANES) gp_write(own + i, gp_read(own + i) * factor);
     }
+    gp_packing value = gp_value_packing(a, block->keys);
+    value.factors = panels->weight_factors + done;
     done += block->keys;
     const float *after = panels->key + (done < span.end ? done : span.first) * key_lines;
-    const gp_packing value = gp_value_packing(a, block->keys);
     gp_multiply_panels(panels, mixing, &value, block->rows, a->width, after);
   } while (done < span.end);
 }
@@ -99,6 +100,7 @@ static void gp_attend_packed(const gp_attention_plan *a, gp_block *block, const 
   gp_span span = gp_span_of(a, block, panels, &least);
   /* The scales of a rounded value lie at the start of each chunk. */
   if (gp_rounds(a)) span.first -= span.first % a->chunk;
+  if (a->product->is_rotated) span.end = gp_smaller(gp_round_up(span.end, a->chunk), a->keys);
   gp_attend_span(a, block, panels, span, false, mixed, softmaxes);
   if (a->spans && span.end - span.first < a->keys) {
     bool outweighs_hidden = true;
@@ -117,9 +119,11 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
   gp_block block;
   gp_panels panels;
   float *mixed;
-  const int64_t wide = gp_larger(a->depth * GP_PANEL, a->chunk * a->mixed_pitch);
+  const int64_t wide = gp_larger(a->depth * keys, a->chunk * a->mixed_pitch);
   const gp_packing key = gp_key_packing(a), value = gp_value_packing(a, a->chunk);
   const int64_t rounded = gp_larger(gp_rounded_floats(&key, rows), gp_rounded_floats(&value, rows));
+  const int64_t factors =
+      gp_round_up(gp_larger(gp_factor_floats(&key), gp_factor_floats(&value)), GP_LINE_FLOATS);
   const gp_buffer sizes[] = {
       {.pointer = &panels.key, .floats = keys / GP_PANEL * key.panel_words},
       {.pointer = &panels.value, .floats = gp_value_lines(a, keys) * a->mixed_pitch},
@@ -129,6 +133,9 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
       {.pointer = &mixed, .floats = rows * a->mixed_pitch},
       {.pointer = &block.queries, .floats = gp_round_up(rows * a->depth, GP_LANES)},
       {.pointer = &panels.rows, .floats = rounded},
+      {.pointer = &panels.query_factors, .floats = factors},
+      {.pointer = &panels.inverses, .floats = factors},
+      {.pointer = &panels.weight_factors, .floats = gp_rounds(a) * keys + factors},
   };
   gp_workspace workspace;
   if (!gp_workspace_open(&workspace, sizes, GP_COUNT_OF(sizes))) {
@@ -156,9 +163,10 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
 
 static OrtStatus *gp_run_packed(gp_attention_plan *a) {
   gp_trace(a->attention->has_score_ops ? "attention/scored" : "attention/plain");
-  a->chunk = gp_part_size(gp_larger(a->keys, 1), GP_PACKED_KEYS, GP_PANEL);
+  const int64_t most = gp_rounds(a) ? a->product->block : GP_PACKED_KEYS;
+  a->chunk = gp_part_size(gp_larger(a->keys, 1), most, GP_PANEL);
   a->scores_pitch = gp_odd_lines(a->chunk);
-  if (gp_rounds(a)) gp_trace("attention/int16");
+  if (gp_rounds(a)) gp_trace(a->product->attention_variant);
   if (a->keys > a->chunk) gp_trace("attention/chunked");
   gp_job job = {
       .run = gp_packed_blocks,

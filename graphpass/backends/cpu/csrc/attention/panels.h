@@ -1,14 +1,13 @@
-/* A head's key and value go into panels, of floats or rounded to 16 bits. Each is then multiplied
+/* A head's key and value go into panels, of floats or rounded. Each is then multiplied
  * by a block of rows, a chunk of keys at a time. */
 #pragma once
+
+#include <float.h>
 
 #include "attention/plan.h"
 #include "product/product.h"
 
-enum {
-  GP_PACKED_BAND = 4,       /* the rows that are packed side by side */
-  GP_MIN_ROUNDED_SIZE = 48, /* any smaller side does not repay the rounding */
-};
+enum { GP_PACKED_BAND = 4 }; /* the rows that are packed side by side */
 
 /* Packs any part of one panel, an item at a time. Columns that the matrix lacks become 0. */
 static void gp_pack_edge(float *to, const float *from, const gp_operand *operand, int64_t rows,
@@ -54,10 +53,11 @@ static void gp_pack_panels(float *panels, const float *matrix, const gp_operand 
     gp_pack_edge(panels + whole * rows, matrix + whole * across, operand, rows, columns - whole);
 }
 
-/* These buffers are a task's own. Only a quantized attention has `wide` and `rows`. */
+/* These buffers are a task's own. Only a quantized attention has `wide`, `rows` and factors. */
 typedef struct {
   float *key, *value;
   float *wide, *rows;
+  float *query_factors, *weight_factors, *inverses;
   /* These two are measured only for an attention that may skip keys. */
   float longest_key;
   bool has_finite_values;
@@ -84,55 +84,81 @@ static float gp_longest_column(const float *panels, int64_t rows, int64_t column
   return sqrtf(gp_max_of_lanes(longest)[0]);
 }
 
-/* Both pack into panels of floats, and measure those while they are in the cache. */
-static void gp_pack_keys_into(const gp_attention_plan *a, gp_panels *panels, float *to,
-                              const float *from, int64_t keys) {
-  gp_pack_panels(to, from, &a->key, a->depth, keys);
-  if (a->spans)
-    panels->longest_key = fmaxf(panels->longest_key, gp_longest_column(to, a->depth, keys));
-}
-
+/* Packs into panels of floats, and measures those while they are in the cache. */
 static void gp_pack_values_into(const gp_attention_plan *a, gp_panels *panels, float *to,
                                 const float *from, int64_t keys) {
   gp_pack_panels(to, from, &a->value, keys, a->width);
   if (a->spans) panels->has_finite_values &= gp_longest_column(to, keys, a->width) < INFINITY;
 }
 
-static bool gp_rounds(const gp_attention_plan *a) {
-  return gp_is_quantized(a->attention->product) &&
-         gp_smaller(a->queries, a->keys) >= GP_MIN_ROUNDED_SIZE &&
-         gp_smaller(a->depth, a->width) >= GP_MIN_ROUNDED_SIZE;
-}
-
-static const gp_product *gp_product_of(const gp_attention_plan *a) {
-  return gp_rounds(a) ? &GP_EXTERN(gp_int16) : &GP_EXTERN(gp_float32);
-}
+static bool gp_rounds(const gp_attention_plan *a) { return gp_is_quantized(a->product); }
 
 static gp_packing gp_key_packing(const gp_attention_plan *a) {
-  return gp_stored_packing(gp_product_of(a), a->call->state, a->depth);
+  return gp_packing_for(a->product, a->call->state, a->depth);
 }
 
-/* A chunk is one block, so that a causal query can stop anywhere in it. */
+/* A chunk is one block. */
 static gp_packing gp_value_packing(const gp_attention_plan *a, int64_t keys) {
-  return gp_packing_in_blocks(gp_product_of(a), a->call->state, keys,
-                              gp_rounds(a) * GP_MOST_SHORTS_IN_BLOCK);
+  return gp_packing_for(a->product, a->call->state, keys);
 }
 
 /* Returns the lines in a panel of the value, up to a chunk's start or to the end. */
 static int64_t gp_value_lines(const gp_attention_plan *a, int64_t keys) {
-  return gp_rounds(a) ? gp_divide_up(keys, a->chunk) * (1 + a->chunk / 2) : keys;
+  if (!gp_rounds(a)) return keys;
+  return gp_divide_up(keys, a->chunk) *
+         (a->product->header_lines + a->chunk * a->product->bits / 32);
+}
+
+/* What all keys have in common adds the same to each score of a query, which a softmax ignores. It
+ * would only coarsen their rounding. */
+static void gp_center_keys(const gp_attention_plan *a, float *panels) {
+  for (float *line = panels; line < panels + a->depth * GP_PANEL; line += GP_PANEL) {
+    gp_f32 sums = gp_splat(0);
+    for (int64_t c = 0; c < a->keys; c += GP_LANES)
+      sums += gp_read(line + c / GP_PANEL * GP_PANEL * a->depth + c % GP_PANEL);
+    const gp_f32 mean = gp_sum_of_lanes(sums) * (1.0f / a->keys);
+    for (int64_t c = 0; c < a->keys; c += GP_LANES) {
+      float *own = line + c / GP_PANEL * GP_PANEL * a->depth + c % GP_PANEL;
+      gp_write(own,
+               gp_select_f32(gp_lanes_between(0, a->keys - c), gp_read(own) - mean, gp_splat(0)));
+    }
+  }
+}
+
+/* Rounds panels of floats, which are `stride` apart once they are rounded. Each step of the depth
+ * moves its largest size to the other operand, as a factor. So neither the unit of a feature
+ * matters, nor that a key with most of the weight often has a tiny value. */
+static void gp_round_panels(const gp_panels *panels, gp_packing f, int64_t columns, float *to,
+                            int64_t stride, float *factors) {
+  const int64_t depth = f.depth;
+  for (int64_t first = 0; first < gp_factor_floats(&f); first += GP_LANES) {
+    gp_f32 peaks[GP_LANES];
+    GP_UNROLLED(n, GP_LANES) peaks[n] = gp_splat(FLT_MIN);
+    for (int64_t c = 0; first < depth && c < columns; c += GP_LANES) {
+      const float *lines = panels->wide + c / GP_PANEL * GP_PANEL * depth + c % GP_PANEL;
+      GP_UNROLLED(n, GP_LANES) {
+        const gp_f32 x = gp_read(lines + gp_smaller(first + n, depth - 1) * GP_PANEL);
+        peaks[n] = gp_larger_size(peaks[n], gp_abs_f32(x));
+      }
+    }
+    const gp_f32 sizes = gp_fold_lanes(peaks, gp_larger_size);
+    gp_write(factors + first, sizes);
+    gp_write(panels->inverses + first, 1 / sizes);
+  }
+  f.factors = panels->inverses;
+  for (int64_t c = 0; c < columns; c += GP_PANEL, to += stride)
+    f.product->round_columns(to, GP_PANEL, panels->wide + c * depth, GP_PANEL, GP_PANEL, &f);
 }
 
 static void gp_pack_key(const gp_attention_plan *a, gp_panels *panels, const float *key) {
-  panels->longest_key = 0;
-  if (!gp_rounds(a)) return gp_pack_keys_into(a, panels, panels->key, key, a->keys);
+  float *floats = gp_rounds(a) ? panels->wide : panels->key;
+  gp_pack_panels(floats, key, &a->key, a->depth, a->keys);
+  const bool ignores_shifts = !a->attention->has_score_ops || a->attention->biased_factor;
+  if (a->product->is_rotated && ignores_shifts) gp_center_keys(a, floats);
+  if (a->spans) panels->longest_key = gp_longest_column(floats, a->depth, a->keys);
+  if (!gp_rounds(a)) return;
   const gp_packing f = gp_key_packing(a);
-  for (int64_t c = 0; c < a->keys; c += GP_PANEL) {
-    const int64_t columns = gp_smaller(GP_PANEL, a->keys - c);
-    gp_pack_keys_into(a, panels, panels->wide, key + c * gp_step(&a->key, 0), columns);
-    f.product->round_columns(panels->key + c / GP_PANEL * f.panel_words, GP_PANEL, panels->wide,
-                             GP_PANEL, GP_PANEL, &f);
-  }
+  gp_round_panels(panels, f, a->keys, panels->key, f.panel_words, panels->query_factors);
 }
 
 static void gp_pack_value(const gp_attention_plan *a, gp_panels *panels, const float *value) {
@@ -143,9 +169,8 @@ static void gp_pack_value(const gp_attention_plan *a, gp_panels *panels, const f
     const float *chunk = value + done * gp_step(&a->value, 1);
     float *to = panels->value + gp_value_lines(a, done) * GP_PANEL;
     gp_pack_values_into(a, panels, panels->wide, chunk, f.depth);
-    for (int64_t c = 0; c < a->width; c += GP_PANEL)
-      f.product->round_columns(to + c * gp_value_lines(a, a->keys), GP_PANEL,
-                               panels->wide + c * f.depth, GP_PANEL, GP_PANEL, &f);
+    gp_round_panels(panels, f, a->width, to, gp_value_lines(a, a->keys) * GP_PANEL,
+                    panels->weight_factors + done);
   }
 }
 

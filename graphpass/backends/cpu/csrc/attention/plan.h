@@ -15,9 +15,11 @@ typedef struct {
   const gp_call *call;
   const gp_attention_parameters *attention;
   gp_attention_extras extras;
+  const gp_product *product;
   atomic_bool is_out_of_memory;
   /* The values are added up before they are divided by the sum of their weights. If that overflows,
-   * the attention runs again with smaller weights. */
+   * the attention runs again with smaller weights. A rounded one first runs again in floats, as it
+   * does for a NaN. */
   atomic_bool *has_overflowed;
   float largest_weight;
   gp_operand query, key, value, result;
@@ -84,7 +86,8 @@ static void gp_store_result(const gp_attention_plan *a, const gp_block *block, i
   bool is_zero = a->keys == 0 || (a->attention->zeroes_nan && !(sum > 0));
   const gp_f32 factor = gp_splat(is_zero ? 0 : 1 / sum);
   const int64_t width = a->width;
-  if (sum > 0 && gp_has_overflowed(mixed, width)) *a->has_overflowed = true;
+  if (sum > 0 ? gp_has_overflowed(mixed, width) : isnan(sum) && gp_is_quantized(a->product))
+    *a->has_overflowed = true;
   /* Adding 0 takes the sign from a zero. */
   if (gp_step(result, 0) == 1 && width >= GP_LANES) {
     for (int64_t next = 0; next < width; next += GP_LANES) {

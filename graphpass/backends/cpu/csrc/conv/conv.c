@@ -17,7 +17,7 @@
  *     winograd   The slab and the filters are transformed first, and the results after: winograd.h.
  *     tiny       The positions would not fill a vector, so their windows are gathered as rows.
  *     by-filter  A group has too few filters for a panel, as in a depthwise convolution.
- *     int16      The slab is rounded, as the filters are, for a quantized product: quantized.h.
+ *     int16/8    The slab is rounded, as the filters are, for a quantized product: quantized.h.
  *     flushed    Subnormals are taken for zero where that cannot matter: subnormals.h.
  *
  * Where Winograd or flushing cannot vouch for a block, it is computed again directly. */
@@ -274,7 +274,7 @@ static bool gp_open_buffers(const gp_conv_plan *c, gp_workspace *workspace,
 
   const gp_packing *f = &c->packing;
   if (gp_is_quantized(f->product))
-    gp_list_offsets(c, buffers->offsets, f->blocks, 1 + f->words, f->blocks, 1);
+    gp_list_offsets(c, buffers->offsets, f->blocks, gp_block_lines(f), f->blocks, 1);
   else if (!c->is_tiny) gp_list_offsets(c, buffers->offsets, c->inputs, 1, 1, gp_tap_count(c));
   if (c->winograd.run) {
     gp_winograd_list_offsets(c, buffers->winograd_offsets);
@@ -324,9 +324,9 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
   const char *problem = gp_measure_conv(&c, &shape, 1);
   if (problem) return gp_refuse(call, problem);
   int64_t stored_filters = gp_round_up(c.filters, conv->in_panels ? GP_PANEL : 1);
-  c.packing = gp_stored_packing(conv->product, call->state, c.inputs);
+  c.packing = gp_packing_for(conv->product, call->state, c.inputs);
   int64_t words = gp_filter_words(&c);
-  if (gp_bytes(weights) != conv->groups * stored_filters * words * (int64_t)sizeof(float) ||
+  if (!gp_find_factors(&c.packing, weights, conv->groups * stored_filters * words) ||
       (bias && gp_size(&bias->shape) != conv->out_channels))
     return gp_refuse(call, "the weights of a convolution do not fit it");
 
@@ -340,7 +340,9 @@ OrtStatus *GP_EXTERN(gp_run_conv)(gp_call *call) {
                           gp_largest_magnitude(c.weights, gp_size(&weights->shape), 1, 0));
   gp_plan_boxes(&c);
   gp_plan_slices(&c);
-  const int tile = conv->in_panels ? GP_PANEL : gp_is_quantized(conv->product) ? GP_GEMM_ROWS : 1;
+  const int tile = conv->in_panels                  ? GP_PANEL
+                   : gp_is_quantized(conv->product) ? GP_QUANTIZED_ROWS
+                                                    : 1;
   int64_t tasks = gp_plan_parts(call, &c, shape.dims[shape.rank - 1], tile);
   /* Offsets into the slab, and into its transform, have 32 bits. */
   if (gp_slab_size(&c) > INT32_MAX / (c.winograd.run ? 2 * GP_WINOGRAD_PRODUCTS : 1))

@@ -30,7 +30,7 @@ static void gp_round_slab(const gp_conv_plan *c, const float *slab, float *round
 /* `p` has the rounded slab, and the offsets of its blocks. */
 static void gp_convolve_rounded(const gp_conv_plan *c, gp_gemm_args p, const float *bias,
                                 int64_t filter, int64_t filters, int64_t positions) {
-  gp_trace("conv/int16");
+  gp_trace(c->packing.product->conv_variant);
   p.left = c->weights + filter * gp_filter_words(c);
   p.left_stride = gp_filter_words(c);
   p.panel_stride = GP_PANEL;

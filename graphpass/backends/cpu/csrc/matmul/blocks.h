@@ -174,12 +174,12 @@ static bool gp_take_weights(gp_matmul_plan *m, const gp_call *call, const gp_pro
                             const gp_view *weights) {
   const int64_t rows = gp_smaller(m->rows, gp_round_up(GP_BLOCK_ROWS, GP_GEMM_ROWS));
   m->multiply = gp_multiply_block;
-  m->packing = gp_stored_packing(product, call->state, m->depth);
+  m->packing = gp_packing_for(product, call->state, m->depth);
   m->scratch_floats = product->widen && rows > GP_MAX_STREAMED_ROWS
                           ? GP_WIDENED_FLOATS
                           : gp_rounded_floats(&m->packing, rows);
-  return gp_bytes(weights) ==
-         gp_divide_up(m->columns, GP_PANEL) * m->packing.panel_words * (int64_t)sizeof(float);
+  const int64_t words = gp_divide_up(m->columns, GP_PANEL) * m->packing.panel_words;
+  return gp_find_factors(&m->packing, weights, words);
 }
 
 /* Returns the job that computes every block. */

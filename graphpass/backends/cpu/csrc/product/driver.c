@@ -31,7 +31,8 @@ static void gp_run_tiles(const gp_gemm_args *p, int64_t first_row, int64_t rows,
   if (count <= 0) return;
   const int shift = __builtin_ctz(tiling->unit);
   const int widest = tiling->widest[gp_smaller(count, GP_MAX_TILE)];
-  const uint32_t tiles = gp_divide_up(count, GP_GEMM_ROWS);
+  const uint32_t tallest = gp_is_quantized(p->product) ? GP_QUANTIZED_ROWS : GP_GEMM_ROWS;
+  const uint32_t tiles = ((uint32_t)count + tallest - 1) / tallest;
   gp_gemm_tile t = {.right = p->right, .step = (GP_TURN_BYTES + tiles - 1) / tiles};
   for (t.columns = columns; t.columns > 0; t.columns = columns - t.column) {
     const int width = gp_next_width(tiling, widest, ((t.columns - 1) >> shift) + 1);

@@ -12,14 +12,14 @@ typedef struct gp_product gp_product;
 
 extern const gp_product GP_EXTERN(gp_float32);
 extern const gp_product GP_EXTERN(gp_float16), GP_EXTERN(gp_bfloat16);
-extern const gp_product GP_EXTERN(gp_int16), GP_EXTERN(gp_int8);
+extern const gp_product GP_EXTERN(gp_int16), GP_EXTERN(gp_int8), GP_EXTERN(gp_int8_pairs);
 
 /* The weights of the quantized ones are rounded to these limits. See quantized.h. */
 enum {
-  GP_SHORTS_IN_BLOCK = 256,
-  GP_MOST_SHORTS_IN_BLOCK = 512, /* the lengths leave room for the rounding of so many */
-  GP_BYTES_IN_BLOCK = 64,
-  GP_ROW_LENGTH = 32750,
+  GP_LONG_BLOCK = 256,
+  GP_SHORT_BLOCK = 64,
+  GP_ROTATED_LINE = 16,
+  GP_ROW_LENGTH = 32750, /* the lengths leave room for the rounding of each item */
   GP_COLUMN_LENGTH = 65500,
-  GP_BYTES_LENGTH = 178, /* of each half of a block, on either side */
+  GP_HALF_LENGTH = 178,
 };

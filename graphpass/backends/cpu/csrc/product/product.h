@@ -20,6 +20,7 @@ enum {
   GP_UNROLL = 4, /* the steps of depth in one turn of a microkernel's loop */
   GP_TURN_BYTES = GP_UNROLL * GP_LINE_BYTES, /* what such a turn reads of a panel */
   GP_MAX_TILE = 8,                           /* the most rows, and the most units of columns */
+  GP_QUANTIZED_ROWS = 6,                     /* of the usual tile of a quantized product */
   GP_TASK_PRODUCTS = 1 << 19,                /* the multiply-adds for which waking a thread pays */
 };
 
@@ -87,6 +88,9 @@ typedef struct {
   int64_t depth;
   int64_t blocks, items, words; /* the last two are those of one block, with its padding */
   int64_t row_words, panel_words, line_stride;
+  /* Each step of the depth is multiplied by its factor before it is rounded. The other
+   * operand has been divided by it. A line beyond the last block is read. */
+  const float *factors;
 } gp_packing;
 
 struct gp_product {
@@ -102,44 +106,53 @@ struct gp_product {
   /* Only a quantized product has the rest. See quantized.h. */
   int block;        /* the most steps of the depth that share a scale in a stored weight */
   int header_lines; /* of each block of a panel */
-  const char *matmul_variant, *region_variant;
-  /* Packs the left operand. A block that holds a NaN or an Inf gets a scale of NaN. */
+  bool is_rotated;  /* if so, a block is multiplied whole or not at all */
+  const char *matmul_variant, *region_variant, *conv_variant, *attention_variant;
+  /* Packs the left operand. */
   void (*round_rows)(float *to, const float *from, int64_t stride, int64_t rows,
                      const gp_packing *);
   /* Does the same for whole vectors of columns, or is NULL. Each stride is from line to line. */
   void (*round_columns)(float *to, int64_t to_stride, const float *from, int64_t from_stride,
                         int64_t columns, const gp_packing *);
-  /* Leaves a line of floats for each of `count` steps of a panel's depth, from `first` on. */
+  /* Leaves a line of floats for each of `count` steps of a panel's depth, from `first` on. It
+   * may be NULL. */
   void (*widen_panel)(float *to, const float *panel, int64_t first, int64_t count,
                       const gp_packing *);
 };
 
 static bool gp_is_quantized(const gp_product *product) { return product->block; }
 
-/* A `block` of 0 is that of a product without scales. */
-static gp_packing gp_packing_in_blocks(const gp_product *product, const gp_state *state,
-                                       int64_t depth, int64_t block) {
+static int64_t gp_block_lines(const gp_packing *f) { return f->product->header_lines + f->words; }
+
+static gp_packing gp_packing_for(const gp_product *product, const gp_state *state, int64_t depth) {
   gp_packing f = {product, state->has_dot_product, depth, .row_words = depth,
                   .line_stride = GP_PANEL};
   f.panel_words = depth * GP_PANEL * product->bits / 32;
-  if (!block) return f;
-  f.blocks = gp_larger(gp_divide_up(depth, block), 1);
-  f.items = gp_round_up(gp_divide_up(depth, f.blocks), 8); /* an even number of words */
+  if (!gp_is_quantized(product)) return f;
+  const int64_t unit = product->is_rotated ? GP_ROTATED_LINE : 8; /* an even number of words */
+  f.blocks = gp_larger(gp_divide_up(depth, product->block), 1);
+  f.items = gp_round_up(gp_divide_up(depth, f.blocks), unit);
   f.words = f.items * product->bits / 32;
   f.row_words = f.blocks * (1 + f.words);
-  f.panel_words = f.blocks * (product->header_lines + f.words) * GP_PANEL;
+  f.panel_words = f.blocks * gp_block_lines(&f) * GP_PANEL;
   return f;
 }
 
-/* This is the packing in which models store their weights. */
-static gp_packing gp_stored_packing(const gp_product *product, const gp_state *state,
-                                    int64_t depth) {
-  return gp_packing_in_blocks(product, state, depth, product->block);
+static int64_t gp_factor_floats(const gp_packing *f) {
+  return gp_is_quantized(f->product) ? f->blocks * f->items + GP_ROTATED_LINE : 0;
 }
 
-/* Returns the floats that so many rounded rows take, with what is written after the last. */
+/* Rounded weights end with their factors. Returns whether `words` come before those. */
+static bool gp_find_factors(gp_packing *f, const gp_view *weights, int64_t words) {
+  const int64_t factors = gp_factor_floats(f);
+  if (gp_bytes(weights) != (words + factors) * (int64_t)sizeof(float)) return false;
+  if (factors) f->factors = (const float *)weights->data + words;
+  return true;
+}
+
+/* Returns the floats that so many rounded rows take. */
 static int64_t gp_rounded_floats(const gp_packing *f, int64_t rows) {
-  return gp_is_quantized(f->product) ? rows * f->row_words + GP_PANEL : 0;
+  return gp_is_quantized(f->product) ? gp_round_up(rows * f->row_words, GP_LINE_FLOATS) : 0;
 }
 
 /* The registers hold a tile of this many panels for this many rows. */

@@ -117,3 +117,18 @@ GP_INLINE void gp_write_tile(const gp_gemm_args *p, gp_gemm_tile *t, gp_sums sum
   GP_EACH_SUM(r, v) gp_write(result + r * stride + v * GP_LANES, sums[r][v]);
 #undef GP_EACH_SUM
 }
+
+/* Does the same for a tile that may reach beyond the last row too. */
+GP_OUT_OF_LINE __attribute__((unused)) void gp_write_part_of_tile(const gp_gemm_args *p,
+                                                                  const gp_gemm_tile *t,
+                                                                  gp_sums sums, int rows,
+                                                                  int vectors) {
+  const int64_t columns = gp_smaller(gp_round_up(t->columns, GP_COLUMN_UNIT), vectors * GP_LANES);
+  for (int r = 0; r < gp_smaller(rows, t->rows); r++)
+    for (int v = 0; v * GP_LANES < columns; v++) {
+      gp_gemm_tile one = {.row = t->row + r, .column = t->column + v * GP_LANES};
+      gp_sums sum;
+      sum[0][0] = sums[r][v];
+      gp_write_tile(p, &one, sum, 1, 1, GP_LANES);
+    }
+}

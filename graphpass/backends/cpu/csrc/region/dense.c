@@ -10,7 +10,7 @@ const char *GP_EXTERN(gp_measure_dense)(gp_step *step, const gp_call *call) {
   step->compute = gp_compute_dense;
   const gp_stage *stage = step->stage;
   gp_measure_window(step);
-  step->packing = gp_stored_packing(stage->product, call->state, gp_group_channels(step));
+  step->packing = gp_packing_for(stage->product, call->state, gp_group_channels(step));
   const char *problem =
       gp_measure_layer(step, call, stage->groups, gp_lines(step), stage->channels / stage->groups);
   if (problem) return problem;

@@ -37,7 +37,7 @@ static const char *gp_measure_layer(gp_step *step, const gp_call *call, int64_t 
   step->tensor = &call->inputs[operands.items[0]];
   step->bias = operands.count > 1 ? &call->inputs[operands.items[1]] : NULL;
   step->weights = matrices * depth * gp_round_up(columns, GP_PANEL);
-  if (gp_bytes(step->tensor) != step->weights * (int64_t)sizeof(float) ||
+  if (!gp_find_factors(&step->packing, step->tensor, step->weights) ||
       (step->bias && gp_size(&step->bias->shape) != step->image.channels))
     return "the weights of a convolution do not fit it";
   step->cost = depth;

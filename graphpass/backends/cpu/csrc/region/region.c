@@ -48,6 +48,7 @@ static void gp_start_steps(const gp_region_plan *r, const gp_stage *stages) {
         .stage = &stages[i],
         .all = r->steps,
         .image = {.channels = channels, .pitch = is_tight ? channels : gp_pitch_for(channels)},
+        .packing.product = &GP_EXTERN(gp_float32),
         .cost = GP_MOVE_COST,
         .row_unit = 1,
         .owner = step,

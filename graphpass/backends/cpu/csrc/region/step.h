@@ -42,7 +42,7 @@ struct gp_step {
   gp_image image;
   int64_t pads[2];
   const gp_view *tensor, *bias; /* the tensor is the weights, or what is imported or exported */
-  gp_packing packing;           /* of each tap of a dense convolution */
+  gp_packing packing;           /* of each tap of a convolution */
 
   /* Returns the rows of the source that these need. Without it, a step starts a chain. */
   gp_range (*rows_read)(const gp_step *, gp_range rows);

@@ -376,6 +376,7 @@ static double gp_product_cost(const gp_step *step) {
 
 /* Each cost is that of one transform of a vector, in multiply-adds. */
 static bool gp_winograd_pays(const gp_step *step) {
+  if (gp_rounds(step) && !step->packing.product->widen_panel) return false;
   enum { GP_PATCH_COST = 300, GP_TILE_COST = 200, GP_WEIGHTS_COST = GP_LANES == 16 ? 600 : 120 };
   enum { GP_WIDENING_COST = 40 };
   const gp_image *image = &step->image;

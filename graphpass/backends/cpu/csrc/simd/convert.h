@@ -79,6 +79,38 @@ GP_INLINE void gp_write_shorts(void *address, gp_i32 x) {
   memcpy(address, &shorts, sizeof shorts);
 }
 
+#if defined(GP_X86) && GP_LANES == 16
+#define GP_PACK(bits, a, b) (gp_i32) _mm512_packs_epi##bits((__m512i)(a), (__m512i)(b))
+#elif defined(GP_X86)
+#define GP_PACK(bits, a, b) (gp_i32) _mm256_packs_epi##bits((__m256i)(a), (__m256i)(b))
+#endif
+
+/* Makes one vector of two, whose lanes hold signed shorts. x86 packs each four lanes apart. */
+GP_INLINE gp_i32 gp_pack_shorts(const gp_i32 x[2]) {
+#if defined(GP_X86)
+  const gp_i32 lane = GP_LANE_NUMBERS, within = lane % (GP_LANES / 2);
+  const gp_f32 packed = (gp_f32)GP_PACK(32, x[0], x[1]);
+  return (gp_i32)gp_pick(packed, packed, within / 2 * 4 + within % 2 + lane / (GP_LANES / 2) * 2);
+#else
+  gp_i32 packed;
+  GP_UNROLLED(n, 2) gp_write_shorts((int16_t *)&packed + n * GP_LANES, x[n]);
+  return packed;
+#endif
+}
+
+/* Does the same with four, whose lanes hold signed bytes. */
+GP_INLINE gp_i32 gp_pack_bytes(const gp_i32 x[4]) {
+#if defined(GP_X86)
+  const gp_i32 lane = GP_LANE_NUMBERS;
+  const gp_f32 packed = (gp_f32)GP_PACK(16, GP_PACK(32, x[0], x[1]), GP_PACK(32, x[2], x[3]));
+  return (gp_i32)gp_pick(packed, packed, lane % (GP_LANES / 4) * 4 + lane / (GP_LANES / 4));
+#else
+  gp_i32 packed;
+  GP_UNROLLED(n, 4) gp_write_low_bytes((int8_t *)&packed + n * GP_LANES, x[n]);
+  return packed;
+#endif
+}
+
 /* For sizes under 2^22, it rounds to the nearest, and a tie to the even one. */
 GP_INLINE gp_i32 gp_nearest_integer(gp_f32 x) {
 #if defined(GP_X86) && GP_LANES == 16

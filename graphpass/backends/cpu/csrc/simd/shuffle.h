@@ -90,18 +90,21 @@ GP_INLINE void gp_copy_floats(float *restrict to, const float *restrict from, in
   }
 }
 
-/* Lane i is the sum of the lanes of vector i. */
-GP_INLINE gp_f32 gp_sums_of_lanes(gp_f32 *vectors) {
+/* Lane i is what `combine` makes of all the lanes of vector i. */
+GP_INLINE gp_f32 gp_fold_lanes(gp_f32 *vectors, gp_f32 combine(gp_f32, gp_f32)) {
   GP_UNROLLED(bit, __builtin_ctz(GP_LANES)) {
     const gp_i32 blend = GP_LANE_NUMBERS + (GP_LANE_NUMBERS >> bit & 1) * GP_LANES;
     GP_UNROLLED(i, GP_LANES >> (bit + 1)) {
       gp_f32 kept = gp_pick(vectors[2 * i], vectors[2 * i + 1], blend);
       gp_f32 swapped = gp_pick(vectors[2 * i + 1], vectors[2 * i], blend);
-      vectors[i] = kept + gp_pick(swapped, swapped, GP_LANE_NUMBERS ^ (1 << bit));
+      vectors[i] = combine(kept, gp_pick(swapped, swapped, GP_LANE_NUMBERS ^ (1 << bit)));
     }
   }
   return vectors[0];
 }
+
+static inline gp_f32 gp_plus(gp_f32 a, gp_f32 b) { return a + b; }
+GP_INLINE gp_f32 gp_sums_of_lanes(gp_f32 *vectors) { return gp_fold_lanes(vectors, gp_plus); }
 
 /* Lane i is lane `picks[i]` of x. Unlike those of `gp_pick`, the picks may vary. */
 GP_INLINE gp_f32 gp_look_up(gp_f32 x, gp_i32 picks) {

@@ -110,6 +110,17 @@ GP_INLINE gp_f32 gp_fma(gp_f32 a, gp_f32 b, gp_f32 c) { return a * b + c; }
 
 #endif
 
+/* Neither has its sign bit set. Their bits are compared, so that a NaN is the larger. */
+static inline gp_f32 gp_larger_size(gp_f32 a, gp_f32 b) {
+#if defined(GP_X86) && GP_LANES == 16
+  return (gp_f32)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(GP_X86)
+  return (gp_f32)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+  return gp_select_f32((gp_i32)a > (gp_i32)b, a, b);
+#endif
+}
+
 GP_INLINE gp_f32 gp_clamp(gp_f32 x, float low, float high) {
   return gp_at_most(gp_at_least(x, low), high);
 }

@@ -44,7 +44,7 @@ def convolution(node: ir.Node, facts: Facts, winograd: bool) -> tuple[Stage, Lay
         kind, by_group = Kind.DENSE, (groups, filters // groups, channels // groups, taps)
         if groups == 1 and (rounded := take_format(operand(node, 1))):
             layout = layout.permuted(by_group[1:], (2, 1, 0))
-            layout = layout.rounded_in_panels((taps, channels, filters), rounded)
+            layout = layout.rounded((taps, channels, filters), rounded)
         else:
             layout = layout.in_panels(by_group, axis=1, order=(0, 1, 4, 3, 2))
 

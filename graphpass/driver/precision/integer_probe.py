@@ -9,14 +9,14 @@ So one session tells the error of any choice of forms, at the cost of one run.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.driver.compilation import Compilation
+from graphpass.driver.precision.choose import Choice
 from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
@@ -30,18 +30,16 @@ from graphpass.passes.precision import (
     APPROXIMATE,
     MARK,
     NO_KERNEL,
+    SAFE_BITS,
     Layer,
     Mark,
     MarkLayers,
     NumberType,
 )
-from graphpass.pipeline.manager import NamedPass, run_pipeline
+from graphpass.pipeline.manager import NamedPass, run_pipeline, with_pass
 from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed
-from graphpass.verify.dataflow import size_sources
-
-Choice: TypeAlias = Mapping[str, NumberType]
-"""A choice has the type of each rounded layer, by the layer's key."""
+from graphpass.verify.dataflow import downstream, size_sources
 
 
 def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
@@ -51,23 +49,13 @@ def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
     raise InputError("--precision needs the pass narrow, which this pipeline lacks")
 
 
-def with_pass(pipeline: Sequence[NamedPass], action: Pass) -> list[NamedPass]:
-    """Put a pass in the place of `narrow`."""
-    return [replace(e, action=action) if isinstance(e.action, MarkLayers) else e for e in pipeline]
-
-
-def with_marks(pipeline: Sequence[NamedPass], marks: Mapping[str, Mark]) -> list[NamedPass]:
-    """Have `narrow` set these marks, and no others."""
-    return with_pass(pipeline, type(marking_pass(pipeline))(_marks=marks))
-
-
-class Probe:
-    def __init__(self, job: Compilation) -> None:
+class IntegerProbe:
+    def __init__(self, job: Compilation, real_inputs: Container[str | None]) -> None:
         settings = job.settings
         settings.progress("building every form of each layer")
-        switches = _AddSwitches(marking_pass(job.pipeline), settings.precision)
+        switches = _AddSwitches(marking_pass(job.pipeline), settings.precision, real_inputs)
         context = Context(job.source.load(), job.target)
-        run_pipeline(context, with_pass(job.pipeline, switches))
+        run_pipeline(context, with_pass(job.pipeline, MarkLayers, switches))
         self.layers = switches.candidates()
         self._switches, self._sites = list(switches.marks), switches.sites
 
@@ -82,13 +70,14 @@ class Probe:
         return self.subject.run(self._with_switches(feed, choice))
 
     def multiply_adds(self, feeds: Sequence[Feed]) -> dict[str, float]:
-        """Count them for each layer that has a switch, over all of the feeds."""
+        """Count them for each layer that has a switch and runs, over all of the feeds."""
         shapes = result_shapes(self.subject.setup, [self._with_switches(f, {}) for f in feeds])
-        work = dict.fromkeys(self._sites.values(), 0.0)
-        for site, key in self._sites.items():
+        work: dict[str, float] = {}
+        for site, (key, depth) in self._sites.items():
             for shape in shapes.get(site, ()):
                 # An attention is taken to have as many keys as queries.
-                work[key] += math.prod(shape) * (self.layers[key].depth or 2 * max(shape[:-1]))
+                each = 2 * max(shape[:-1]) if depth is None else depth
+                work[key] = work.get(key, 0) + math.prod(shape) * each
         return work
 
     def _with_switches(self, feed: Feed, choice: Choice) -> Feed:
@@ -104,27 +93,34 @@ def _switch(key: str, form: NumberType) -> str:
 class _AddSwitches(Pass):
     marker: MarkLayers
     least_bits: int
+    real_inputs: Container[str | None]
     marks: dict[tuple[str, NumberType], Mark] = field(default_factory=dict)
-    sites: dict[str, str] = field(default_factory=dict)
-    """The key of the layer behind each outermost If, by the name of the If."""
+    sites: dict[str, tuple[str, int | None]] = field(default_factory=dict)
+    """The key and the depth of the layer behind each outermost If, by the name of the If."""
     _found: dict[str, Layer] = field(default_factory=dict)
 
     def candidates(self) -> dict[str, Layer]:
         """Return the layers with the forms that a kernel has taken, and without their graph."""
         layers = {}
         for key, layer in self._found.items():
-            forms = tuple(form for form in layer.forms if self.marks[key, form].taken == form)
-            obstacle = None if forms else layer.obstacle or NO_KERNEL
+            forms = {f: gain for f, gain in layer.forms.items() if self.marks[key, f].taken == f}
+            obstacle = layer.obstacle or (None if forms else NO_KERNEL)
             layers[key] = replace(layer, forms=forms, obstacle=obstacle, holder=None, sites=[])
         return layers
 
     def run(self, context: Context) -> None:
         deciding = size_sources(context.model)
         self._found = self.marker.layers(context, self.least_bits)
+        inputs = (value for value in context.model.graph.inputs if value.name in self.real_inputs)
+        real = downstream(context.model.graph, inputs)
         for layer in self._found.values():
-            if layer.forms and any(nodes[-1].outputs[0] in deciding for _, nodes in layer.sites):
-                layer.forms = ()
+            results = [nodes[-1].outputs[0] for _, nodes in layer.sites]
+            if layer.forms and not deciding.isdisjoint(results):
+                layer.forms = {}
                 layer.obstacle = "its result decides a size, which any error could change"
+            elif layer.forms and min(layer.forms).bits < SAFE_BITS and real.isdisjoint(results):
+                layer.forms = {f: gain for f, gain in layer.forms.items() if f.bits >= SAFE_BITS}
+                layer.obstacle = "no real data reaches it"
         for key, layer in self._found.items():
             self._add_to(context, key, layer)
         APPROXIMATE.set(context.model, True)
@@ -141,7 +137,7 @@ class _AddSwitches(Pass):
             result = _switched(Builder(scope, before=nodes[-1]), layer, nodes, forms)
             node = result.producer()
             assert node is not None and node.name
-            self.sites[node.name] = key
+            self.sites[node.name] = key, 0 if nodes[0].op_type == "Gather" else layer.depth
             replace_node(scope, nodes[-1], [result])
             remove_nodes(scope.graph, nodes[:-1])
             context.count("switches")
@@ -184,7 +180,7 @@ def _branch(scope: Scope) -> Builder:
 def _copy(builder: Builder, layer: Layer, nodes: Sequence[ir.Node], form: _Form | None) -> ir.Value:
     copies: dict[ir.Value | None, ir.Value] = {}
     if form is not None and form.weight is not None:
-        given = operand(nodes[0], 1)
+        given = operand(nodes[0], 0 if nodes[0].op_type == "Gather" else 1)
         turn = None if given is layer.holder else given.producer()
         copies[given] = builder.like(turn, [form.weight]).outputs[0] if turn else form.weight
     for node in nodes:
