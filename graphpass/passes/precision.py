@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphpass.graph.constants import Array
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.kernels.backend import Backend
@@ -27,6 +28,8 @@ class NumberType:
 
     bits: int
     name: str
+    input_sizes: Array | None = field(default=None, compare=False, repr=False)
+    """In a mark, this may tell how large each feature of the layer's input has been."""
 
     def __str__(self) -> str:
         return self.name
@@ -66,6 +69,8 @@ class Layer:
     """Why there are no forms, or none with fewer bits."""
     depth: int | None = None
     """The multiply-adds for each element of the result. Those of an attention are not known."""
+    channels: int = 0
+    """The features of the input that a product with weights sums over."""
     weights: int = 0
 
 

@@ -73,7 +73,7 @@ def _product(
     if not (forms := costs.forms(product)):
         sizes = f"{channels} in and {filters} out"
         return replace(layer, obstacle=f"it has too few channels to gain ({sizes})")
-    return replace(layer, forms=forms, weights=math.prod(shape))
+    return replace(layer, forms=forms, channels=channels, weights=math.prod(shape))
 
 
 def _sizes(node: ir.Node, weights: list[int]) -> tuple[int, int]:

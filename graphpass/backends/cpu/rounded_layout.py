@@ -74,11 +74,17 @@ class Round:
         packed, panels = np.zeros(self.result, dtype), self._panels[0]
         blocks = packed[: self._words].reshape(*self._panels, -1)
         factors = packed[self._words :].view(np.float32)[:, 0]
+        if (sizes := self.format.input_sizes) is not None:
+            sizes = np.pad(sizes, (0, self._blocks * self._items - depth))
         for block, start in enumerate(range(0, depth, self._items)):
             own = slice(start, start + self._items)
             floats = np.zeros((self._items, matrices, panels * self.width), np.float32)
             floats[: depth - start, :, :columns] = array[:, own].swapaxes(0, 1)
-            rounded = round_block(floats.reshape(self._items, -1), self.format, self._is_left)
+            weights, own_sizes = (
+                floats.reshape(self._items, -1),
+                None if sizes is None else sizes[own],
+            )
+            rounded = round_block(weights, self.format, self._is_left, own_sizes)
             factors[own] = rounded.factors
             lines = np.empty((self._lines, len(rounded.scales), self._per_word), dtype)
             lines[0] = rounded.scales[:, None].view(dtype)

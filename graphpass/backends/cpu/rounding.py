@@ -1,4 +1,4 @@
-"""Rounding a block of weights to the integers of a product's format. It needs no inputs.
+"""Rounding a block of weights to the integers of a product's format.
 
     weights[item, column] = factors[item] * (rotation.T @ integers)[item, column] * scales[column]
 
@@ -18,7 +18,7 @@ from graphpass.graph.constants import Array
 
 _COLUMNS_AT_ONCE = 1024
 """So many stay in the cache, and BLAS starts no threads for them."""
-_LARGE_COLUMN = 16
+_LARGE_COLUMN, _MOST_OUTLYING = 16, 4
 _LEAST_FACTOR, _LEAST_SCALE = 2.0**-112, 2.0**-80
 """The weights of a dead channel can be far smaller, and would lead to slow subnormals."""
 
@@ -31,9 +31,14 @@ class RoundedBlock:
     """Like the factors, they are float32 whose lower half is 0, which ONNX's ops can decode."""
 
 
-def round_block(weights: Array, product: ProductFormat, is_left: bool) -> RoundedBlock:
+def round_block(
+    weights: Array, product: ProductFormat, is_left: bool, input_sizes: Array | None = None
+) -> RoundedBlock:
     """The weights are finite, and [item, column]."""
-    factors = _factors(weights, product.bits)
+    sizes = _sizes_of_items(weights)
+    if input_sizes is not None and product.is_rotated:
+        sizes /= _damping(sizes.astype(np.float64) * input_sizes)
+    factors = _as_factors(sizes, product.bits)
     integers = np.empty(weights.shape, product.dtype.numpy())
     scales = np.empty(weights.shape[1], np.float32)
     for first in range(0, len(scales), _COLUMNS_AT_ONCE):
@@ -56,7 +61,7 @@ def rotation(lines: int) -> Array:
     return matrix
 
 
-def _factors(weights: Array, bits: int) -> Array:
+def _sizes_of_items(weights: Array) -> Array:
     """Return the size of each item's weights. A column in far larger units does not count more."""
     peaks = np.abs(weights).max(axis=1)
     squares = weights / _nonzero(peaks)[:, None]
@@ -64,11 +69,23 @@ def _factors(weights: Array, bits: int) -> Array:
     columns = squares.sum(axis=0)
     most = _typical(columns) * _LARGE_COLUMN**2
     rows = np.einsum("ij,j->i", squares, most / np.maximum(columns, most))
-    rows /= _nonzero(rows.max())
+    return np.asarray(peaks * np.sqrt(rows / _nonzero(rows.max())))
+
+
+def _damping(terms: Array) -> Array:
+    """An item whose terms are larger than most gives the root of that excess to its weights.
+
+    That leaves the least error. The others get no more, as other inputs may well have them larger.
+    """
+    usual = max(_typical(terms), float(np.sqrt(np.mean(np.square(terms)))) / _MOST_OUTLYING)
+    return np.asarray(np.sqrt(np.maximum(terms / usual, 1)))
+
+
+def _as_factors(sizes: Array, bits: int) -> Array:
     # The scales are then near 1, and an input overflows only if one of its products does.
-    factors = peaks * np.sqrt(rows) * 2.0 ** (3 - bits)
+    factors = sizes * 2.0 ** (3 - bits)
     least = np.clip(factors.max() * 2.0**-26, np.finfo(np.float32).tiny, _LEAST_FACTOR)
-    return np.where(peaks > 0, _rounded_up(np.maximum(factors, least)), 0)
+    return np.where(sizes > 0, _rounded_up(np.maximum(factors, least)), 0)
 
 
 def _round_columns(weights: Array, product: ProductFormat, is_left: bool) -> tuple[Array, Array]:

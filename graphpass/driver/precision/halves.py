@@ -9,22 +9,21 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.driver import resolve
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.precision import half_probe
 from graphpass.driver.precision.choose import Choice
+from graphpass.driver.precision.gauges import Gauge, on_cpu, read_gauges, saved
 from graphpass.driver.precision.report import LayerPrecision
 from graphpass.driver.precision.search import Search
 from graphpass.driver.precision.trials import RECORD, real_inputs
-from graphpass.driver.scratch import new_folder
-from graphpass.errors import InputError, InternalError, RunError
+from graphpass.errors import InputError
 from graphpass.formats.load import load_model
-from graphpass.formats.save import save_model
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.names import node_label
 from graphpass.graph.walk import operands, reachable, users
@@ -68,7 +67,7 @@ class HalfSearch(Search):
         self._runs: dict[str, float] = {}
         probe = load_model(self._path)
         half_probe.add_switches(probe, self._candidates())
-        super().__init__(job, _opened(job, "the probe", probe))
+        super().__init__(job, on_cpu(job, "the probe", saved(job, probe)))
         self._reasons = self._out_of_range() | self._reasons
         if unknown and not job.cases:
             job.notes.append(
@@ -100,28 +99,24 @@ class HalfSearch(Search):
     def _out_of_range(self) -> dict[Part, str]:
         self._job.settings.progress("measuring the range of every value")
         model = load_model(self._path)
-        parts, facts, wanted = parts_of(model), Facts(model), {}
+        parts, facts = parts_of(model), Facts(model)
+        gauges: dict[ir.Node, list[Gauge]] = {}
+        owners: dict[Gauge, Part] = {}
         for index in self._candidates():
             if isinstance(node := parts[index], ir.Node):
-                wanted[node] = [v for v in limits.floats_of(node, facts) if not constant_tensor(v)]
-        order = half_probe.add_peaks(model, wanted)
-        with _opened(self._job, "the probe of ranges", model) as subject:
-            subject.fix_draws(self._trials.random_names)
-            try:
-                runs = [subject.run(c.feed)[half_probe.PEAKS] for c in self._trials.expected]
-            except RunError as error:
-                raise InternalError(f"the model that measures ranges fails: {error}") from error
-        own = dict(zip(parts, self._parts, strict=True))
-        peaks = dict(zip(order, np.max(runs, axis=0).tolist(), strict=True))
-        reasons = {own[node]: "it does not run on these inputs" for node in wanted if wanted[node]}
-        for node in {node for (node, _), peak in peaks.items() if peak != half_probe.NOT_RUN}:
-            del reasons[own[node]]
-        for (node, _), peak in sorted(peaks.items(), key=lambda item: item[1]):
+                values = (v for v in limits.floats_of(node, facts) if not constant_tensor(v))
+                gauges[node] = [Gauge(1, partial(half_probe.largest_size, v)) for v in values]
+                owners |= dict.fromkeys(gauges[node], self._parts[index])
+        readings = read_gauges(self._job, model, gauges, list(self._trials.expected))
+        idle = (owner for gauge, owner in owners.items() if gauge not in readings)
+        reasons = dict.fromkeys(idle, "it does not run on these inputs")
+        for gauge in sorted(readings, key=lambda gauge: readings[gauge].item()):
+            peak, owner = readings[gauge].item(), owners[gauge]
             if peak * _HEADROOM > limits.LARGEST:
                 problem = "overflows" if peak > limits.LARGEST else "leaves too little room in"
-                reasons[own[node]] = f"a value reaches {peak:.2g}, which {problem} float16"
+                reasons[owner] = f"a value reaches {peak:.2g}, which {problem} float16"
             elif 0 < peak < limits.LEAST_NORMAL * _HEADROOM:
-                reasons[own[node]] = f"a value stays under {peak:.2g}, where float16 loses digits"
+                reasons[owner] = f"a value stays under {peak:.2g}, where float16 loses digits"
         return reasons
 
     def _gains(self) -> dict[str, dict[NumberType, float]]:
@@ -201,10 +196,10 @@ class HalfSearch(Search):
         return with_pass(self._job.pipeline, ToFloat16, ToFloat16(chosen))
 
     def _finished(self, staged: StagedModel) -> ModelUnderTest:
-        subject = _on_cpu(self._job, "the optimized model", staged.runnable)
+        subject = on_cpu(self._job, "the optimized model", staged.runnable)
         if (setup := with_every_value_rounded(subject)) is None:
             return subject
-        return _on_cpu(self._job, subject.label, Path(str(setup.model)))
+        return on_cpu(self._job, subject.label, Path(str(setup.model)))
 
     def _describe(self, choice: Choice) -> Sequence[LayerPrecision]:
         converted, chosen = self._converted(choice), self._in_runs(choice)
@@ -245,17 +240,4 @@ def _before_conversion(job: Compilation) -> Path:
     run_pipeline(context, job.pipeline[: kinds.index(ToFloat16)], job.settings.progress)
     if (opset := context.model.opset_imports.get("", 0)) < versions.WHERE:
         raise InputError(f"float16 needs opset {versions.WHERE}, not {opset}. Add --opset 13")
-    return _saved(job, context.model)
-
-
-def _saved(job: Compilation, model: ir.Model) -> Path:
-    return save_model(model, new_folder(job.scratch) / "probe.onnx", external=True)[-1]
-
-
-def _opened(job: Compilation, label: str, model: ir.Model) -> ModelUnderTest:
-    return _on_cpu(job, label, _saved(job, model))
-
-
-def _on_cpu(job: Compilation, label: str, path: Path) -> ModelUnderTest:
-    setup = resolve.reference_setup(job.settings, path)
-    return ModelUnderTest(label, setup, load_model(path), job.scratch)
+    return saved(job, context.model)

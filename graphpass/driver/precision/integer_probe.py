@@ -9,7 +9,7 @@ So one session tells the error of any choice of forms, at the cost of one run.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from graphpass.driver.scratch import new_folder
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
-from graphpass.graph.constants import constant_tensor
+from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
@@ -50,10 +50,12 @@ def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:
 
 
 class IntegerProbe:
-    def __init__(self, job: Compilation, real_inputs: Container[str | None]) -> None:
+    def __init__(
+        self, job: Compilation, real_inputs: Container[str | None], sizes: Mapping[str, Array]
+    ) -> None:
         settings = job.settings
         settings.progress("building every form of each layer")
-        switches = _AddSwitches(marking_pass(job.pipeline), settings.precision, real_inputs)
+        switches = _AddSwitches(marking_pass(job.pipeline), settings.precision, real_inputs, sizes)
         context = Context(job.source.load(), job.target)
         run_pipeline(context, with_pass(job.pipeline, MarkLayers, switches))
         self.layers = switches.candidates()
@@ -94,6 +96,7 @@ class _AddSwitches(Pass):
     marker: MarkLayers
     least_bits: int
     real_inputs: Container[str | None]
+    input_sizes: Mapping[str, Array]
     marks: dict[tuple[str, NumberType], Mark] = field(default_factory=dict)
     sites: dict[str, tuple[str, int | None]] = field(default_factory=dict)
     """The key and the depth of the layer behind each outermost If, by the name of the If."""
@@ -129,7 +132,9 @@ class _AddSwitches(Pass):
     def _add_to(self, context: Context, key: str, layer: Layer) -> None:
         forms = []
         for form in layer.forms:
-            mark = self.marks[key, form] = Mark(form)
+            mark = self.marks[key, form] = Mark(
+                replace(form, input_sizes=self.input_sizes.get(key))
+            )
             switch = ir.val(_switch(key, form), ir.DataType.BOOL, ())
             context.model.graph.inputs.append(switch)
             forms.append(_Form(switch, mark, _marked_copy(layer, mark)))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.precision.choose import Choice
+from graphpass.driver.precision.input_sizes import measure_input_sizes
 from graphpass.driver.precision.integer_probe import IntegerProbe, marking_pass
 from graphpass.driver.precision.report import LayerPrecision
 from graphpass.driver.precision.search import Search
-from graphpass.driver.precision.trials import RECORD, real_inputs
+from graphpass.driver.precision.trials import RECORD, for_choosing, real_inputs, real_sets
 from graphpass.errors import InternalError, RunError
+from graphpass.graph.constants import Array
 from graphpass.passes.precision import SAFE_BITS, WIDE, Mark, MarkLayers, NumberType
 from graphpass.pipeline.manager import NamedPass, with_pass
 from graphpass.runtime.setup import Feed
@@ -22,7 +25,11 @@ _SIZE_WORTH = 0.5
 
 class IntegerSearch(Search):
     def __init__(self, job: Compilation) -> None:
-        self._switched = IntegerProbe(job, real_inputs(job.cases))
+        names, self._sizes = real_inputs(job.cases), dict[str, Array]()
+        if names and job.settings.precision < SAFE_BITS:
+            cases = for_choosing(real_sets(job.cases))
+            self._sizes = measure_input_sizes(job, marking_pass(job.pipeline), cases)
+        self._switched = IntegerProbe(job, names, self._sizes)
         super().__init__(job, self._switched.subject)
         self._layers, self._marks = self._switched.layers, dict[str, Mark]()
         try:
@@ -59,7 +66,10 @@ class IntegerSearch(Search):
         return self._switched.run(feed, choice)
 
     def _pipeline(self, choice: Choice) -> list[NamedPass]:
-        self._marks = {key: Mark(form) for key, form in choice.items()}
+        self._marks = {
+            key: Mark(replace(form, input_sizes=self._sizes.get(key)))
+            for key, form in choice.items()
+        }
         marker = type(marking_pass(self._job.pipeline))(_marks=self._marks)
         return with_pass(self._job.pipeline, MarkLayers, marker)
 

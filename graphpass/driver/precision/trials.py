@@ -39,7 +39,7 @@ class Trials:
     def __init__(self, job: Compilation, probe: ModelUnderTest) -> None:
         """The reference gets the random draws of the probe."""
         self._budget, self._loss = job.bounds.budget, job.settings.loss
-        real = [case for case in job.cases if _varied_in(case, job.cases)]
+        real = real_sets(job.cases)
         self._independent = len(real)
         job.settings.progress("running the reference")
         with job.reference() as reference:
@@ -51,7 +51,7 @@ class Trials:
                 real, job.cases = [*real, *rolled], [*job.cases, *rolled]
         self._budget.refuse_empty_gates(self.expected.values())
         self._samples = real or [case for case in self.expected if case.origin != Origin.EXTRA]
-        self.chosen_on = self._samples[::2][:_MAX_CHOOSING_SETS]
+        self.chosen_on = for_choosing(self._samples)
 
     @property
     def held_out(self) -> list[Case]:
@@ -109,6 +109,14 @@ class Trials:
             if "batch" in str(dim).lower() and axis < data.ndim:
                 return axis
         return 0 if data.shape[:1] in (shape[:1] for shape in case.shapes.values()) else None
+
+
+def real_sets(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if _varied_in(case, cases)]
+
+
+def for_choosing(cases: Sequence[Case]) -> list[Case]:
+    return list(cases[::2][:_MAX_CHOOSING_SETS])
 
 
 def real_inputs(cases: Sequence[Case]) -> set[str]:
