@@ -49,6 +49,8 @@ def main() -> None:
     fit("exp", lambda r: np.expm1(r) / r, lambda r: r / np.exp(r), -0.35, 0.35, 4)
     fit("exp2", lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.5, 0.5, 4)
     fit("erfc", lambda x: np.log2(erfc(x)) / x, lambda x: x * erfc(x) * (1 + x), 0, 4.5, 7)
+    fit("rough erf", lambda s: erf(sqrt(s)) / sqrt(s), sqrt, 0, 3**2, 8)
+    fit("rough exp2", lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.5, 0.5, 3)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ An anchor is written by hand. The pointwise ops of its group are generated, and 
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, ClassVar
 
@@ -54,6 +54,9 @@ class Anchor(abc.ABC):
     def inner_kernels(self) -> list[Kernel]:
         """Return the kernels among its parameters, whose generated halves it calls."""
         return []
+
+    def with_inner_kernels(self, change: Callable[[Kernel], Kernel]) -> Anchor:
+        return self
 
     def with_epilogue(self, kernel: Kernel) -> Anchor:
         """Return the anchor as it goes into this kernel. It may do some epilogues by itself."""

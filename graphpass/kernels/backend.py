@@ -57,6 +57,10 @@ class Backend(Protocol):
     def limits(self) -> FusionLimits: ...
 
     @property
+    def rough_primitives(self) -> Mapping[str, str]:
+        """For some primitives, a faster one of about five digits, for a model with a budget."""
+
+    @property
     def features(self) -> frozenset[str]:
         """The features that any of the processors that it builds for may have."""
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from graphpass.kernels.anchor import Anchor
@@ -138,3 +139,14 @@ class Kernel:
     @property
     def name(self) -> str:
         return f"kernel_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
+
+    def with_primitives(self, others: Mapping[str, str]) -> Kernel:
+        """Put other primitives in the place of some, in the kernels of its anchor too."""
+        instructions = tuple(
+            replace(item, primitive=others[item.primitive])
+            if isinstance(item, Apply) and item.primitive in others
+            else item
+            for item in self.instructions
+        )
+        anchor = self.anchor and self.anchor.with_inner_kernels(lambda k: k.with_primitives(others))
+        return replace(self, instructions=instructions, anchor=anchor)

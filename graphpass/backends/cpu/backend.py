@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -38,6 +39,7 @@ class CpuBackend:
     version = 4
     # `max_reads` bounds compile time, and the arrays that the C keeps on the stack.
     limits = FusionLimits(max_reads=256, min_row=2, small_map=4096)
+    rough_primitives = MappingProxyType({p: f"rough_{p}" for p in ("erf_plus_one", "sigmoid")})
 
     @functools.cached_property
     def features(self) -> frozenset[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -43,6 +44,7 @@ class CudaBackend:
     version = f"cuda 1, cpu {CpuBackend.version}"
     # These are estimates: a launch costs what many elements do, and a thread has few registers.
     limits = FusionLimits(max_reads=64, min_row=2, small_map=2**20, takes_float16=True)
+    rough_primitives = MappingProxyType[str, str]({})
 
     @property
     def features(self) -> frozenset[str]:

@@ -26,6 +26,7 @@ from graphpass.kernels.lowering import lower_group
 from graphpass.kernels.types import UnsupportedError
 from graphpass.passes.base import Context, Pass
 from graphpass.passes.fusion.insert_expands import COMPACT, make_explicit
+from graphpass.passes.precision import APPROXIMATE
 from graphpass.shapes.annotate import annotate
 
 KERNEL: Key[Kernel] = Key("kernel", lambda kernel: kernel.variant)
@@ -47,6 +48,8 @@ class Lower(Pass):
                     inline_call(scope, call, compact)
                 context.count("groups inlined", len(sites))
                 continue
+            if APPROXIMATE.get(context.model):
+                kernel = kernel.with_primitives(context.target.backend.rough_primitives)
             # The library registers the kernel under the same name, and it wins over the function.
             del functions[function.identifier()]
             compact.name = _name(kernel, compact, context.target.backend.version)

@@ -298,3 +298,19 @@ def test_a_rounded_layer_is_a_region_even_by_itself(build, form):
     model = parse("g (float[1,64,48,48] x) => (y) { y = Conv (x, w) }", w=normal(19, 64, 1, 5))
     kernels = build(model, options={"narrow": {"format": form.name}})
     assert_close(kernels, {"x": normal(1, 64, 48, 48)}, form, {f"region/{form}"})
+
+
+def test_activations_are_rough_under_a_budget(build):
+    text = """g (float[n] x, float[a,64] rows) => (gelu, sigmoid, y) {
+        g = Gelu (x) gelu = Neg (g) n = Neg (x) s = Sigmoid (n) sigmoid = Neg (s)
+        y = MatMul (rows, w) }"""
+    kernels = narrow(build, INT16, text, w=normal(64, 64))
+    x = np.concatenate([np.linspace(-80, 80, 40001), [-1e30, 1e30, np.inf, np.nan]], dtype="f")
+    feed = {"x": x, "rows": normal(1, 64)}
+    gelu, sigmoid, _ = kernels.session.run(None, feed)
+    exact = kernels.original.run(None, feed)[0]
+    np.testing.assert_allclose(gelu[:-4], exact[:-4], rtol=0, atol=7e-5)
+    np.testing.assert_array_equal(gelu[-4:], exact[-4:])
+    assert np.abs(gelu[:-4] - exact[:-4]).max() > 1e-5
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(-sigmoid, 1 / (1 + np.exp(x.astype(float))), rtol=1e-5)

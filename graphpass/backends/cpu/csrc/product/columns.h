@@ -28,7 +28,8 @@ GP_INLINE gp_sizes gp_rotate_columns(gp_f32 *to, const gp_float_block *b) {
                     sizes[0].squares + sizes[1].squares};
 }
 
-GP_OUT_OF_LINE gp_scaling gp_scale_extreme_columns(gp_f32 *items, gp_float_block b, gp_sizes before) {
+GP_OUT_OF_LINE gp_scaling gp_scale_extreme_columns(gp_f32 *items, gp_float_block b,
+                                                   gp_sizes before) {
   const gp_f32 peaks = before.peaks;
   gp_f32 shifts = gp_splat(1);
   const gp_bool is_extreme = gp_is_extreme(peaks);

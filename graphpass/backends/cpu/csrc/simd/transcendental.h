@@ -134,6 +134,26 @@ GP_INLINE gp_f32 gp_erf_plus_one_f32(gp_f32 x) {
   return gp_flip_sign(gp_fma(-p, (gp_f32)((gp_i32)shifted << 23), gp_splat(1)), (gp_i32)x) + 1.0f;
 }
 
+/* The next two are for a model with an error budget. This one is within 3e-5. Its polynomial passes
+ * 1 just before the limit, so that it ends at exactly 0 and 2. */
+GP_INLINE gp_f32 gp_rough_erf_plus_one_f32(gp_f32 x) {
+  x = gp_clamp(x, -3.02f, 3.02f);
+  const gp_f32 s = x * x, s2 = s * s;
+  const gp_f32 high = gp_fma(GP_POLYNOMIAL(s, 4.074352e-08f, -1.9448805e-06f, 4.1061503e-05f), s2,
+                             GP_POLYNOMIAL(s, -0.00051104574f, 0.004235474f));
+  const gp_f32 low = gp_fma(GP_POLYNOMIAL(s, -0.025103003f, 0.11107957f), s2,
+                            GP_POLYNOMIAL(s, -0.37531507f, 1.1282685f));
+  return gp_clamp(gp_fma(gp_fma(high, s2 * s2, low), x, gp_splat(1)), 0, 2);
+}
+
+/* Within 1e-5 of its size. At the upper limit the power is Inf, which makes the result 0. */
+GP_INLINE gp_f32 gp_rough_sigmoid_f32(gp_f32 x) {
+  const gp_f32 exponent = gp_clamp(x * -0x1.715476p0f, -126, 128);
+  const gp_f32 shifted = exponent + GP_POWER_ROUNDER, r = exponent - (shifted - GP_POWER_ROUNDER);
+  const gp_f32 p = GP_POLYNOMIAL(r, 0.00958297f, 0.05590651f, 0.24024096f, 0.6931242f, 1.0f);
+  return 1 / gp_fma(p, (gp_f32)((gp_i32)shifted << 23), gp_splat(1));
+}
+
 /* sin(x - turns * pi), where that argument is within about pi / 2. */
 GP_INLINE gp_f32 gp_sin_reduced(gp_f32 x, gp_f32 turns) {
   gp_f32 r = gp_fma(turns, gp_splat(-0x1.921fb6p+1f), x);

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -104,6 +104,10 @@ class Region(Anchor):
 
     def inner_kernels(self) -> list[Kernel]:
         return [stage.formula for stage in self.stages if stage.formula is not None]
+
+    def with_inner_kernels(self, change: Callable[[Kernel], Kernel]) -> Region:
+        stages = (replace(s, formula=change(s.formula)) if s.formula else s for s in self.stages)
+        return replace(self, stages=tuple(stages))
 
     def lower(self, body: ir.Graph, facts: Mapping[ir.Value, Fact]) -> Kernel:
         outputs = (Output(FLOAT, stores=()),) * len(body.outputs)
