@@ -43,24 +43,25 @@ GP_INLINE void gp_sum_block(gp_integer_sums sums, gp_tile_cursor *c, int64_t fir
     GP_UNROLLED(r, height) sums[r][v] = start;
   }
   const float *line = right + GP_HEADER_LINES * c->line_stride;
-  int64_t k = first;
+  int64_t k = first + 1;
+  const int64_t end = k + c->words;
   do {
     GP_UNROLLED(turn, 2) {
       GP_UNROLLED(v, vectors) held[v] = gp_read_words(line + gp_across(v, c->panel_stride));
       GP_UNROLLED(r, height) {
-        const gp_i32 item = gp_splat_word(c->left[r] + k + 1 + turn);
+        const gp_i32 item = gp_splat_word(c->left[r] + k);
         GP_UNROLLED(v, vectors) sums[r][v] = gp_add_word(sums[r][v], item, held[v], form);
       }
       line += c->line_stride;
+      k++;
       GP_OPAQUE(line);
+      GP_OPAQUE(k);
     }
     if (height > 2) {
       gp_prefetch(c->next);
       c->next += c->step;
     }
-    k += 2;
-    GP_OPAQUE(k);
-  } while (k < first + c->words);
+  } while (k < end);
 }
 
 GP_INLINE void gp_quantized_tile(const gp_gemm_args *p, gp_gemm_tile *t, int height, int panels,
@@ -79,8 +80,11 @@ GP_INLINE void gp_quantized_tile(const gp_gemm_args *p, gp_gemm_tile *t, int hei
   __typeof__(&*own_totals) totals = own_totals;
   int64_t run = 0;
   do {
+    GP_OPAQUE(p); /* or gcc prepares both kinds of rows, which shows in a shallow tile */
+    GP_OPAQUE(t);
     if (!gp_find_run(p, c.left, run, t->row, t->rows, height)) continue;
     for (int64_t b = run * blocks, first = 0; b < (run + 1) * blocks; b++, first += 1 + c.words) {
+      GP_OPAQUE(b);
       const float *right = t->right + (p->offsets ? p->offsets[b] : b * lines * GP_PANEL);
       gp_integer_sums sums;
       gp_sum_block(sums, &c, first, right, height, vectors, form);

@@ -47,7 +47,8 @@ GP_INLINE int64_t gp_across(int v, int64_t panel_stride) {
 /* Of the tile's `height` rows, those beyond `rows` repeat the last. */
 GP_INLINE void gp_find_rows(const gp_gemm_args *p, const float **left, int64_t row, int64_t rows,
                             int height) {
-  GP_UNROLLED(r, height) left[r] = p->left + (row + gp_smaller(r, rows - 1)) * p->left_stride;
+  left[0] = p->left + row * p->left_stride;
+  GP_UNROLLED(r, height - 1) left[r + 1] = left[r] + (r + 1 < rows ? p->left_stride : 0);
 }
 
 /* Does the same for any run. Returns whether there is anything to multiply. */
@@ -59,6 +60,10 @@ GP_INLINE bool gp_find_run(const gp_gemm_args *p, const float **left, int64_t ru
   }
   const float *const *starts = p->runs.starts + run * p->runs.stride + row;
   bool is_zero = true;
+  if (rows >= height && starts[0] != p->runs.zeros) {
+    GP_UNROLLED(r, height) left[r] = starts[r] + p->runs.offset;
+    return true;
+  }
   GP_UNROLLED(r, height) is_zero = is_zero && starts[gp_smaller(r, rows - 1)] == p->runs.zeros;
   GP_UNROLLED(r, height) left[r] = starts[gp_smaller(r, rows - 1)] + p->runs.offset;
   return !is_zero;

@@ -135,8 +135,15 @@ static void gp_list_line(gp_line *line, int64_t x, int64_t stride, int64_t count
   for (; first < end && !gp_is_inside(line, x + (end - 1) * stride); end--)
     starts[end - 1] = gp_border_run(line, x + (end - 1) * stride);
   const float *start = line->pixels + (x + first * stride) * line->pitch;
-  for (const int64_t step = stride * line->pitch; first < end; first++, start += step)
-    starts[first] = start;
+  const int64_t step = stride * line->pitch;
+  enum { GP_POINTERS = GP_LANES / 2 };
+  int64_t __attribute__((vector_size(sizeof(gp_f32)))) reaches;
+  GP_UNROLLED(n, GP_POINTERS) reaches[n] = n * step * sizeof(float);
+  for (; first + GP_POINTERS <= end; first += GP_POINTERS, start += GP_POINTERS * step) {
+    const __typeof__(reaches) addresses = reaches + (intptr_t)start;
+    memcpy(starts + first, &addresses, sizeof addresses);
+  }
+  for (; first < end; first++, start += step) starts[first] = start;
 }
 
 static gp_runs gp_list_spanning_windows(const gp_piece *piece, gp_range pixels) {
