@@ -26,7 +26,8 @@ def measure(model: Path, bits: int, given: int, folder: Path) -> bool:
     sets, source = sorted(model.glob("further/*.npz")), model / "model.onnx"
     inputs = sets[:given] or [model / "inputs_0.npz"]
     result = graphpass.optimize(source, folder, precision=bits, inputs=inputs, check=False)
-    assert (report := result.precision) is not None
+    report = result.precision
+    assert report is not None
     ((name, allowed),) = report.max_error.items()
     sessions = [form.open(2) for form in (Form(source), Form(result.output, result.library))]
     shares = []

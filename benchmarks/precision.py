@@ -20,6 +20,7 @@ import numpy as np
 import onnxruntime as ort
 from measuring import cpu_name, print_header, print_row, zoo_parser
 from trials import Form
+from unread import on_ctranslate2
 
 import graphpass
 from graphpass.formats.load import load_model
@@ -88,6 +89,18 @@ def on_openvino(source: Path) -> dict[str, Runner]:
     return {f"OpenVINO, {kind.get_type_name()}": lambda feed: list(request.infer(feed).to_tuple())}
 
 
+def embedder_in_ctranslate2(zoo: Path) -> dict[str, Runner]:
+    """It gives the state of each token, whose mean is taken here."""
+    encode = on_ctranslate2(zoo, 1, "int8")
+
+    def embed(feed: Feed) -> list[object]:
+        states, mask = np.array(encode(feed).last_hidden_state), feed["attention_mask"][..., None]
+        sums = np.where(mask, states, 0).sum(axis=1)
+        return [sums / np.linalg.norm(sums, axis=1, keepdims=True)]
+
+    return {"CTranslate2, int8": embed}
+
+
 def speedups(runners: dict[str, Runner], feed: Feed, seconds: float) -> dict[str, float]:
     timings = time_interleaved([partial(run, feed) for run in runners.values()], seconds, 3)
     return {name: t.speedup_over(timings[0]) for name, t in zip(runners, timings, strict=True)}
@@ -107,6 +120,8 @@ def measure(model: Path, folder: Path, arguments: argparse.Namespace) -> dict[st
 
     runners = {"original": runner(Form(source))} | {n: runner(f) for n, f in forms.items()}
     runners |= peers_for(source, folder) if arguments.peers else {}
+    if arguments.peers and model.name == "embedder":
+        runners |= embedder_in_ctranslate2(arguments.zoo)
     expected = runners["original"](second)
     figures = {
         name: Figures(speedup, max(map(error_of, expected, runners[name](second))))

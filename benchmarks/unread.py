@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -58,14 +59,14 @@ WORKS = [
 ]
 
 
-def on_ctranslate2(zoo: Path, threads: int) -> Runner:
+def on_ctranslate2(zoo: Path, threads: int, kind: str = "float32") -> Callable[[Feed], Any]:
     import ctranslate2
 
     if not (folder := zoo / "embedder" / "ctranslate2").exists():
         ctranslate2.converters.TransformersConverter(_EMBEDDER).convert(str(folder))
-    encoder = ctranslate2.Encoder(str(folder), compute_type="float32", intra_threads=threads)
+    encoder = ctranslate2.Encoder(str(folder), compute_type=kind, intra_threads=threads)
 
-    def encode(feed: Feed) -> object:
+    def encode(feed: Feed) -> Any:
         rows = zip(feed["input_ids"], feed["attention_mask"], strict=True)
         return encoder.forward_batch([ids[mask != 0].tolist() for ids, mask in rows])
 

@@ -43,9 +43,15 @@ def folder_sections(result: FolderResult, verbose: bool, remarks: bool) -> list[
     for name, own in result.models.items():
         sections += pass_sections(own.passes, verbose, remarks, title=name)
     library = f", with {result.library.name} for {result.arch}" if result.library else ""
+    bits = [
+        [name, _describe_bits(own.precision)]
+        for name, own in result.models.items()
+        if own.precision
+    ]
     return [
         *sections,
         Section([_folder_row(name, own) for name, own in result.models.items()], _FOLDER_COLUMNS),
+        Section(bits, ("model", "bits")),
         Section([*_library_lines(result.libraries), ["wrote", f"{result.output}{library}"]]),
         _usage(f"options = graphpass.session_options({str(result.output)!r}, trust_library=True)"),
     ]

@@ -112,7 +112,7 @@ def _risks(facts: Facts, unknown: Container[ir.Value]) -> list[_Risk]:
     def has_only_counts(node: ir.Node, counts: Container[ir.Value]) -> bool:
         floats = (value for value in operands(node) if facts[value].dtype == ir.DataType.FLOAT)
         data = [value for value in floats if value not in counts and not _is_setting(value)]
-        return not data and node.op_type not in _BOUNDED
+        return not data and node.op_type not in _BOUNDED and bool(_float_results(node, facts))
 
     def carries_mask(node: ir.Node, masks: Container[ir.Value]) -> bool:
         if node.op_type in ("Max", "Min"):

@@ -8,6 +8,7 @@ from helpers import run_in_process as run
 from onnx.reference import ReferenceEvaluator
 
 import graphpass
+from graphpass.errors import RunError
 from graphpass.verify.compare.budget import relative_error
 
 HALF = onnx.TensorProto.FLOAT16
@@ -145,3 +146,17 @@ def test_check_sees_the_overflow_that_the_cpu_provider_hides(scale, status):
     assert relative_error(*on_cpu) < 0.01
     done = run("check", "a.onnx", "b.onnx", "--inputs", "x.npz", "--max-error", "0.01")
     assert done.returncode == status and "every value" in done.out
+
+
+def test_an_op_on_which_the_optimizer_of_onnxruntime_fails_stays(monkeypatch):
+    def run_once(setup, feed):
+        graph = onnx.shape_inference.infer_shapes(onnx.load(setup.model)).graph
+        halves = {v.name for v in graph.value_info if v.type.tensor_type.elem_type == HALF}
+        if any(node.op_type == "Tanh" and node.input[0] in halves for node in graph.node):
+            raise RunError("onnxruntime crashed")
+
+    monkeypatch.setattr("graphpass.driver.precision.halves.run_once", run_once)
+    text = """g (float[n,64] x) => (float[n,64] y) {
+        p = MatMul (x, w) [t] t = Tanh (p) y = MatMul (t, u) }"""
+    _, stayed = convert(parse(text, **WEIGHTS))
+    assert stayed.keys() == {"t"} and "optimizer fails" in stayed["t"]

@@ -6,15 +6,19 @@ is cut into ever smaller runs of nodes, to find the few that cause most of it.
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
-from collections.abc import Sequence
+import shutil
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.driver import resolve
 from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.precision import half_probe
 from graphpass.driver.precision.choose import Choice
@@ -22,7 +26,7 @@ from graphpass.driver.precision.gauges import Gauge, on_cpu, read_gauges, saved
 from graphpass.driver.precision.report import LayerPrecision
 from graphpass.driver.precision.search import Search
 from graphpass.driver.precision.trials import RECORD, real_inputs
-from graphpass.errors import InputError
+from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.names import node_label
@@ -36,6 +40,7 @@ from graphpass.passes.precision import WIDE, NumberType
 from graphpass.passes.to_float16 import Part, ToFloat16, parts_of, with_weights
 from graphpass.pipeline.manager import NamedPass, run_pipeline, with_pass
 from graphpass.progress import Step
+from graphpass.runtime.sessions import run_once
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.dataflow import downstream, size_sources
@@ -65,6 +70,7 @@ class HalfSearch(Search):
         unknown = {value for value in floats if value.name not in names and not value.const_value}
         self._reasons = self._known_beforehand(unknown)
         self._runs: dict[str, float] = {}
+        self._refused_ops: set[str] = set()
         probe = load_model(self._path)
         half_probe.add_switches(probe, self._candidates())
         super().__init__(job, on_cpu(job, "the probe", saved(job, probe)))
@@ -170,7 +176,7 @@ class HalfSearch(Search):
         nodes = {
             part
             for part in chosen
-            if isinstance(part, ir.Node)
+            if isinstance(part, ir.Node) and part.op_type not in self._refused_ops
             if chosen.issuperset(with_weights(part))
         }
 
@@ -191,9 +197,35 @@ class HalfSearch(Search):
         return self._probe.run(feed | {half_probe.SWITCHES: switches})
 
     def _pipeline(self, choice: Choice) -> list[NamedPass]:
-        converted = self._converted(choice)
-        chosen = frozenset(index for index, part in enumerate(self._parts) if part in converted)
-        return with_pass(self._job.pipeline, ToFloat16, ToFloat16(chosen))
+        while (culprit := self._breaking_the_optimizer(self._converted(choice))) is not None:
+            self._refused_ops.add(culprit.op_type)
+        return with_pass(self._job.pipeline, ToFloat16, self._pass_for(self._converted(choice)))
+
+    def _pass_for(self, converted: Container[Part]) -> ToFloat16:
+        return ToFloat16(frozenset(i for i, part in enumerate(self._parts) if part in converted))
+
+    def _breaking_the_optimizer(self, converted: set[Part]) -> ir.Node | None:
+        """onnxruntime's optimizer crashes on some valid graphs of float16. Return the first node
+        with which it does.
+        """
+        nodes = [part for part in self._parts if isinstance(part, ir.Node) and part in converted]
+
+        def fails(count: int) -> bool:
+            context = Context(load_model(self._path), self._job.target)
+            self._pass_for(converted.difference(nodes[count:])).run(context)
+            setup = resolve.reference_setup(self._job.settings, saved(self._job, context.model))
+            try:
+                run_once(replace(setup, optimized=True), self._trials.chosen_on[0].feed)
+            except RunError:
+                return True
+            finally:
+                shutil.rmtree(Path(str(setup.model)).parent)
+            return False
+
+        self._job.settings.progress("trying onnxruntime's optimizer on it")
+        if not fails(len(nodes)) or fails(0):
+            return None
+        return nodes[bisect.bisect_left(range(len(nodes)), True, lo=1, key=fails) - 1]
 
     def _finished(self, staged: StagedModel) -> ModelUnderTest:
         subject = on_cpu(self._job, "the optimized model", staged.runnable)
@@ -215,6 +247,8 @@ class HalfSearch(Search):
             reason = None
             if cause is not None:
                 reason = self._reasons.get(cause) or self._why_not_lower()
+            elif node.op_type in self._refused_ops:
+                reason = "onnxruntime's optimizer fails on this model with that op in float16"
             elif node not in converted:
                 reason = (
                     "its neighbours stay in float32, so the casts would cost more than it gains"
