@@ -15,7 +15,7 @@ from graphpass.errors import InputError
 from graphpass.formats.recording import MAX_BYTES, Sample, sample_for, start_recording
 from graphpass.runtime.listening import Call, Keep, listening
 
-_RANK_BITS = 24
+_RANK_BITS, _MAX_PROBLEMS = 24, 8
 
 
 @contextlib.contextmanager
@@ -25,26 +25,31 @@ def record(folder: str | os.PathLike[str]) -> Iterator[Path]:
     `--inputs` takes the folder as it is. It holds up to 16 sets for each model, of all the sizes
     that were seen, and only its owner can read it. A later block adds to it.
 
-    A call that cannot be saved runs all the same, with a warning.
+    A call that cannot be saved runs all the same, and a warning follows the block.
     """
     start_recording(path := Path(folder).absolute())
     recorder = _Recorder(path)
     with listening(recorder.hear):
         yield path
+    # A warning during a run could be an error, and stop it.
+    for problem in recorder.problems:
+        warnings.warn(f"a call was not recorded: {problem}", stacklevel=3)
     if not recorder.has_heard:
-        warnings.warn(f"no onnxruntime session ran, so {folder} got no inputs", stacklevel=3)
+        warnings.warn(f"no session was seen to run, so {folder} got no inputs", stacklevel=3)
 
 
 class _Recorder:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock, self._random = folder, threading.Lock(), random.Random(0)
+        self._folder, self._random = folder, random.SystemRandom()
         self._samples: weakref.WeakKeyDictionary[object, Sample] = weakref.WeakKeyDictionary()
-        self._problems: set[str] = set()
+        self._locks: dict[int, threading.Lock] = {}
+        """Each process has its own, as a fork may copy one while it is held."""
+        self.problems: dict[str, None] = {}
         self.has_heard = False
 
     def hear(self, call: Call) -> Keep | None:
         self.has_heard = True
-        with self._lock, self._warning():
+        with self._alone():
             if not (arrays := call.arrays()):
                 return None
             for name, array in arrays.items():
@@ -62,18 +67,18 @@ class _Recorder:
             copies = {name: array.copy() for name, array in arrays.items()}
 
             def keep() -> None:
-                with self._lock, self._warning():
+                with self._alone():
                     sample.add(copies, rank)
 
             return keep
         return None
 
     @contextlib.contextmanager
-    def _warning(self) -> Iterator[None]:
+    def _alone(self) -> Iterator[None]:
         """Nothing that goes wrong with a recording may stop the program's own run."""
         try:
-            yield
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                yield
         except Exception as error:
-            if (problem := str(error)) not in self._problems:
-                self._problems.add(problem)
-                warnings.warn(f"a call was not recorded: {problem}", stacklevel=2)
+            if len(self.problems) < _MAX_PROBLEMS:
+                self.problems[str(error)] = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
@@ -25,6 +26,7 @@ _FOR_ONE_MODEL = ("outputs", "start_at", "weights", "dtypes", "format", "golden"
 _BY_NAME = [
     name for name, row in TABLE.items() if row.kind in (Kind.SHAPES, Kind.DIMS, Kind.BOUNDS)
 ]
+_Reader: TypeAlias = Callable[[Sequence[InputSource]], object]
 
 
 def is_folder(given: object) -> bool:
@@ -70,7 +72,14 @@ def settings_by_model(
         if getattr(settings, name):
             raise InputError(f"{TABLE[name].flag} is for one model, and not for a folder")
     models = {path: load_model(folder / path) for path in names}
-    own = {path: _settings_for(folder, path, model, settings) for path, model in models.items()}
+    files, own = [folder / path for path in models], {}
+    read = {
+        path: partial(read_cases, model=m, origin=folder / path, rivals=files)
+        for path, m in models.items()
+    }
+    for path, model in models.items():
+        inputs = _inputs_for(folder / path, model, settings.inputs, read[path])
+        own[path] = replace(_settings_for(path, model, settings), inputs=inputs)
     for name in _BY_NAME:
         given = getattr(settings, name)
         for key in given if isinstance(given, Mapping) else ():
@@ -84,15 +93,12 @@ def settings_by_model(
         raise InputError(f"--ignore-padding: no model gives a value for each token of {mask!r}")
     for source in settings.inputs:
         if not any(source is taken for each in own.values() for taken in each.inputs):
-            reasons = (
-                f"{path.name}: {_why_unfit([source], model, folder / path)}"
-                for path, model in models.items()
-            )
+            reasons = (f"{path.name}: {_why_unfit([source], read[path])}" for path in models)
             raise InputError(f"a set of inputs fits no model in the folder. {'. '.join(reasons)}")
     return own
 
 
-def _settings_for(folder: Path, path: Path, model: ir.Model, settings: Settings) -> Settings:
+def _settings_for(path: Path, model: ir.Model, settings: Settings) -> Settings:
     known: dict[Kind, Container[str | None]] = {
         Kind.SHAPES: {value.name for value in model.graph.inputs},
         Kind.DIMS: dim_names(model),
@@ -106,14 +112,14 @@ def _settings_for(folder: Path, path: Path, model: ir.Model, settings: Settings)
     changes["slices"] = tuple(text for text in settings.slices if parse_slice(text)[0] in outputs)
     if settings.ignore_padding and not can_ignore_padding(model, settings.ignore_padding):
         changes["ignore_padding"] = None
-    return replace(settings, **changes, inputs=_inputs_for(folder / path, model, settings.inputs))
+    return replace(settings, **changes)
 
 
 def _inputs_for(
-    path: Path, model: ir.Model, sources: Sequence[InputSource]
+    path: Path, model: ir.Model, sources: Sequence[InputSource], read: _Reader
 ) -> Sequence[InputSource]:
     """Return the sources that fit. One that has the model's names has to."""
-    if not _why_unfit(sources, model, path):
+    if not _why_unfit(sources, read):
         return sources
     declared = {value.name or "" for value in model.graph.inputs}
     required = {v.name for v in required_inputs(model) if not isinstance(v.type, ir.OptionalType)}
@@ -121,7 +127,7 @@ def _inputs_for(
     singles = [s for s in sources if _names_in([s], model) in [[{name}] for name in declared]]
     taken: list[InputSource] = []
     for group in (singles, *([s] for s in sources if not any(s is one for one in singles))):
-        if (problem := _why_unfit(group, model, path)) is None:
+        if (problem := _why_unfit(group, read)) is None:
             taken += group
         elif any(required <= names <= declared for names in _names_in(group, model)):
             raise InputError(f"{path}: {problem}")
@@ -139,9 +145,9 @@ def _names_in(sources: Sequence[InputSource], model: ir.Model) -> list[set[str]]
     return [set(feed) for _, feed in sets if feed]
 
 
-def _why_unfit(sources: Sequence[InputSource], model: ir.Model, path: Path) -> str | None:
+def _why_unfit(sources: Sequence[InputSource], read: _Reader) -> str | None:
     try:
-        read_cases(sources, model, path)
+        read(sources)
     except InputError as error:
         return str(error)
     return None

@@ -10,7 +10,9 @@ The names of the sets are all the state, so several processes can add to one rec
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+import operator
 import os
 import re
 import tempfile
@@ -30,6 +32,8 @@ MAX_SETS, MAX_BYTES, MAX_MODELS = 16, 2**28, 64
 _VERSION, _MANIFEST, _MODEL = 1, "recording.json", "model.json"
 _SET = re.compile(r"([0-9a-f]{6})-([0-9a-f]{4})-([0-9a-f]{8})\.npz")
 _PRIVATE = 0o700
+_UNKNOWN_LIKENESS = 0.5
+"""A model without a path may be any, but less so than one of the same name."""
 
 
 class _Set(NamedTuple):
@@ -53,6 +57,15 @@ class Sample:
     @property
     def files(self) -> list[Path]:
         return [self._file(each) for each in self._sets()]
+
+    def likeness(self, model: Path | None) -> float:
+        """Count the parts in which the two paths end alike. `m.opt.onnx` counts as `m.onnx`."""
+        if model is None or (own := self.model) is None:
+            return _UNKNOWN_LIKENESS
+        ends = ([p.name.partition(".")[0], *p.parent.parts[::-1]] for p in (own, model.absolute()))
+        return (
+            sum(itertools.takewhile(bool, map(operator.eq, *ends))) + (own.name == model.name) / 2
+        )
 
     def has_room_for(self, arrays: Mapping[str, Array], rank: int) -> bool:
         sets, new = self._sets(), _Set(f"{rank:06x}", _kind(arrays), "")

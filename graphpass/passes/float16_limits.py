@@ -7,19 +7,21 @@ every node that reads such a value stays.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from graphpass.errors import listed
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.walk import dependencies, nested_nodes, operands, subgraphs
 from graphpass.ops.float16 import CASTS, MOVING
 from graphpass.ops.kinds import ROW_NORMS
 from graphpass.ops.purity import is_pure
 from graphpass.ops.quantization import QUANTIZATION_MARKERS, borders_quantization
+from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 
 LARGEST, LEAST_NORMAL = 65504.0, 2.0**-14
@@ -27,6 +29,8 @@ MIN_WEIGHTS = 1024
 """A constant of so many elements is a weight. It can be stored in float16 for any reader."""
 
 _MOST_ROUNDING = 2.0**-10
+_LEAST_FILL = 1000
+"""Added to a score, a number of this size leaves none of its digits."""
 _BOUNDED = ROW_NORMS | frozenset(
     """
     Cos Erf GroupNormalization HardSigmoid InstanceNormalization LpNormalization Sigmoid Sign Sin
@@ -35,6 +39,7 @@ _BOUNDED = ROW_NORMS | frozenset(
 )
 _CARRIES_MASK = MOVING | {"Add", "Mul", "Neg", "Pad", "ScatterND", "Sub", "Tile", "Trilu", "Where"}
 _CARRIES_EPSILON = frozenset({"Add", "Clip", "Expand", "Max", "Pow", "Reciprocal", "Sqrt"})
+_FILLS = {"Clip": "min", "ConstantOfShape": "value", "Pad": "value"}
 _COORDINATES = {"Resize": (1,), "RoiAlign": (0, 1), "GridSample": (1,), "OneHot": (0, 1)}
 
 
@@ -75,7 +80,7 @@ def floats_of(node: ir.Node, facts: Facts) -> list[ir.Value]:
 
 
 def nodes_at_risk(
-    model: ir.Model, facts: Facts, unknown: Container[ir.Value]
+    model: ir.Model, facts: Facts, unknown: Collection[ir.Value]
 ) -> dict[ir.Node, str]:
     """Return them with their reasons. Nothing is known of the scale of the inputs in `unknown`."""
     found: dict[ir.Node, str] = {}
@@ -89,17 +94,15 @@ def nodes_at_risk(
     return found
 
 
-def _risks(facts: Facts, unknown: Container[ir.Value]) -> list[_Risk]:
+def _risks(facts: Facts, unknown: Collection[ir.Value]) -> list[_Risk]:
     @functools.cache
     def unfit_peak(value: ir.Value) -> float | None:
-        node = value.producer()
-        is_fill = node is not None and node.op_type == "ConstantOfShape" and node.attributes
-        tensor = (
-            node.attributes["value"].as_tensor() if node and is_fill else constant_tensor(value)
-        )
-        if tensor is None or tensor.dtype != ir.DataType.FLOAT or holds(tensor.numpy()):
+        """Return the size of a number in the value that float16 does not serve, if it has one."""
+        if (numbers := _given_numbers(value)) is None:
             return None
-        return float(np.nan_to_num(np.abs(tensor.numpy()), posinf=0).max())
+        peak = float(np.nan_to_num(np.abs(numbers), posinf=0).max(initial=0))
+        is_fill = peak >= _LEAST_FILL and not is_weight(value)
+        return peak if is_fill or not holds(numbers) else None
 
     def is_count(value: ir.Value) -> bool:
         node = value.producer()
@@ -107,7 +110,7 @@ def _risks(facts: Facts, unknown: Container[ir.Value]) -> list[_Risk]:
             return False
         source = facts[operands(node)[0]].dtype if node.op_type in CASTS else None
         is_wide = source in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.DOUBLE)
-        return is_wide or node.op_type == "Range"
+        return is_wide or node.op_type in ("CumSum", "Range")
 
     def has_only_counts(node: ir.Node, counts: Container[ir.Value]) -> bool:
         floats = (value for value in operands(node) if facts[value].dtype == ir.DataType.FLOAT)
@@ -123,10 +126,11 @@ def _risks(facts: Facts, unknown: Container[ir.Value]) -> list[_Risk]:
         is_inverse = node.op_type == "Div" and constant_tensor(node.inputs[0]) is not None
         return is_inverse or node.op_type in _CARRIES_EPSILON
 
+    names = listed(sorted(value.name or "" for value in unknown))
     return [
         _Risk(
             "it reads a constant that is too large for float16, such as the fill of a mask",
-            lambda value: (unfit_peak(value) or 0) > LARGEST,
+            lambda value: (unfit_peak(value) or 0) > 1,
             carries_mask,
         ),
         _Risk(
@@ -140,11 +144,20 @@ def _risks(facts: Facts, unknown: Container[ir.Value]) -> list[_Risk]:
             has_only_counts,
         ),
         _Risk(
-            "its values follow the scale of an input, for which there is no real data",
+            f"it follows the scale of {names}, for which there is no real data",
             lambda value: value in unknown,
             lambda node, _: node.op_type not in _BOUNDED and bool(_float_results(node, facts)),
         ),
     ]
+
+
+def _given_numbers(value: ir.Value) -> Array | None:
+    """Return a constant of floats, or the number that an attribute puts into a result."""
+    node, tensor = value.producer(), constant_tensor(value)
+    if node is not None and (name := _FILLS.get(node.op_type)) in node.attributes:
+        given = attribute(node, name or "")
+        tensor = ir.Tensor(np.array(given, np.float32)) if isinstance(given, float) else given
+    return tensor.numpy() if tensor is not None and tensor.dtype == ir.DataType.FLOAT else None
 
 
 def _is_setting(value: ir.Value) -> bool:
@@ -165,6 +178,7 @@ def _readers(graph: ir.Graph, risk: _Risk) -> list[ir.Node]:
     for node in nested_nodes(graph):
         read = [value for value in dependencies(node) if value in risky or risk.starts_at(value)]
         if not read:
+            readers += [node] if any(map(risk.starts_at, node.outputs)) else []
             continue
         risky.update(read)
         readers.append(node)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import enum
-import itertools
-import operator
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,14 +46,17 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def read_cases(
-    sources: Iterable[InputSource], model: ir.Model, origin: Path | None = None
+    sources: Iterable[InputSource],
+    model: ir.Model,
+    origin: Path | None = None,
+    rivals: Collection[Path] = (),
 ) -> list[Case]:
-    """`origin` is the model's file, by which a recording tells its sets from those of others."""
+    """A recording tells the sets of the model's file `origin` from those of the files `rivals`."""
     own: list[InputSource] = []
     for source in sources:
         folder = Path(source) if isinstance(source, str | os.PathLike) else None
         if folder is not None and is_recording(folder):
-            own += _recorded_for(model, origin, folder)
+            own += _recorded_for(model, origin, rivals, folder)
         elif folder is not None and is_sample(folder):
             own += Sample(folder).files
         else:
@@ -63,27 +65,32 @@ def read_cases(
     return [Case(case.label, conform(case, model)) for case in cases]
 
 
-def _recorded_for(model: ir.Model, origin: Path | None, folder: Path) -> list[Path]:
+def _recorded_for(
+    model: ir.Model, origin: Path | None, rivals: Collection[Path], folder: Path
+) -> list[Path]:
     """Of the samples that fit, take the one whose model's path ends most like this one's."""
-    samples = samples_in(folder)
-    problems = {path: _why_unfit(path, model) for sample in samples for path in sample.files}
-    if not problems:
+    if not (samples := [sample for sample in samples_in(folder) if sample.files]):
         raise InputError(f"the recording {folder} holds no inputs")
-    fitting = {s: own for s in samples if (own := [p for p in s.files if problems[p] is None])}
-
-    def likeness(sample: Sample) -> int:
-        paths = sample.model or Path(), origin.absolute() if origin else Path()
-        alike = map(operator.eq, *(reversed(path.parts) for path in paths))
-        return sum(itertools.takewhile(bool, alike))
-
-    if not fitting:
-        nearest = max((sample for sample in samples if sample.files), key=likeness)
-        raise InputError(f"no call in {folder} fits the model. {problems[nearest.files[0]]}")
-    most = max(map(likeness, fitting))
-    if len(best := [sample for sample in fitting if likeness(sample) == most]) > 1:
-        folders = listed([str(sample.folder) for sample in best])
-        raise InputError(f"{folder} has calls of several models that fit. Name one of {folders}")
-    return fitting[best[0]]
+    by_likeness: dict[float, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        if (own := sample.likeness(origin)) and own >= max(map(sample.likeness, rivals), default=0):
+            by_likeness[own].append(sample)
+    problem = None
+    for _, alike in sorted(by_likeness.items(), reverse=True):
+        unfit = {path: _why_unfit(path, model) for sample in alike for path in sample.files}
+        fitting = {s: files for s in alike if (files := [p for p in s.files if not unfit[p]])}
+        if len(fitting) > 1:
+            folders = listed([str(sample.folder) for sample in fitting])
+            raise InputError(
+                f"{folder} has calls of several models that fit. Name one of {folders}"
+            )
+        if fitting:
+            return fitting.popitem()[1]
+        problem = problem or next(iter(unfit.values()))
+    if problem is not None:
+        raise InputError(f"no call in {folder} fits the model. {problem}")
+    folders = listed([str(sample.folder) for sample in samples])
+    raise InputError(f"{folder} has only the calls of other models. To use those, name {folders}")
 
 
 def _why_unfit(path: Path, model: ir.Model) -> str | None:

@@ -20,8 +20,9 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.edit import replace_node
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope, scopes
-from graphpass.graph.walk import operands
+from graphpass.graph.walk import all_graphs, all_nodes, defined_values, operands
 from graphpass.ops.float16 import lacks_float16_kernel
+from graphpass.passes.simplify.inline import inline_calls
 from graphpass.runtime.setup import SessionSetup
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.model_under_test import ModelUnderTest
@@ -29,7 +30,15 @@ from graphpass.verify.model_under_test import ModelUnderTest
 _HALF = ir.DataType.FLOAT16
 
 
-def carried_nodes(model: ir.Model, facts: Facts) -> list[tuple[Scope, ir.Node]]:
+def _mentions_float16(model: ir.Model) -> bool:
+    values = (value for graph in all_graphs(model) for value in defined_values(graph))
+    attributes = (each for node in all_nodes(model) for each in node.attributes.values())
+    return any(value.dtype == _HALF for value in values) or any(
+        getattr(each.value, "dtype", each.value) == _HALF for each in attributes
+    )
+
+
+def _carried_nodes(model: ir.Model, facts: Facts) -> list[tuple[Scope, ir.Node]]:
     return [
         (scope, node)
         for scope in scopes(model, Names(model))
@@ -42,11 +51,14 @@ def carried_nodes(model: ir.Model, facts: Facts) -> list[tuple[Scope, ir.Node]]:
 
 def with_every_value_rounded(subject: ModelUnderTest) -> SessionSetup | None:
     """Say how to run it so, unless no value is carried."""
-    if not carried_nodes(subject.model, Facts(subject.model)):
+    if not _mentions_float16(subject.model):
         return None
     model = load_model(subject.path)
-    facts = Facts(model)
-    carried = carried_nodes(model, facts)
+    for scope in scopes(model, Names(model)):
+        if not scope.in_function:  # The types inside a function depend on its call.
+            inline_calls(model, scope)
+    if not (carried := _carried_nodes(model, facts := Facts(model))):
+        return None
     halves = {v for _, n in carried for v in (*operands(n), *n.outputs) if facts[v].dtype == _HALF}
     for scope, node in carried:
         builder = Builder(scope, before=node)

@@ -1,9 +1,11 @@
 """`graphpass.record` saves the inputs of any session, and `--inputs` takes the folder."""
 
 import json
+import multiprocessing
 import shutil
 import stat
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,9 @@ from helpers import ROOT, normal, parse
 from helpers import run_in_process as run
 
 import graphpass
-from graphpass.formats.recording import MAX_SETS, samples_in
+from graphpass.api.record import _Recorder
+from graphpass.formats.recording import MAX_SETS, samples_in, start_recording
+from graphpass.runtime.listening import Call
 
 
 def save(path, width=96, name="x"):
@@ -75,6 +79,7 @@ def test_each_model_of_a_folder_gets_its_own_calls():
     names = ["query/model.onnx", "passage/model.onnx", "image.onnx"]
     sessions = [save(f"models/{name}", 128 if name == "image.onnx" else 96) for name in names]
     save("models/unused.onnx", name="other")
+    save("models/third/model.onnx")
     with graphpass.record("calls"):
         for rows, session in enumerate(sessions, 3):
             for seed in range(3):
@@ -86,18 +91,36 @@ def test_each_model_of_a_folder_gets_its_own_calls():
         own = result.models[name]
         assert {each.shapes["x"][0] for each in own.check.runs} == {rows}
         assert own.precision.layers[0].bits == 8
-    assert result.models["unused.onnx"].precision.layers[0].bits == 16
+    for name in ("unused.onnx", "third/model.onnx"):
+        assert result.models[name].precision.layers[0].bits == 16
     assert graphpass.check("moved", "moved.opt", inputs="calls", max_error=0.05).passed
     timed = graphpass.bench(["moved/image.onnx"], inputs="calls", seconds=0, by_op=False)
     assert [each.shapes["x"] for each in timed] == [(5, 128)] * 3
 
-    shutil.copy("moved/query/model.onnx", "copy.onnx")
-    done = run("check", "copy.onnx", "copy.onnx", "--inputs", "calls")
-    assert done.returncode == 2 and "several models that fit" in done.err
-    one = str(samples_in(Path("calls"))[1].folder)
-    assert run("check", "copy.onnx", "copy.onnx", "--inputs", one).returncode == 0
-    done = run("optimize", "moved/unused.onnx", "--inputs", "calls")
-    assert done.returncode == 2 and "no call in calls fits the model" in done.err
+    image, passage_or_query, _ = samples_in(Path("calls"))
+    image.files[0].write_text("A damaged set of one model does not matter to the others.")
+    for source, name, message in [
+        ("query/model.onnx", "model.onnx", "several models that fit"),
+        ("query/model.onnx", "copy.onnx", "only the calls of other models"),
+        ("unused.onnx", "model.opt.onnx", "no call in calls fits the model"),
+    ]:
+        shutil.copy(f"moved/{source}", name)
+        done = run("check", name, name, "--inputs", "calls")
+        assert done.returncode == 2 and message in done.err
+    own = str(passage_or_query.folder)
+    assert run("check", "copy.onnx", "copy.onnx", "--inputs", own).returncode == 0
+
+
+def test_a_fork_does_not_wait_for_its_parent():
+    recorder, session = _Recorder(Path("calls")), save("m.onnx")
+    start_recording(Path("calls"))
+    call = Call(session, {"x": normal(2, 96)})
+    with recorder._alone():
+        child = multiprocessing.get_context("fork").Process(target=lambda: recorder.hear(call)())
+        child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0 and len(recorded()[0]) == 1
 
 
 def test_what_repeats_the_calls_is_as_private_as_they_are():
@@ -111,7 +134,9 @@ def test_a_call_that_cannot_be_saved_runs_all_the_same():
     model = parse("g (seq(float[2]) s) => (int64 n) { n = SequenceLength (s) }")
     session = ort.InferenceSession(model.SerializeToString())
     with pytest.warns(UserWarning, match="'s' is not a tensor"), graphpass.record("calls"):
-        assert session.run(None, {"s": [normal(2)] * 3}) == [3]
+        with warnings.catch_warnings(action="error"):
+            assert session.run(None, {"s": [normal(2)] * 3}) == [3]
+        assert not recorded()
     session = save("m.onnx")
     with pytest.warns(UserWarning, match="not recorded"), graphpass.record("calls"):
         shutil.rmtree("calls")
@@ -122,7 +147,7 @@ def test_folders_that_cannot_be_used():
     save("own/m.onnx")
     with pytest.raises(graphpass.InputError, match="has other files"), graphpass.record("own"):
         pass
-    with pytest.warns(UserWarning, match="no onnxruntime session ran"), graphpass.record("calls"):
+    with pytest.warns(UserWarning, match="no session was seen"), graphpass.record("calls"):
         pass
     for contents, message in [
         ({"version": 1}, "holds no inputs"),

@@ -65,24 +65,40 @@ def test_an_epsilon_that_float16_loses_protects_inputs_that_were_not_seen():
     assert not ReferenceEvaluator("out.onnx").run(None, {"x": np.zeros((1, 64), "f")})[0].any()
 
 
-def test_the_fill_of_a_mask_stays_even_if_no_input_had_padding():
+@pytest.mark.parametrize("fill", [-3e38, -1e4])
+def test_the_fill_of_a_mask_stays_even_if_no_input_had_padding(fill):
     text = """g (float[n,64] x, bool[n,64] mask) => (float[n,64] y) { p = MatMul (x, w)
         [fill] bias = Where (mask, zero, lowest) [add] s = Add (p, bias) [softmax] a = Softmax (s)
         y = MatMul (a, u) }"""
-    model = parse(text, **WEIGHTS, zero=np.float32(0), lowest=np.float32(-3e38))
+    model = parse(text, **WEIGHTS, zero=np.float32(0), lowest=np.float32(fill))
     _, stayed = convert(model, [own | {"mask": np.ones((6, 64), bool)} for own in SETS])
     assert stayed.keys() == {"fill", "add", "softmax"}
     hidden = SETS[0] | {"mask": np.zeros((6, 64), bool)}
-    assert np.isfinite(ReferenceEvaluator("out.onnx").run(None, hidden)[0]).all()
+    results = (
+        s.run(None, hidden)[0] for s in (open_session(model), ReferenceEvaluator("out.onnx"))
+    )
+    assert relative_error(*results) < 0.01
 
 
-def test_positions_stay_even_if_the_inputs_were_short():
-    text = """g (float[n,64] x, int64[n,1] positions) => (float[n,64] y) {
-        f = Cast <to = 1> (positions) [angles] a = Mul (f, rates) [cos] c = Cos (a)
-        p = MatMul (x, w) turned = Mul (p, c) y = MatMul (turned, u) }"""
+def test_an_epsilon_in_an_attribute_stays():
+    text = """<ir_version: 7, opset_import: ["": 10]> g (float[n,64] x) => (float[n,64] y) {
+        p = MatMul (x, w) length = ReduceL2 <axes = [1]> (p) [clip] c = Clip <min = 1e-12> (length)
+        [divide] y = Div (p, c) }"""
+    assert convert(parse(text, w=WEIGHTS["w"]))[1].keys() == {"clip", "divide"}
+
+
+COUNTED = """s = Shape (positions) ones = ConstantOfShape <value = float[1] {1}> (s)
+    axis = Constant <value = int64 {0}> () [count] f = CumSum (ones, axis)"""
+
+
+@pytest.mark.parametrize("positions", ["f = Cast <to = 1> (positions)", COUNTED])
+def test_positions_stay_even_if_the_inputs_were_short(positions):
+    text = f"""g (float[n,64] x, int64[n,1] positions) => (float[n,64] y) {{
+        {positions} [angles] a = Mul (f, rates) [cos] c = Cos (a)
+        p = MatMul (x, w) turned = Mul (p, c) y = MatMul (turned, u) }}"""
     sets = [own | {"positions": np.arange(6)[:, None]} for own in SETS]
     _, stayed = convert(parse(text, **WEIGHTS, rates=np.abs(normal(64))), sets)
-    assert stayed.keys() == {"angles", "cos"} and "2,048" in stayed["cos"]
+    assert stayed.keys() - {"count"} == {"angles", "cos"} and "2,048" in stayed["cos"]
 
 
 def test_the_few_nodes_that_cause_the_error_are_found():
@@ -134,12 +150,17 @@ def test_a_tied_table_is_stored_once():
     assert result.bytes_after < 0.51 * result.bytes_before
 
 
+@pytest.mark.parametrize("in_function", [False, True])
 @pytest.mark.parametrize(("scale", "status"), [(1, 0), (300, 1)])
-def test_check_sees_the_overflow_that_the_cpu_provider_hides(scale, status):
+def test_check_sees_the_overflow_that_the_cpu_provider_hides(scale, status, in_function):
     body = "s = Mul (v, v) m = ReduceMean (s, last) r = Sqrt (m) d = Div (v, r)"
     head, last = "g (float[n,64] x) => (float[n,64] y)", np.array([-1])
     onnx.save(parse(f"{head} {{ v = Identity (x) {body} y = Identity (d) }}", last=last), "a.onnx")
     text = f"{head} {{ v = Cast <to = 10> (x) {body} y = Cast <to = 1> (d) }}"
+    if in_function:
+        text = f"""<ir_version: 10, opset_import: ["": 21, "local": 1]>
+            {text.replace(body, "d = local.norm (v, last)")}
+            <domain: "local", opset_import: ["": 21]> norm (v, last) => (d) {{ {body} }}"""
     onnx.save(parse(text, last=last), "b.onnx")
     np.savez("x.npz", **(feed := {"x": SETS[0]["x"] * scale}))
     on_cpu = (open_session(name).run(None, feed)[0] for name in ("a.onnx", "b.onnx"))
@@ -159,4 +180,20 @@ def test_an_op_on_which_the_optimizer_of_onnxruntime_fails_stays(monkeypatch):
     text = """g (float[n,64] x) => (float[n,64] y) {
         p = MatMul (x, w) [t] t = Tanh (p) y = MatMul (t, u) }"""
     _, stayed = convert(parse(text, **WEIGHTS))
-    assert stayed.keys() == {"t"} and "optimizer fails" in stayed["t"]
+    assert stayed.keys() == {"t"} and "onnxruntime fails" in stayed["t"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose <perm = [1,0,2]> (x) p = MatMul (t, w) y = Add (p, b)",
+        "p = MatMul (x, w) q = Add (p, b) y = MeanVarianceNormalization <axes = [2]> (q)",
+    ],
+)
+def test_graphs_that_onnxruntime_cannot_run_all_in_float16(body):
+    model = parse(
+        f"g (float[a,b,64] x) => (float[c,d,64] y) {{ {body} }}", w=WEIGHTS["w"], b=normal(64)
+    )
+    options = {"precision": 16, "target": "portable", "inputs": {"x": normal(3, 9, 64)}}
+    result = graphpass.optimize(model, "out.onnx", **options)
+    assert result.check.passed and result.bytes_after < 0.6 * result.bytes_before

@@ -16,9 +16,11 @@ from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.driver.precision.choose import Chooser
 from graphpass.driver.precision.integers import IntegerSearch
 from graphpass.driver.precision.search import Search
+from graphpass.driver.precision.trials import real_inputs
 from graphpass.progress import Step, no_progress
 from graphpass.verify.compare.budget import Budget, relative_error
 from graphpass.verify.compare.usage import budget_used
+from graphpass.verify.feeds import Case
 
 SQUARE = normal(96, 96) / 10
 # The two halves of `twins` cancel in `touchy`, but their errors do not.
@@ -173,6 +175,29 @@ def test_dummy_inputs_are_refused_unless_real_ones_come_too(dummy):
     assert not Path("out.onnx").exists()
     report = optimize(precision=16, inputs=[{"x": dummy}, *SETS]).precision
     assert report.chosen_on[-1] == "inputs 2"
+
+
+def test_one_token_at_a_time_is_real_unless_it_is_always_1():
+    def sets(*tokens):
+        return [Case("", {"ids": np.array([[token]])}) for token in tokens]
+
+    assert real_inputs(sets(1, 2)) == real_inputs(sets(7)) == {"ids"}
+    with pytest.raises(graphpass.InputError, match="dummies"):
+        real_inputs(sets(1, 1, 1))
+
+
+def test_real_inputs_show_which_features_are_outliers():
+    """Four features are large and nearly cancel, so the error of their weights is most of all."""
+    weights = np.concatenate([SQUARE[:2], -SQUARE[:2] * 1.01, SQUARE[4:]])
+    model = parse("g (float[n,96] x) => (y) { y = MatMul (x, w) }", w=weights)
+    sets = [{"x": np.where(np.arange(96) < 4, 60, own["x"]).astype("f")} for own in SETS]
+    result = optimize(model, precision=8, inputs=sets, max_error=1)
+    blind = graphpass.optimize(model, "blind.onnx", options={"narrow": {"bits": 8}}, check=False)
+    runs = (
+        open_session(*each).run(None, sets[1])[0]
+        for each in ([model], [blind.output, blind.library])
+    )
+    assert result.precision.errors["y"] < 0.6 * relative_error(*runs)
 
 
 def test_a_layer_that_only_dummies_reach_keeps_16_bits():

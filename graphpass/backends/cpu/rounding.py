@@ -38,7 +38,7 @@ def round_block(
     sizes = _sizes_of_items(weights)
     if input_sizes is not None and product.is_rotated:
         sizes /= _damping(sizes.astype(np.float64) * input_sizes)
-    factors = _as_factors(sizes, product.bits)
+    factors = _as_factors(sizes, product.bits, is_left)
     integers = np.empty(weights.shape, product.dtype.numpy())
     scales = np.empty(weights.shape[1], np.float32)
     for first in range(0, len(scales), _COLUMNS_AT_ONCE):
@@ -81,9 +81,10 @@ def _damping(terms: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(terms / usual, 1)))
 
 
-def _as_factors(sizes: Array, bits: int) -> Array:
-    # The scales are then near 1, and an input overflows only if one of its products does.
-    factors = sizes * 2.0 ** (3 - bits)
+def _as_factors(sizes: Array, bits: int, is_left: bool) -> Array:
+    # An input then overflows only if one of its products does. The scales of the left operand are
+    # applied last, so they have to be about 1 or more.
+    factors = sizes * 2.0 ** (-bits if is_left else 3 - bits)
     least = np.clip(factors.max() * 2.0**-26, np.finfo(np.float32).tiny, _LEAST_FACTOR)
     return np.where(sizes > 0, _rounded_up(np.maximum(factors, least)), 0)
 

@@ -205,8 +205,8 @@ class HalfSearch(Search):
         return ToFloat16(frozenset(i for i, part in enumerate(self._parts) if part in converted))
 
     def _breaking_the_optimizer(self, converted: set[Part]) -> ir.Node | None:
-        """onnxruntime's optimizer crashes on some valid graphs of float16. Return the first node
-        with which it does.
+        """onnxruntime refuses some valid graphs of float16, and its optimizer crashes on others.
+        Return the first node with which that happens.
         """
         nodes = [part for part in self._parts if isinstance(part, ir.Node) and part in converted]
 
@@ -248,7 +248,7 @@ class HalfSearch(Search):
             if cause is not None:
                 reason = self._reasons.get(cause) or self._why_not_lower()
             elif node.op_type in self._refused_ops:
-                reason = "onnxruntime's optimizer fails on this model with that op in float16"
+                reason = "onnxruntime fails on this model with that op in float16"
             elif node not in converted:
                 reason = (
                     "its neighbours stay in float32, so the casts would cost more than it gains"

@@ -136,9 +136,9 @@ def _varied_in(case: Case, cases: Sequence[Case]) -> set[str]:
     least = min(_MIN_DATA, max((array.size for array in arrays.values()), default=0))
     varied = case.feed.keys() - arrays.keys()
     for name, array in arrays.items():
-        if array.size == 1 and array.any():  # One token at a time differs from set to set.
-            others = (other.feed.get(name, array) for other in cases)
-            if least == 1 or any(not np.array_equal(array, other) for other in others):
+        if array.size == 1:  # One token at a time differs from set to set.
+            differs = any(not np.array_equal(array, other.feed.get(name, array)) for other in cases)
+            if array.any() and (differs or (least == 1 and array.item() != 1)):
                 varied.add(name)
         elif array.size >= max(least, 2) and not _is_dummy(array):
             varied.add(name)
@@ -152,9 +152,10 @@ def _is_dummy(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _as_share(loss: object) -> float:
-    if isinstance(loss, bool | np.bool_) or not isinstance(loss, int | float | np.number):
+    number = np.asarray(loss)
+    if number.size != 1 or number.dtype.kind not in "fiu":
         raise InputError(f"loss has to return a number, of which up to 1 passes, and not {loss!r}")
-    return math.inf if math.isnan(loss) else max(float(loss), 0.0)
+    return math.inf if math.isnan(number.item()) else max(float(number.item()), 0.0)
 
 
 def _results_of(reference: LiveReference, probe: ModelUnderTest, label: str) -> dict[Case, Feed]:

@@ -28,20 +28,25 @@ class Inline(Pass):
     def run(self, context: Context) -> None:
         inlined: dict[ir.Function, None] = {}
         for scope in context.scopes():
-            while calls := _calls(context.model, scope):
-                ready = {n: f for n, f in calls.items() if not _misfit(context.model, scope, f)}
-                if not ready:
-                    for call, function in calls.items():
-                        misfit = _misfit(context.model, scope, function)
-                        context.remark(call, f"its ops mean something else in the caller: {misfit}")
-                    break
-                for call, function in ready.items():
-                    inline_call(scope, call, function)
-                    inlined[function] = None
-                context.count("calls inlined", len(ready))
+            functions = inline_calls(context.model, scope)
+            inlined |= dict.fromkeys(functions)
+            context.count("calls inlined", len(functions))
+            for call, function in _calls(context.model, scope).items():
+                misfit = _misfit(context.model, scope, function)
+                context.remark(call, f"its ops mean something else in the caller: {misfit}")
         remove_uncalled_functions(context.model, inlined)
         if inlined:
             context.mark_carried()  # A body has no types until it is in its caller.
+
+
+def inline_calls(model: ir.Model, scope: Scope) -> list[ir.Function]:
+    """Inline every call in a scope that can be, and return the function of each."""
+    inlined: list[ir.Function] = []
+    while ready := {n: f for n, f in _calls(model, scope).items() if not _misfit(model, scope, f)}:
+        for call, function in ready.items():
+            inline_call(scope, call, function)
+        inlined += ready.values()
+    return inlined
 
 
 def _calls(model: ir.Model, scope: Scope) -> dict[ir.Node, ir.Function]:

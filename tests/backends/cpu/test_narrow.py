@@ -84,6 +84,8 @@ def test_no_data_overflows_or_vanishes(build, form):
         for result in products(rows):
             for want, got in zip(rows.astype(float) @ columns, result, strict=True):
                 assert relative_error(want, got.astype(float)) <= ONE_PRODUCT[form.bits], scale
+    lone = np.where(np.arange(512) == 7, 5e37, normal(2, 512)).astype(np.float32)
+    assert np.isfinite(products(lone)).all()
     assert f"matmul/{form}" in kernels.variants_run()
 
 
@@ -227,6 +229,9 @@ def test_attention(build, form):
     in_other_units = {"query": feed["query"] * units, "key": feed["key"] / units[:, None]}
     assert_close(kernels, feed | in_other_units, form, {f"attention/{form}"})
     assert_close(kernels, feed | {"value": feed["value"] * 1e-30}, form, {f"attention/{form}"})
+    stale = np.where(np.isinf(mask), 1e20, 1).astype(np.float32)
+    behind_the_mask = {"key": feed["key"] * stale, "value": feed["value"] * stale[:, None]}
+    assert_close(kernels, feed | behind_the_mask, form, {f"attention/{form}"})
     infinite = feed | {"value": feed["value"].copy()}
     infinite["value"][0, 1, 7, 5] = np.inf
     want, got = (s.run(None, infinite)[0] for s in (kernels.original, kernels.session))

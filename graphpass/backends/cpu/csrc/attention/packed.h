@@ -119,7 +119,7 @@ static void gp_packed_blocks(void *argument, int64_t first, int64_t end) {
   gp_block block;
   gp_panels panels;
   float *mixed;
-  const int64_t wide = gp_larger(a->depth * keys, a->chunk * a->mixed_pitch);
+  const int64_t wide = gp_larger((a->depth + 1) * keys, a->chunk * a->mixed_pitch);
   const gp_packing key = gp_key_packing(a), value = gp_value_packing(a, a->chunk);
   const int64_t rounded = gp_larger(gp_rounded_floats(&key, rows), gp_rounded_floats(&value, rows));
   const int64_t factors =

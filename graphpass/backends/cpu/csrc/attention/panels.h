@@ -109,55 +109,65 @@ static int64_t gp_value_lines(const gp_attention_plan *a, int64_t keys) {
          (a->product->header_lines + a->chunk * a->product->bits / 32);
 }
 
-/* What all keys have in common adds the same to each score of a query, which a softmax ignores. It
- * would only coarsen their rounding. */
-static void gp_center_keys(const gp_attention_plan *a, float *panels) {
-  for (float *line = panels; line < panels + a->depth * GP_PANEL; line += GP_PANEL) {
-    gp_f32 sums = gp_splat(0);
-    for (int64_t c = 0; c < a->keys; c += GP_LANES)
-      sums += gp_read(line + c / GP_PANEL * GP_PANEL * a->depth + c % GP_PANEL);
-    const gp_f32 mean = gp_sum_of_lanes(sums) * (1.0f / a->keys);
-    for (int64_t c = 0; c < a->keys; c += GP_LANES) {
-      float *own = line + c / GP_PANEL * GP_PANEL * a->depth + c % GP_PANEL;
-      gp_write(own,
-               gp_select_f32(gp_lanes_between(0, a->keys - c), gp_read(own) - mean, gp_splat(0)));
-    }
+/* Returns a vector of a line, in panels of floats of this depth. */
+GP_INLINE gp_f32 gp_read_sizes(const float *panels, int64_t depth, int64_t line, int64_t column) {
+  const int64_t panel = column / GP_PANEL * depth, own = gp_smaller(line, depth - 1);
+  return gp_abs_f32(gp_read(panels + (panel + own) * GP_PANEL + column % GP_PANEL));
+}
+
+/* A feature's factor is its share of each key, added up. So its unit does not matter, and neither
+ * does the size of a key that a mask hides. */
+static void gp_find_query_factors(const gp_attention_plan *a, const gp_panels *panels,
+                                  int64_t count) {
+  float *inverses = panels->wide + a->depth * gp_round_up(a->keys, GP_PANEL);
+  for (int64_t c = 0; c < a->keys; c += GP_LANES) {
+    gp_f32 peaks = gp_splat(FLT_MIN);
+    for (int64_t k = 0; k < a->depth; k++)
+      peaks = gp_larger_size(peaks, gp_read_sizes(panels->wide, a->depth, k, c));
+    gp_write(inverses + c, 1 / peaks);
+  }
+  for (int64_t first = 0; first < count; first += GP_LANES) {
+    gp_f32 sums[GP_LANES] = {0};
+    for (int64_t c = 0; first < a->depth && c < a->keys; c += GP_LANES)
+      GP_UNROLLED(n, GP_LANES)
+        sums[n] = gp_fma(gp_read_sizes(panels->wide, a->depth, first + n, c), gp_read(inverses + c),
+                         sums[n]);
+    const gp_f32 shares = gp_sums_of_lanes(sums) * (1.0f / a->keys);
+    gp_write(panels->query_factors + first, gp_at_least(shares, FLT_MIN));
   }
 }
 
-/* Rounds panels of floats, which are `stride` apart once they are rounded. Each step of the depth
- * moves its largest size to the other operand, as a factor. So neither the unit of a feature
- * matters, nor that a key with most of the weight often has a tiny value. */
-static void gp_round_panels(const gp_panels *panels, gp_packing f, int64_t columns, float *to,
-                            int64_t stride, float *factors) {
-  const int64_t depth = f.depth;
-  for (int64_t first = 0; first < gp_factor_floats(&f); first += GP_LANES) {
+/* A key's factor is the size of its value, as one with most of the weight often has a tiny value.
+ */
+static void gp_find_weight_factors(const gp_attention_plan *a, const float *values, int64_t keys,
+                                   float *factors, int64_t count) {
+  for (int64_t first = 0; first < count; first += GP_LANES) {
     gp_f32 peaks[GP_LANES];
     GP_UNROLLED(n, GP_LANES) peaks[n] = gp_splat(FLT_MIN);
-    for (int64_t c = 0; first < depth && c < columns; c += GP_LANES) {
-      const float *lines = panels->wide + c / GP_PANEL * GP_PANEL * depth + c % GP_PANEL;
-      GP_UNROLLED(n, GP_LANES) {
-        const gp_f32 x = gp_read(lines + gp_smaller(first + n, depth - 1) * GP_PANEL);
-        peaks[n] = gp_larger_size(peaks[n], gp_abs_f32(x));
-      }
-    }
-    const gp_f32 sizes = gp_fold_lanes(peaks, gp_larger_size);
-    gp_write(factors + first, sizes);
-    gp_write(panels->inverses + first, 1 / sizes);
+    for (int64_t c = 0; first < keys && c < a->width; c += GP_LANES)
+      GP_UNROLLED(n, GP_LANES)
+        peaks[n] = gp_larger_size(peaks[n], gp_read_sizes(values, keys, first + n, c));
+    gp_write(factors + first, gp_fold_lanes(peaks, gp_larger_size));
   }
+}
+
+/* Rounds the wide panels, divided by the other operand's factors. They end up `stride` apart. */
+static void gp_round_panels(const gp_panels *panels, gp_packing f, int64_t columns, float *to,
+                            int64_t stride, const float *factors) {
+  for (int64_t k = 0; k < f.depth; k += GP_LANES)
+    gp_write(panels->inverses + k, 1 / gp_read(factors + k));
   f.factors = panels->inverses;
   for (int64_t c = 0; c < columns; c += GP_PANEL, to += stride)
-    f.product->round_columns(to, GP_PANEL, panels->wide + c * depth, GP_PANEL, GP_PANEL, &f);
+    f.product->round_columns(to, GP_PANEL, panels->wide + c * f.depth, GP_PANEL, GP_PANEL, &f);
 }
 
 static void gp_pack_key(const gp_attention_plan *a, gp_panels *panels, const float *key) {
   float *floats = gp_rounds(a) ? panels->wide : panels->key;
   gp_pack_panels(floats, key, &a->key, a->depth, a->keys);
-  const bool ignores_shifts = !a->attention->has_score_ops || a->attention->biased_factor;
-  if (a->product->is_rotated && ignores_shifts) gp_center_keys(a, floats);
   if (a->spans) panels->longest_key = gp_longest_column(floats, a->depth, a->keys);
   if (!gp_rounds(a)) return;
   const gp_packing f = gp_key_packing(a);
+  gp_find_query_factors(a, panels, gp_factor_floats(&f));
   gp_round_panels(panels, f, a->keys, panels->key, f.panel_words, panels->query_factors);
 }
 
@@ -169,6 +179,8 @@ static void gp_pack_value(const gp_attention_plan *a, gp_panels *panels, const f
     const float *chunk = value + done * gp_step(&a->value, 1);
     float *to = panels->value + gp_value_lines(a, done) * GP_PANEL;
     gp_pack_values_into(a, panels, panels->wide, chunk, f.depth);
+    gp_find_weight_factors(a, panels->wide, f.depth, panels->weight_factors + done,
+                           gp_factor_floats(&f));
     gp_round_panels(panels, f, a->width, to, gp_value_lines(a, a->keys) * GP_PANEL,
                     panels->weight_factors + done);
   }
