@@ -136,10 +136,13 @@ static float *gp_score_and_compare(const gp_attention_plan *a, const gp_block *b
 }
 
 /* Leaves exp(score - max) in `weights`, and returns their sum. */
-static float gp_exponentiate(float *weights, const float *scores, int64_t count, float max) {
+GP_INLINE float gp_exponentiate(float *weights, const float *scores, int64_t count, float max,
+                                bool is_rough) {
   gp_f32 sums = gp_splat(0);
   for (int64_t i = 0; i < count; i += GP_LANES) {
-    gp_f32 weight = gp_exp_of_nonpositive_f32(gp_read(scores + i) - max);
+    const gp_f32 x = gp_read(scores + i) - max;
+    const gp_f32 weight =
+        is_rough ? gp_rough_exp_of_nonpositive_f32(x) : gp_exp_of_nonpositive_f32(x);
     gp_write(weights + i, weight);
     sums += weight;
   }
@@ -153,7 +156,10 @@ static void gp_weigh(const gp_attention_plan *a, const gp_block *block, gp_softm
   const float *scores = gp_score_and_compare(a, block, softmaxes);
   for (int64_t r = 0; r < block->rows; r++) {
     float *weights = block->weights + r * pitch;
-    softmaxes[r].sum = gp_exponentiate(weights, scores + r * pitch, block->keys, softmaxes[r].max);
+    const float *own = scores + r * pitch, max = softmaxes[r].max;
+    softmaxes[r].sum = gp_is_quantized(a->product)
+                           ? gp_exponentiate(weights, own, block->keys, max, true)
+                           : gp_exponentiate(weights, own, block->keys, max, false);
     if (a->attention->zeroes_nan && isnan(softmaxes[r].sum))
       memset(weights, 0, block->keys * sizeof(float));
     if (a->largest_weight == 1) continue;

@@ -103,7 +103,7 @@ GP_INLINE void gp_quantized_tile(const gp_gemm_args *p, gp_gemm_tile *t, int hei
   gp_sums results;
   GP_UNROLLED(r, height)
     GP_UNROLLED(v, vectors) results[r][v] = totals[r][v];
-  if (t->rows >= height && t->columns >= panels * GP_PANEL)
+  if (t->rows >= height && t->columns > panels * GP_PANEL - GP_COLUMN_UNIT)
     return gp_write_tile(p, t, results, height, vectors, panels * GP_PANEL);
   gp_sums part;
   GP_UNROLLED(r, height)

@@ -134,8 +134,8 @@ GP_INLINE gp_f32 gp_erf_plus_one_f32(gp_f32 x) {
   return gp_flip_sign(gp_fma(-p, (gp_f32)((gp_i32)shifted << 23), gp_splat(1)), (gp_i32)x) + 1.0f;
 }
 
-/* The next two are for a model with an error budget. This one is within 3e-5. Its polynomial passes
- * 1 just before the limit, so that it ends at exactly 0 and 2. */
+/* The rough ones are for a model with an error budget. This one is within 3e-5. Its polynomial
+ * passes 1 just before the limit, so that it ends at exactly 0 and 2. */
 GP_INLINE gp_f32 gp_rough_erf_plus_one_f32(gp_f32 x) {
   x = gp_clamp(x, -3.02f, 3.02f);
   const gp_f32 s = x * x, s2 = s * s;
@@ -146,12 +146,19 @@ GP_INLINE gp_f32 gp_rough_erf_plus_one_f32(gp_f32 x) {
   return gp_clamp(gp_fma(gp_fma(high, s2 * s2, low), x, gp_splat(1)), 0, 2);
 }
 
-/* Within 1e-5 of its size. At the upper limit the power is Inf, which makes the result 0. */
-GP_INLINE gp_f32 gp_rough_sigmoid_f32(gp_f32 x) {
-  const gp_f32 exponent = gp_clamp(x * -0x1.715476p0f, -126, 128);
+/* Within 1e-5 of its size. An exponent of -127 gives 0, and one of 128 gives Inf. */
+GP_INLINE gp_f32 gp_rough_exp2(gp_f32 exponent) {
   const gp_f32 shifted = exponent + GP_POWER_ROUNDER, r = exponent - (shifted - GP_POWER_ROUNDER);
   const gp_f32 p = GP_POLYNOMIAL(r, 0.00958297f, 0.05590651f, 0.24024096f, 0.6931242f, 1.0f);
-  return 1 / gp_fma(p, (gp_f32)((gp_i32)shifted << 23), gp_splat(1));
+  return p * (gp_f32)((gp_i32)shifted << 23);
+}
+
+GP_INLINE gp_f32 gp_rough_exp_of_nonpositive_f32(gp_f32 x) {
+  return gp_rough_exp2(gp_at_least(x * 0x1.715476p0f, -127));
+}
+
+GP_INLINE gp_f32 gp_rough_sigmoid_f32(gp_f32 x) {
+  return 1 / (gp_rough_exp2(gp_clamp(x * -0x1.715476p0f, -126, 128)) + 1);
 }
 
 /* sin(x - turns * pi), where that argument is within about pi / 2. */
