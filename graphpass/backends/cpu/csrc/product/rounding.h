@@ -114,7 +114,6 @@ GP_INLINE void gp_measure_group(gp_measured_rows *rows, const gp_float_block *b,
         x[i] = is_ragged ? gp_read_part(from + at, gp_smaller(gp_larger(left - at, 0), GP_LANES))
                          : gp_read(from + at);
         x[i] *= gp_read(factors + at);
-        if (v == 0) gp_prefetch(from + count * stride + at);
       }
       if (GP_IS_ROTATED) gp_rotate(x, lines);
       GP_UNROLLED(i, lines) {
