@@ -7,6 +7,7 @@ are outside the budget, or one is over 1.5 times it.
 
 from __future__ import annotations
 
+import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -22,10 +23,13 @@ from graphpass.verify.compare.usage import budget_used
 JUDGED = 20
 
 
-def measure(model: Path, bits: int, given: int, folder: Path) -> bool:
+def measure(model: Path, arguments: argparse.Namespace, folder: Path) -> bool:
+    bits, given = arguments.precision, arguments.given
     sets, source = sorted(model.glob("further/*.npz")), model / "model.onnx"
     inputs = sets[:given] or [model / "inputs_0.npz"]
-    result = graphpass.optimize(source, folder, precision=bits, inputs=inputs, check=False)
+    result = graphpass.optimize(
+        source, folder, precision=bits, max_error=arguments.max_error, inputs=inputs, check=False
+    )
     report = result.precision
     assert report is not None
     ((name, allowed),) = report.max_error.items()
@@ -44,6 +48,7 @@ def measure(model: Path, bits: int, given: int, folder: Path) -> bool:
 def main() -> int:
     parser = zoo_parser(__doc__)
     parser.add_argument("--precision", type=int, default=8)
+    parser.add_argument("--max-error", type=float)
     parser.add_argument("--given", type=int, default=8, help="0 gives the zoo's own first set")
     arguments = parser.parse_args()
     names = arguments.names or sorted(path.parent.name for path in arguments.zoo.glob("*/further"))
@@ -52,8 +57,7 @@ def main() -> int:
     held = []
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            model = arguments.zoo / name
-            held.append(measure(model, arguments.precision, arguments.given, Path(scratch)))
+            held.append(measure(arguments.zoo / name, arguments, Path(scratch)))
     print(f"\n{cpu_name()}")
     return 0 if all(held) else 1
 

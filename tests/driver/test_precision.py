@@ -133,6 +133,12 @@ def test_the_margin_grows_with_the_spread_between_the_sets():
     assert bits_of(spread) == {"only": 16}
 
 
+def test_a_lone_set_gets_a_wider_margin():
+    results = (optimize(OFFSET, precision=8, inputs=offset_sets([0] * n)) for n in (1, 8))
+    lone, many = (r.precision.forecast * 0.05 / r.precision.errors["y"] for r in results)
+    assert lone > 1.8 and lone > 1.3 * many
+
+
 def test_a_large_item_does_not_hide_the_error_of_a_small_one():
     sets = offset_sets([0, 0])
     for own in sets:

@@ -29,6 +29,8 @@ _MIN_DATA = 8
 _USUAL_SPREAD, _USUAL_SETS = 0.15, 3
 """The logarithm of the error is taken to spread so much, with the weight of so many sets."""
 _DEVIATIONS = 2.2
+_FLATTERY = 1.2
+"""The weights are rounded to suit a lone set, and its rolled copy shares in that."""
 _FAR_BETTER = 4
 """A set with so much less error than the worst says no more about the worse ones to come."""
 
@@ -99,7 +101,8 @@ class Trials:
         unseen = [log for case, log in logs.items() if case not in self.chosen_on]
         mean = max(mean, statistics.fmean(unseen or [mean]))
         margin = _DEVIATIONS * spread * math.sqrt(1 + 1 / (self._independent or len(logs)))
-        return max(math.exp(mean + margin), *used.values())
+        flattery = _FLATTERY if self._independent == 1 else 1
+        return max(math.exp(mean + margin) * flattery, *used.values())
 
     def _batch_axis(self, name: str, data: Any, case: Case) -> int | None:
         """It is the one that is called so, or else a first axis that is as long as an input's."""
