@@ -315,3 +315,4 @@ def test_the_budget_goes_to_the_layers_that_save_most_for_their_error():
     gains = {key: {INT16: size, INT8: 2 * size} for key, size in sizes.items()}
     chooser = Chooser(gains, measure, measure, no_progress)
     assert chooser.choice_within(0.7) == {"large": INT8, "small": INT16, "cheap": INT8}
+    assert chooser.choice_within(0.55) == {"large": INT16, "small": INT8, "cheap": INT8}

@@ -53,16 +53,23 @@ class Chooser:
 
         if self.error(lowering(len(steps))) <= limit:
             return lowering(len(steps))
-        costs = {}
-        for done, (layer, form) in enumerate(steps):
+        added, costs = {}, {}
+        for done, step in enumerate(steps):
+            layer, form = step
             self.progress(Step(f"measuring each layer in {form}", done, len(steps)))
             # The errors of different layers are about independent, so their squares add up.
-            added = self.quick_error({layer: form}) ** 2 - self.quick_error({}) ** 2
-            gains = self.gains[layer]
-            costs[layer, form] = added / (
-                gains[form] - (gains[choice[layer]] if layer in choice else 0)
-            )
+            added[step] = self.quick_error({layer: form}) ** 2 - self.quick_error({}) ** 2
+            before = self.gains[layer][choice[layer]] if layer in choice else 0
+            costs[step] = added[step] / (self.gains[layer][form] - before)
         steps.sort(key=costs.__getitem__)
+        # A large layer that is unlikely to fit must not keep out the small ones after it.
+        room, too_large = limit**2 - self.error(choice) ** 2, set()
+        for step in steps:
+            if added[step] <= room:
+                room -= added[step]
+            else:
+                too_large.add(step)
+        steps.sort(key=too_large.__contains__)
         self.progress(f"choosing the layers that get {bits} bits")
         too_many = bisect.bisect_right(
             range(len(steps)), limit, lo=1, key=lambda count: self.error(lowering(count))
