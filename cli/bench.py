@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import graphpass
 
-from . import options
+from . import options, terminal
+from .exits import Exit
 from .invocation import Invocation
 
 
 @click.command()
 @click.argument("models", type=options.FILE, nargs=-1, required=True)
+@click.option(
+    "--min-speedup",
+    type=click.FloatRange(0, min_open=True),
+    metavar="X",
+    help="Exit with 1 if the last model, with its library, gains less over the first.",
+)
 @options.settings_of("bench")
 @options.json_report
 @options.common
-def bench(models: tuple[str, ...], **flags: Any) -> None:
+def bench(models: tuple[str, ...], min_speedup: float | None, **flags: Any) -> Exit:
     """Time models, or folders of them, under ORT_ENABLE_ALL, with and without their libraries."""
     from graphpass.runtime.timing import BUSY
 
@@ -30,3 +39,18 @@ def bench(models: tuple[str, ...], **flags: Any) -> None:
     if results[0].provider == "cuda" and run.arguments.get("by_op", True):
         notes.append("there is no time by op on CUDA, where onnxruntime times only the launches")
     run.show(bench_sections(results), notes)
+    return Exit.DONE if min_speedup is None else _gate(results, min_speedup)
+
+
+def _gate(results: Sequence[graphpass.Benchmark], least: float) -> Exit:
+    """Each set of inputs has to reach it. A timing that other jobs disturbed shows nothing."""
+    status = Exit.DONE
+    for inputs, group in itertools.groupby(results, key=lambda result: result.inputs):
+        *others, last = group
+        if not others or last.speedup is None:
+            cause = "other jobs disturbed the timing" if others else "there is only one model"
+            raise graphpass.InputError(f"--min-speedup cannot be shown on {inputs}, as {cause}")
+        if last.speedup < least:
+            terminal.complain(f"the speed-up on {inputs} is {last.speedup:.2f}x, under {least:g}x")
+            status = Exit.DIFFERENT
+    return status

@@ -36,12 +36,17 @@ def merge_settings(command: str, flags: Mapping[str, Any]) -> tuple[dict[str, An
             f"{path} is not obeyed, as other users may write to {weak}. Name it with --config, "
             "ignore it with --no-config, or make it yours alone with chown and `chmod go-w`"
         )
-    stored = {} if path is None else _load(path, was_found=not flags["config"])
+    stored = {} if path is None else _load(path)
     merged = {
         key: value for key, value in stored.items() if key in flags or key in rows_of(command)
     }
+    for key in (key for key in merged if TABLE[key].runs_code and not flags["config"]):
+        problem = f"{key.replace('_', '-')} would run code, so the file has to be named"
+        raise InputError(f"{path}: {problem}: --config {path}")
     for key, value in flags.items():
         # A bound for all outputs, given as a flag, overrides the file's bounds for single ones.
+        if key == "options":
+            value = {name: merged.get(key, {}).get(name, {}) | own for name, own in value.items()}
         if isinstance(value, dict) and "*" not in value:
             value = merged.get(key, {}) | value
         if key in TABLE and value not in (None, (), {}):
@@ -74,7 +79,7 @@ def _text(path: Path) -> str:
     return text
 
 
-def _load(path: Path, was_found: bool) -> dict[str, Any]:
+def _load(path: Path) -> dict[str, Any]:
     table = _parse(path)
     if "tool" in table or path.name == _PROJECT_FILE:
         tools = table.get("tool")
@@ -90,10 +95,6 @@ def _load(path: Path, was_found: bool) -> dict[str, Any]:
         if key not in rows:
             hint = suggestion(written, [name.replace("_", "-") for name in rows])
             raise InputError(f"{path}: there is no setting {written!r}. {hint}")
-        if rows[key].runs_code and was_found:
-            raise InputError(
-                f"{path}: {written} would run code, so the file has to be named: --config {path}"
-            )
         try:
             stored[key] = readers[rows[key].kind](value)
         except ValueError as error:

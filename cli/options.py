@@ -68,6 +68,8 @@ def _click_arguments(row: Row) -> dict[str, Any]:
             return {"type": FILE}
         case Kind.FILES | Kind.ARRAYS:
             return {"type": FILE, "multiple": True}
+        case Kind.PASS_OPTIONS:
+            return {"multiple": True, "callback": lambda context, option, given: _by_pass(given)}
     convert, form = _VALUE_PARSERS[row.kind], row.metavar or "NAME=VALUE"
     return {
         "multiple": True,
@@ -87,6 +89,15 @@ def _assignments(given: Sequence[str], form: str, convert: Callable[[str], Any])
         except ValueError as error:
             raise click.BadParameter(f"{entry!r} is not of the form {form}") from error
     return values
+
+
+def _by_pass(given: Sequence[str]) -> dict[str, dict[str, str]]:
+    tables: dict[str, dict[str, str]] = {}
+    for entry in given:
+        if (found := re.fullmatch(r"([^=]+)\.([^.=]+)=(.*)", entry)) is None:
+            raise click.BadParameter(f"{entry!r} is not of the form PASS.OPTION=VALUE")
+        tables.setdefault(found[1], {})[found[2]] = found[3]
+    return tables
 
 
 def _all(decorators: Sequence[_Decorator]) -> Callable[[_Command], _Command]:

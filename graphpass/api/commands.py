@@ -40,6 +40,8 @@ class Keywords(TypedDict, total=False):
 
     passes: str | None
     skip: str | Iterable[str]
+    before: str | Iterable[str]
+    after: str | Iterable[str]
     options: Mapping[str, Mapping[str, OptionValue]] | None
     plugins: Iterable[Plugin]
     target: str | None
@@ -129,6 +131,8 @@ def optimize(
         passes: The pipeline, such as `"simplify,batchmm{min_side=8},fuse"`. The default is the
             target's.
         skip: The passes to leave out, which may be passes within `simplify`.
+        before: Passes to insert before the first run of another, such as `"fuse=my-pass"`.
+        after: Passes to insert after it, in the same form.
         options: The options of passes by name, such as `{"batchmm": {"min_side": 2}}`.
         plugins: Python files with custom passes, or tables of such passes by name.
         target: `"cpu"` generates kernels, `"cuda"` generates them for the GPU too, and

@@ -160,6 +160,8 @@ def _reference_for(job: Job, opened: _Opened, bounds: Tolerance) -> Reference:
 
 
 def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> int:
+    if is_folder(given):
+        raise InputError(f"{given!s} is a folder, and a golden file is for one model. Name one")
     path = Path(output)
     if path.exists() and not is_golden(path):
         raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")

@@ -28,8 +28,9 @@ class Stage:
         claims: FileClaims,
         record: PassRecord | None,
         notes: tuple[str, ...],
+        dim_names: dict[tuple[str | None, int], str],
     ) -> None:
-        self._context, self._claims = context, claims
+        self._context, self._claims, self._dim_names = context, claims, dim_names
         self.record = record
         """The record of the pass that has just run, or None before the first."""
         self.notes = notes
@@ -37,12 +38,12 @@ class Stage:
     def text(self) -> str:
         """Return ONNX text with types and the passes' state in comments, and no large weights."""
         model = self._context.model
-        return print_model(model, type_labels(model, self._context.facts))
+        return print_model(model, type_labels(model, self._context.facts, self._dim_names))
 
     def dot(self) -> str:
         """Return a Graphviz picture, with each group drawn as a box."""
         model = self._context.model
-        return to_dot(model, type_labels(model, self._context.facts))
+        return to_dot(model, type_labels(model, self._context.facts, self._dim_names))
 
     def c_source(self) -> str:
         """Return the C of the kernels that have been lowered so far."""
@@ -72,6 +73,7 @@ def run_dump(given: ModelLike, settings: Settings) -> Iterator[Stage]:
     pipeline = resolve.pipeline_of(settings, target)
     job = Job(settings)
     context = Context(job.open(given)[1], target)
-    yield Stage(context, job.claims, None, tuple(job.notes))
+    dim_names: dict[tuple[str | None, int], str] = {}
+    yield Stage(context, job.claims, None, tuple(job.notes), dim_names)
     for _, record in trace_pipeline(context, pipeline):
-        yield Stage(context, job.claims, record, ())
+        yield Stage(context, job.claims, record, (), dim_names)

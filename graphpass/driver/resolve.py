@@ -44,7 +44,7 @@ def pipeline_of(
     skipped = _split(settings.skip)
     if settings.passes is None and not (settings.drop_padding or settings.ignore_padding):
         skipped += target.on_request
-    return catalog.pipeline(text, skipped, settings.options)
+    return catalog.pipeline(text, skipped, settings.options, settings.before, settings.after)
 
 
 def reference_setup(settings: Settings, model: Path) -> SessionSetup:

@@ -95,7 +95,14 @@ class Settings:
         "The passes to run, such as simplify,batchmm{min_side=8}.", metavar="LIST")
     skip: Sequence[str] = _row(
         (), Kind.NAMES, _TRANSFORM, "--skip", "The passes to leave out.", metavar="LIST")
-    options: Mapping[str, Mapping[str, OptionValue]] = _row(_EMPTY, Kind.PASS_OPTIONS, _TRANSFORM)
+    before: Sequence[str] = _row(
+        (), Kind.NAMES, _TRANSFORM, "--before",
+        "Insert passes before another, as in fuse=my-pass.", metavar="PASS=LIST")
+    after: Sequence[str] = _row(
+        (), Kind.NAMES, _TRANSFORM, "--after", "Insert passes after another.", metavar="PASS=LIST")
+    options: Mapping[str, Mapping[str, OptionValue]] = _row(
+        _EMPTY, Kind.PASS_OPTIONS, _TRANSFORM, "--set",
+        "Set one option of a pass, as in batchmm.min_side=2.", metavar="PASS.OPTION=VALUE")
     plugins: Sequence[Plugin] = _row(
         (), Kind.FILES, _TRANSFORM, "--plugin",
         "A Python file with custom passes.", runs_code=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -47,9 +47,14 @@ class Edits:
             frozen = [value for value in model.graph.inputs if value.is_initializer()]
         for value in frozen:
             model.graph.inputs.remove(value)
-        was_resized = pin_sizes(model, self.pins)
+        shapes = self.pins.shapes
+        starts = _split_at_commas(self.starts, shapes)
+        of_starts = {name: shapes[name] for name in starts if name in shapes}
+        of_inputs = {name: sizes for name, sizes in shapes.items() if name not in of_starts}
+        was_resized = pin_sizes(model, replace(self.pins, shapes=of_inputs))
         if is_cut := bool(self.starts or self.outputs):
             _cut_by_name(model, self.starts, self.outputs)
+            pin_sizes(model, Pins(of_starts))
         was_trimmed = self.trim.apply(model)
         was_opened = _mark_for_gradients(model, self.wrt)
         return is_cut or was_resized or was_trimmed or was_opened or bool(frozen)

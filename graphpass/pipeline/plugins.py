@@ -24,6 +24,7 @@ from graphpass.graph.order import sort_nodes
 from graphpass.graph.walk import all_graphs
 from graphpass.passes import base
 from graphpass.passes.base import Context
+from graphpass.shapes.type_errors import type_errors
 
 ENTRY_POINT_GROUP = "graphpass.passes"
 
@@ -82,6 +83,7 @@ class CustomPassAdapter(base.Pass):
 
     def run(self, context: Context) -> None:
         model = context.model
+        known = set(type_errors(model, context.facts))
         try:
             self.action.run(PassContext(context))
         except Exception as error:
@@ -94,12 +96,20 @@ class CustomPassAdapter(base.Pass):
         except (GraphpassError, ValueError) as error:
             raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error
         context.start_over(model)
+        for problem in type_errors(model, context.facts):
+            if problem not in known:
+                raise InputError(f"the custom pass {self.name} broke the graph: {problem}")
 
 
-def custom_passes(plugins: Iterable[Plugin], reserved: Iterable[str]) -> dict[str, type[Pass]]:
+def table_of(plugin: Plugin) -> Mapping[str, type[Pass]]:
+    return plugin if isinstance(plugin, Mapping) else _table_in(Path(plugin))
+
+
+def custom_passes(
+    tables: Iterable[Mapping[str, type[Pass]]], reserved: Iterable[str]
+) -> dict[str, type[Pass]]:
     """Collect the passes of installed packages, then those of the plugins."""
     found: dict[str, type[Pass]] = {}
-    tables = (p if isinstance(p, Mapping) else _table_in(Path(p)) for p in plugins)
     for name, kind in itertools.chain(_installed(), *(table.items() for table in tables)):
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"{name!r} cannot name a pass. Use letters, digits, '-' and '_'")

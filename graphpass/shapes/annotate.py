@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -98,22 +97,35 @@ def _always_iterates(loop: ir.Node, facts: Facts) -> bool:
     return trips is not None and is_positive(trips)
 
 
-def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
-    """Return what is proven of each value, as in `float[batch,256]`.
+def type_labels(
+    model: ir.Model, facts: Facts, earlier: dict[tuple[str | None, int], str] | None = None
+) -> dict[ir.Value, str]:
+    """Return what is proven of each value, as in `float[batch,256]`. It is shown, and never stored.
 
-    It is shown, and never stored.
+    `earlier` has the names that dims were given, by the first value and axis that had each. It is
+    brought up to date, so that a dim keeps its name from one pass to the next.
     """
-    graphs = list(nested_graphs(model.graph))
+    graphs, given = list(nested_graphs(model.graph)), {} if earlier is None else earlier
     interface = (value for graph in graphs for value in (*graph.inputs, *graph.outputs))
-    taken = {name for value in interface for name in declared_names(value)}
+    taken = {*given.values(), *(name for value in interface for name in declared_names(value))}
     unused = (name for i in itertools.count() if (name := f"d{i}") not in taken)
-    names = defaultdict(lambda: next(unused), _input_dim_names(model, facts))
+    names = dict(_input_dim_names(model, facts))
 
-    def label(fact: Fact) -> str:
+    def name_of(dim: Dim, place: tuple[str | None, int]) -> str:
+        if dim not in names:
+            if place not in given or given[place] in names.values():
+                given[place] = next(unused)
+            names[dim] = given[place]
+        return names[dim]
+
+    def label(value: ir.Value, fact: Fact) -> str:
         dtype = "?" if fact.dtype is None else fact.dtype.name.lower()
         if fact.shape is None:
             return dtype if fact.dtype is None else f"{dtype}[...]"
-        sizes = (str(dim) if isinstance(dim, int) else names[dim] for dim in fact.shape)
+        sizes = (
+            str(dim) if isinstance(dim, int) else name_of(dim, (value.name, axis))
+            for axis, dim in enumerate(fact.shape)
+        )
         return f"{dtype}[{','.join(sizes)}]" if fact.shape else dtype
 
     known = {value: facts[value] for graph in graphs for value in defined_values(graph)}
@@ -121,7 +133,7 @@ def type_labels(model: ir.Model, facts: Facts) -> dict[ir.Value, str]:
     for identifier, function in model.functions.items():
         if identifier in calls:
             known |= facts.inside(function, calls[identifier].inputs)
-    return {value: label(fact) for value, fact in known.items()}
+    return {value: label(value, fact) for value, fact in known.items()}
 
 
 def declared_names(value: ir.Value) -> list[str | None]:

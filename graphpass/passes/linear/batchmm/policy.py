@@ -72,6 +72,8 @@ class Policy:
             rows = static_size((*shared[:-2], shared[ROWS if joined else COLUMNS]))
             is_few = rows is not None and rows <= _FEW_ROWS
             why = f"splitting a result of {rows or 'unknown'} rows costs more than it saves"
+            if not is_few:
+                why += f". It pays for 4 or more, of up to {_FEW_ROWS} rows, and min_side forces it"
             return (4 if is_few else None), why
         if is_free:
             return 2, ""

@@ -1,0 +1,35 @@
+"""Finding the nodes whose operands have types that their op does not take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from graphpass.graph.names import node_label
+from graphpass.graph.walk import nested_nodes
+from graphpass.shapes.analysis import Facts
+
+
+def type_errors(model: ir.Model, facts: Facts) -> Iterator[str]:
+    """Only ONNX's own ops, and types that are proven, are looked at."""
+    opset = model.opset_imports.get("", 0)
+    for node in nested_nodes(model.graph):
+        if node.domain != "" or not onnx.defs.has(node.op_type, opset):
+            continue
+        if problem := _problem(node, onnx.defs.get_schema(node.op_type, opset), facts):
+            yield f"the {node.op_type} node {node_label(node)!r} {problem}"
+
+
+def _problem(node: ir.Node, schema: onnx.defs.OpSchema, facts: Facts) -> str | None:
+    formals, bound = schema.inputs, dict[str, str]()
+    for index, value in enumerate(node.inputs):
+        if value is None or (dtype := facts[value].dtype) is None:
+            continue
+        formal, name = formals[min(index, len(formals) - 1)], dtype.name.lower()
+        if not any(f"tensor({name})" in allowed for allowed in formal.types):
+            return f"does not take {name} as its input {formal.name}"
+        if formal.is_homogeneous and bound.setdefault(formal.type_str, name) != name:
+            return f"mixes {bound[formal.type_str]} and {name}"
+    return None
