@@ -40,13 +40,14 @@ def merge_settings(command: str, flags: Mapping[str, Any]) -> tuple[dict[str, An
     merged = {
         key: value for key, value in stored.items() if key in flags or key in rows_of(command)
     }
-    for key in (key for key in merged if TABLE[key].runs_code and not flags["config"]):
-        problem = f"{key.replace('_', '-')} would run code, so the file has to be named"
-        raise InputError(f"{path}: {problem}: --config {path}")
+    for key in merged:
+        if TABLE[key].runs_code and not flags["config"]:
+            problem = f"{key.replace('_', '-')} would run code, so the file has to be named"
+            raise InputError(f"{path}: {problem}: --config {path}")
     for key, value in flags.items():
-        # A bound for all outputs, given as a flag, overrides the file's bounds for single ones.
         if key == "options":
             value = {name: merged.get(key, {}).get(name, {}) | own for name, own in value.items()}
+        # A bound for all outputs, given as a flag, overrides the file's bounds for single ones.
         if isinstance(value, dict) and "*" not in value:
             value = merged.get(key, {}) | value
         if key in TABLE and value not in (None, (), {}):

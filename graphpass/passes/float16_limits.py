@@ -199,7 +199,8 @@ def _why_no_form(node: ir.Node, facts: Facts, opset: int) -> str | None:
     if "Sequence" in node.op_type or "Optional" in node.op_type:
         return "it has no form in float16"
     inputs, outputs = narrow_slots(node, facts, opset)
-    floats = [index for index, v in enumerate(node.outputs) if v in floats_of(node, facts)]
+    own = floats_of(node, facts)
+    floats = [index for index, value in enumerate(node.outputs) if value in own]
     if not inputs or (floats and floats[0] not in outputs):
         return "it has no form in float16"
     return None

@@ -11,7 +11,7 @@ The search says which nodes and weights. The inputs and outputs of every graph k
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -114,7 +114,7 @@ class _Converter:
             half = derived_tensor(
                 lambda: tensor.numpy().astype(np.float16), HALF, tensor.shape.numpy()
             )
-            owner = Builder(Scope(graph, scope.opset_imports, False, scope.names))
+            owner = Builder(replace(scope, graph=graph))
             self._constants[value] = owner.constant(half, scope.names.unique(f"{value.name}.half"))
             self._halves.add(self._constants[value])
         return self._constants[value]

@@ -98,14 +98,14 @@ def _always_iterates(loop: ir.Node, facts: Facts) -> bool:
 
 
 def type_labels(
-    model: ir.Model, facts: Facts, earlier: dict[tuple[str | None, int], str] | None = None
+    model: ir.Model, facts: Facts, given: dict[tuple[str | None, int], str]
 ) -> dict[ir.Value, str]:
     """Return what is proven of each value, as in `float[batch,256]`. It is shown, and never stored.
 
-    `earlier` has the names that dims were given, by the first value and axis that had each. It is
+    `given` has the names that dims were given, by the first value and axis that had each. It is
     brought up to date, so that a dim keeps its name from one pass to the next.
     """
-    graphs, given = list(nested_graphs(model.graph)), {} if earlier is None else earlier
+    graphs = list(nested_graphs(model.graph))
     interface = (value for graph in graphs for value in (*graph.inputs, *graph.outputs))
     taken = {*given.values(), *(name for value in interface for name in declared_names(value))}
     unused = (name for i in itertools.count() if (name := f"d{i}") not in taken)

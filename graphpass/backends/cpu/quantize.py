@@ -113,7 +113,8 @@ class Quantize(MarkLayers):
     def __post_init__(self) -> None:
         if self.bits not in (WIDE, *(each.bits for each in FORMATS)):
             raise ValueError("bits has to be 32, 16 or 8")
-        if self.format not in (None, *(names := [each.name for each in FORMATS])):
+        names = [each.name for each in FORMATS]
+        if self.format not in (None, *names):
             raise ValueError(f"format has to be one of {', '.join(names)}")
 
     def layers(self, context: Context, least_bits: int) -> dict[str, Layer]:

@@ -80,10 +80,8 @@ class Round:
             own = slice(start, start + self._items)
             floats = np.zeros((self._items, matrices, panels * self.width), np.float32)
             floats[: depth - start, :, :columns] = array[:, own].swapaxes(0, 1)
-            weights, own_sizes = (
-                floats.reshape(self._items, -1),
-                None if sizes is None else sizes[own],
-            )
+            weights = floats.reshape(self._items, -1)
+            own_sizes = None if sizes is None else sizes[own]
             rounded = round_block(weights, self.format, self._is_left, own_sizes)
             factors[own] = rounded.factors
             lines = np.empty((self._lines, len(rounded.scales), self._per_word), dtype)

@@ -65,10 +65,8 @@ def _rounded_rows(
     """
     flat = builder.concat([builder.reshape(ids, [-1]), builder.ints([0])], 0)
     rows = move.look_up(builder, packed, builder.op("Gather", numbers, flat))
-    shape, (zero, one) = (
-        builder.op("Shape", ids),
-        (builder.scalar(n, ir.DataType.INT64) for n in (0, 1)),
-    )
+    shape = builder.op("Shape", ids)
+    zero, one = (builder.scalar(n, ir.DataType.INT64) for n in (0, 1))
     sizes = builder.op("Where", builder.op("Equal", shape, zero), one, shape)
     places = builder.op("Range", zero, builder.op("ReduceProd", sizes, keepdims=0), one)
     places = builder.op("Expand", builder.op("Reshape", places, sizes), shape)

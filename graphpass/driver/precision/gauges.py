@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +90,7 @@ def _add(scope: Scope, gauges: Gauges) -> tuple[list[Gauge], ir.Value]:
 
 def _add_to_bodies(scope: Scope, node: ir.Node, gauges: Gauges) -> tuple[list[Gauge], ir.Value]:
     """Each body gives a vector for them all, which is never empty. A loop stacks its turns."""
-    scopes = [Scope(body, scope.opset_imports, False, scope.names) for body in subgraphs(node)]
+    scopes = [replace(scope, graph=body) for body in subgraphs(node)]
     found = [_add(inner, gauges) for inner in scopes]
     lengths = [sum(gauge.length for gauge in own) for own, _ in found]
     for index, inner in enumerate(scopes):
@@ -100,11 +100,8 @@ def _add_to_bodies(scope: Scope, node: ir.Node, gauges: Gauges) -> tuple[list[Ga
         inner.graph.outputs.append(builder.concat(pieces, 0))
         inner.graph.outputs[-1].type = _VECTOR
     node.resize_outputs(len(node.outputs) + 1)
-    node.outputs[-1].name, builder, total = (
-        scope.names.fresh("gauges"),
-        Builder(scope),
-        sum(lengths),
-    )
+    node.outputs[-1].name = scope.names.fresh("gauges")
+    builder, total = Builder(scope), sum(lengths)
     flat = [builder.reshape(node.outputs[-1], [-1]), _not_run(builder, total + 1)]
     turns = builder.reshape(builder.concat(flat, 0), [-1, total + 1])
     largest = builder.slice(builder.reduce("Max", turns, [0]), 0, 0, total)

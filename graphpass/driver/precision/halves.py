@@ -64,12 +64,12 @@ class HalfSearch(Search):
     def __init__(self, job: Compilation) -> None:
         names = real_inputs(job.cases)
         self._path = _before_conversion(job)
-        self._model = model = load_model(self._path)
+        model = load_model(self._path)
         self._parts, self._facts = parts_of(model), Facts(model)
         floats = (v for v in model.graph.inputs if self._facts[v].dtype == ir.DataType.FLOAT)
         unknown = {value for value in floats if value.name not in names and not value.const_value}
-        self._reasons = self._known_beforehand(unknown)
-        self._runs: dict[str, float] = {}
+        self._reasons = self._known_beforehand(model, unknown)
+        self._runs: list[str] = []
         self._refused_ops: set[str] = set()
         probe = load_model(self._path)
         half_probe.add_switches(probe, self._candidates())
@@ -85,10 +85,10 @@ class HalfSearch(Search):
                 f"the budget and the ranges were checked on generated inputs. {RECORD}"
             )
 
-    def _known_beforehand(self, unknown: set[ir.Value]) -> dict[Part, str]:
+    def _known_beforehand(self, model: ir.Model, unknown: set[ir.Value]) -> dict[Part, str]:
         reasons: dict[Part, str] = {}
-        reasons.update(limits.nodes_at_risk(self._model, self._facts, unknown).items())
-        deciding, scaled = size_sources(self._model), downstream(self._model.graph, unknown)
+        reasons.update(limits.nodes_at_risk(model, self._facts, unknown).items())
+        deciding, scaled = size_sources(model), downstream(model.graph, unknown)
         for part in self._parts:
             values = part.outputs if isinstance(part, ir.Node) else [part]
             if not deciding.isdisjoint(values):
@@ -149,8 +149,9 @@ class HalfSearch(Search):
             _, first, end = heapq.heappop(runs)
             for own in itertools.pairwise((first, (first + end) // 2, end)):
                 heapq.heappush(runs, entry(*own))
-        self._runs = {f"{a}:{b}": sum(worth[a:b]) for _, a, b in sorted([*runs, *done])}
-        return {key: {FLOAT16: own} for key, own in self._runs.items()}
+        gains = {f"{a}:{b}": {FLOAT16: sum(worth[a:b])} for _, a, b in sorted([*runs, *done])}
+        self._runs = list(gains)
+        return gains
 
     def _worth(self) -> list[float]:
         """A product is taken to cost what its weights do."""
@@ -197,9 +198,11 @@ class HalfSearch(Search):
         return self._probe.run(feed | {half_probe.SWITCHES: switches})
 
     def _pipeline(self, choice: Choice) -> list[NamedPass]:
-        while (culprit := self._breaking_the_optimizer(self._converted(choice))) is not None:
+        converted = self._converted(choice)
+        while (culprit := self._breaking_the_optimizer(converted)) is not None:
             self._refused_ops.add(culprit.op_type)
-        return with_pass(self._job.pipeline, ToFloat16, self._pass_for(self._converted(choice)))
+            converted = self._converted(choice)
+        return with_pass(self._job.pipeline, ToFloat16, self._pass_for(converted))
 
     def _pass_for(self, converted: Container[Part]) -> ToFloat16:
         return ToFloat16(frozenset(i for i, part in enumerate(self._parts) if part in converted))
@@ -236,7 +239,7 @@ class HalfSearch(Search):
     def _describe(self, choice: Choice) -> Sequence[LayerPrecision]:
         converted, chosen = self._converted(choice), self._in_runs(choice)
         used: dict[Part, float | None] = {}
-        for key in self._runs.keys() - choice.keys():
+        for key in set(self._runs) - choice.keys():
             used |= dict.fromkeys(self._in_runs({key: FLOAT16}), self._used_alone(key, FLOAT16))
         layers = []
         for node in (part for part in self._parts if isinstance(part, ir.Node)):

@@ -17,9 +17,8 @@ import onnx_ir as ir
 
 from graphpass.driver.compilation import Compilation
 from graphpass.driver.precision.choose import Choice
-from graphpass.driver.scratch import new_folder
+from graphpass.driver.precision.gauges import saved
 from graphpass.errors import InputError
-from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import remove_nodes, replace_node
@@ -61,8 +60,7 @@ class IntegerProbe:
         self.layers = switches.candidates()
         self._switches, self._sites = list(switches.marks), switches.sites
 
-        path = new_folder(job.scratch) / "probe.onnx"
-        save_model(context.model, path, external=True)
+        path = saved(job, context.model)
         library = job.builder.for_pipeline(context.kernels, only_here=True)
         if context.kernels and library is None:
             raise InputError(f"--precision has to measure kernels, but {job.notes[-1]}")

@@ -18,13 +18,11 @@ from graphpass.verify.feeds import Case
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.report import CheckReport
 
-AIM = 0.97
+_AIM = 0.97
 """The finished model rounds otherwise than the probe does, as it fuses more."""
 _MAX_CHOICES = 16
 _MOST_MARGIN = 3
 """One broken layer can make a forecast of any size, which says little about the next choice."""
-
-TOO_MUCH_ERROR = "it costs too much error for what it saves"
 
 
 class Search(abc.ABC):
@@ -71,13 +69,13 @@ class Search(abc.ABC):
                 self._probe.close()
                 yield choice, self._pipeline(choice)
                 # The finished model was outside the budget.
-                forecast = max(self._forecast or 1, 1 / AIM ** len(tried))
+                forecast = max(self._forecast or 1, 1 / _AIM ** len(tried))
             elif not trials.learn_from(used):
                 tried.append(choice)
             error = self._error(choice)
             margin = min(forecast / error, _MOST_MARGIN) if 0 < error < math.inf else 1
             choice = chooser.choice_within(
-                min(AIM / margin, error * (AIM if margin < _MOST_MARGIN else 0.5))
+                min(_AIM / margin, error * (_AIM if margin < _MOST_MARGIN else 0.5))
             )
         self._probe.close()
 
@@ -126,6 +124,6 @@ class Search(abc.ABC):
         return max((self._measured[key] for key in keys if key in self._measured), default=None)
 
     def _why_not_lower(self) -> str:
-        if self._error({}) > AIM:
+        if self._error({}) > _AIM:
             return "rounding in float32 alone uses up the budget"
-        return TOO_MUCH_ERROR
+        return "it costs too much error for what it saves"
