@@ -36,8 +36,10 @@ def bench(models: tuple[str, ...], min_speedup: float | None, **flags: Any) -> E
     results = run.call(graphpass.bench, run.read_models())
     run.write_json({"results": results})
     notes = [BUSY] if any(result.speedup is None for result in results) else []
-    if results[0].provider == "cuda" and run.arguments.get("by_op", True):
-        notes.append("there is no time by op on CUDA, where onnxruntime times only the launches")
+    for part, default in (("op", True), ("layer", False)):
+        if results[0].provider == "cuda" and run.arguments.get(f"by_{part}", default):
+            cause = "where onnxruntime times only the launches"
+            notes.append(f"there is no time by {part} on CUDA, {cause}")
     run.show(bench_sections(results), notes)
     return Exit.DONE if min_speedup is None else _gate(results, min_speedup)
 

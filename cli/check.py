@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,8 +18,17 @@ from . import options, terminal
 from .exits import Exit
 from .invocation import STANDARD_STREAM, Invocation
 
+_ARGUMENTS = "graphpass.arguments"
+_NOT_REPEATED = ("--inputs", "--json", "--junit", "--markdown")
 
-@click.command()
+
+class _RepeatableCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_RepeatableCommand)
 @click.argument("reference", type=options.FILE)
 @click.argument("candidate", type=options.FILE, required=False)
 @click.option(
@@ -59,6 +71,10 @@ def check(reference: str, candidate: str | None, save_golden: str | None, **flag
     run.write("junit", lambda: to_junit(report))
     run.write("markdown", lambda: check_as_markdown(report))
     closing = [*(Styled(line, "dim") for line in circumstances(report)), summary_of(report)]
+    for name, part in (("", report), *report.models.items()):
+        if part.saved_inputs is not None:
+            command = _repeating(part.saved_inputs, name, filter(None, (reference, candidate)))
+            closing += [Styled("To repeat it on those inputs:", "dim"), Styled(command, "cyan")]
     run.show([*check_sections(report), Section([[line] for line in closing])], report.notes)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT
@@ -67,3 +83,16 @@ def check(reference: str, candidate: str | None, save_golden: str | None, **flag
     elif not report.passed:
         terminal.complain("the kernel library that ships with the model was not run")
     return Exit.DONE if report.passed else Exit.BAD_INPUT
+
+
+def _repeating(inputs: Path, model: str, folders: Iterable[str]) -> str:
+    """Return this command with other inputs, without its reports, and for one model of a folder."""
+    paths = {folder: str(Path(folder, model)) for folder in folders if model}
+    words, given = ["graphpass", "check"], iter(click.get_current_context().meta[_ARGUMENTS])
+    for word in given:
+        if word in _NOT_REPEATED:
+            next(given, None)
+        elif word.partition("=")[0] not in _NOT_REPEATED:
+            words.append(paths.get(word, word))
+    end = words.index("--") if "--" in words else len(words)
+    return "  " + shlex.join([*words[:end], "--inputs", str(inputs), *words[end:]])

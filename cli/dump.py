@@ -68,17 +68,18 @@ def dump(model: str | None, diff: bool, summary: bool, folder: str | None, **fla
         raise click.UsageError(f"{folder} cannot be both a file and the folder for the stages")
     shows_more = summary or folder or run.reports or (remarks and passes is None)
     prints_ir = diff or not shows_more
+    is_series = arguments.get("passes") != ""
     stages = graphpass.dump(run.read_models()[0], **arguments)
     previous, records = "", []
     for number, stage in enumerate(stages):
         for note in stage.notes:
             terminal.warn(note)
-        text = stage.text() if prints_ir or folder else ""
+        text = stage.text(patches=not is_series) if prints_ir or folder else ""
         if text != previous or (stage.record and stage.record.counts):
             if folder:
                 terminal.say(f"wrote {stage.save_in(folder, number)}")
             if prints_ir and (stage.record or not diff):
-                _print_stage(stage, text, previous if diff else None, arguments.get("passes") != "")
+                _print_stage(stage, text, previous if diff else None, is_series)
         if remarks and stage.record:
             _print([f"# {line}" for line in remark_lines([stage.record])])
         if stage.record:

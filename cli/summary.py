@@ -17,6 +17,9 @@ from graphpass.reports.layout import Cell, Row, Section, Styled, describe_shapes
 from graphpass.reports.markdown import code, to_markdown
 from graphpass.verify.report import largest_error
 
+from .layer_tree import layer_tree
+from .units import duration, file_size
+
 _PASS_COLUMNS = ("pass", "nodes before", "after", "net", "time", "changes")
 _FOLDER_COLUMNS = ("model", "check", "error", "nodes", "kernels", "size", "time before", "speed-up")
 _LAYER_COLUMNS = ("layer", "op", "bits", "multiply-adds", "budget alone", "why not fewer bits")
@@ -130,7 +133,7 @@ def _findings(result: OptimizeResult) -> Iterator[Row]:
     for latency in _latencies(result):
         best = latency.with_library or latency.without_library
         speedup = Styled(f"{latency.speedup:.2f}x", "bold red" if latency.slower_on else "bold")
-        line: list[Cell] = [f"{_duration(latency.original)} -> {_duration(best)},", speedup]
+        line: list[Cell] = [f"{duration(latency.original)} -> {duration(best)},", speedup]
         if latency.with_library:
             line.append(f"({latency.original / latency.without_library:.2f}x without the library)")
         yield "latency", *line
@@ -151,7 +154,8 @@ def _guard_lines(result: OptimizeResult) -> Iterator[Row]:
             why = f"the model took {kernel.model_slowdown:.2f}x as long with the library"
         else:
             why = f"took {kernel.slowdown:.2f}x as long as its body"
-        yield "", Styled(f"{kernel.name} ({kernel.variant}): {why}", "dim")
+        place = f" in {first_few(kernel.layers, 1)}" if kernel.layers else ""
+        yield "", Styled(f"{kernel.name} ({kernel.variant}){place}: {why}", "dim")
     if len(slow) > _NAMED_KERNELS:
         yield "", Styled(f"and {len(slow) - _NAMED_KERNELS} more, which --json lists", "dim")
 
@@ -185,10 +189,9 @@ def _precision_tables(report: PrecisionReport | None) -> Iterator[Section]:
     for layer in sorted(report.layers, key=lambda e: (-(e.budget_used or 0), -(e.share or 0))):
         if layer.reason:
             shares = ("" if s is None else f"{s:.1%}" for s in (layer.share, layer.budget_used))
-            rows.append([layer.name, layer.op_type, str(layer.bits), *shares, layer.reason])
-    filled = [index for index, cells in enumerate(zip(*rows, strict=True)) if any(cells)]
-    rows = [[row[index] for index in filled] for row in rows]
-    yield Section(rows, [_LAYER_COLUMNS[index] for index in filled], shown=_PRECISION_ROWS)
+            name = layer.layer or layer.name
+            rows.append([name, layer.op_type, str(layer.bits), *shares, layer.reason])
+    yield Section(rows, _LAYER_COLUMNS, shown=_PRECISION_ROWS).without_empty_columns()
 
 
 def _folder_row(name: str, result: OptimizeResult) -> Row:
@@ -203,7 +206,7 @@ def _folder_row(name: str, result: OptimizeResult) -> Row:
         f"{sum(result.ops_before.values())} -> {sum(result.ops_after.values())}",
         str(result.kernels - len(result.slow_kernels)),
         _sizes(result),
-        ", ".join(_duration(latency.original) for latency in latencies),
+        ", ".join(duration(latency.original) for latency in latencies),
         ", ".join(f"{latency.speedup:.2f}x" for latency in latencies),
     ]
 
@@ -226,7 +229,7 @@ def pass_sections(
 def _totals(records: Sequence[PassRecord]) -> list[str]:
     net = sum(record.nodes_after - record.nodes_before for record in records)
     seconds = sum(record.seconds for record in records)
-    return [f"{net:+}" if net else "", _duration(seconds), describe_counts(*records)]
+    return [f"{net:+}" if net else "", duration(seconds), describe_counts(*records)]
 
 
 def describe_counts(*records: PassRecord) -> str:
@@ -241,7 +244,8 @@ def remark_lines(records: Iterable[PassRecord]) -> Iterator[str]:
     nodes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for record in records:
         for remark in record.remarks:
-            nodes[record.name, remark.op_type, remark.reason].append(remark.node)
+            place = f"{remark.node} in {remark.layer}" if remark.layer else remark.node
+            nodes[record.name, remark.op_type, remark.reason].append(place)
     for (name, op_type, reason), names in nodes.items():
         yield f"{name}: {op_type} {first_few(names)}: {reason}"
 
@@ -272,14 +276,15 @@ def bench_sections(benchmarks: Sequence[Benchmark]) -> Iterator[Section]:
         rows = [
             [
                 f"{number}. {result.model}{' + library' if result.library else ''}",
-                _duration(result.median),
-                f"{_duration(result.low)} to {_duration(result.high)}",
+                duration(result.median),
+                f"{duration(result.low)} to {duration(result.high)}",
                 "" if result.speedup is None else f"{result.speedup:.2f}x",
             ]
             for number, result in enumerate(results, 1)
         ]
         yield Section(rows, ("model", "median", "middle half", "speed-up"), title)
         yield _time_by_op(results)
+        yield layer_tree(results)
 
 
 def _time_by_op(results: Sequence[Benchmark]) -> Section:
@@ -288,7 +293,7 @@ def _time_by_op(results: Sequence[Benchmark]) -> Section:
     for index, result in enumerate(results):
         for op in result.ops:
             seconds[op.op_type] += op.seconds
-            cells[op.op_type][index] = f"{_duration(op.seconds)} ({op.nodes})"
+            cells[op.op_type][index] = f"{duration(op.seconds)} ({op.nodes})"
     slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_TIMED_OPS]
     columns = ["time (nodes) by op", *(f"{number}." for number in range(1, len(results) + 1))]
     return Section([[name, *cells[name]] for name in slowest], columns)
@@ -305,18 +310,4 @@ def _processor(timing: Latency | Benchmark) -> str:
 
 
 def _sizes(result: OptimizeResult) -> str:
-    return f"{_file_size(result.bytes_before)} -> {_file_size(result.bytes_after)}"
-
-
-def _duration(seconds: float) -> str:
-    for unit, scale in (("s", 1), ("ms", 1e-3)):
-        if seconds >= scale * 0.9995:
-            return f"{seconds / scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"
-    return f"{seconds * 1e6:.3g} us"
-
-
-def _file_size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+    return f"{file_size(result.bytes_before)} -> {file_size(result.bytes_after)}"

@@ -1,3 +1,4 @@
+from .api.capture import capture as capture
 from .api.commands import bench as bench
 from .api.commands import check as check
 from .api.commands import dump as dump

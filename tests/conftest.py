@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import sys
+import tempfile
 
 import even_clock
 import pytest
@@ -49,6 +50,12 @@ def private_cache(tmp_path_factory):
     os.environ["GRAPHPASS_CACHE_DIR"] = str(shared / "cache")
     if "CC" not in os.environ:
         use_precompiled_intrinsics(tmp_path_factory.mktemp("header"), shared)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_temporary_files(tmp_path_factory):
+    """Each failed check leaves its inputs there."""
+    tempfile.tempdir = str(tmp_path_factory.mktemp("temporary"))
 
 
 @pytest.fixture(scope="session", autouse=True)

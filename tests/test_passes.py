@@ -6,6 +6,7 @@ remarks after the model. Every case is also run through onnxruntime, before and 
 the facts are derived again after each pass.
 """
 
+import re
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,7 @@ def test_case(preamble, text):
     passes, wrt = setting("RUN", preamble, text), setting("WRT", preamble, text)
     Path("case.onnxtxt").write_text(text if "<ir_version" in text else HEADER + text)
     *_, last = stages = list(graphpass.dump("case.onnxtxt", passes=passes, wrt=wrt))
-    printed = last.text()
+    printed = re.sub(r"(?m)^( *)\[.*?\] ", r"\1", last.text(patches=False))  # Names repeat ops.
     if "remark:" in text:
         remarks = [remark for stage in stages[1:] for remark in stage.record.remarks]
         printed += "".join(f"remark: {remark.reason}\n" for remark in remarks)

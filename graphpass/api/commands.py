@@ -9,13 +9,14 @@ from inspect import Parameter
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, cast
 
 from graphpass.driver.bench import Benchmark, run_bench
-from graphpass.driver.check import run_check, run_save_golden
+from graphpass.driver.check import run_check
 from graphpass.driver.compare_folders import bench_folders, check_folders, folders_among
 from graphpass.driver.dump import Stage, run_dump
 from graphpass.driver.grad import GradResult, run_grad
 from graphpass.driver.job import ModelLike
 from graphpass.driver.optimize import OptimizeResult, run_optimize
 from graphpass.driver.optimize_folder import FolderResult, run_optimize_folder
+from graphpass.driver.save_golden import run_save_golden
 from graphpass.driver.settings import (
     Bound,
     Loss,
@@ -85,11 +86,13 @@ class Keywords(TypedDict, total=False):
     min_cosine: Bound | None
     top_k: Bound | None
     loss: Loss | None
+    layer: str | Iterable[str]
     layers: bool
     require_kernels: bool
     trust_library: bool
     seconds: float
     by_op: bool
+    by_layer: bool
 
 
 def _takes_rows_of(command: str, **own_defaults: object) -> Callable[[_Function], _Function]:
@@ -158,8 +161,9 @@ def optimize(
         dims: Sizes to fix, by the name of a dynamic dim.
         weights: An .npz or .safetensors file with the weights of TorchScript IR.
         dtypes: The types of the inputs of TorchScript IR, where `"*"` stands for the others.
-        start_at: Inner values that become inputs.
-        outputs: The only outputs to keep, which may be inner values.
+        start_at: Inner values that become inputs, or layers whose operands do.
+        outputs: The only outputs to keep, which may be inner values, or the results of layers.
+            Both take globs for layers.
         ignore_padding: An input whose zeros mark padding. The outputs then have zeros there too,
             so that those tokens need not be computed.
         slices: The parts of outputs to keep, such as `"logits[:, -1:]"`.
@@ -230,8 +234,8 @@ def dump(
 ) -> Iterator[Stage]:
     """Yield the model as it is loaded, and then after each pass.
 
-    `passes=""` runs none, and `wrt` selects the pipeline of `grad`. `optimize` explains the other
-    keywords.
+    `passes=""` runs none, and `wrt` selects the pipeline of `grad`. `layer` shows only the nodes
+    of some layers, and may hold globs. `optimize` explains the other keywords.
     """
     return run_dump(model, settings_from({**keywords, "wrt": wrt}))
 
@@ -246,7 +250,8 @@ def check(
     A difference is reported, not raised.
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
-    for `inputs`, in any of their forms. `trust_library` loads a model's kernel library even if
+    for `inputs`, in any of their forms, or is a file from `capture`.
+    `trust_library` loads a model's kernel library even if
     someone else built it. A library that cannot be run makes the verdict `unchecked`, unless
     `library` is false, which checks the model alone. Without `strict`, `inconclusive` passes.
     `require_kernels` raises `InputError` for a model whose kernels would not run, or that has none.
@@ -263,7 +268,10 @@ def check(
 
 @_takes_rows_of("save_golden")
 def save_golden(model: ModelLike, path: PathLike, **keywords: Unpack[Keywords]) -> int:
-    """Store inputs with the model's outputs and noise on the CPU, and return how many sets."""
+    """Store inputs with the model's outputs and noise on the CPU, and return how many sets.
+
+    For a folder, the one file holds those of each model in it.
+    """
     return run_save_golden(model, path, settings_from(keywords))
 
 
@@ -271,7 +279,8 @@ def save_golden(model: ModelLike, path: PathLike, **keywords: Unpack[Keywords]) 
 def bench(models: Iterable[ModelLike], **keywords: Unpack[Keywords]) -> list[Benchmark]:
     """Time models in turn under ORT_ENABLE_ALL, for about `seconds` on each set of inputs.
 
-    Folders are timed model by model. `by_op` adds the time by op type.
+    Folders are timed model by model. `by_op` adds the time by op type, and `by_layer` the time,
+    parameters and multiply-adds of each layer.
     `optimize` and `check` explain the other keywords.
     """
     settings, models = settings_from(keywords), list(models)

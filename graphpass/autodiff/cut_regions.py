@@ -10,10 +10,11 @@ from graphpass.autodiff.sweep import RULES, needing_gradients
 from graphpass.frontends.edits import wrt_inputs
 from graphpass.graph.constants import constant_tensor
 from graphpass.graph.order import producers, sort_nodes
-from graphpass.graph.outline import escaping_values, outline
+from graphpass.graph.outline import outline
 from graphpass.graph.partition import Partition
 from graphpass.graph.scope import REGION_DOMAIN
 from graphpass.graph.state import Key
+from graphpass.graph.walk import escaping_values
 from graphpass.ops.purity import is_pure
 from graphpass.passes.base import Context, Pass
 

@@ -7,13 +7,16 @@ import statistics
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphpass.driver import resolve
 from graphpass.driver.job import Job, ModelLike, Source, library_for
+from graphpass.driver.layer_costs import LayerCost, layer_costs
 from graphpass.driver.providers import require_provider
+from graphpass.driver.scratch import temporary_directory
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError, RunError
 from graphpass.runtime.profiles import profile
@@ -24,7 +27,7 @@ from graphpass.verify.feeds import Case, read_cases
 from graphpass.verify.inputs.generate import Generator, why_no_inputs
 from graphpass.verify.placement import placement_of
 
-_MIN_ROUNDS = 5
+_MIN_ROUNDS, _MAX_PROFILED_RUNS = 5, 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,8 @@ class Benchmark:
     """The median ratio to the first model within a round, or None if other jobs disturbed it."""
     ops: tuple[OpTime, ...]
     """The times by op are empty on CUDA, where onnxruntime's profiler times only the launches."""
+    layers: tuple[LayerCost, ...] = ()
+    """These come if they were asked for, and on the CPU alone."""
 
 
 class _Entry(NamedTuple):
@@ -129,6 +134,11 @@ def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator
         by_type = profile(setup, case.feed) if settings.by_op and setup.provider == "cpu" else {}
         ops = (OpTime(op_type=name, nodes=n, seconds=s) for name, (n, s) in by_type.items())
         low, median, high = statistics.quantiles(timing.samples, n=4, method="inclusive")
+        layers: tuple[LayerCost, ...] = ()
+        if settings.by_layer and setup.provider == "cpu":
+            runs = min(max(len(timing.samples) // 2, _MIN_ROUNDS), _MAX_PROFILED_RUNS)
+            with temporary_directory() as scratch:
+                layers = layer_costs(setup, library, case.feed, runs, Path(scratch))
         yield Benchmark(
             model=label,
             library=library,
@@ -143,4 +153,5 @@ def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator
             high=high,
             speedup=None if timing.is_disturbed else timing.speedup_over(timings[0]),
             ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
+            layers=layers,
         )

@@ -1,25 +1,30 @@
-"""`graphpass.check` and `graphpass.save_golden`."""
+"""`graphpass.check`, for one model."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from graphpass.driver import resolve
+from graphpass.driver.failed_inputs import save_failed_inputs
 from graphpass.driver.folders import is_folder
 from graphpass.driver.job import Job, ModelLike, library_for
 from graphpass.driver.providers import DIFFERS_ON_CUDA, place_reference, require_provider
-from graphpass.driver.settings import PathLike, Settings
+from graphpass.driver.settings import Settings
 from graphpass.errors import InputError, RunError
+from graphpass.formats.captures import is_capture
 from graphpass.frontends.trim import Trim, recorded_flags
+from graphpass.graph.constants import Array
 from graphpass.libraries.lookup import Found, no_kernels_note
 from graphpass.runtime.versions import require_support
 from graphpass.verify.checker import Checker
 from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
-from graphpass.verify.feeds import read_cases, read_expected
+from graphpass.verify.datasets import InputSource
+from graphpass.verify.feeds import Expected, read_cases, read_expected
 from graphpass.verify.framework import FrameworkReference
-from graphpass.verify.golden import GoldenReference, is_golden, save_golden
+from graphpass.verify.golden import Golden, GoldenReference, Manifest, golden_manifest, read_golden
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.growth import error_growth
 from graphpass.verify.model_under_test import ModelUnderTest
@@ -29,7 +34,13 @@ from graphpass.verify.report import CheckReport, LayerError, Verdict, worst
 _MODEL_ALONE = "--no-library checks the model alone"
 
 
-def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Settings) -> CheckReport:
+def run_check(
+    reference: ModelLike,
+    candidate: ModelLike | None,
+    settings: Settings,
+    golden: Golden | None = None,
+) -> CheckReport:
+    """`golden` is this model's part of a folder's golden file."""
     has_golden = settings.golden is not None
     if settings.expected and (candidate is not None or has_golden):
         raise InputError("the expected outputs are the reference, so give one model and no more")
@@ -54,7 +65,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         not_run = [f"{found.problem}. {_MODEL_ALONE}" for found in unusable]
         left_out = tuple(found.path for found in unusable if found.path)
         bounds = resolve.bounds_of(settings, first.subject.model)
-        truth = _reference_for(job, first, bounds)
+        truth = _reference_for(job, first, bounds, golden)
         has_other_truth = (
             has_golden or bool(settings.expected) or settings.provider != truth.provider
         )
@@ -80,6 +91,11 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
             original = _open(job, reference, on_provider=True).subject
             if Checker(truth, original, None, settings.progress).check().failure is not None:
                 job.notes.append(DIFFERS_ON_CUDA)
+        failures = filter(None, (report.failure for report in reports))
+        failure = next(iter(sorted(failures, key=lambda run: run.divergence is None)), None)
+        saved = save_failed_inputs(job, truth, failure) if failure else None
+        if failure and isinstance(truth, FrameworkReference) and not failure.divergence:
+            job.notes += truth.why_no_departure(failure)
     if reports[0].verdict == Verdict.UNCHECKED:
         raise InputError(f"{first.subject.label}: {reports[0].notes[0]}")
     verdict = worst([*(report.verdict for report in reports), *[Verdict.UNCHECKED] * len(not_run)])
@@ -99,6 +115,7 @@ def run_check(reference: ModelLike, candidate: ModelLike | None, settings: Setti
         left_out=left_out,
         placements=tuple(placement for report in reports for placement in report.placements),
         layers=layers,
+        saved_inputs=saved,
         strict=settings.strict,
         bounds=bounds.as_flags(),
     )
@@ -138,43 +155,46 @@ def _layers(
         return ()
 
 
-def _reference_for(job: Job, opened: _Opened, bounds: Tolerance) -> Reference:
+def _reference_for(
+    job: Job, opened: _Opened, bounds: Tolerance, golden: Golden | None
+) -> Reference:
     settings, subject, model = job.settings, opened.subject, opened.subject.model
     if settings.golden is not None:
-        return GoldenReference(Path(settings.golden), bounds, subject if settings.tf32 else None)
+        golden = golden or read_golden(Path(settings.golden))
+        return GoldenReference(golden, bounds, subject if settings.tf32 else None)
     tolerance = tolerance_for(model, bounds, settings.tf32)
     if not (stored := settings.expected):
         cases = read_cases(settings.inputs, model, opened.origin)
         return LiveReference(subject, cases, tolerance, settings.seed)
-    if not settings.inputs and not all(map(is_folder, stored)):
+    if not settings.inputs and not all(map(_holds_inputs, stored)):
         raise InputError("--expected needs the inputs that gave those outputs: add --inputs")
-    # A folder of test data holds both.
     cases = read_cases(settings.inputs or stored, model, opened.origin)
     trim = Trim(settings.ignore_padding, settings.slices)
     whole = zip(cases, read_expected(stored, model, len(cases)), strict=True)
-    outputs = [trim.apply_to_arrays(model, case.feed, given) for case, given in whole]
+    results = {
+        case: Expected(trim.apply_to_arrays(model, case.feed, outputs), inner)
+        for case, (outputs, inner) in whole
+    }
     for name in (value.name or "" for value in model.graph.outputs):
-        if any(name not in given for given in outputs):
+        if any(name not in given for given, _ in results.values()):
             job.notes.append(f"the output {name!r} was not compared, as --expected lacks it")
-    return FrameworkReference(subject, dict(zip(cases, outputs, strict=True)), tolerance)
+    return FrameworkReference(subject, results, tolerance)
 
 
-def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> int:
-    if is_folder(given):
-        raise InputError(f"{given!s} is a folder, and a golden file is for one model. Name one")
-    path = Path(output)
-    if path.exists() and not is_golden(path):
-        raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
-    with Job(settings) as job:
-        opened = _open(job, given)
-        job.claims.add_file(path, "the golden file")
-        reference = _reference_for(job, opened, Tolerance())
-        assert isinstance(reference, LiveReference)
-        try:
-            save_golden(reference, path, job.claims.sources)
-        except RunError as error:
-            raise InputError(why_no_inputs(opened.subject.label, error, "cpu")) from error
-        return len(reference.expected)
+def _holds_inputs(expected: InputSource) -> bool:
+    return not isinstance(expected, Mapping) and (is_folder(expected) or is_capture(Path(expected)))
+
+
+def golden_of(job: Job, given: ModelLike, path: Path, arrays: dict[str, Array]) -> Manifest:
+    """Run a model for the golden file `path`, and add its inputs and outputs to `arrays`."""
+    opened = _open(job, given)
+    job.claims.add_file(path, "the golden file")
+    reference = _reference_for(job, opened, Tolerance(), None)
+    assert isinstance(reference, LiveReference)
+    try:
+        return golden_manifest(reference, arrays)
+    except RunError as error:
+        raise InputError(why_no_inputs(opened.subject.label, error, "cpu")) from error
 
 
 class _Opened(NamedTuple):

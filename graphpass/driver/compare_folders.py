@@ -13,6 +13,7 @@ from graphpass.driver.job import ModelLike
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError
 from graphpass.libraries.lookup import domains_in_file, no_kernels_note
+from graphpass.verify.golden import Golden, read_golden
 from graphpass.verify.report import CheckReport, Verdict, worst
 
 
@@ -29,14 +30,18 @@ def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
     with_kernels = {name for name in models_under(last) if domains_in_file(last / name)}
     if settings.require_kernels and not with_kernels:
         raise InputError(f"the kernels would not run: {no_kernels_note(last)}")
-    reports = {}
+    reports, goldens = {}, _goldens(first, settings)
     for name, own in settings_by_model(first, models_under(first), settings).items():
         has_kernels, other = name in with_kernels, last / name if folders[1:] else None
         if other is not None and not other.is_file():
             reports[name] = _unpaired(f"{other} is missing")
-        elif other is not None or has_kernels or not with_kernels or own.provider != "cpu":
+        elif settings.golden and name not in goldens:
+            reports[name] = _unpaired(f"{first / name} is new")
+        elif other or goldens or has_kernels or not with_kernels or own.provider != "cpu":
             own = replace(own, require_kernels=settings.require_kernels and has_kernels)
-            reports[name] = run_check(first / name, other, own)
+            reports[name] = run_check(first / name, other, own, goldens.get(name))
+    for name in goldens:
+        reports.setdefault(name, _unpaired(f"{first / name} is missing"))
     for name in models_under(last):
         if not (first / name).is_file():
             reports[name] = _unpaired(f"{last / name} is new")
@@ -53,6 +58,14 @@ def check_folders(folders: Sequence[Path], settings: Settings) -> CheckReport:
         left_out=tuple(dict.fromkeys(path for part in parts for path in part.left_out)),
         models={name.as_posix(): report for name, report in reports.items()},
     )
+
+
+def _goldens(folder: Path, settings: Settings) -> dict[Path, Golden]:
+    if settings.golden is None:
+        return {}
+    if not (models := read_golden(Path(settings.golden)).models):
+        raise InputError(f"{settings.golden} was saved for one model, and {folder} is a folder")
+    return models
 
 
 def bench_folders(folders: Sequence[Path], settings: Settings) -> list[Benchmark]:

@@ -22,7 +22,7 @@ from graphpass.progress import within
 from graphpass.verify.datasets import InputSource, Side, read_sets
 from graphpass.verify.feeds import read_cases, required_inputs
 
-_FOR_ONE_MODEL = ("outputs", "start_at", "weights", "dtypes", "format", "golden", "expected")
+_FOR_ONE_MODEL = ("outputs", "start_at", "weights", "dtypes", "format", "expected")
 _BY_NAME = [
     name for name, row in TABLE.items() if row.kind in (Kind.SHAPES, Kind.DIMS, Kind.BOUNDS)
 ]

@@ -18,6 +18,7 @@ from graphpass.driver.compilation import Compilation, StagedModel
 from graphpass.driver.isolation import Isolator, Suspect
 from graphpass.driver.resolve import timing_setup
 from graphpass.errors import RunError
+from graphpass.graph.layers import layer_of
 from graphpass.runtime.sessions import Session
 from graphpass.verify.feeds import Case
 
@@ -33,6 +34,8 @@ class SlowKernel:
 
     name: str
     variant: str
+    layers: tuple[str, ...]
+    """The layer of each of its calls that has one."""
     slowdown: float | None
     """The kernel's time over its body's in isolation, or None if it lost only with all others."""
     model_slowdown: float
@@ -45,13 +48,14 @@ class Guard:
         self._feeds = [case.feed for case in cases]
         self._session = self._session_with(staged.loadable)
         self._slow: list[SlowKernel] = []
+        self._isolator = Isolator(self._session.setup)
 
     def run(self) -> tuple[StagedModel, tuple[SlowKernel, ...]]:
         """Return the model with the library that is to be checked, and what that library lacks."""
         # A model that does not run is for the check to report.
         with contextlib.suppress(RunError):
             self._job.settings.progress("timing the kernels")
-            self._try_suspects(Isolator(self._session.setup).suspects(self._feeds))
+            self._try_suspects(self._isolator.suspects(self._feeds))
             if self._staged.kernels:
                 # Bodies that each lose can win together, by keeping to a blocked layout.
                 self._leave_out_if_slower(dict.fromkeys(self._staged.kernels))
@@ -86,10 +90,15 @@ class Guard:
             loser.pop_all()
             loser.enter_context(self._session)
         for name, slowdown in slowdowns.items():
-            variant = kept[name].variant
-            self._slow.append(
-                SlowKernel(name=name, variant=variant, slowdown=slowdown, model_slowdown=loss)
+            layers = filter(None, map(layer_of, self._isolator.calls[name]))
+            slow = SlowKernel(
+                name=name,
+                variant=kept[name].variant,
+                layers=tuple(dict.fromkeys(layers)),
+                slowdown=slowdown,
+                model_slowdown=loss,
             )
+            self._slow.append(slow)
         self._staged, self._session = replace(rest, loadable=library), rival
         return True
 

@@ -51,19 +51,19 @@ class Isolator:
     def __init__(self, setup: SessionSetup) -> None:
         assert isinstance(setup.model, Path)
         self._setup, self._model = setup, load_model(setup.model)
-        self._calls: dict[str, list[ir.Node]] = defaultdict(list)
+        self.calls: dict[str, list[ir.Node]] = defaultdict(list)
         self._folded: set[ir.Value] = set()
         for graph in nested_graphs(self._model.graph):
             self._folded.update(v for v in graph.initializers.values() if not v.is_graph_input())
             for node in graph:
                 if is_group_domain(node.domain):
-                    self._calls[node.op_type].append(node)
+                    self.calls[node.op_type].append(node)
                 elif is_pure(node) and self._folded.issuperset(dependencies(node)):
                     self._folded.update(node.outputs)
 
     def suspects(self, feeds: Sequence[Feed]) -> Iterator[Suspect]:
         profiles = [workloads(self._setup, feed) for feed in feeds]
-        for name in self._calls:
+        for name in self.calls:
             shares = [share for profile in profiles if (share := _shares(name, profile))]
             if not any(sum(share.values()) >= _MIN_SHARE for share in shares):
                 continue
@@ -97,7 +97,7 @@ class Isolator:
 
     def _alone(self, workload: Workload) -> tuple[onnx.ModelProto, Feed]:
         """Return a model of one call, with its inputs."""
-        calls = self._calls[workload.op_type]
+        calls = self.calls[workload.op_type]
         call = next((call for call in calls if _fits(call, workload)), None)
         if call is None:
             raise RunError(f"no call of {workload.op_type} takes the arguments of the profile")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
+from graphpass.driver.batch_check import check_batch, fold_sizes
 from graphpass.driver.claims import FileClaims
 from graphpass.driver.model_formats import parse_model
 from graphpass.driver.scratch import is_path_for_runtime, new_folder, temporary_directory
@@ -19,6 +20,7 @@ from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.weights import data_files
+from graphpass.frontends.batch import BATCH
 from graphpass.frontends.edits import Edits, overridable_weights
 from graphpass.frontends.pins import Pins
 from graphpass.frontends.trim import Trim
@@ -52,6 +54,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self.settings, self.claims = settings, FileClaims(settings)
         self.notes: list[str] = []
+        self._has_checked_batch = False
 
     @cached_property
     def scratch(self) -> Path:
@@ -75,10 +78,8 @@ class Job(contextlib.ExitStack):
 
         def load() -> tuple[ir.Model, bool]:
             model = parsed.load()
-            try:
+            with _naming(label):
                 return model, edits.apply(model)
-            except InputError as error:
-                raise InputError(f"{label}: {error}") from error
 
         def runnable() -> Path:
             if parsed.is_binary_file and not was_changed and is_path_for_runtime(files[0]):
@@ -88,10 +89,22 @@ class Job(contextlib.ExitStack):
         model, was_changed = load()
         files = (*filter(None, [origin]), *data_files(model))
         self.claims.add_sources(files)
+        if (batch := BATCH.get(model)) is not None and not self._has_checked_batch:
+            self._has_checked_batch = True
+            with _naming(label):
+                check_batch(parsed.load, origin, batch, settings)
         self.notes += parsed.notes
         if is_as_exported and not settings.wrt:
             self.notes += _hint_to_freeze(model)
         return Source(label, origin, files, lambda: load()[0], runnable), model
+
+
+@contextlib.contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
 
 
 def _hint_to_freeze(model: ir.Model) -> tuple[str, ...]:
@@ -107,7 +120,7 @@ def _hint_to_freeze(model: ir.Model) -> tuple[str, ...]:
 
 def _edits(settings: Settings, with_pins: bool) -> Edits:
     return Edits(
-        pins=Pins(settings.shapes, settings.dims) if with_pins else Pins(),
+        pins=Pins(settings.shapes, settings.dims, fold=fold_sizes) if with_pins else Pins(),
         starts=settings.start_at,
         outputs=settings.outputs,
         trim=Trim(settings.ignore_padding, settings.slices),

@@ -145,7 +145,8 @@ class Settings:
 
     # What the model's file does not say
     shapes: Shapes = _row(
-        _EMPTY, Kind.SHAPES, _ALL, "--shape", "Fix an input's shape.", metavar="NAME=1x3x8")
+        _EMPTY, Kind.SHAPES, _ALL, "--shape",
+        "Set an input's shape. A name is a dynamic dim, as in x=batch,3,8.", metavar="NAME=1x3x8")
     dims: Mapping[str, int] = _row(
         _EMPTY, Kind.DIMS, _ALL, "--dim", "Fix the size of a dynamic dim.", metavar="NAME=SIZE")
     weights: PathLike | None = _row(
@@ -158,9 +159,10 @@ class Settings:
     # Changes to the model's interface
     outputs: Sequence[str] = _row(
         (), Kind.NAMES, _TRANSFORM, "--outputs",
-        "Keep only these outputs. Inner values count too.", metavar="NAME")
+        "Keep only these outputs. Inner values count too, and layers, with globs.", metavar="NAME")
     start_at: Sequence[str] = _row(
-        (), Kind.NAMES, _TRANSFORM, "--start-at", "Make an inner value an input.", metavar="NAME")
+        (), Kind.NAMES, _TRANSFORM, "--start-at",
+        "Make an inner value an input, or all that a layer reads.", metavar="NAME")
     ignore_padding: str | None = _row(
         None, Kind.TEXT, _TRIM, "--ignore-padding",
         "Give zeros in the outputs where this input is 0, so that padded tokens can be skipped.",
@@ -180,6 +182,9 @@ class Settings:
         (), Kind.NAMES, "grad dump", "--wrt",
         "Differentiate with respect to these inputs or initializers. Globs work too.",
         metavar="NAME", in_config=False)
+    layer: Sequence[str] = _row(
+        (), Kind.NAMES, "dump", "--layer",
+        "Show only the nodes of these layers. Globs work too.", metavar="NAME", in_config=False)
 
     # Running the model
     inputs: Sequence[InputSource] = _row(
@@ -236,7 +241,8 @@ class Settings:
         "List how the error grows through the graph, worst first.", in_config=False)
     expected: Sequence[InputSource] = _row(
         (), Kind.ARRAYS, "check", "--expected",
-        "Compare with the outputs that another framework gave for --inputs, in the same forms.",
+        "Compare with the outputs that another framework gave for --inputs, in the same forms, "
+        "or with a file from graphpass.capture.",
         in_config=False)
     golden: PathLike | None = _row(
         None, Kind.FILE, "check", "--golden",
@@ -255,6 +261,9 @@ class Settings:
         "How long to time each set of inputs. Default: 3.", minimum=0)
     by_op: bool = _row(
         True, Kind.SWITCH, "bench", "--by-op", "Show the time by op type (default).")
+    by_layer: bool = _row(
+        False, Kind.FLAG, "bench", "--by-layer",
+        "Show the time, parameters and multiply-adds of each layer.")
 
     # The caller
     reserved: Sequence[PathLike] = _row((), Kind.PYTHON, f"{_RUN} dump", in_config=False)

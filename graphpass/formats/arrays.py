@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,3 +42,26 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             plain = array.astype(str) if array.dtype == object else array
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, plain, allow_pickle=False)
+
+
+def stored_format(path: Path) -> object:
+    """Return the format that the manifest of one of our .npz files names, and None for others."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("manifest.npy") as file:
+            return json.loads(str(np.lib.format.read_array(file)))["format"]
+    except (OSError, LookupError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
+        return None
+
+
+def read_with_manifest(path: Path, version: int) -> tuple[Any, dict[str, Array]]:
+    """Return the manifest and the arrays of a file that has a `stored_format`, up to a version."""
+    arrays = read_arrays(path)
+    assert isinstance(arrays, dict)
+    manifest = json.loads(str(arrays["manifest"]))
+    if manifest["version"] > version:
+        raise InputError(f"{path} was saved by a newer graphpass. Upgrade to read it")
+    return manifest, arrays
+
+
+def write_with_manifest(path: Path, manifest: object, arrays: Mapping[str, Array]) -> None:
+    write_arrays(path, {"manifest": np.array(json.dumps(manifest)), **arrays})

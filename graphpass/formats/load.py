@@ -110,7 +110,7 @@ def _from_proto(
     validate(model)
     if path is not None:
         attach_inline_data(model, path, spans)
-    attach_external_data(model, path)
+    attach_external_data(model, path, proto)
     check_data(model)
     declare_stacked_shapes(model, proto)
     for graph in all_graphs(model):

@@ -30,3 +30,12 @@ def attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
     for owner in graphs_and_functions(model):
         for node in owner.node:
             yield from node.attribute
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield every initializer and tensor attribute."""
+    for owner in graphs_and_functions(model):
+        if isinstance(owner, onnx.GraphProto):
+            yield from owner.initializer
+    for attribute in attributes(model):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from graphpass.errors import InputError
 from graphpass.formats import gaps, wire
+from graphpass.formats.references import is_model_file
 from graphpass.formats.weights import data_files, stored_tensors
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.tensors import chunks
@@ -40,7 +41,7 @@ def save_model(model: ir.Model, path: Path, external: bool | None = None) -> lis
     if is_huge and external is False:
         raise InputError(f"cannot write {path.name} as one file: ONNX allows it at most 2 GiB")
     if external is None:
-        external = is_huge or bool(data_files(model))
+        external = is_huge or not all(map(is_model_file, data_files(model)))
     if external and (weights := large_weights(model, nested_graphs(model.graph))):
         with data_path(path).open("wb") as file:
             offsets = {value: append_aligned(chunks(t), file) for value, t in weights.items()}
@@ -87,20 +88,26 @@ def stored_elsewhere(offsets: Mapping[ir.Value, int], location: str) -> Iterator
     weights = {value: value.const_value for value in offsets if value.const_value is not None}
     try:
         for value, tensor in weights.items():
-            value.const_value = ir.ExternalTensor(
-                location,
-                offsets[value],
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=value.name or "",
-                doc_string=tensor.doc_string,
-                metadata_props=dict(tensor.metadata_props),
-            )
+            value.const_value = external_tensor(tensor, location, offsets[value], value.name or "")
         yield
     finally:
         for value, tensor in weights.items():
             value.const_value = tensor
+
+
+def external_tensor(
+    like: ir.TensorProtocol, location: str, offset: int, name: str
+) -> ir.ExternalTensor:
+    return ir.ExternalTensor(
+        location,
+        offset,
+        None if like.dtype == ir.DataType.STRING else like.nbytes,
+        like.dtype,
+        shape=ir.Shape(like.shape.numpy()),
+        name=name,
+        doc_string=like.doc_string,
+        metadata_props=dict(like.metadata_props),
+    )
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

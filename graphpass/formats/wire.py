@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
@@ -17,6 +17,7 @@ GRAPH = onnx.ModelProto.DESCRIPTOR.fields_by_name["graph"].number
 INITIALIZER = onnx.GraphProto.DESCRIPTOR.fields_by_name["initializer"].number
 RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"].number
 
+_WAY_TO_TENSORS = {f"{name}Proto" for name in ("Attribute", "Function", "Graph", "Node", "Tensor")}
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -68,6 +69,26 @@ def without_graph(data: Buffer) -> bytes:
     """Return the model with only its functions, imports and the like, or raise `ValueError`."""
     fields = _fields(data, 0, len(data))
     return b"".join(data[field.start : field.end] for field in fields if field.number != GRAPH)
+
+
+def parsed_tensors(data: Buffer) -> Iterator[tuple[Span, Span | None]]:
+    """Yield where each tensor lies that `without_weights` keeps whole, and where its raw data does.
+
+    Raises `ValueError` if the data is not protobuf.
+    """
+    pending: list[tuple[Any, int, int, int]] = [(onnx.ModelProto.DESCRIPTOR, 0, len(data), 0)]
+    while pending:
+        kind, start, end, depth = pending.pop()
+        fields = list(_fields(data, start, end))
+        if kind.name == "TensorProto":
+            raw = [Span(f.payload, f.end - f.payload) for f in fields if f.number == RAW_DATA]
+            is_main_weight = depth == 2  # The model holds the graph, and that holds it.
+            if not (raw and is_main_weight and end - start > LARGE_BYTES):
+                yield Span(start, end - start), raw[-1] if raw else None
+        for field in fields:
+            inner = getattr(kind.fields_by_number.get(field.number), "message_type", None)
+            if inner is not None and inner.name in _WAY_TO_TENSORS:
+                pending.append((inner, field.payload, field.end, depth + 1))
 
 
 def _graph_field(data: Buffer, field: _Field, spans: dict[str, Span]) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -11,11 +11,13 @@ import onnx_ir as ir
 from graphpass.errors import InputError, suggestion
 from graphpass.frontends.pins import Pins, pin_sizes
 from graphpass.frontends.trim import Trim
+from graphpass.graph.dataflow import varying_values
 from graphpass.graph.edit import remove_dead_code, take_name
 from graphpass.graph.names import Names
 from graphpass.graph.scope import Scope
+from graphpass.graph.selection import layer_hint, nodes_by_layer
 from graphpass.graph.state import Key
-from graphpass.graph.walk import defined_values, dependencies, is_used
+from graphpass.graph.walk import defined_values, dependencies, escaping_values, is_used
 from graphpass.ops.kinds import PRODUCTS
 from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import annotate
@@ -31,7 +33,7 @@ _WEIGHT_SLOTS = range(1, 5)
 class Edits:
     pins: Pins = field(default_factory=Pins)
     starts: Sequence[str] = ()
-    """These inner values become inputs."""
+    """These inner values become inputs, and so does what these layers read."""
     outputs: Sequence[str] = ()
     trim: Trim = field(default_factory=Trim)
     freezes_initializers: bool = False
@@ -48,8 +50,8 @@ class Edits:
         for value in frozen:
             model.graph.inputs.remove(value)
         shapes = self.pins.shapes
-        starts = _split_at_commas(self.starts, shapes)
-        of_starts = {name: shapes[name] for name in starts if name in shapes}
+        inner = {value.name for node in model.graph for value in node.outputs if self.starts}
+        of_starts = {name: sizes for name, sizes in shapes.items() if name in inner}
         of_inputs = {name: sizes for name, sizes in shapes.items() if name not in of_starts}
         was_resized = pin_sizes(model, replace(self.pins, shapes=of_inputs))
         if is_cut := bool(self.starts or self.outputs):
@@ -108,24 +110,43 @@ def _cut_by_name(model: ir.Model, starts: Sequence[str], outputs: Sequence[str])
     values = {value.name or "": value for value in defined_values(graph)}
     annotate(model, Facts(model))
 
-    def named(name: str) -> ir.Value:
-        if name not in values or not name:
-            hint = suggestion(name, values, or_list=False) or "`graphpass dump` shows the names"
-            raise InputError(f"the main graph has no value {name!r}. {hint}")
-        if values[name].type is None:
-            raise InputError(f"the graph cannot be cut at {name!r}, as its type is not known")
-        return values[name]
+    varying = varying_values(graph)
 
-    def listed(entries: Sequence[str]) -> list[ir.Value]:
-        names = _split_at_commas(entries, values)
-        return [named(name) for name in dict.fromkeys(names)]
+    def named(name: str, ends: Callable[[list[list[ir.Node]]], list[ir.Value]]) -> list[ir.Value]:
+        if name and name in values:
+            found = [values[name]]
+        elif layers := nodes_by_layer(graph, name):
+            # Layers also share sizes and constants, which are no data of theirs.
+            found = [value for value in ends(list(layers.values())) if value in varying]
+            if not found:
+                raise InputError(f"the layer {name!r} computes nothing from the inputs' values")
+        else:
+            hint = layer_hint(name, graph) or suggestion(name, values, or_list=False)
+            hint = hint or "`graphpass dump` shows the names"
+            raise InputError(f"the main graph has no value or layer {name!r}. {hint}")
+        for value in found:
+            if value.type is None:
+                problem = f"the graph cannot be cut at {value.name!r}, as its type is not known"
+                raise InputError(problem)
+        return found
 
-    sources = listed(starts)
-    cut(model, sources, listed(outputs) or list(graph.outputs), kept=())
-    inputs = {value.name for value in graph.inputs}
-    for name, value in values.items():
-        if value in sources and name not in inputs:
+    firsts = {name: named(name, _read_by) for name in _split_at_commas(starts, values)}
+    lasts = (v for name in _split_at_commas(outputs, values) for v in named(name, _given_by))
+    sources = list(dict.fromkeys(value for found in firsts.values() for value in found))
+    names = {name: {value.name for value in found} for name, found in firsts.items()}
+    cut(model, sources, list(dict.fromkeys(lasts)) or list(graph.outputs), kept=())
+    for name, own in names.items():
+        if own.isdisjoint(value.name for value in graph.inputs):
             raise InputError(f"no output depends on {name!r}")
+
+
+def _read_by(layers: list[list[ir.Node]]) -> list[ir.Value]:
+    nodes = dict.fromkeys(node for layer in layers for node in layer)
+    return [v for node in nodes for v in dependencies(node) if v.producer() not in nodes]
+
+
+def _given_by(layers: list[list[ir.Node]]) -> list[ir.Value]:
+    return [value for layer in layers for value in escaping_values(layer)]
 
 
 def _split_at_commas(entries: Sequence[str], names: Container[str]) -> list[str]:

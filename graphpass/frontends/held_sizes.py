@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -60,19 +60,20 @@ def holder_of_size(model: ir.Model, axes: Collection[tuple[str, int]]) -> ir.Nod
     """Return a node that would not follow, if these axes of the inputs changed together."""
     copy = _inlined(model)
     TRUSTS_DIM_NAMES.set(copy, True)
-    inputs = {value.name: value for value in copy.graph.inputs}
-    declared = {name: list(inputs[name].shape or ()) for name, _ in axes}
+    declared = Facts(copy)
 
-    def facts_with(size: Callable[[Any], int | str]) -> _Facts:
-        for name, sizes in declared.items():
-            inputs[name].shape = ir.Shape(
-                size(dim) if (name, axis) in axes else dim for axis, dim in enumerate(sizes)
-            )
-        facts = Facts(copy)
+    def facts_with(size: Callable[[Dim], Dim]) -> _Facts:
+        assumed = {}
+        for value in copy.graph.inputs:
+            sizes = enumerate((fact := declared[value]).shape or ())
+            shape = tuple(size(dim) if (value.name, axis) in axes else dim for axis, dim in sizes)
+            assumed[value] = Fact(fact.dtype, fact.shape and shape)
+        facts = Facts(copy, assumed)
         return {v: facts[v] for graph in nested_graphs(copy.graph) for v in defined_values(graph)}
 
-    before, larger = facts_with(int), facts_with(lambda old: old * _GROWTH)
-    search = _Search(before, facts_with(lambda _: _SYMBOL), copy.opset_imports.get("", 0))
+    symbol = dims.symbol(_SYMBOL, is_positive=True)
+    before, larger = facts_with(lambda old: old), facts_with(lambda old: old * _GROWTH)
+    search = _Search(before, facts_with(lambda _: symbol), copy.opset_imports.get("", 0))
     search.find_varying(larger)
     return search.first_holder(copy.graph)
 
@@ -83,10 +84,8 @@ def _inlined(model: ir.Model) -> ir.Model:
     main = Scope(copy.graph, dict(copy.opset_imports), False, Names(copy))
     for graph in nested_graphs(copy.graph):
         while calls := [node for node in graph if node.op_identifier() in copy.functions]:
-            earlier = set(graph)
             call, name = calls[0], node_label(calls[0])
-            inline_call(main.around(call), call, copy.functions[call.op_identifier()])
-            for node in set(graph) - earlier:
+            for node in inline_call(main.around(call), call, copy.functions[call.op_identifier()]):
                 node.name = name
     return copy
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
+from graphpass.frontends.batch import BATCH, Batch, free_batch
 from graphpass.frontends.held_sizes import holder_of_size
-from graphpass.graph.names import node_label
+from graphpass.graph.names import describe_node
 from graphpass.graph.walk import nested_graphs
-from graphpass.shapes.analysis import Facts
+from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
 from graphpass.shapes.annotate import declared_names
 from graphpass.shapes.fact import Fact
+
+_Axes: TypeAlias = Sequence[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Pins:
     """The shape for each input's name, in which a string names a dynamic dim."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """The size for each dynamic dim's name."""
+    batch: Collection[tuple[str, int]] = ()
+    """These axes of the inputs are known to be the batch, whatever they are called."""
+    fold: Callable[[ir.Model], None] = lambda model: None
+    """This inlines calls and folds constants, which shows the sizes that an exporter computes."""
 
 
 def dim_names(model: ir.Model) -> set[str]:
@@ -52,7 +60,7 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
         for axis in _changed_axes(inputs[name], sizes):
             changes[sizes[axis]].append((name, axis))
     for size, axes in changes.items():
-        _refuse_if_held(model, axes, size)
+        _prepare_for(model, axes, size, pins)
     for name, sizes in pins.shapes.items():
         inputs[name].shape = ir.Shape(sizes)
     known = dim_names(model)
@@ -68,7 +76,23 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
         _forget_sizes(model)
     for value in model.graph.outputs:
         _set_known(value, facts[value].shape or ())
+    if changes:
+        _name_dims(model, [size for size in changes if isinstance(size, str)])
     return bool(changes)
+
+
+def _name_dims(model: ir.Model, names: Collection[str]) -> None:
+    """Give the outputs the names of the dims that have become dynamic."""
+    trusted = TRUSTS_DIM_NAMES.get(model)
+    TRUSTS_DIM_NAMES.set(model, True)
+    facts = Facts(model)
+    TRUSTS_DIM_NAMES.set(model, bool(trusted))
+    for value in model.graph.outputs:
+        shape = facts[value].shape or ()
+        if value.shape is not None and len(value.shape) == len(shape):
+            own = (None if isinstance(d, int) or not d.atom else d.atom.name for d in shape)
+            pairs = zip(value.shape, own, strict=True)
+            value.shape = ir.Shape(new if new in names else old for old, new in pairs)
 
 
 def _forget_sizes(model: ir.Model) -> None:
@@ -80,13 +104,50 @@ def _forget_sizes(model: ir.Model) -> None:
                 value.shape = ir.Shape(None if isinstance(d, int) else d for d in value.shape)
 
 
-def _refuse_if_held(model: ir.Model, axes: Sequence[tuple[str, int]], size: int | str) -> None:
-    if (node := holder_of_size(model, axes)) is not None:
+def _prepare_for(model: ir.Model, axes: _Axes, size: int | str, pins: Pins) -> None:
+    """Refuse the size if a constant holds the old one, unless the dim is a batch."""
+    inputs = {value.name: value for value in model.graph.inputs}
+    old, *others = {list(inputs[name].shape or ())[axis] for name, axis in axes}
+    node = holder_of_size(model, axes)
+    is_named = "batch" in str(size).lower() or set(axes) == set(pins.batch)
+    may_be_batch = is_named or all(axis == 0 for _, axis in axes)
+    if may_be_batch and isinstance(old, int) and old and not others and not BATCH.is_set(model):
+        if node is None:
+            folded, generic = _folded(model.clone(), axes, pins), Batch(axes, old, is_held=False)
+            node = holder_of_size(folded, axes)
+            if node is None and is_named and (node := free_batch(folded, generic)) is None:
+                BATCH.set(model, generic)
+        if node is not None:
+            BATCH.set(model, held := Batch(axes, old, is_held=True))
+            if (node := free_batch(_folded(model, axes, pins), held)) is not None:
+                raise mixes_rows(node)
+            node = holder_of_size(model, axes)
+    if node is not None:
         name, axis = axes[0]
         raise InputError(
-            f"axis {axis} of the input {name!r} cannot become {size}, as the {node.op_type} "
-            f"{node_label(node)!r} is built for its old size. Export the model with a dynamic axis"
+            f"axis {axis} of the input {name!r} cannot become {size}, as {describe_node(node)} "
+            "is built for its old size. Export the model with a dynamic axis"
         )
+
+
+def _folded(model: ir.Model, axes: _Axes, pins: Pins) -> ir.Model:
+    """The batch is dynamic meanwhile, so that what the model computes from its size stays."""
+    declared = {value: value.shape for value in model.graph.inputs}
+    for value, shape in declared.items():
+        if shape is not None:
+            sizes = enumerate(shape)
+            value.shape = ir.Shape(None if (value.name, i) in axes else dim for i, dim in sizes)
+    pins.fold(model)
+    for value, shape in declared.items():
+        value.shape = shape
+    return model
+
+
+def mixes_rows(node: ir.Node) -> InputError:
+    return InputError(
+        f"its batch cannot change, as {describe_node(node)} would not give each row the result "
+        "that it has alone. Export the model with a dynamic batch"
+    )
 
 
 def _changed_axes(value: ir.Value, sizes: Sequence[int | str]) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import Array
+from graphpass.graph.layers import Layers, layers_of, layers_of_all, set_layers
 from graphpass.graph.scope import Scope
 
 SLICE_BY_INPUTS_SINCE = 10
@@ -19,17 +20,24 @@ _REDUCE_BY_INPUT_SINCE = 18
 
 
 class Builder:
-    """A builder inserts nodes before an anchor node, or else at the end of the graph."""
+    """A builder inserts nodes before an anchor node, or else at the end of the graph.
 
-    def __init__(self, scope: Scope, before: ir.Node | None = None) -> None:
+    They get the layers of the `origins`, whose work they do. The default is the anchor.
+    """
+
+    def __init__(
+        self, scope: Scope, before: ir.Node | None = None, origins: Sequence[ir.Node] = ()
+    ) -> None:
         self.scope = scope
         self.created: list[ir.Node] = []
         self._before = before
+        self._origins = origins or [*filter(None, [before])]
 
-    def insert(self, node: ir.Node) -> ir.Node:
+    def insert(self, node: ir.Node, layers: Layers = ()) -> ir.Node:
         """Name a new node and its outputs, and add it to the graph."""
         stem = node.op_type.lower()
         node.name = self.scope.names.fresh(node.op_type)
+        set_layers(node, layers or layers_of_all(self._origins))
         for output in node.outputs:
             if output.name is None:
                 output.name = self.scope.names.fresh(stem)
@@ -47,7 +55,7 @@ class Builder:
         """Apply the op and attributes of `node`, which holds no subgraph, to other inputs."""
         attributes = list(node.attributes.values())
         copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs))
-        return self.insert(copy)
+        return self.insert(copy, layers_of(node))
 
     def constant(self, data: Array | ir.TensorProtocol, name: str | None = None) -> ir.Value:
         tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data

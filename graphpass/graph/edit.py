@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
+from graphpass.graph.layers import layers_of, set_layers
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import all_nodes, is_used, nested_nodes, operands, subgraphs
 
@@ -41,6 +42,14 @@ def take_name(scope: Scope, old: ir.Value, new: ir.Value) -> None:
     name = old.name
     old.name = scope.names.fresh("replaced")
     new.name = name
+
+
+def take_identity(old: ir.Node, new: ir.Node) -> None:
+    """Give a node the name, the doc string and the metadata of one that it stands in for."""
+    layers = layers_of(new)
+    new.name, new.doc_string = old.name, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    set_layers(new, layers)
 
 
 def supersede(scope: Scope, old: ir.Value, new: ir.Value) -> None:
@@ -80,9 +89,12 @@ def remove_dead_code(graph: ir.Graph, may_go: Callable[[ir.Node], bool]) -> tupl
     return nodes, len(dead)
 
 
-def remove_orphans(values: Iterable[ir.Value], may_go: Callable[[ir.Node], bool]) -> None:
-    """Remove the nodes and weights behind former operands that nothing reads any more."""
-    pending = list(values)
+def remove_orphans(values: Iterable[ir.Value], may_go: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """Remove the nodes and weights behind former operands that nothing reads any more.
+
+    Return those nodes, each before the ones that it read from.
+    """
+    pending, removed = list(values), []
     while pending:
         value = pending.pop()
         node, graph = value.producer(), value.graph
@@ -93,6 +105,8 @@ def remove_orphans(values: Iterable[ir.Value], may_go: Callable[[ir.Node], bool]
         elif node is not None and may_go(node) and not any(map(is_used, node.outputs)):
             pending.extend(operands(node))
             remove_nodes(graph, [node])
+            removed.append(node)
+    return removed
 
 
 def remove_uncalled_functions(model: ir.Model, candidates: Iterable[ir.Function]) -> None:

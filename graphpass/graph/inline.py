@@ -5,36 +5,36 @@ onnx-ir's inliner takes functions only, and refuses one that imports another ops
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes, replace_value
+from graphpass.graph.layers import Layers, layers_in_call, layers_of, set_layers
 from graphpass.graph.names import Names, bound_by_name
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import is_used, nested_graphs
+from graphpass.graph.walk import is_used, nested_graphs, nested_nodes
 
 
-def inline_call(scope: Scope, call: ir.Node, function: ir.Function) -> None:
+def inline_call(scope: Scope, call: ir.Node, function: ir.Function) -> list[ir.Node]:
+    """Return the nodes that take its place."""
     defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
     for domain, version in function.opset_imports.items():
         scope.opset_imports.setdefault(domain, version)
-    _inline(scope, call, function.graph, call.inputs, {**defaults, **call.attributes})
+    attributes = {**defaults, **call.attributes}
+    layers = layers_in_call(call, nested_nodes(function.graph))
+    return _inline(call, function.graph, call.inputs, _Copier(scope, attributes, layers))
 
 
 def inline_branch(scope: Scope, node: ir.Node, branch: ir.Graph) -> None:
-    _inline(scope, node, branch, (), None)
+    _inline(node, branch, (), _Copier(scope, None, layers_of))
 
 
 def _inline(
-    scope: Scope,
-    node: ir.Node,
-    body: ir.Graph,
-    arguments: Sequence[ir.Value | None],
-    attributes: Mapping[str, ir.Attr] | None,
-) -> None:
-    copier = _Copier(scope, attributes)
+    node: ir.Node, body: ir.Graph, arguments: Sequence[ir.Value | None], copier: _Copier
+) -> list[ir.Node]:
+    scope = copier.scope
     for index, parameter in enumerate(body.inputs):
         copier.values[parameter] = arguments[index] if index < len(arguments) else None
     builder = Builder(scope, before=node)
@@ -42,21 +42,28 @@ def _inline(
         assert weight.const_value is not None
         copier.values[weight] = builder.constant(weight.const_value)
     for inner in body:
-        builder.insert(copier.node(inner))
+        copy = copier.node(inner)
+        builder.insert(copy, layers_of(copy))
     for old, result in zip(node.outputs, body.outputs, strict=False):
         new = copier.values.get(result, result)
         if new is not None and is_used(old):
             replace_value(scope, old, new)
     remove_nodes(scope.graph, [node])
+    return builder.created
 
 
 class _Copier:
     """A copier gives nodes fresh names. `attributes` binds references, and None leaves them."""
 
-    def __init__(self, scope: Scope, attributes: Mapping[str, ir.Attr] | None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        attributes: Mapping[str, ir.Attr] | None,
+        layers: Callable[[ir.Node], Layers],
+    ) -> None:
         self.values: dict[ir.Value, ir.Value | None] = {}
-        self._names = scope.names
-        self._attributes = attributes
+        self.scope, self._names = scope, scope.names
+        self._attributes, self._layers = attributes, layers
 
     def node(self, node: ir.Node) -> ir.Node:
         attributes = (self._attribute(attribute) for attribute in node.attributes.values())
@@ -72,6 +79,7 @@ class _Copier:
             metadata_props=dict(node.metadata_props),
         )
         copy.meta.update(node.meta)
+        set_layers(copy, self._layers(node))
         for old, new in zip(bound_by_name(node), bound_by_name(copy), strict=False):
             new.name = old.name
         return copy
@@ -122,8 +130,12 @@ class _Copier:
 
 def inline_functions(
     model: ir.Model, names: Names, wanted: Mapping[ir.OperatorIdentifier, ir.Function]
-) -> None:
-    """Replace each call of these in the main graph with its body, unless that has another opset."""
+) -> dict[ir.Node, list[ir.Node]]:
+    """Replace each call of these in the main graph with its body, unless that has another opset.
+
+    Return the nodes that took the place of each call.
+    """
+    replaced = {}
     opset = model.opset_imports.get("")
     functions = {
         name: function
@@ -134,4 +146,5 @@ def inline_functions(
         scope = Scope(graph, model.opset_imports, False, names)
         while calls := [node for node in graph if node.op_identifier() in functions]:
             for call in calls:
-                inline_call(scope, call, functions[call.op_identifier()])
+                replaced[call] = inline_call(scope, call, functions[call.op_identifier()])
+    return replaced

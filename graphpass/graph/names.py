@@ -9,6 +9,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
+from graphpass.graph.layers import layer_of
 from graphpass.graph.walk import all_graphs, defined_values, nested_graphs, root_graphs, subgraphs
 
 
@@ -41,6 +42,16 @@ class Names:
 def node_label(node: ir.Node) -> str:
     """Return what a message calls a node: its name, or else that of a result."""
     return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def describe_node(node: ir.Node) -> str:
+    return describe_place(node.op_type, node_label(node), layer_of(node))
+
+
+def describe_place(op_type: str, name: str, layer: str) -> str:
+    """Return the words with which every message names a node."""
+    text = f"the {op_type} node {name!r}" if name else f"the {op_type} node"
+    return f"{text} in the layer {layer!r}" if layer else text
 
 
 def name_everything(model: ir.Model) -> None:

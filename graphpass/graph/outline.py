@@ -10,6 +10,7 @@ from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array
 from graphpass.graph.edit import remove_nodes, supersede
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, function_scope
+from graphpass.graph.walk import escaping_values
 
 _FUNCTIONS_IR_VERSION = 8
 
@@ -77,19 +78,8 @@ def outline(
     results = escaping_values(region)
     body.outputs.extend(inner[value] for value in results)
     call = ir.Node(domain, function.name, arguments, num_outputs=len(results))
-    Builder(scope, before=region[-1]).insert(call)
+    Builder(scope, before=region[-1], origins=region).insert(call)
     for old, new in zip(results, call.outputs, strict=True):
         supersede(scope, old, new)
     remove_nodes(scope.graph, region)
     return call
-
-
-def escaping_values(region: Sequence[ir.Node]) -> list[ir.Value]:
-    """Return the results of a region that something outside it reads."""
-    members = set(region)
-    return [
-        value
-        for node in region
-        for value in node.outputs
-        if value.is_graph_output() or any(use.node not in members for use in value.uses())
-    ]

@@ -63,14 +63,18 @@ def is_derived(tensor: ir.TensorProtocol) -> bool:
 def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
     """Yield the bytes of a numeric tensor as ONNX stores them."""
     if isinstance(tensor, FileTensor):
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset)
-            for done in range(0, tensor.nbytes, _CHUNK_BYTES):
-                wanted = min(_CHUNK_BYTES, tensor.nbytes - done)
-                if len(chunk := file.read(wanted)) < wanted:
-                    raise InputError(f"{tensor.path} was cut short while it was being read")
-                yield chunk
+        yield from file_chunks(tensor.path, tensor.offset, tensor.nbytes)
     elif is_derived(tensor):
         yield tensor.numpy().reshape(-1).view(np.uint8).data
     else:
         yield tensor.tobytes()
+
+
+def file_chunks(path: Path, offset: int, length: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        for done in range(0, length, _CHUNK_BYTES):
+            wanted = min(_CHUNK_BYTES, length - done)
+            if len(chunk := file.read(wanted)) < wanted:
+                raise InputError(f"{path} was cut short while it was being read")
+            yield chunk

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -150,3 +150,14 @@ def is_read_only_by(node: ir.Node, readers: Container[ir.Node]) -> bool:
         not value.is_graph_output() and all(user in readers for user in users(value))
         for value in node.outputs
     )
+
+
+def escaping_values(region: Sequence[ir.Node]) -> list[ir.Value]:
+    """Return the results of some nodes that others read."""
+    members = {*region, *nested_nodes(*(body for node in region for body in subgraphs(node)))}
+    return [
+        value
+        for node in region
+        for value in node.outputs
+        if value.is_graph_output() or not members.issuperset(users(value))
+    ]

@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 import onnx_ir as ir
 
 from graphpass.graph.edit import remove_dead_code
+from graphpass.graph.layers import layer_of
 from graphpass.graph.names import Names, node_label
 from graphpass.graph.scope import GROUP_DOMAIN, Scope, scopes
 from graphpass.kernels.loop import Kernel
@@ -27,6 +28,7 @@ class Remark:
     node: str
     op_type: str
     reason: str
+    layer: str = ""
 
 
 class Context:
@@ -56,7 +58,7 @@ class Context:
 
     def remark(self, node: ir.Node, reason: str) -> None:
         """Note why the running pass left a node alone."""
-        self.remarks.append(Remark(node_label(node), node.op_type, reason))
+        self.remarks.append(Remark(node_label(node), node.op_type, reason, layer_of(node)))
 
     def count(self, change: str, times: int = 1) -> None:
         if times:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from graphpass.graph.constants import Array
+from graphpass.graph.layers import layer_of
+from graphpass.graph.names import node_label
 from graphpass.graph.scope import Scope
 from graphpass.graph.state import Key
 from graphpass.kernels.backend import Backend
@@ -58,6 +61,8 @@ class Layer:
     """All the products with one weight and the lookups in it, or one attention."""
 
     name: str
+    source: str
+    """The first node's name, and the layer of the source model that it came from."""
     op_type: str
     holder: ir.Value | ir.Node | None
     """This gets the mark. It is None once the graph is dropped."""
@@ -72,6 +77,10 @@ class Layer:
     channels: int = 0
     """The features of the input that a product with weights sums over."""
     weights: int = 0
+
+    @classmethod
+    def at(cls, node: ir.Node, *fields: Any, **more: Any) -> Layer:
+        return cls(node_label(node), layer_of(node), *fields, **more)
 
 
 @dataclass(frozen=True)

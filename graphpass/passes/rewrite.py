@@ -15,7 +15,9 @@ from graphpass.graph.edit import (
     remove_orphans,
     replace_node,
     replace_value,
+    take_identity,
 )
+from graphpass.graph.layers import layers_of_all, set_layers
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operands, sole_user, users
 from graphpass.ops import versions
@@ -67,15 +69,27 @@ def _apply(rule: Rewrite, rewriter: Rewriter, node: ir.Node) -> bool:
     if (producer := new.producer()) is not None and producer in rewriter.created:
         rewriter.facts.assume(new, rewriter.facts[old])
         replace_node(rewriter.scope, node, [new])
-        producer.name, producer.doc_string = node.name, node.doc_string
-        producer.metadata_props.update(node.metadata_props)
+        take_identity(node, producer)
     elif can_bypass(old, new) and not _shields_a_cast(old, new):
         replace_value(rewriter.scope, old, new)
         remove_nodes(rewriter.scope.graph, [node])
     else:
         return False
-    remove_orphans(former, is_pure)
+    _absorb(node, remove_orphans(former, is_pure), created, rewriter.facts)
     return True
+
+
+def _absorb(
+    old: ir.Node, removed: Sequence[ir.Node], created: Sequence[ir.Node], facts: Facts
+) -> None:
+    """New nodes also do the work of those that went with the old one, unless that gave sizes."""
+    worked = [
+        node
+        for node in reversed(removed if created else ())
+        if node.op_type != "Constant" and facts[node.outputs[0]].dtype != ir.DataType.INT64
+    ]
+    for node in created if worked else ():
+        set_layers(node, layers_of_all([*worked, old]))
 
 
 def _disturbs_quantization(node: ir.Node, new: ir.Value, created: Sequence[ir.Node]) -> bool:

@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from graphpass.errors import GraphpassError, InputError
 from graphpass.formats.validate import validate
+from graphpass.graph.layers import Layers, layers_of, set_layers
 from graphpass.graph.names import name_everything
 from graphpass.graph.order import sort_nodes
 from graphpass.graph.walk import all_graphs
@@ -83,7 +84,7 @@ class CustomPassAdapter(base.Pass):
 
     def run(self, context: Context) -> None:
         model = context.model
-        known = set(type_errors(model, context.facts))
+        known, sources = set(type_errors(model, context.facts)), _layers_by_reader(model)
         try:
             self.action.run(PassContext(context))
         except Exception as error:
@@ -95,10 +96,42 @@ class CustomPassAdapter(base.Pass):
                 sort_nodes(graph)
         except (GraphpassError, ValueError) as error:
             raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error
+        _inherit_layers(model, sources)
         context.start_over(model)
         for problem in type_errors(model, context.facts):
             if problem not in known:
                 raise InputError(f"the custom pass {self.name} broke the graph: {problem}")
+
+
+_Reader: TypeAlias = tuple[ir.Node | ir.Graph, int]
+"""An input of a node, or an output of a graph."""
+
+
+def _reads(model: ir.Model) -> Iterator[tuple[_Reader, ir.Node]]:
+    """Yield each reader with the node that it reads from, from the last reader to the first."""
+    for graph in all_graphs(model):
+        readers: list[ir.Node | ir.Graph] = [graph, *reversed(graph)]
+        for reader in readers:
+            values = reader.inputs if isinstance(reader, ir.Node) else graph.outputs
+            for index, value in enumerate(values):
+                if value is not None and (source := value.producer()) is not None:
+                    yield (reader, index), source
+
+
+def _layers_by_reader(model: ir.Model) -> dict[_Reader, tuple[ir.Node, Layers]]:
+    return {reader: (source, layers_of(source)) for reader, source in _reads(model)}
+
+
+def _inherit_layers(model: ir.Model, former: Mapping[_Reader, tuple[ir.Node, Layers]]) -> None:
+    """A new node gets the layers of the one whose place it takes, or else those of its reader."""
+    old = {source for source, _ in former.values()}
+    for reader, source in _reads(model):
+        if source in old or layers_of(source):
+            continue
+        if reader in former:
+            set_layers(source, former[reader][1])
+        elif isinstance(reader[0], ir.Node):
+            set_layers(source, layers_of(reader[0]))
 
 
 def table_of(plugin: Plugin) -> Mapping[str, type[Pass]]:

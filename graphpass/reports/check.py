@@ -14,7 +14,7 @@ VERDICT_STYLES = {
     Verdict.INCONCLUSIVE: "yellow",
     Verdict.UNCHECKED: "bold yellow",
 }
-_LAYER_COLUMNS = ("value", "op", "error", "growth")
+_LAYER_COLUMNS = ("value", "layer", "op", "error", "growth")
 _COLUMNS = ("output", "verdict", "max abs", "max rel", "off", "cosine", "noise")
 _BUDGET_COLUMNS = ("output", "verdict", "max abs", "error", "budget", "cosine")
 _SHOWN_LAYERS = 20
@@ -34,11 +34,11 @@ def check_sections(report: CheckReport) -> list[Section]:
         title = f"absolute errors of {output.name}"
         sections.append(Section(histogram_rows(output), ("error", "elements", ""), title, names=0))
     layers = [
-        [layer.value, layer.op_type, f"{layer.error:.1e}", f"{layer.growth:+.1e}"]
-        for layer in report.layers[:_SHOWN_LAYERS]
+        [inner.value, inner.layer, inner.op_type, f"{inner.error:.1e}", f"{inner.growth:.1e}"]
+        for inner in report.layers[:_SHOWN_LAYERS]
     ]
     title = f"where the error grows, of {len(report.layers)} inner values"
-    return [*sections, Section(layers, _LAYER_COLUMNS, title, names=2)]
+    return [*sections, Section(layers, _LAYER_COLUMNS, title, names=3).without_empty_columns()]
 
 
 def check_as_markdown(report: CheckReport, title: str = "graphpass check", level: int = 2) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_scalar, constant_tensor
 from graphpass.graph.domains import is_group_domain
+from graphpass.graph.layers import layer_of
 from graphpass.graph.walk import operands, subgraphs
 from graphpass.reports.layout import printable
 
@@ -21,12 +22,15 @@ _STYLE = (
 _PORT = 'shape=ellipse, style=filled, fillcolor="#eeeeee"'
 
 
-def to_dot(model: ir.Model, labels: Mapping[ir.Value, str]) -> str:
+def to_dot(
+    model: ir.Model, labels: Mapping[ir.Value, str], shows: Callable[[ir.Node], bool] | None = None
+) -> str:
+    """`shows` picks the nodes of the main graph to draw."""
     drawing = _Drawing(model, labels)
     graph, sources = model.graph, dict[ir.Value, str]()
     for value in graph.inputs:
         sources[value] = drawing.box([value.name or "", labels[value]], _PORT)
-    drawing.nodes(graph, sources, labelled=True)
+    drawing.nodes(filter(shows, graph) if shows else graph, sources, labelled=True)
     for value in graph.outputs:
         drawing.edge(sources.get(value), drawing.box([value.name or "", labels[value]], _PORT))
     body = (f"  {line}" for line in (*_STYLE, *drawing.boxes, *drawing.edges))
@@ -51,7 +55,7 @@ class _Drawing:
         if source is not None:
             self.edges.append(f"{source} -> {target} [label={_quoted([label])}];")
 
-    def nodes(self, graph: ir.Graph, sources: dict[ir.Value, str], labelled: bool) -> None:
+    def nodes(self, graph: Iterable[ir.Node], sources: dict[ir.Value, str], labelled: bool) -> None:
         for node in graph:
             group = self._model.functions.get(node.op_identifier())
             if group is not None and is_group_domain(node.domain):
@@ -61,7 +65,8 @@ class _Drawing:
 
     def _op(self, node: ir.Node, sources: dict[ir.Value, str], labelled: bool) -> None:
         constants = [self._constant(v) for v in operands(node) if v not in sources]
-        box = self.box([node.op_type, *filter(None, constants)])
+        layer = layer_of(node) if labelled else ""
+        box = self.box([node.op_type, *filter(None, [layer, *constants])])
         for value in dict.fromkeys(operands(node)):
             self.edge(sources.get(value), box, self._labels.get(value, "") if labelled else "")
         for body in subgraphs(node):
@@ -77,7 +82,7 @@ class _Drawing:
     def _group(self, call: ir.Node, group: ir.Function, sources: dict[ir.Value, str]) -> None:
         pairs = zip(group.inputs, operands(call), strict=False)
         inner = {parameter: sources[value] for parameter, value in pairs if value in sources}
-        self._open_cluster(group.name[:14], "#dcebff")
+        self._open_cluster(f"{group.name[:14]} {layer_of(call)}".rstrip(), "#dcebff")
         self.nodes(group.graph, inner, labelled=False)
         self.boxes.append("}")
         results = zip(call.outputs, group.outputs, strict=False)

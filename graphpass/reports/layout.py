@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from graphpass.errors import first_few
@@ -34,6 +34,15 @@ class Section:
     """This many columns, from the left, may hold text from a model."""
     shown: int | None = None
     """A terminal shows only this many rows."""
+
+    def without_empty_columns(self) -> Section:
+        filled = [index for index, cells in enumerate(zip(*self.rows, strict=True)) if any(cells)]
+        return replace(
+            self,
+            rows=[[row[index] for index in filled] for row in self.rows],
+            columns=[self.columns[index] for index in filled],
+            names=sum(index < self.names for index in filled),
+        )
 
 
 def printable(text: str) -> str:

@@ -26,6 +26,7 @@ InferenceSession: TypeAlias = ort.InferenceSession
 SessionOptions: TypeAlias = ort.SessionOptions
 
 _FATAL_ONLY = 4
+_SAVED_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _CPU = "CPUExecutionProvider"
 
 
@@ -96,10 +97,15 @@ class Engine:
     def placement(self, number: int) -> tuple[NodesByType, NodesByType]:
         return cuda.placement(self._sessions[number])
 
-    def profile(self, setup: SessionSetup, feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+    def profile(
+        self, setup: SessionSetup, feeds: Sequence[Feed], saved: Path | None
+    ) -> list[dict[str, Any]]:
         with tempfile.TemporaryDirectory(prefix="graphpass-") as folder:
             options = _options(setup)
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            if saved is not None:
+                options.optimized_model_filepath = str(saved)
+                options.add_session_config_entry(_SAVED_WEIGHTS, f"{saved.name}.data")
             session = _start(setup, options)
             for feed in feeds:
                 _run(session, feed)

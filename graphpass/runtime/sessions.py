@@ -144,7 +144,12 @@ def time_sessions(
     return timings
 
 
-def profiler_events(setup: SessionSetup, feeds: Sequence[Feed]) -> list[dict[str, Any]]:
-    """Run the model on each feed, and return an event for each time that a node ran."""
-    events: list[dict[str, Any]] = _worker().call("profile", _anchored(setup), feeds)
+def profiler_events(
+    setup: SessionSetup, feeds: Sequence[Feed], saved: Path | None = None
+) -> list[dict[str, Any]]:
+    """Run the model on each feed, and return an event for each time that a node ran.
+
+    `saved` gets the model as onnxruntime runs it.
+    """
+    events: list[dict[str, Any]] = _worker().call("profile", _anchored(setup), feeds, saved)
     return events

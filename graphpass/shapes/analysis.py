@@ -61,7 +61,7 @@ class Facts:
         self._known = {value: _declared(value, named) for value in inputs}
         self._known.update(self._assumed)
         for node in self._model.graph:
-            self._derive(node)
+            self.derive(node)
 
     def __getitem__(self, value: ir.Value) -> Fact:
         if value not in self._known:
@@ -101,9 +101,10 @@ class Facts:
             elif missing := [v for v in dependencies(producer) if v not in self._known]:
                 pending.extend(missing)
             else:
-                self._derive(producer)
+                self.derive(producer)
 
-    def _derive(self, node: ir.Node) -> None:
+    def derive(self, node: ir.Node) -> None:
+        """Derive the facts of a node's results, again if its operands have changed."""
         inputs = [UNKNOWN if value is None else self[value] for value in node.inputs]
         results = self._apply_rule(Site(node, inputs, self._model.opset_imports.get("", 0)))
         for index, value in enumerate(node.outputs):
@@ -160,7 +161,7 @@ class Facts:
         self._forget(body)
         self._known.update(zip(body.inputs, inputs, strict=False))
         for node in body:
-            self._derive(node)
+            self.derive(node)
         return [self[value] for value in body.outputs]
 
     def _forget(self, body: ir.Graph) -> None:

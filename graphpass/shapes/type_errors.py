@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from graphpass.graph.names import node_label
+from graphpass.graph.names import describe_node
 from graphpass.graph.walk import nested_nodes
 from graphpass.shapes.analysis import Facts
 
@@ -19,7 +19,7 @@ def type_errors(model: ir.Model, facts: Facts) -> Iterator[str]:
         if node.domain != "" or not onnx.defs.has(node.op_type, opset):
             continue
         if problem := _problem(node, onnx.defs.get_schema(node.op_type, opset), facts):
-            yield f"the {node.op_type} node {node_label(node)!r} {problem}"
+            yield f"{describe_node(node)} {problem}"
 
 
 def _problem(node: ir.Node, schema: onnx.defs.OpSchema, facts: Facts) -> str | None:

@@ -14,6 +14,7 @@ from graphpass.errors import RunError
 from graphpass.formats.load import load_model
 from graphpass.formats.save import save_model
 from graphpass.graph.builder import Builder
+from graphpass.graph.dataflow import varying_values
 from graphpass.graph.domains import is_group_domain
 from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
@@ -27,7 +28,6 @@ from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import INT64_MAX
 from graphpass.verify.boundaries import constant_numbers
-from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
 
 _SIDES = {"then_branch": True, "else_branch": False}

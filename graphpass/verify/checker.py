@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from graphpass.errors import RunError
+from graphpass.graph.dataflow import varying_outputs
 from graphpass.libraries.manifest import has_kernels_for
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.branches import Body
@@ -18,7 +19,6 @@ from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.perturb import MAX_PROBES
 from graphpass.verify.compare.tolerance import MEANINGFUL, NOISE_FACTOR, noise_hides_errors
 from graphpass.verify.coverage import Coverage, untried
-from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import why_no_inputs
 from graphpass.verify.locate.inner import InnerValues
@@ -51,6 +51,7 @@ class Checker:
         self._on_progress = on_progress
         self._placements: list[Placement] = []
         self._library_providers = self._providers_for(library) if library else []
+        self._has_departed = False
         self.reproducer: Reproducer | None = None
         """This shows the first divergence that `check` has located."""
 
@@ -203,8 +204,10 @@ class Checker:
             return of_case
         live, tolerance = self._reference.live, self._reference.tolerance
         # Under a budget, every quantized layer would count as the start of a fault.
-        if live is None or tolerance.budget:
+        if tolerance.budget:
             return of_case
+        if live is None:
+            return [self._with_departure(case, of_case[0]), *of_case[1:]]
         self._on_progress(f"comparing in segments on {case.label}")
         outcomes = Segments(live, self._candidate, tolerance, case.feed).compare(unsettled)
         for setup, outcome in zip(unsettled, outcomes, strict=True):
@@ -216,6 +219,15 @@ class Checker:
             runs[setup] = run
             self.reproducer = self.reproducer or outcome.reproducer
         return list(runs.values())
+
+    def _with_departure(self, case: Case, run: Run) -> Run:
+        wrong = [output.name for output in run.outputs if output.verdict == Verdict.MISMATCH]
+        if not wrong or self._has_departed:
+            return run
+        self._on_progress(f"comparing inner values on {case.label}")
+        divergence = self._reference.departure(case, wrong)
+        self._has_departed = divergence is not None
+        return replace(run, divergence=divergence)
 
     def _optimizer_faults(self, tuned: _Runs) -> Iterator[str]:
         """Where the candidate suffers from onnxruntime's optimizer, and the original does too."""

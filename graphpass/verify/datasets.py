@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -14,10 +14,14 @@ from google.protobuf.message import DecodeError
 
 from graphpass.errors import InputError
 from graphpass.formats.arrays import read_arrays
+from graphpass.formats.captures import is_capture, read_capture
 from graphpass.runtime.setup import Feed
 
 InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """Arrays by name, an .npz file, an .npy or .pb file, `NAME=FILE.npy`, or a folder of test data."""
+
+CAPTURED = ""
+"""Among the outputs from a capture, this key has the results of the inner modules."""
 
 
 class Side:
@@ -74,6 +78,9 @@ def read_sets(sources: Iterable[InputSource], side: Side) -> list[tuple[str, Fee
         if path.is_dir():
             sets.extend(_read_folder(path, side))
             continue
+        if is_capture(path):
+            sets.extend(_read_capture(path, side))
+            continue
         if path.suffix == ".pb":
             name, contents = _read_proto(path, side, stems, given=name)
         elif isinstance(contents := read_arrays(path), dict):
@@ -126,6 +133,26 @@ def _name_of_single(name: str, side: Side, earlier: Feed) -> str:
     if side.kind == "output" and name not in side.declared:  # Outputs then go by position.
         return next((other for other in side.names if other not in earlier), side.names[0])
     return name
+
+
+def _read_capture(path: Path, side: Side) -> Iterator[tuple[str, Feed]]:
+    """Arrays go by their names where the model has those, and the others by their order."""
+    calls = read_capture(path)
+    for number, call in enumerate(calls, 1):
+        named = call.inputs if side.kind == "input" else call.outputs
+        feed: Feed = {name: array for name, array in named if name in side.declared}
+        others = [array for name, array in named if name not in feed]
+        missing = [name for name in side.names if name not in feed]
+        if len(others) == len(missing):
+            feed |= zip(missing, others, strict=True)
+        elif missing and not feed:
+            raise InputError(
+                f"{path}: the module has {len(named)} {side.kind}s, and none is called like one of "
+                f"the model's {len(missing)}. Capture the module that was exported"
+            )
+        if side.kind == "output":
+            feed[CAPTURED] = call.layers
+        yield f"{path}, call {number}" if calls[1:] else str(path), feed
 
 
 def _numbered(paths: Iterable[Path]) -> list[Path]:

@@ -8,16 +8,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.errors import InputError, listed, suggestion
 from graphpass.formats.arrays import read_arrays
+from graphpass.formats.captures import Named
 from graphpass.formats.recording import Sample, is_recording, is_sample, samples_in
+from graphpass.graph.selection import layer_hint, nodes_in_layers
 from graphpass.runtime.setup import Feed
-from graphpass.verify.datasets import InputSource, Side, read_sets
+from graphpass.verify.counterparts import as_the_model_names
+from graphpass.verify.datasets import CAPTURED, InputSource, Side, read_sets
 
 
 class Origin(enum.StrEnum):
@@ -102,28 +105,43 @@ def _why_unfit(path: Path, model: ir.Model) -> str | None:
     return None
 
 
-def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Feed]:
-    """The outputs that are stored for each of `count` sets of inputs."""
-    side = Side("output", model)
-    sets = read_sets(sources, side)
+class Expected(NamedTuple):
+    outputs: Feed
+    inner: Named
+    """Each of these has the name of a layer or of an inner value."""
+
+
+def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Expected]:
+    """The results that are stored for each of `count` sets of inputs."""
+    sets = read_sets(sources, Side("output", model))
     if len(sets) != count:
         raise InputError(
             f"--inputs holds {count} set{'' if count == 1 else 's'} and --expected {len(sets)}. "
             "Give the outputs for each set of inputs, in the same order"
         )
-    for label, outputs in sets:
-        if not outputs:
-            raise InputError(f"{label} holds no arrays")
-        for name in outputs.keys() - side.names:
-            hint = suggestion(name, side.names)
+    return [_expected(label, arrays, model.graph) for label, arrays in sets]
+
+
+def _expected(label: str, arrays: Feed, graph: ir.Graph) -> Expected:
+    declared = [value.name or "" for value in graph.outputs]
+    layers, values = nodes_in_layers(graph), {v.name for node in graph for v in node.outputs}
+    outputs, inner = {}, as_the_model_names(arrays.pop(CAPTURED, []), layers)
+    for name, data in arrays.items():
+        if isinstance(data, np.ndarray) and data.dtype.kind == "V":
+            raise InputError(
+                f"{label}: {name!r} has a type that numpy cannot compare, such as bfloat16. "
+                "Convert it to float32 first"
+            )
+        if name in declared:
+            outputs[name] = data
+        elif name in layers or name in values:
+            inner.append((name, np.asarray(data)))
+        else:
+            hint = layer_hint(name, graph) or suggestion(name, declared)
             raise InputError(f"{label}: the model has no output {name!r}. {hint}")
-        for name, data in outputs.items():
-            if isinstance(data, np.ndarray) and data.dtype.kind == "V":
-                raise InputError(
-                    f"{label}: {name!r} has a type that numpy cannot compare, such as bfloat16. "
-                    "Convert it to float32 first"
-                )
-    return [outputs for _, outputs in sets]
+    if not outputs:
+        raise InputError(f"{label} holds no {'output of the model' if inner else 'arrays'}")
+    return Expected(outputs, inner)
 
 
 def conform(case: Case, model: ir.Model) -> Feed:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.domains import is_group_domain
+from graphpass.graph.layers import layer_of
 from graphpass.graph.walk import defined_values, dependencies, is_used, reachable, subgraphs
 from graphpass.runtime.evaluate import EXCHANGEABLE_DTYPES
 from graphpass.runtime.sessions import run_once
@@ -114,7 +115,8 @@ class Cutter:
         """Return the fields by which a report names a computed value and its node."""
         node = self.values[name].producer()
         assert node is not None
-        return {"value": name, "node": node.name or "", "op_type": node.op_type}
+        layer = layer_of(node)
+        return {"value": name, "node": node.name or "", "op_type": node.op_type, "layer": layer}
 
     def fragment(self, results: Iterable[str], given: Container[str | None]) -> Fragment:
         """The nodes behind `results`, back to the graph's inputs and the values that are given."""

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.errors import listed
+from graphpass.errors import RunError, listed
+from graphpass.graph.layers import layer_of
 from graphpass.ops.standard import attribute
 from graphpass.runtime.setup import Feed
 from graphpass.verify.compare.difference import Noise, compare
 from graphpass.verify.compare.noise import NoiseMeter
 from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.counterparts import Counterpart, counterparts
 from graphpass.verify.draws import random_names
-from graphpass.verify.feeds import Case
+from graphpass.verify.feeds import Case, Expected
+from graphpass.verify.locate.stored import first_departure
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import Reference
-from graphpass.verify.report import Verdict
+from graphpass.verify.report import Divergence, Run, Verdict
 
 _DRAWS = 8
 
@@ -28,8 +31,10 @@ class FrameworkReference(Reference):
     """Outputs that another framework gave. They bring no noise, so the model's own stands in."""
 
     def __init__(
-        self, subject: ModelUnderTest, outputs: dict[Case, Feed], tolerance: Tolerance
+        self, subject: ModelUnderTest, stored: dict[Case, Expected], tolerance: Tolerance
     ) -> None:
+        outputs = {case: each.outputs for case, each in stored.items()}
+        self._inner = {case: each.inner for case, each in stored.items()}
         self.tolerance = tolerance.as_coarse_as(outputs.values())
         self._subject, self._outputs, self.provider = subject, outputs, subject.setup.provider
         self._meter = NoiseMeter(subject, self.tolerance)
@@ -52,6 +57,29 @@ class FrameworkReference(Reference):
             }
             for case, stored in self._outputs.items()
         }
+
+    def departure(self, case: Case, wrong_outputs: Collection[str]) -> Divergence | None:
+        graph = self._subject.model.graph
+        if not (stored := counterparts(graph, self._inner[case])):
+            return None
+        for value in graph.outputs:
+            node, array = value.producer(), self.expected[case].get(value.name or "")
+            if node is not None and isinstance(array, np.ndarray):
+                stored.setdefault(value, []).append(Counterpart(layer_of(node), array))
+        try:
+            return first_departure(self._subject, case.feed, stored, wrong_outputs, self.tolerance)
+        except RunError:
+            return None
+
+    def why_no_departure(self, failure: Run) -> list[str]:
+        if failure.error or failure.library or failure.runtime_optimizer or self.tolerance.budget:
+            return []
+        case = next(case for case in self._inner if case.label == failure.inputs)
+        if not self._inner[case]:
+            return ["to learn which layer differs, save PyTorch's values with graphpass.capture"]
+        if not counterparts(self._subject.model.graph, self._inner[case]):
+            return ["the model names none of the captured layers, so it cannot be traced"]
+        return ["no single layer differs by more than rounding does, so their errors add up"]
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         if any(self.expected.values()):

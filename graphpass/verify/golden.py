@@ -5,17 +5,15 @@ The format is an .npz file. Its array `manifest` is JSON text, which refers to t
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphpass.errors import InputError
-from graphpass.formats.arrays import read_arrays, write_arrays
-from graphpass.formats.staging import staged_file
+from graphpass.formats.arrays import read_arrays, read_with_manifest, stored_format
 from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
 from graphpass.verify.branches import Body
@@ -30,14 +28,54 @@ from graphpass.verify.feeds import Case, Origin, conform
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.reference import LiveReference, Reference
 
-_FORMAT, _VERSION = "graphpass.golden", 3
+_FORMAT, _VERSION = "graphpass.golden", 4
+_VERSION_FOR_ONE_MODEL = 3
+"""Version 4 adds only `models`, which has a manifest of version 3 for each model of a folder."""
+
+Manifest: TypeAlias = dict[str, Any]
 
 
-def save_golden(reference: LiveReference, path: Path, sources: list[Path]) -> None:
-    """Raises `RunError` if there are no inputs on which the reference runs."""
+@dataclass(frozen=True)
+class Golden:
+    path: Path
+    manifest: Manifest
+    arrays: Mapping[str, Array]
+
+    @property
+    def models(self) -> dict[Path, Golden] | None:
+        """Return the part for each model by its path, if the file is for a folder."""
+        if not isinstance(models := self.manifest.get("models"), dict):
+            return None
+        return {Path(name): replace(self, manifest=own) for name, own in models.items()}
+
+
+def is_golden(path: Path) -> bool:
+    return stored_format(path) == _FORMAT
+
+
+def read_golden(path: Path) -> Golden:
+    if not is_golden(path):
+        read_arrays(path)  # This says what is wrong with a file that is missing or damaged.
+        raise _not_golden(path)
+    try:
+        return Golden(path, *read_with_manifest(path, _VERSION))
+    except (LookupError, TypeError) as error:
+        raise _not_golden(path) from error
+
+
+def _not_golden(path: Path) -> InputError:
+    return InputError(f"{path} is not a golden file. Make one with --save-golden")
+
+
+def folder_manifest(models: Mapping[Path, Manifest]) -> Manifest:
+    by_name = {path.as_posix(): manifest for path, manifest in models.items()}
+    return {"format": _FORMAT, "version": _VERSION, "models": by_name}
+
+
+def golden_manifest(reference: LiveReference, arrays: dict[str, Array]) -> Manifest:
+    """Add what it refers to to `arrays`. Raises `RunError` if the reference runs on no inputs."""
     reference.subject.fix_draws(reference.random_names)
     expected, tolerance = reference.expected, reference.tolerance
-    arrays: dict[str, Array] = {}
 
     def encode(data: Any) -> Any:
         if isinstance(data, np.ndarray):
@@ -52,9 +90,9 @@ def save_golden(reference: LiveReference, path: Path, sources: list[Path]) -> No
 
     outputs = {name for results in expected.values() for name in results}
     shares = sorted(tolerance.low_precision.items())
-    manifest = {
+    return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION_FOR_ONE_MODEL,
         "item_size": tolerance.item_size,
         "saturates": tolerance.saturates,
         "narrow": {name: share for name, share in shares if name in outputs},
@@ -81,35 +119,23 @@ def save_golden(reference: LiveReference, path: Path, sources: list[Path]) -> No
             for run in reference.forced(body, reaching)
         ],
     }
-    with staged_file(path, sources) as staged:
-        write_arrays(staged, {"manifest": np.array(json.dumps(manifest)), **arrays})
-
-
-def is_golden(path: Path) -> bool:
-    try:
-        GoldenReference(path, Tolerance())
-    except InputError:
-        return False
-    return True
 
 
 class GoldenReference(Reference):
-    def __init__(self, path: Path, given: Tolerance, in_tf32: ModelUnderTest | None = None) -> None:
+    def __init__(
+        self, golden: Golden, given: Tolerance, in_tf32: ModelUnderTest | None = None
+    ) -> None:
         """`given` holds the user's own bounds.
 
         The stored noise is that of float32. A model that runs in TF32 adds its own to it.
         """
-        contents = read_arrays(path)
-        self._arrays = contents if isinstance(contents, dict) else {}
+        if golden.models is not None:
+            raise InputError(f"{golden.path} was saved for a folder. Check that, and not one model")
+        self._arrays = golden.arrays
         try:
-            manifest = json.loads(str(self._arrays["manifest"]))
-            if manifest["format"] != _FORMAT:
-                raise ValueError(manifest["format"])
-            if manifest["version"] > _VERSION:
-                raise InputError(f"{path} was saved by a newer graphpass. Upgrade to read it")
-            self._read(manifest, given)
+            self._read(golden.manifest, given)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is not a golden file. Make one with --save-golden") from error
+            raise _not_golden(golden.path) from error
         self._meter = None
         if in_tf32 is not None:
             self.tolerance = self.tolerance.in_tf32(in_tf32.model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from graphpass.verify.draws import random_names
 from graphpass.verify.feeds import Case
 from graphpass.verify.interface import interface_differences
 from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.report import Divergence
 from graphpass.verify.suite import Suite
 
 
@@ -56,6 +57,10 @@ class Reference(abc.ABC):
 
     def unforced(self, body: Body, case: Case) -> ForcedRun:
         return ForcedRun(body, case, self.expected[case], self.noise(case, MAX_PROBES))
+
+    def departure(self, case: Case, wrong_outputs: Collection[str]) -> Divergence | None:
+        """Return where the difference starts, if stored inner values tell."""
+        return None
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         """Say what these cases leave untried, beside outputs and branches."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphpass.errors import GraphpassError
+from graphpass.graph.names import describe_place
 from graphpass.verify.placement import Placement
 
 _NAMED_OUTPUTS = 3
@@ -58,9 +59,10 @@ class LayerError:
     value: str
     node: str
     op_type: str
+    layer: str
     error: float
     growth: float
-    """How much larger the error is than in the compared values that it is computed from."""
+    """The error that arises here: the value's, if both models compute it from the same values."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,7 @@ class Divergence:
     value: str
     node: str
     op_type: str
+    layer: str
     difference: Difference
 
 
@@ -110,6 +113,8 @@ class CheckReport:
     """There is one for each model that ran on CUDA, and another if it did so with its library."""
     layers: tuple[LayerError, ...] = ()
     """If they were asked for, these come with the largest growth first."""
+    saved_inputs: Path | None = None
+    """This temporary file has the inputs of a mismatch, if they were generated."""
     models: dict[str, CheckReport] = field(default_factory=dict, hash=False)
     """A check of folders has a report for each model, by its path within them."""
     strict: bool = True
@@ -200,7 +205,7 @@ def describe_failure(run: Run) -> str:
         cause = wrong.problem or f"off by up to {wrong.max_abs:.2g}"
         text = f"the output {wrong.name!r} differs {where}: {cause}"
     if (start := run.divergence) is not None:
-        node = f"the {start.op_type} node" + (f" {start.node!r}" if start.node else "")
+        node = describe_place(start.op_type, start.node, start.layer)
         text += f". It starts at {start.value!r}, from {node}"
     return text
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from graphpass.errors import RunError, listed
+from graphpass.graph.dataflow import varying_outputs
 from graphpass.graph.walk import is_used
 from graphpass.verify.branches import Body
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.tolerance import Tolerance
-from graphpass.verify.dataflow import varying_outputs
 from graphpass.verify.feeds import Case, Origin
 from graphpass.verify.inputs.generate import Generator, Outcome
 from graphpass.verify.inputs.goals import have_other_limits

@@ -27,7 +27,7 @@ def test_the_list_of_passes():
 
 def test_types_are_shown_and_weights_are_not():
     text = run("dump", SAMPLES / "mlp.onnx").out
-    assert "active = Relu (wide)  # float[batch,128]" in text and "w1 = {...}" in text
+    assert "active = Relu (wide)  # float[batch,128]" in text and 'w1 = ["location": ' in text
     assert len(text) < 2000 and "\x1b" not in text
 
 

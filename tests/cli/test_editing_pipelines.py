@@ -103,12 +103,6 @@ def test_a_dim_keeps_its_name_from_pass_to_pass():
     assert len(before - after) == 1 and after < before
 
 
-def test_a_golden_file_is_for_one_model():
-    Path("models").mkdir()
-    done = run("check", "models", "--save-golden", "g.npz")
-    assert done.returncode == 2 and "for one model" in done.err
-
-
 @pytest.mark.parametrize(
     ("speedups", "status"), [([1, 0.5, 2], 0), ([1, 2, 1.2], 1), ([1, None], 2), ([1], 2)]
 )

@@ -83,7 +83,9 @@ def test_the_command_line_and_a_later_check():
     assert done.returncode == 1 and flags == "--max-error y=0.05 --max-error touchy=0.9".split()
     done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--layers", *flags)
     assert done.returncode == 0
-    assert done.out.partition("growth\n")[2].startswith("touchy")
+    rows = [line.split() for line in done.out.partition("growth\n")[2].splitlines()[:4]]
+    # It has by far the largest error, but only amplifies that of the rounded layers.
+    assert rows[3][0] == "touchy" == max(rows, key=lambda row: float(row[2]))[0]
     done = run("check", "in.onnx", "in.opt.onnx", "--inputs", "x.npz", "--max-error", "0.05")
     assert done.returncode == 1 and "'touchy'" in done.out and "over the budget of 0.05" in done.out
 

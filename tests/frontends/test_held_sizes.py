@@ -1,4 +1,4 @@
-"""A fixed dim gets another size only if the model's constants let it."""
+"""A fixed dim gets another size only if the model's constants let it, or if it is a batch."""
 
 import json
 import re
@@ -18,38 +18,58 @@ WEIGHTS = {
 }
 LSTM = """f = Flatten (x) s = Unsqueeze (f, [0]) "", {} = LSTM <hidden_size = 2>
     (s, gates, state_gates{})"""
-BRANCHES = """top = ReduceMax <keepdims = 0> (x) test = Cast <to = 9> (top) y = If (test)
+BRANCHES = """y = If (flag)
     <then_branch = a () => (bad) {{ bad = {} }}, else_branch = b () => (u) {{ u = Flatten (x) }}>"""
-# The batch is B in each, and the node that holds it is `bad`.
+# The batch is B in each. These are rewritten, and all have it on the first axis of their result.
 HELD = [
-    "bad = Reshape (x, [B, -1])",
-    "bad = Reshape (x, [B, 36])",
-    "bad = Reshape (x, [B, -1, 9])",
-    "bad = Reshape (x, [4, -1])",
-    "t = Transpose <perm = [1, 0, 2, 3]> (x) bad = Reshape (t, [4, B, -1])",
-    "c = Concat <axis = 0> ([B], [-1]) bad = Reshape (x, c)",
-    "c = ConstantOfShape ([B, 1, 3, 3]) bad = Concat <axis = 1> (x, c)",
-    "o = ConstantOfShape ([1]) c = Expand (o, [B, 1, 3, 3]) bad = Concat <axis = 1> (c, x)",
-    "o = ConstantOfShape ([1, 1, 3, 3]) c = Tile (o, [B, 1, 1, 1]) bad = Concat <axis = 1> (c, x)",
-    'bad = Resize (x, "", "", [B, 4, 6, 6])',
+    "y = Reshape (x, [B, -1])",
+    "y = Reshape (x, [B, 36])",
+    "y = Reshape (x, [B, -1, 9])",
+    "r = Reshape (x, [-1, 9]) s = Softmax (r) y = Reshape (s, [B, 4, 9])",
+    "t = Transpose <perm = [1, 0, 2, 3]> (x) r = Reshape (t, [4, B, -1])"
+    " y = Transpose <perm = [1, 0, 2]> (r)",
+    # The batch lies inside the merged axis here.
+    "t = Transpose <perm = [1, 0, 2, 3]> (x) m = Reshape (t, [-1, 9]) s = Softmax (m)"
+    " r = Reshape (s, [4, B, 9]) y = Transpose <perm = [1, 0, 2]> (r)",
+    "c = Concat <axis = 0> ([B], [-1]) y = Reshape (x, c)",
+    "c = ConstantOfShape ([B, 1, 3, 3]) y = Concat <axis = 1> (x, c)",
+    "o = ConstantOfShape ([1]) c = Expand (o, [B, 1, 3, 3]) y = Concat <axis = 1> (c, x)",
+    "o = ConstantOfShape ([1, 1, 3, 3]) c = Tile (o, [B, 1, 1, 1]) y = Concat <axis = 1> (c, x)",
+    'y = Resize (x, "", "", [B, 4, 6, 6])',
+    "y = Slice (x, [0, 1], [B, 3], [0, 1])",
+    "h = ConstantOfShape ([1, B, 2]) " + LSTM.format("g", ', "", "", h') + " y = Squeeze (g, [0])",
+    BRANCHES.format("Reshape (x, [B, -1])"),
+    "y = local.flat (x, [B, -1])",
+    "c = ConstantOfShape ([B, 1, 1, 1]) y = Add (x, c)",
+    "m = ReduceMean (x, [1]) y = Expand (m, [B, 4, 3, 3])",
+    "c = ConstantOfShape ([B, 2]) f = Flatten (x) y = Gemm (f, dense, c)",
+    "y = Gather (x, rows)",
+    "y = GatherND (x, places)",
+    "i = Expand ([2], [B, 1, 3, 3]) y = GatherElements <axis = 1> (x, i)",
+    # Only folding shows the sizes after this Pad.
+    "m = Reshape ([0, 0, 0, 0, 1, 1, 0, 2], [4, 2]) t = Transpose (m) p = Reshape (t, [-1])"
+    " q = Pad (x, p) y = Reshape (q, [B, 100])",
+]
+# No row has a result of its own in these, and the node at fault is `bad`.
+MIXED = [
     "bad = Split (x, [B])",
-    "bad = Slice (x, [0], [B], [0])",
-    "bad = Gather (x, [L])",
     "bad = GatherND (x, [L, 2])",
     "u = ConstantOfShape ([3, 3]) bad = ScatterND (x, [L, 2], u)",
-    "h = ConstantOfShape ([1, B, 2]) " + LSTM.format("bad", ', "", "", h'),
-    BRANCHES.format("Reshape (x, [B, -1])"),
-    "bad = local.flat (x, [B, -1])",
+    "bad = Softmax <axis = 0> (x)",
+    "bad = ReduceMax (x) y = Sub (x, bad)",
+    "f = Flatten (x) t = Transpose (f) bad = MatMul (f, t)",
+    # No shape shows these two.
+    "r = Relu (x) bad = CumSum (r, zero) y = Neg (bad)",
+    "s = Shape <end = 1> (x) n = Cast <to = 1> (s) bad = Mul (x, n) y = Neg (bad)",
 ]
-HELD_AT = {
+MIXED_AT = {
     1: ["bad = Squeeze (x, [0])", "bad = Squeeze (x)"],
     2: [
-        "c = ConstantOfShape ([B, 1, 1, 1]) bad = Add (x, c)",
-        "bad = Expand (x, [B, 4, 3, 3])",
-        "bad = Reshape (x, [8, -1])",
-        "c = ConstantOfShape ([B, 2]) f = Flatten (x) bad = Gemm (f, dense, c)",
+        "bad = Gather (x, [1])",
+        "bad = Slice (x, [0], [1], [0])",
         "c = ConstantOfShape ([3, B]) f = Flatten (x) bad = MatMul (c, f)",
         'c = ConstantOfShape ([B]) bad = Einsum <equation = "b...,b->b..."> (x, c)',
+        "c = Cast <to = 1> (rows) r = Reshape (c, [B, 1, 1, 1]) bad = Add (x, r)",
     ],
 }
 GENERIC = [
@@ -72,7 +92,9 @@ GENERIC = [
 
 def model_of(body, shape):
     """A list in an operand's place becomes a constant."""
-    constants = {name: data for name, data in WEIGHTS.items() if name in body}
+    rows = np.arange(shape[0])
+    own = {"rows": rows, "places": np.stack([rows, rows * 0 + 2], 1), "zero": np.array(0)}
+    constants = {name: data for name, data in (WEIGHTS | own).items() if name in body}
 
     def named(match):
         items = match[0].replace("B", str(shape[0])).replace("L", str(shape[0] - 1))
@@ -80,8 +102,9 @@ def model_of(body, shape):
         return name
 
     body = re.sub(r"(?<!= )\[[-\dBL, ]+\]", named, body)
+    flag = ", bool flag = {1}" if "flag" in body else ""
     text = f"""<ir_version: 10, opset_import: ["": 20, "local": 1]>
-        g (float{list(shape)} x) => ({"y" if "y =" in body else "bad"}) {{ {body} }}
+        g (float{list(shape)} x{flag}) => ({"y" if "y =" in body else "bad"}) {{ {body} }}
         <domain: "local", opset_import: ["": 20]> flat (a, s) => (b) {{ b = Reshape (a, s) }}"""
     model = parse(text, **constants)
     open_session(model).run(None, {"x": normal(*shape)})
@@ -92,20 +115,25 @@ def resize(model, shape):
     return graphpass.optimize(model, "out.onnx", shapes={"x": shape}, check=False, library=False)
 
 
-@pytest.mark.parametrize("size", ["batch", 6])
 @pytest.mark.parametrize(
-    ("batch", "body"), [(batch, body) for batch in (1, 2) for body in HELD + HELD_AT[batch]]
+    ("batch", "body"), [(batch, body) for batch in (1, 2) for body in MIXED + MIXED_AT[batch]]
 )
-def test_a_held_batch_is_refused(batch, body, size):
-    with pytest.raises(graphpass.InputError, match=r"axis 0 of the input 'x'.* 'bad' is built"):
-        resize(model_of(body, (batch, 4, 3, 3)), [size, 4, 3, 3])
+def test_a_batch_whose_rows_mix_is_refused(batch, body):
+    with pytest.raises(graphpass.InputError, match=r"node 'bad' (is built|would not give)"):
+        resize(model_of(body, (batch, 4, 3, 3)), ["batch", 4, 3, 3])
 
 
+def test_a_dim_of_another_name_may_mix():
+    resize(model_of("y = Softmax <axis = 0> (x)", (2, 4, 3, 3)), ["time", 4, 3, 3])
+    assert open_session("out.onnx").get_outputs()[0].shape == ["time", 4, 3, 3]
+
+
+@pytest.mark.parametrize("size", ["batch", 6])
 @pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("body", GENERIC)
-def test_each_item_of_a_generic_model_keeps_its_result(batch, body):
+@pytest.mark.parametrize("body", GENERIC + HELD)
+def test_each_row_keeps_its_result(batch, body, size):
     model, x = model_of(body, (batch, 4, 3, 3)), normal(6, 4, 3, 3)
-    resize(model, ["batch", 4, 3, 3])
+    resize(model, [size, 4, 3, 3])
     original = open_session(model)
     want = [original.run(None, {"x": part})[0] for part in np.split(x, 6 // batch)]
     assert_same(open_session("out.onnx").run(None, {"x": x}), [np.concatenate(want)])
@@ -138,6 +166,36 @@ def test_the_sizes_of_an_image(body, is_held):
 
 def test_inputs_change_together():
     model = parse("g (float[2,3] x, float[2,3] z) => (y) { y = Concat <axis = 1> (x, z) }")
-    with pytest.raises(graphpass.InputError, match="Concat 'y'"):
+    with pytest.raises(graphpass.InputError, match="Concat node 'y'"):
         resize(model, ["n", 3])
     graphpass.optimize(model, "out.onnx", shapes={"x": ["n", 3], "z": ["n", 3]}, check=False)
+
+
+def test_a_batch_on_the_second_axis_beside_a_dynamic_length():
+    text = """g (float[t,1,8] x) => (float[t,1,8] y)
+        <int64[3] a = {-1, 2, 4}, int64[3] b = {-1, 1, 8}> {
+        heads = Reshape (x, a) s = Softmax <axis = 0> (heads) y = Reshape (s, b) }"""
+    result = graphpass.optimize(parse(text), "out.onnx", shapes={"x": ["t", "batch", 8]})
+    x = normal(7, 3, 8)
+    want = np.exp(x) / np.exp(x).sum(0)
+    assert result.check.passed
+    assert_same(open_session("out.onnx").run(None, {"x": x}), [want])
+
+
+def test_check_holds_another_model_to_the_rows_of_the_original():
+    original = model_of("f = Reshape (x, [1, -1]) y = Softmax (f)", (1, 4, 3, 3))
+    text = "g (float[batch,4,3,3] x) => (y) {{ f = Flatten (x) {} }}"
+    mixing = "e = Exp (f) s = ReduceSum (e) y = Div (e, s)"
+    for body, passes in ("y = Softmax (f)", True), (mixing, False):
+        shapes = {"x": ["batch", 4, 3, 3]}
+        assert graphpass.check(original, parse(text.format(body)), shapes=shapes).passed == passes
+
+
+def test_the_rows_of_your_own_inputs_are_held_too():
+    # Only an input of 123 makes this model mix its rows.
+    body = """c = Constant <value = float {15252}> () m = Mul (x, x) s = Add (m, x) e = Equal (s, c)
+        f = Cast <to = 1> (e) bad = CumSum (f, zero) y = Add (x, bad)"""
+    x = np.full((3, 4, 3, 3), 123, np.float32)
+    with pytest.raises(graphpass.InputError, match="'bad' would not give each row"):
+        model, shapes = model_of(body, (1, 4, 3, 3)), {"x": ["batch", 4, 3, 3]}
+        graphpass.optimize(model, "out.onnx", shapes=shapes, inputs={"x": x})

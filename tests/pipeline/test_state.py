@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from graphpass.formats.text.parse import parse_text
-from graphpass.formats.text.printer import print_model
+from graphpass.formats.text.printer import View, print_model
 from graphpass.graph.state import Key, copy_state
 
 TEXT = """
@@ -32,7 +32,7 @@ def test_set_get_pop_and_copy():
 
 def test_state_is_printed_as_comments_that_parse():
     model, node, function = load()
-    before = parse_text(print_model(model, {}), "before")
+    before = parse_text(print_model(model, View({}, {})), "before")
     COUNT.set(model, 1)
     COUNT.set(model.graph.inputs[0], 0)
     FLAG.set(node, True)
@@ -41,7 +41,7 @@ def test_state_is_printed_as_comments_that_parse():
     NOTE.set(function, "two\nlines \\u{a} }")
     Key("hidden", show=None).set(model, 2)
 
-    text = print_model(model, {})
+    text = print_model(model, View({}, {}))
     lines = [line.strip() for line in text.splitlines()]
     assert "# count = 1" in lines and "# x: count = 0" in lines
     assert "y = local.f (x)  # flag  # y: twin = f" in lines

@@ -49,7 +49,7 @@ def assert_facts_rederive(model, carried):
     fresh = Facts(model)
     fresh._known = dict(inputs)  # Both then call the inputs' dims by the same symbols.
     for node in model.graph:
-        fresh._derive(node)
+        fresh.derive(node)
     shared = {a for fact in inputs.values() for dim in fact.shape or () for a in dims.atoms(dim)}
     for value in carried._known.keys() & fresh._known.keys():
         old, new = carried[value], fresh[value]

@@ -53,7 +53,7 @@ def pack(
         readers[operand(node, 1), anchor.layout].append(node)
     functions: dict[tuple[ir.Graph | None, PackedAnchor, int], ir.Function] = {}
     for (weight, layout), nodes in readers.items():
-        builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]))
+        builder = Builder(scope, before=_first_reader(scope, weight, nodes[0]), origins=nodes)
         lookups = lookups_of(weight, nodes, scope) if ties_embeddings else []
         if lookups:
             layout = replace(layout, is_flat=not layout.format)
@@ -116,7 +116,7 @@ def _function(model: ir.Model, caller: Scope, node: ir.Node, anchor: PackedAncho
     ANCHOR.set(function, anchor)
     inputs = [ir.Value(name=f"in{index}") for index in range(len(operands(node)))]
     function.inputs.extend(inputs)
-    builder = Builder(function_scope(function, caller.names))
+    builder = Builder(function_scope(function, caller.names), origins=[node])
     inputs[1] = anchor.layout.build_unpack(builder, inputs[1])
     function.outputs.append(builder.like(node, inputs).outputs[0])
     return function

@@ -18,7 +18,6 @@ from graphpass.backends.cpu.formats import FORMATS
 from graphpass.backends.cpu.tables import add_tables
 from graphpass.backends.cpu.toolchain import native_macros
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.names import node_label
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, optional_operand
 from graphpass.kernels.backend import Backend
@@ -47,9 +46,9 @@ def _layers_in(scope: Scope, facts: Facts, costs: Costs) -> Iterator[Layer]:
             continue
         if op_type == "Softmax" and (nodes := attention_nodes(node, facts, scope.opset)):
             site = scope, sorted(nodes, key=position.__getitem__)
-            yield Layer(node_label(node), "attention", node, [site], attends, obstacle)
+            yield Layer.at(node, "attention", node, [site], attends, obstacle)
         elif op_type == "MultiHeadAttention" or standard_op(node) == "Attention":
-            yield Layer(node_label(node), node.op_type, node, [(scope, [node])], attends, obstacle)
+            yield Layer.at(node, node.op_type, node, [(scope, [node])], attends, obstacle)
         elif op_type in ("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul") and weight:
             assert given is not None
             shape = [size for size in facts[given].shape or () if isinstance(size, int)]
@@ -63,7 +62,7 @@ def _product(
     (channels, filters), taps = _sizes(node, shape), math.prod(shape[2:])
     stride = math.prod(attribute(node, "strides", ()))
     depth = channels * taps // (max(stride, 1) if node.op_type == "ConvTranspose" else 1)
-    layer = Layer(node_label(node), node.op_type, weight, [(scope, [node])], depth=depth)
+    layer = Layer.at(node, node.op_type, weight, [(scope, [node])], depth=depth)
     if obstacle := _obstacle(node, weight, shape):
         return replace(layer, obstacle=obstacle)
     is_dense = stride == 1 and math.prod(attribute(node, "dilations", ())) == 1

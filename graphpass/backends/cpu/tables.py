@@ -17,7 +17,6 @@ from graphpass.backends.cpu.formats import INT8, INT16
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
 from graphpass.graph.edit import replace_node
-from graphpass.graph.names import node_label
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, users
@@ -53,7 +52,7 @@ def add_tables(
 
 
 def _layer(node: ir.Node, table: ir.Value, forms: dict[NumberType, float]) -> Layer:
-    layer, tensor = Layer(node_label(node), "Gather", table, [], depth=0), constant_tensor(table)
+    layer, tensor = Layer.at(node, "Gather", table, [], depth=0), constant_tensor(table)
     assert tensor is not None
     if table.is_graph_output() or not all(map(is_lookup, users(table))):
         layer.obstacle = "another op reads its table too"

@@ -29,6 +29,8 @@ from graphpass.driver.precision.trials import RECORD, real_inputs
 from graphpass.errors import InputError, RunError
 from graphpass.formats.load import load_model
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.dataflow import downstream, size_sources
+from graphpass.graph.layers import layer_of
 from graphpass.graph.names import node_label
 from graphpass.graph.walk import operands, reachable, users
 from graphpass.ops import versions
@@ -43,7 +45,6 @@ from graphpass.progress import Step
 from graphpass.runtime.sessions import run_once
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
-from graphpass.verify.dataflow import downstream, size_sources
 from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.rounded import with_every_value_rounded
 
@@ -259,6 +260,7 @@ class HalfSearch(Search):
             layer = LayerPrecision(
                 name=node_label(node),
                 op_type=node.op_type,
+                layer=layer_of(node),
                 bits=WIDE if reason else FLOAT16.bits,
                 share=None,
                 reason=reason,

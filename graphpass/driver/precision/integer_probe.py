@@ -21,6 +21,7 @@ from graphpass.driver.precision.gauges import saved
 from graphpass.errors import InputError
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import Array, constant_tensor
+from graphpass.graph.dataflow import downstream, size_sources
 from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import operand
@@ -38,7 +39,6 @@ from graphpass.passes.precision import (
 from graphpass.pipeline.manager import NamedPass, run_pipeline, with_pass
 from graphpass.runtime.profiles import result_shapes
 from graphpass.runtime.setup import Feed
-from graphpass.verify.dataflow import downstream, size_sources
 
 
 def marking_pass(pipeline: Sequence[NamedPass]) -> MarkLayers:

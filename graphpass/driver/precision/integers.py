@@ -93,6 +93,7 @@ class IntegerSearch(Search):
         return LayerPrecision(
             name=layer.name,
             op_type=layer.op_type,
+            layer=layer.source,
             bits=bits,
             share=None if work is None else work / (sum(self._work.values()) or 1),
             reason=reason if bits > self._job.settings.precision else None,

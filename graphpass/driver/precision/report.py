@@ -11,6 +11,8 @@ class LayerPrecision:
 
     name: str
     op_type: str
+    layer: str
+    """The layer of the source model that the node `name` came from, or nothing."""
     bits: int
     share: float | None
     """The layer's part of the multiply-adds, among the layers that can be rounded."""

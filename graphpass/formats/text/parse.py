@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from graphpass.errors import InputError, suggestion
 from graphpass.formats.protos import bodies
 from graphpass.formats.text.errors import error_at
+from graphpass.formats.text.layer_comments import LAYER_COMMENT, apply_layer_comments
 from graphpass.formats.text.patches import PREFIX, apply_patches
 
 DEFAULT_OPSET = 21
@@ -43,6 +44,8 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
     except text_format.ParseError as error:
         offset = patches[(error.GetLine() or 1) - 1].start(1)
         raise error_at(text, label, offset, "this patch is damaged") from error
+    if LAYER_COMMENT in text:
+        apply_layer_comments(model, text, _unescaped)
     model.ir_version = model.ir_version or _DEFAULT_IR_VERSION
     if not model.opset_import:
         model.opset_import.add(domain="", version=DEFAULT_OPSET)
@@ -55,7 +58,8 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
 
 def parse_syntax(text: str, label: str) -> onnx.ModelProto:
     if "\\u{" in text:
-        text = _STRING_OR_COMMENT.sub(_unescaped, text)
+        # A line break would end a comment.
+        text = _STRING_OR_COMMENT.sub(lambda m: m[0] if m[0][0] == "#" else _unescaped(m[0]), text)
     try:
         return onnx.parser.parse_model(text)
     except onnx.parser.ParseError as error:
@@ -68,7 +72,7 @@ def parse_syntax(text: str, label: str) -> onnx.ModelProto:
         offset = sum(len(line) + 1 for line in lines[:-1]) + len(before)
         message = report.splitlines()[-1].rstrip(".")
         if text.startswith("...", offset):
-            message = "this weight was left out for reading. Write whole files with `dump --folder`"
+            message = "this weight was left out, as no file held it. Use `dump --folder`"
         raise error_at(text, label, offset, message) from error
     except (ValueError, IndexError, RuntimeError) as error:
         raise InputError(
@@ -76,10 +80,8 @@ def parse_syntax(text: str, label: str) -> onnx.ModelProto:
         ) from error
 
 
-def _unescaped(token: re.Match[str]) -> str:
-    if token[0].startswith("#"):  # A line break would end the comment.
-        return token[0]
-    return _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[0], token[0])
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[0], text)
 
 
 class _NameChecker:

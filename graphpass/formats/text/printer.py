@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
+from graphpass.formats.references import Reference
 from graphpass.formats.text.ci_commands import without_ci_commands
+from graphpass.formats.text.layer_comments import LAYER_COMMENT
+from graphpass.graph.layers import Layers, layers_of
 from graphpass.graph.state import Holder, describe_state
+from graphpass.graph.walk import users
 
 _INDENT = "  "
 _ESCAPE = "\\u{{{:x}}}"
-_SHOWN_ITEMS = 8
+_MAX_UNSTORED_ITEMS = 64
 _ITEMS_PER_LINE = 8
 _CHUNK_ITEMS = _ITEMS_PER_LINE * 2**13
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -31,30 +36,47 @@ _LISTS = {
 }
 
 
-def print_model(model: ir.Model, labels: Mapping[ir.Value, str] | None = None) -> str:
-    """With `labels` the text is for reading: it has comments, and large weights are elided.
+@dataclass(frozen=True)
+class View:
+    """What a dump shows. Its comments give layers, types, and the state that passes attach."""
 
-    The comments give each value's type, and the state that passes have attached.
-    Without `labels` it parses, though perhaps not to all of the model: see `patches`.
-    """
-    return "".join(f"{line}\n" for line in _Printer(labels).model(model))
+    labels: Mapping[ir.Value, str]
+    references: Mapping[int, Reference]
+    """These go by the `id` of a tensor. A large one that has none is elided."""
+    shows: Callable[[ir.Node], bool] | None = None
+    """Only these nodes are printed, with the weights and functions that they use."""
+
+
+def print_model(model: ir.Model, view: View | None = None) -> str:
+    """The text may parse to less than all of the model: see `patches`."""
+    return "".join(f"{line}\n" for line in _Printer(view).model(model))
+
+
+def is_elided(tensor: ir.TensorProtocol, view: View) -> bool:
+    return tensor.size > _MAX_UNSTORED_ITEMS and id(tensor) not in view.references
 
 
 class _Printer:
-    def __init__(self, labels: Mapping[ir.Value, str] | None) -> None:
-        self._labels = labels
+    def __init__(self, view: View | None) -> None:
+        self._view = view
+        self._labels = view.labels if view else None
+        self._shows = view.shows if view else None
+        self._layers: Layers = ()
+        """The layers that the last comments have named."""
+        self._called: set[ir.OperatorIdentifier] = set()
 
     def model(self, model: ir.Model) -> Iterator[str]:
         header = [f"ir_version: {model.ir_version}", _opsets(model.opset_imports)]
-        if self._labels is None:
-            names = ("producer_name", "producer_version", "domain")
-            header += [f"{n}: {_string(text)}" for n in names if (text := getattr(model, n))]
+        names = ("producer_name", "producer_version", "domain")
+        header += [f"{n}: {_string(text)}" for n in names if (text := getattr(model, n))]
         yield f"<{', '.join(header)}>"
         yield from self._state_lines(model)
         yield from self._graph(model.graph)
-        for function in model.functions.values():
-            yield ""
-            yield from self._function(function)
+        is_whole, self._shows = self._shows is None, None
+        for identifier, function in model.functions.items():
+            if is_whole or identifier in self._called:
+                yield ""
+                yield from self._function(function)
 
     def _graph(self, graph: ir.Graph) -> Iterator[str]:
         name = graph.name or ""
@@ -63,6 +85,8 @@ class _Printer:
         outputs = [self._declaration(value, False) for value in graph.outputs]
         yield from _signature(name, inputs, outputs)
         weights = [v for v in graph.initializers.values() if not v.is_graph_input()]
+        if self._shows is not None:
+            weights = [value for value in weights if any(map(self._shows, users(value)))]
         declared = [self._declaration(value, True) for value in weights]
         yield from self._body(graph, declared)
 
@@ -96,13 +120,22 @@ class _Printer:
         if declared:
             yield from ("<", *_items(declared), ">")
         yield "{"
-        for node in graph:
+        for node in filter(self._shows, graph) if self._shows else graph:
+            yield from self._layer_comments(node)
             yield from _indented(self._node(node))
         yield "}"
 
+    def _layer_comments(self, node: ir.Node) -> Iterator[str]:
+        layers = layers_of(node)
+        # Exporters leave many constants out of the layer around them.
+        if self._view and layers != self._layers and (layers or node.op_type != "Constant"):
+            self._layers = layers
+            for layer in layers or [""]:
+                yield f"{_INDENT}{LAYER_COMMENT} {_escaped(layer)}".rstrip()
+
     def _node(self, node: ir.Node) -> str:
-        is_named = node.name and self._labels is None
-        parts = [f"[{_name(node.name)}]"] if is_named else []
+        self._called.add(node.op_identifier())
+        parts = [f"[{_name(node.name)}]"] if node.name else []
         parts += [", ".join(_name(value.name) for value in node.outputs), "="]
         op = ".".join(filter(None, (node.domain, node.op_type)))
         if not all(_IDENTIFIER.fullmatch(part) for part in op.split(".")):
@@ -145,7 +178,9 @@ class _Printer:
         if kind in (ir.AttributeType.INT, ir.AttributeType.FLOAT, ir.AttributeType.STRING):
             return f"{name} = {_literal(value)}"
         if kind == ir.AttributeType.TENSOR:
-            return f"{name} = {_tensor_type(value)} {self._data(value)}"
+            data = self._data(value)
+            # The parser would take a type without this sign and braces for a type attribute.
+            return f"{name} = {_tensor_type(value)} {'' if data[0] == '{' else '= '}{data}"
         if kind == ir.AttributeType.GRAPH:
             return f"{name} = " + "\n".join(self._graph(value))
         return ""
@@ -157,7 +192,10 @@ class _Printer:
         return f"{_tensor_type(tensor)} {_name(value.name)} = {self._data(tensor)}"
 
     def _data(self, tensor: ir.TensorProtocol) -> str:
-        if self._labels is not None and tensor.size > _SHOWN_ITEMS:
+        if self._view and (reference := self._view.references.get(id(tensor))):
+            entries = reference._asdict().items()
+            return f"[{', '.join(f'{_string(key)}: {_string(str(v))}' for key, v in entries)}]"
+        if self._view and is_elided(tensor, self._view):
             return "{...}"
         array = tensor.numpy().ravel()
         if tensor.dtype in _BY_BITS:

@@ -11,7 +11,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphpass.graph.order import sort_nodes
-from graphpass.graph.outline import escaping_values, outline
+from graphpass.graph.outline import outline
+from graphpass.graph.walk import escaping_values
 from graphpass.kernels.support import embedded_constant
 from graphpass.passes.base import Context, Pass, option
 from graphpass.passes.fusion.grouping import plan_groups

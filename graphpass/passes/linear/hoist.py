@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.edit import remove_nodes
+from graphpass.graph.layers import layers_of, set_layers
 from graphpass.graph.scope import Scope
 from graphpass.graph.walk import is_used, operand, operands, optional_operand
 from graphpass.ops import pointwise, versions
@@ -66,7 +67,8 @@ class _Hoister:
                 self._lift_weights(node)
                 self._body.remove(node)
                 self._scope.graph.insert_before(self._loop, node)
-                node.name = self._scope.names.fresh(node.op_type)
+                layers, node.name = layers_of(node), self._scope.names.fresh(node.op_type)
+                set_layers(node, layers)
                 moved += 1
         return moved
 

@@ -13,7 +13,13 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_number, constant_tensor
-from graphpass.graph.edit import remove_nodes, remove_orphans, replace_node, take_name
+from graphpass.graph.edit import (
+    remove_nodes,
+    remove_orphans,
+    replace_node,
+    take_identity,
+    take_name,
+)
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import derived_tensor
 from graphpass.graph.walk import operand, operands, reachable, sole_user, users
@@ -199,8 +205,7 @@ def _make_one_row(scope: Scope, stack: list[ir.Node], facts: Facts) -> None:
                 row = builder.unsqueeze(operand(swap, 0), [1])
                 images[value] = builder.op("Transpose", row, perm=TO_CHANNELS_FIRST)
         copy = builder.like(node, [images.get(value, value) for value in node.inputs])
-        copy.name, copy.doc_string = node.name, node.doc_string
-        copy.metadata_props.update(node.metadata_props)
+        take_identity(node, copy)
         if node.op_type == "Conv":
             _add_height(builder, copy)
         images.update(zip(node.outputs, copy.outputs, strict=True))

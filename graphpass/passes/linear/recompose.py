@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_derived
+from graphpass.graph.edit import take_identity
 from graphpass.graph.scope import Scope
 from graphpass.kernels.rows import ROW_FORMULAS
 from graphpass.passes.base import Context, Pass
@@ -71,6 +72,5 @@ def _restore(scope: Scope, decomposition: Decomposition) -> None:
     original, last = decomposition.original, decomposition.parts[-1]
     inputs = [read and read[0].inputs[read[1]] for read in decomposition.inputs]
     restored = Builder(scope, before=last).like(original, inputs)
-    restored.name, restored.doc_string = original.name, original.doc_string
-    restored.metadata_props.update(original.metadata_props)
+    take_identity(original, restored)
     replace_and_prune(scope, last, restored.outputs)

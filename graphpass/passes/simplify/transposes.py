@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
-from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value
+from graphpass.graph.edit import remove_nodes, remove_orphans, replace_value, take_identity
 from graphpass.graph.scope import Scope
 from graphpass.graph.tensors import LARGE_BYTES
 from graphpass.graph.walk import operand, operands, reachable, sole_user, users
@@ -130,8 +130,7 @@ def _rebuild(scope: Scope, region: list[ir.Node], order: list[int]) -> None:
     for node in region:
         inputs = [copies.get(value, value) for value in node.inputs]
         copy = Builder(scope, before=node).like(node, inputs)
-        copy.name, copy.doc_string = node.name, node.doc_string
-        copy.metadata_props.update(node.metadata_props)
+        take_identity(node, copy)
         copies[node.outputs[0]] = copy.outputs[0]
     for reader in readers:
         replace_value(scope, reader.outputs[0], copies[reader.inputs[0]])

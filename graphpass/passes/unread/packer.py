@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from graphpass.graph.edit import remove_nodes, replace_value, take_name
-from graphpass.graph.walk import operand
+from graphpass.graph.layers import layers_of, layers_of_all, set_layers
+from graphpass.graph.walk import nested_nodes, operand, subgraphs
 from graphpass.passes.unread.attentions import MaskedAttention
 from graphpass.passes.unread.demand import Part
 from graphpass.passes.unread.emitter import Emitter
@@ -64,11 +65,16 @@ class Packer(Shrinker):
         return self.emitter.branch(self._spans.packs, unpack, lambda _: [value])[0]
 
     def _attend(self, attention: MaskedAttention) -> ir.Value:
-        return self.emitter.branch(
+        (result,) = self.emitter.branch(
             self._spans.packs,
             lambda inner: [self._attend_apart(inner, attention)],
             lambda inner: [self._copy(inner, attention, {}, keeps_names=True)],
-        )[0]
+        )
+        switch, layers = result.producer(), layers_of_all(self._plan.in_order(attention.nodes))
+        assert switch is not None
+        for node in (switch, *nested_nodes(*subgraphs(switch))):
+            set_layers(node, layers_of(node) or layers)
+        return result
 
     def _attend_apart(self, emitter: Emitter, attention: MaskedAttention) -> ir.Value:
         """Run the attention once for each sequence, and put the results together."""

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphpass.graph.builder import Builder
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.dataflow import varying_values
 from graphpass.graph.edit import remove_nodes, replace_node
 from graphpass.graph.inline import inline_functions
 from graphpass.graph.names import Names
@@ -19,7 +20,6 @@ from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.boundaries import thresholds_of
 from graphpass.verify.compare.tolerance import NOISE_FACTOR, PRODUCTS, SATURATING
-from graphpass.verify.dataflow import varying_values
 
 MAX_PROBES = 10
 

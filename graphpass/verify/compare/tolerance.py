@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphpass.graph.constants import constant_derived
+from graphpass.graph.dataflow import downstream
 from graphpass.graph.walk import all_nodes, nested_nodes, operand
 from graphpass.shapes.analysis import Facts
 from graphpass.verify.compare.budget import Budget
-from graphpass.verify.dataflow import downstream
 
 NOISE_FACTOR = 8
 """A few nudged runs underestimate the largest error that rounding can cause."""

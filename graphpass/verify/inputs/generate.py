@@ -16,10 +16,10 @@ import onnx_ir as ir
 from graphpass import limits
 from graphpass.errors import LoadError, RunError, TooMuchWorkError
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.dataflow import size_sources, varying_values
 from graphpass.graph.walk import all_nodes, defined_values, is_used, nested_graphs
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.dims import static_size
-from graphpass.verify.dataflow import size_sources, varying_values
 from graphpass.verify.feeds import required_inputs
 from graphpass.verify.inputs import kinds, plans
 from graphpass.verify.inputs.goals import Goal, SizeGoals

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from graphpass.formats.maps import map_parts
 from graphpass.graph.constants import constant_scalar
+from graphpass.graph.dataflow import size_sources
 from graphpass.graph.walk import first_sources, operand, users
 from graphpass.ops.standard import attribute
 from graphpass.runtime.setup import Feed
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim, static_size
 from graphpass.verify.boundaries import categories_of
-from graphpass.verify.dataflow import size_sources
 from graphpass.verify.inputs import kinds
 from graphpass.verify.inputs.constraints import Operands
 from graphpass.verify.inputs.kinds import InputSpec, Kind, Number

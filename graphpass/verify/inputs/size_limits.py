@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from graphpass.graph.dataflow import downstream
 from graphpass.graph.walk import dependents, nested_graphs, nested_nodes, operands, optional_operand
 from graphpass.ops import pointwise
 from graphpass.ops.standard import attribute
 from graphpass.shapes.analysis import Facts
 from graphpass.shapes.dims import Dim
 from graphpass.verify.boundaries import constant_numbers
-from graphpass.verify.dataflow import downstream
 from graphpass.verify.inputs.constraints import Operands
 
 MAX_SIZE = 2**24

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
 import onnx_ir as ir
 
-from graphpass.graph.walk import dependencies
+from graphpass.errors import RunError
+from graphpass.graph.dataflow import varying_values
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import error_of
 from graphpass.verify.compare.results import form_problem
-from graphpass.verify.dataflow import varying_values
 from graphpass.verify.fragments import Cutter
 from graphpass.verify.report import LayerError
 
@@ -22,41 +19,27 @@ _VALUES_AT_ONCE = 96
 def error_growth(
     models: tuple[ir.Model, ir.Model], setups: tuple[SessionSetup, SessionSetup], feed: Feed
 ) -> tuple[LayerError, ...]:
-    """Compare the floats that have one name in both models. The largest growth comes first."""
-    cutters = [Cutter(model) for model in models]
-    errors = _errors(cutters, varying_values(models[0].graph), setups, feed)
-    inherited: dict[ir.Value, float] = {}
+    """Compare the floats that have one name in both models. The largest growth comes first.
+
+    Growth is measured on the reference's operands, so a node that only amplifies an error has none.
+    """
+    ours, theirs = map(Cutter, models)
+    varying = varying_values(models[0].graph)
+    names = [n for n in ours.cut_points if n in theirs.cut_points and ours.values[n] in varying]
     layers = []
-    for node in models[0].graph:
-        before = max((inherited.get(value, 0.0) for value in dependencies(node)), default=0.0)
-        for value in node.outputs:
-            name = value.name or ""
-            inherited[value] = error = errors.get(name, before)
-            if name in errors:
-                growth = error - before if error != before else 0.0  # Both may be infinite.
-                layers.append(LayerError(**cutters[0].place(name), error=error, growth=growth))
-    return tuple(sorted(layers, key=lambda layer: -layer.growth))
-
-
-def _errors(
-    cutters: list[Cutter], varying: set[ir.Value], setups: Sequence[SessionSetup], feed: Feed
-) -> dict[str, float]:
-    ours, theirs = cutters
-    names = [
-        name
-        for name, value in ours.values.items()
-        if name and value in varying and value.producer() is not None
-        if name in theirs.values and theirs.values[name].producer() is not None
-    ]
-    errors = {}
     for start in range(0, len(names), _VALUES_AT_ONCE):
         batch = names[start : start + _VALUES_AT_ONCE]
-        expected, actual = (
-            cutter.fragment(batch, ()).run(setup, feed)
-            for cutter, setup in zip(cutters, setups, strict=True)
-        )
-        for name, want in expected.items():
-            is_float = isinstance(want, np.ndarray) and want.dtype.kind == "f"
-            if is_float and form_problem(want, actual[name]) is None:
-                errors[name] = error_of(want, actual[name])
-    return errors
+        actual = theirs.fragment(batch, ()).run(setups[1], feed)
+        steps = theirs.fragment(batch, set(names))
+        inner = (name for name in steps.names if name in ours.cut_points)
+        expected = ours.fragment(dict.fromkeys(inner), ()).run(setups[0], feed)
+        try:
+            stepped = steps.run(setups[1], feed | expected)
+        except RunError:  # Another tool may give a name to a value of another shape.
+            stepped = actual
+        for name in batch:
+            want, got = expected[name], (actual[name], stepped[name])
+            if want.dtype.kind == "f" and not any(form_problem(want, each) for each in got):
+                error, growth = (error_of(want, each) for each in got)
+                layers.append(LayerError(**ours.place(name), error=error, growth=growth))
+    return tuple(sorted(layers, key=lambda layer: -layer.growth))

@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from graphpass.errors import RunError
 from graphpass.graph.constants import constant_tensor
+from graphpass.graph.dataflow import varying_values
 from graphpass.graph.walk import dependencies, nested_nodes, reachable, subgraphs
 from graphpass.runtime.setup import SessionSetup
 from graphpass.verify.compare.budget import Budget
 from graphpass.verify.compare.evidence import Evidence
 from graphpass.verify.compare.tolerance import Tolerance
-from graphpass.verify.dataflow import varying_values
 from graphpass.verify.feeds import Case
 from graphpass.verify.locate.reproducer import Reproducer
 from graphpass.verify.model_under_test import ModelUnderTest

@@ -43,22 +43,10 @@ class Reproducer:
             actual = self.candidate.run(setups[1], self.known)[other_name]
         except RunError as error:
             return Difference(name=name, verdict=Verdict.MISMATCH, problem=str(error))
-        difference = compare(name, expected, actual, tolerance)
-        if difference.verdict != Verdict.MISMATCH or (
-            difference.problem and not difference.misplaced
-        ):
-            return difference
-        model = ir.from_proto(self.reference.proto(self.known))
-        perturbation, noise = Perturbation(model, tolerance.tf32), Noise()
-        with Session(replace(setups[0], model=ir.to_proto(model).SerializeToString())) as session:
-            for probe in range(MAX_PROBES):
-                feed = perturbation.feed(self.reference.feed(self.known), probe)
-                (result,) = session.run(feed).values()
-                noise |= probe_noise(name, expected, result, tolerance, probe)
-                difference = compare(name, expected, actual, tolerance, noise)
-                if difference.verdict != Verdict.MISMATCH:
-                    break
-        return difference
+        fragment, setup = self.reference, setups[0]
+        return compare_with_noise(
+            fragment, self.known, setup, tolerance, expected, actual, expected
+        )
 
     def save(self, folder: Path, library: Path | None, sources: Sequence[Path]) -> None:
         """Write the files that `command` reads."""
@@ -85,3 +73,29 @@ class Reproducer:
         if setup.tf32:
             words.append("--tf32")
         return shlex.join(words)
+
+
+def compare_with_noise(
+    fragment: Fragment,
+    known: Feed,
+    setup: SessionSetup,
+    tolerance: Tolerance,
+    expected: Any,
+    actual: Any,
+    own: Any,
+) -> Difference:
+    """Allow for the noise of a fragment around `own`, which is its one result."""
+    (name,) = fragment.results
+    difference = compare(name, expected, actual, tolerance)
+    if difference.verdict != Verdict.MISMATCH or (difference.problem and not difference.misplaced):
+        return difference
+    model = ir.from_proto(fragment.proto(known))
+    perturbation, noise = Perturbation(model, tolerance.tf32), Noise()
+    with Session(replace(setup, model=ir.to_proto(model).SerializeToString())) as session:
+        for probe in range(MAX_PROBES):
+            (result,) = session.run(perturbation.feed(fragment.feed(known), probe)).values()
+            noise |= probe_noise(name, own, result, tolerance, probe)
+            difference = compare(name, expected, actual, tolerance, noise)
+            if difference.verdict != Verdict.MISMATCH:
+                break
+    return difference

@@ -11,7 +11,7 @@ def matmuls_left(inputs, outputs, body, **weights):
         f"g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(body)} }}", **weights
     )
     *_, last = graphpass.dump(model, passes="batchmm")
-    left = last.text().count("MatMul")
+    left = last.text().count("= MatMul")
     assert bool(last.record.remarks) == (left > 1), "matmuls that stay apart get a reason"
     return left
 

@@ -147,7 +147,7 @@ class _Rewrite:
     def __init__(self, context: Context, scope: Scope, cells: Cells, run: Run) -> None:
         self._context, self._scope, self._cells, self._run = context, scope, cells, run
         self._first = run.steps[0]
-        self._builder = Builder(scope, before=self._first.product)
+        self._builder = Builder(scope, before=self._first.product, origins=run.nodes)
         self._histories = list(zip(*(step.states for step in run.steps), strict=True))
         self._stackings: list[Stacking | None] = []
         for history in self._histories:

@@ -46,7 +46,8 @@ def batch_sides(scope: Scope, joiner: Joiner, policy: Policy) -> int:
                 ordered = [members[index] for index in order]
                 is_free = joiner.is_free([operand(node, joined) for node in ordered], axis)
                 if policy.batches_side(ordered, joined, is_free):
-                    _batch(Builder(scope, before=members[0]), joiner, ordered, joined, axis)
+                    builder = Builder(scope, before=members[0], origins=ordered)
+                    _batch(builder, joiner, ordered, joined, axis)
                     batched += len(members)
     return batched
 

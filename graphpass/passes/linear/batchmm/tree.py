@@ -71,7 +71,8 @@ def _reduce(scope: Scope, joiner: Joiner, policy: Policy, root: ir.Node) -> int:
     for leaf in filter(None, (_leaf(term, joiner.facts) for term in terms)):
         families[_family(leaf, joiner.facts)].append(leaf)
 
-    builder = Builder(scope, before=root)
+    origins = [*(leaf.matmul for leaves in families.values() for leaf in leaves), root]
+    builder = Builder(scope, before=root, origins=origins)
     products: list[ir.Value] = []
     joined: set[ir.Value] = set()
     for leaves in families.values():

@@ -14,10 +14,10 @@ from graphpass.backends.cpu.families.region.translate import Translation
 from graphpass.backends.cpu.packing import pack_argument
 from graphpass.graph.constants import constant_derived
 from graphpass.graph.order import producers, sort_nodes
-from graphpass.graph.outline import escaping_values, outline
+from graphpass.graph.outline import outline
 from graphpass.graph.partition import Partition
 from graphpass.graph.scope import Scope
-from graphpass.graph.walk import operand, users
+from graphpass.graph.walk import escaping_values, operand, users
 from graphpass.kernels.anchor import ANCHOR
 from graphpass.kernels.formulas import FORMULAS
 from graphpass.kernels.types import UnsupportedError

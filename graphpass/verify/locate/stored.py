@@ -1,0 +1,100 @@
+"""Finding where a model departs from the inner values that another framework has stored.
+
+Each value that agrees with its stored one is replaced by that. So no error reaches a later layer
+unseen, and one that only amplifies an error is not blamed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphpass.graph.constants import Array
+from graphpass.graph.dataflow import varying_values
+from graphpass.graph.walk import dependencies, reachable
+from graphpass.runtime.setup import Feed
+from graphpass.verify.compare.difference import error_of
+from graphpass.verify.compare.tolerance import Tolerance
+from graphpass.verify.counterparts import Counterpart
+from graphpass.verify.locate.reproducer import compare_with_noise
+from graphpass.verify.model_under_test import ModelUnderTest
+from graphpass.verify.report import Difference, Divergence, Verdict
+
+_ALIKE_COSINE = 0.99
+
+
+class _Comparison(NamedTuple):
+    counterpart: Counterpart
+    difference: Difference
+
+
+def first_departure(
+    subject: ModelUnderTest,
+    feed: Feed,
+    stored: Mapping[ir.Value, Sequence[Counterpart]],
+    wrong_outputs: Collection[str],
+    tolerance: Tolerance,
+) -> Divergence | None:
+    """Raises `RunError` if a part of the model does not run."""
+    compared = _compare_all(subject, feed, stored, replace(tolerance, rtol={}, atol={}))
+    agreeing = {v for v, each in compared.items() if each.difference.verdict != Verdict.MISMATCH}
+    # A value that leaves a layer need not be its result. If another one is that, it is not.
+    met = {(compared[v].counterpart.layer, id(compared[v].counterpart.array)) for v in agreeing}
+    suspects = {
+        value: each
+        for value, each in compared.items()
+        if (each.counterpart.layer, id(each.counterpart.array)) not in met
+    }
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        return [] if node is None or value in agreeing else dependencies(node)
+
+    behind = set(reachable((subject.cutter.values[name] for name in wrong_outputs), sources))
+    blamed = [value for value in suspects if value in behind]
+    # An error that is barely too large may pass in the next layer, and still have grown later.
+    blamed += [value for value in suspects if suspects[value].difference.cosine > _ALIKE_COSINE]
+    if not blamed:
+        return None
+    counterpart, difference = suspects[blamed[0]]
+    place = subject.cutter.place(blamed[0].name or "") | {"layer": counterpart.layer}
+    return Divergence(**place, difference=difference)
+
+
+def _compare_all(
+    subject: ModelUnderTest,
+    feed: Feed,
+    stored: Mapping[ir.Value, Sequence[Counterpart]],
+    tolerance: Tolerance,
+) -> dict[ir.Value, _Comparison]:
+    """Compare each value with the closest of its counterparts, in the order of the graph."""
+    cutter, known, compared = subject.cutter, dict(feed), {}
+    varying = varying_values(subject.model.graph)
+    for name in cutter.cut_points:
+        if (value := cutter.values[name]) not in stored or value not in varying:
+            continue
+        fragment = cutter.fragment([name], known)
+        known[name] = own = fragment.run(subject.setup, known)[name]
+        if not (fitting := [each for each in stored[value] if _fits(each.array, own)]):
+            continue
+        closest = min(fitting, key=lambda each: _distance(each.array, own))
+        expected = closest.array.astype(own.dtype, copy=False)
+        bounds = tolerance.as_coarse_as([{name: closest.array}])
+        difference = compare_with_noise(fragment, known, subject.setup, bounds, expected, own, own)
+        compared[value] = _Comparison(closest, difference)
+        if difference.verdict != Verdict.MISMATCH:
+            known[name] = expected
+    return compared
+
+
+def _fits(stored: Array, own: Array) -> bool:
+    is_same_kind = (stored.dtype.kind == "f") == (own.dtype.kind == "f")
+    return stored.shape == own.shape and stored.dtype.kind in "biuf" and is_same_kind
+
+
+def _distance(stored: Array, own: Array) -> float:
+    return float(np.nan_to_num(error_of(stored.astype(own.dtype, copy=False), own), nan=np.inf))
