@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.frontends.held_sizes import resized_facts
 from graphpass.graph.builder import SLICE_BY_INPUTS_SINCE, Builder
 from graphpass.graph.constants import Array, constant_array
 from graphpass.graph.dataflow import varying_values
@@ -28,8 +29,9 @@ from graphpass.ops.purity import is_pure
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import dims
 from graphpass.shapes.analysis import Facts
+from graphpass.shapes.assumptions import assume
 from graphpass.shapes.dims import Shape
-from graphpass.shapes.fact import Fact, Site, UndecidedError, known, normalize_axis, require
+from graphpass.shapes.fact import Site, UndecidedError, known, normalize_axis, require
 from graphpass.shapes.follow import Axis, MixedError, Passage
 
 _READ_NO_ROWS = ("CastLike", "Shape", "Size")
@@ -62,16 +64,13 @@ class _Rewriter:
     def __init__(self, model: ir.Model, batch: Batch) -> None:
         self._size, self._rewrites = batch.size, batch.is_held
         self._symbol = dims.symbol(is_positive=True)
-        self._old, inputs = Facts(model), {value.name: value for value in model.graph.inputs}
+        self._old = assume(model, Facts(model)).facts
+        inputs = {value.name: value for value in model.graph.inputs}
         self._axes = {inputs[name]: Axis(axis, batch.size) for name, axis in batch.axes}
         """Where the batch lies in each value that has one, by the old shapes."""
         self._source = next((value, axis.index) for value, axis in self._axes.items())
-        self._from_inputs, assumed = varying_values(model.graph), {}
-        for value, axis in self._axes.items():
-            shape = list(known(self._old[value].shape))
-            shape[axis.index] = self._symbol
-            assumed[value] = Fact(self._old[value].dtype, tuple(shape))
-        self._new = Facts(model, assumed)
+        self._from_inputs = varying_values(model.graph)
+        self._new = resized_facts(model, self._old, batch.axes, lambda _: self._symbol)
 
     def walk(self, scope: Scope) -> Iterator[ir.Node]:
         """Yield the nodes that mix rows."""
@@ -203,14 +202,6 @@ class _Rewriter:
         grown = builder.op("Mul", for_one_row, builder.dim(*self._source))
         site.node.replace_input_with(slot, builder.concat([before, grown, after], 0))
 
-    def _factors(self, index: int, count: int) -> ir.Value:
-        """Return ones, with the size of the batch at one place."""
-        builder = self._builder
-        before, after = (
-            [builder.ints([1] * ones)] if ones else [] for ones in (index, count - index - 1)
-        )
-        return builder.concat([*before, builder.dim(*self._source), *after], 0)
-
     # Constants with a part for each row
 
     def _broadcasting(self, site: Site) -> None:
@@ -238,21 +229,32 @@ class _Rewriter:
 
     def _gather(self, site: Site) -> None:
         """Each row picks from its own part of the data."""
-        node, axis = site.node, known(self._axes.get(operand(site.node, 0)))
-        shape, picks = site.shape(), site.shape(1)
-        rows = dims.static_size((known(dims.exact_quotient(shape[axis.index], self._size)),))
-        require(rows == axis.inner and bool(picks) and operand(node, 1) not in self._axes)
+        node, builder = site.node, self._builder
+        data, indices = operand(node, 0), operand(node, 1)
+        axis, shape, picks = known(self._axes.get(data)), site.shape(), site.shape(1)
+        require(shape[axis.index] == self._size * axis.inner and picks[:1] == (self._size,))
+        require(indices not in self._axes)
         if node.op_type == "Gather":
             require(axis.index == normalize_axis(site.attribute("axis", 0), len(shape)))
-            step = np.array(rows)
+            counts_rows = np.array(1, np.int64)
         else:
             column = axis.index - site.attribute("batch_dims", 0)
             depth = known(dims.static_size(picks[-1:]))
             require(len(picks) > 1 and column < depth and (column >= 0 or axis.index == 0))
-            step = known(rows) * (np.arange(depth) == column)
-        first = Axis(0, self._size, known(dims.exact_quotient(picks[0], self._size)))
-        require(first.inner == 1)
-        node.replace_input_with(1, self._for_each_row(operand(node, 1), first, step))
+            counts_rows = (np.arange(depth) == column).astype(np.int64)
+        step = counts_rows * (axis.inner if isinstance(axis.inner, int) else 0)
+        first = self._first_row(indices, Axis(0, self._size), step)
+        length, count = (
+            builder.squeeze(builder.dim(*place), [0])
+            for place in ((data, axis.index), self._source)
+        )
+        zero, one = (builder.scalar(number, ir.DataType.INT64) for number in (0, 1))
+        stride = builder.op("Div", length, count)
+        starts = builder.op("Mul", builder.op("Range", zero, count, one), stride)
+        by_row = builder.reshape(starts, [-1, *[1] * len(picks[1:])])
+        offsets = builder.op("Mul", by_row, builder.constant(counts_rows))
+        offsets = builder.op("Cast", offsets, to=known(site.input(1).dtype))
+        node.replace_input_with(1, builder.op("Add", first, offsets))
 
     def _unbatched(self, node: ir.Node, slots: Collection[int]) -> Iterator[tuple[int, ir.Value]]:
         for slot in slots:
@@ -260,25 +262,24 @@ class _Rewriter:
             if value is not None and not self._batched_axes(value):
                 yield slot, value
 
-    def _for_each_row(self, value: ir.Value, axis: Axis, step: Array | None = None) -> ir.Value:
-        """Repeat the first row's part. Indices go up by a `step` from each row to the next."""
-        builder, fact = self._builder, self._old[value]
-        shape, dtype = known(fact.shape), known(fact.dtype)
-        require(shape[axis.index] == self._size * axis.inner and value not in self._from_inputs)
-        if self._size > 1:
-            if (array := constant_array(value)) is not None:
-                first, *others = np.split(array, self._size, axis.index)
-                offset = 0 if step is None else step
-                require(all((e == first + n * offset).all() for n, e in enumerate(others, 1)))
-            value = builder.slice(value, axis.index, 0, known(dims.static_size((axis.inner,))))
-        factors = self._factors(axis.index, len(shape))
-        if step is None:
-            return builder.op("Tile", value, factors)
-        count = builder.squeeze(builder.dim(*self._source), [0])
-        zero, one = (builder.scalar(number, ir.DataType.INT64) for number in (0, 1))
-        rows = builder.op("Reshape", builder.op("Range", zero, count, one), factors)
-        offsets = builder.op("Mul", rows, builder.constant(step.astype(np.int64)))
-        return builder.op("Add", value, builder.op("Cast", offsets, to=dtype))
+    def _for_each_row(self, value: ir.Value, axis: Axis) -> ir.Value:
+        builder, rank = self._builder, known(self._old[value].rank)
+        before, after = ([1] * count for count in (axis.index, rank - axis.index - 1))
+        first = self._first_row(value, axis)
+        parts = builder.ints(before), builder.dim(*self._source), builder.ints(after)
+        return builder.op("Tile", first, builder.concat(parts, 0))
+
+    def _first_row(self, value: ir.Value, axis: Axis, step: Array | None = None) -> ir.Value:
+        """The parts of a constant have to be alike, or as indices to go up by a `step`."""
+        size = known(self._old[value].shape)[axis.index]
+        require(size == self._size * axis.inner and value not in self._from_inputs)
+        if self._size == 1:
+            return value
+        if (array := constant_array(value)) is not None:
+            first, *others = np.split(array, self._size, axis.index)
+            for row, part in enumerate(others, 1):
+                require(np.array_equal(part, first if step is None else first + row * step))
+        return self._builder.slice(value, axis.index, 0, known(dims.static_size((axis.inner,))))
 
 
 _RULES: dict[str, Callable[[_Rewriter, Site], None]] = {

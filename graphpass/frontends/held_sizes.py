@@ -34,7 +34,8 @@ from graphpass.ops.kinds import PRODUCTS, REDUCTIONS
 from graphpass.ops.standard import standard_op
 from graphpass.shapes import dims
 from graphpass.shapes.agreements import agreements
-from graphpass.shapes.analysis import TRUSTS_DIM_NAMES, Facts
+from graphpass.shapes.analysis import Facts
+from graphpass.shapes.assumptions import assume
 from graphpass.shapes.dims import Dim, Shape
 from graphpass.shapes.fact import Fact, Site, UndecidedError, known, normalize_axis
 
@@ -59,16 +60,10 @@ _CONSUMING = (
 def holder_of_size(model: ir.Model, axes: Collection[tuple[str, int]]) -> ir.Node | None:
     """Return a node that would not follow, if these axes of the inputs changed together."""
     copy = _inlined(model)
-    TRUSTS_DIM_NAMES.set(copy, True)
-    declared = Facts(copy)
+    ordinary = assume(copy, Facts(copy)).facts
 
     def facts_with(size: Callable[[Dim], Dim]) -> _Facts:
-        assumed = {}
-        for value in copy.graph.inputs:
-            sizes = enumerate((fact := declared[value]).shape or ())
-            shape = tuple(size(dim) if (value.name, axis) in axes else dim for axis, dim in sizes)
-            assumed[value] = Fact(fact.dtype, fact.shape and shape)
-        facts = Facts(copy, assumed)
+        facts = resized_facts(copy, ordinary, axes, size)
         return {v: facts[v] for graph in nested_graphs(copy.graph) for v in defined_values(graph)}
 
     symbol = dims.symbol(_SYMBOL, is_positive=True)
@@ -76,6 +71,18 @@ def holder_of_size(model: ir.Model, axes: Collection[tuple[str, int]]) -> ir.Nod
     search = _Search(before, facts_with(lambda _: symbol), copy.opset_imports.get("", 0))
     search.find_varying(larger)
     return search.first_holder(copy.graph)
+
+
+def resized_facts(
+    model: ir.Model, facts: Facts, axes: Collection[tuple[str, int]], size: Callable[[Dim], Dim]
+) -> Facts:
+    """Return the facts that hold if these axes of the inputs have other sizes."""
+    assumed = {}
+    for value in model.graph.inputs:
+        sizes = enumerate((fact := facts[value]).shape or ())
+        shape = tuple(size(dim) if (value.name, axis) in axes else dim for axis, dim in sizes)
+        assumed[value] = Fact(fact.dtype, fact.shape and shape)
+    return Facts(model, assumed)
 
 
 def _inlined(model: ir.Model) -> ir.Model:

@@ -182,6 +182,15 @@ def test_a_batch_on_the_second_axis_beside_a_dynamic_length():
     assert_same(open_session("out.onnx").run(None, {"x": x}), [want])
 
 
+def test_indices_into_a_flattened_mask_of_any_length():
+    text = """g (float[1,t] x) => (y) <int64 zero = {0}, int64 one = {1}, int64[1] front = {0}> {
+        s = Shape (x) t = Gather (s, one) r = Range (zero, t, one) i = Unsqueeze (r, front)
+        f = Flatten <axis = 2> (x) y = Gather (f, i) }"""
+    graphpass.optimize(parse(text), "out.onnx", shapes={"x": ["batch", "t"]}, check=False)
+    x = normal(3, 7)
+    assert_same(open_session("out.onnx").run(None, {"x": x}), [x[..., None]])
+
+
 def test_check_holds_another_model_to_the_rows_of_the_original():
     original = model_of("f = Reshape (x, [1, -1]) y = Softmax (f)", (1, 4, 3, 3))
     text = "g (float[batch,4,3,3] x) => (y) {{ f = Flatten (x) {} }}"
