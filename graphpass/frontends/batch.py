@@ -244,12 +244,12 @@ class _Rewriter:
             counts_rows = (np.arange(depth) == column).astype(np.int64)
         step = counts_rows * (axis.inner if isinstance(axis.inner, int) else 0)
         first = self._first_row(indices, Axis(0, self._size), step)
-        length, count = (
-            builder.squeeze(builder.dim(*place), [0])
-            for place in ((data, axis.index), self._source)
-        )
+        count = builder.squeeze(builder.dim(*self._source), [0])
         zero, one = (builder.scalar(number, ir.DataType.INT64) for number in (0, 1))
-        stride = builder.op("Div", length, count)
+        if isinstance(axis.inner, int):
+            stride = builder.ints([axis.inner])
+        else:
+            stride = builder.op("Div", builder.dim(data, axis.index), count)
         starts = builder.op("Mul", builder.op("Range", zero, count, one), stride)
         by_row = builder.reshape(starts, [-1, *[1] * len(picks[1:])])
         offsets = builder.op("Mul", by_row, builder.constant(counts_rows))
