@@ -209,7 +209,8 @@ class Checker:
         if live is None:
             return [self._with_departure(case, of_case[0]), *of_case[1:]]
         self._on_progress(f"comparing in segments on {case.label}")
-        outcomes = Segments(live, self._candidate, tolerance, case.feed).compare(unsettled)
+        segments = Segments(live.cutter, self._candidate.cutter, live.setup, tolerance, case.feed)
+        outcomes = segments.compare(unsettled)
         for setup, outcome in zip(unsettled, outcomes, strict=True):
             run = replace(runs[setup], divergence=outcome.divergence)
             if _is_too_noisy(run) and outcome.verdict != Verdict.INCONCLUSIVE:

@@ -93,16 +93,16 @@ class Cutter:
     """Cuts fragments from the main graph of one model."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._model = model
+        self.model = model
         self._position = {node: index for index, node in enumerate(model.graph)}
         self.values = {value.name or "": value for value in defined_values(model.graph)}
 
     @cached_property
     def cut_points(self) -> dict[str, None]:
         """The computed values that can be taken out of a run and fed back in, in order."""
-        facts, precomputed = Facts(self._model), constant_derived(self._model.graph)
+        facts, precomputed = Facts(self.model), constant_derived(self.model.graph)
         names = []
-        for node in self._model.graph:
+        for node in self.model.graph:
             is_inner = node not in precomputed and node.op_type != "Constant"
             for value in node.outputs:
                 is_wanted = value.is_graph_output() or (is_inner and is_used(value))
@@ -130,4 +130,4 @@ class Cutter:
         read = dict.fromkeys(value for node in nodes for value in dependencies(node))
         weights = [value for value in read if value.is_initializer() and value.name not in given]
         fed = [v for v in read if v.name in given or not (v.producer() or v.is_initializer())]
-        return Fragment(self._model, nodes, fed, results, weights)
+        return Fragment(self.model, nodes, fed, results, weights)

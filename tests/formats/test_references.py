@@ -133,3 +133,15 @@ def test_the_model_behind_a_dump_is_not_replaced_by_its_output():
 def test_a_weight_that_no_file_holds_is_an_error_and_not_a_guess():
     with pytest.raises(graphpass.InputError, match="this weight was left out"):
         graphpass.check(network(), next(graphpass.dump(network())).text().encode())
+
+
+def test_an_edit_inside_nested_branches_fails_at_its_op():
+    inner = """<then_branch = t () => (p) { a = Tanh (x) p = Mul (a, w) },
+        else_branch = e () => (q) { q = Neg (x) }>"""
+    text = f"""g (float[n,100] x, bool c, bool d) => (y) {{ y = If (c)
+        <then_branch = u () => (r) {{ r = Abs (x) }},
+         else_branch = v () => (s) {{ i = If (d) {inner} s = Exp (i) }}> }}"""
+    onnx.save(parse(text, w=normal(100)), "m.onnx")
+    Path("m.onnxtxt").write_text(dump().replace("Tanh", "Sigmoid"))
+    start = graphpass.check("m.onnx", "m.onnxtxt").failure.divergence
+    assert (start.value, start.op_type) == ("a", "Sigmoid")

@@ -13,17 +13,20 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from graphpass.errors import RunError
-from graphpass.graph.walk import dependencies
+from graphpass.graph.constants import constant_array
+from graphpass.graph.edit import remove_nodes
+from graphpass.graph.walk import dependencies, operand
+from graphpass.ops.standard import attribute, produced_by
 from graphpass.runtime.setup import Feed, SessionSetup
 from graphpass.verify.compare.difference import compare
 from graphpass.verify.compare.tolerance import Tolerance
 from graphpass.verify.fragments import Cutter, Fragment
 from graphpass.verify.locate.reproducer import Reproducer
-from graphpass.verify.model_under_test import ModelUnderTest
 from graphpass.verify.report import Difference, Divergence, Verdict
 
 _WINDOW = 32
 """The values that are compared at a time, which bounds the memory in use."""
+_BRANCH_RESULT = "the branch gives "
 _MAX_NAME_CLASHES = 3
 """How many values in a row may share a name, but not a meaning, between the two models."""
 
@@ -40,12 +43,12 @@ class Segments:
     """On one set of inputs, the two models meet at the inner values that have one name in both."""
 
     def __init__(
-        self, reference: ModelUnderTest, candidate: ModelUnderTest, tolerance: Tolerance, feed: Feed
+        self, ours: Cutter, theirs: Cutter, setup: SessionSetup, tolerance: Tolerance, feed: Feed
     ) -> None:
-        self._ours, self._theirs = reference.cutter, candidate.cutter
-        self._setup, self._feed = reference.setup, feed
+        """The reference is `ours`, and `setup` says how it runs."""
+        self._ours, self._theirs, self._setup, self._feed = ours, theirs, setup, feed
         self._tolerance = replace(tolerance, rtol={}, atol={})
-        self._outputs = {value.name or "" for value in reference.model.graph.outputs}
+        self._outputs = {value.name or "" for value in ours.model.graph.outputs}
         shared = [name for name in self._theirs.cut_points if name in self._ours.cut_points]
         self._given = {*shared, *feed}
         self._windows = [
@@ -92,8 +95,25 @@ class Segments:
                 outcome.verdict = Verdict.INCONCLUSIVE
             elif not self._agrees_downstream([name], setup):
                 outcome.verdict, outcome.reproducer = Verdict.MISMATCH, reproducer
-                outcome.divergence = Divergence(**self._theirs.place(name), difference=difference)
+                here = Divergence(**self._theirs.place(name), difference=difference)
+                outcome.divergence = self._inside_branch(name, setup) or here
                 return
+
+    def _inside_branch(self, name: str, setup: SessionSetup) -> Divergence | None:
+        """If an If gives the value in both models, look for the start in the branch that ran."""
+        ours, theirs = (produced_by(c.values[name], "If") for c in (self._ours, self._theirs))
+        if ours is None or theirs is None:
+            return None
+        condition = operand(ours, 0)
+        if (flag := constant_array(condition)) is None:
+            flag = self._fetch([condition.name or ""]).get(condition.name or "")
+        if flag is None or condition.name != operand(theirs, 0).name:
+            return None
+        side = "then_branch" if flag.item() else "else_branch"
+        cutters = [Cutter(_opened(c.model, name, side)) for c in (self._ours, self._theirs)]
+        inner = Segments(cutters[0], cutters[1], self._setup, self._tolerance, self._feed)
+        start = inner.compare([setup])[0].divergence
+        return start if start and start.node != _BRANCH_RESULT + start.value else None
 
     def _examine(
         self, name: str, setup: SessionSetup, given: set[str]
@@ -142,6 +162,27 @@ class Segments:
         for name in [n for n in self._known if not self._wanted[n] and n not in self._feed]:
             if all(use.node in self._ran for use in self._ours.values[name].uses()):
                 del self._known[name]
+
+
+def _opened(model: ir.Model, result: str, side: str) -> ir.Model:
+    """Return a copy with one branch in the place of an If. Unlike inlining, this keeps names."""
+    graph = (copy := model.clone()).graph
+    node = next(node for node in graph if any(value.name == result for value in node.outputs))
+    branch: ir.Graph = attribute(node, side)
+    inner, results, weights = list(branch), list(branch.outputs), list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(inner)
+    for weight in weights:
+        graph.register_initializer(weight)
+    for old, new in zip(node.outputs, results, strict=True):
+        named = ir.Value(name=old.name, type=old.type, shape=old.shape)
+        label = f"{_BRANCH_RESULT}{old.name}"
+        inner.append(ir.Node("", "Identity", [new], outputs=[named], name=label))
+        old.replace_all_uses_with(named, replace_graph_outputs=True)
+    graph.insert_before(node, inner)
+    remove_nodes(graph, [node])
+    return copy
 
 
 def _next_cut_points(cutter: Cutter, names: list[str], cut_points: set[str]) -> list[str]:
