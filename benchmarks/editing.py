@@ -11,7 +11,9 @@ from measuring import model_folders, print_header, print_row, zoo_parser
 import graphpass
 
 CHANGES = {"Add": "Sub", "Mul": "Add", "Relu": "Abs", "Sigmoid": "Tanh", "LogSoftmax": "Softmax"}
-NODE = re.compile(rf'(?m)"?([^ "]+)"? = ({"|".join(CHANGES)}) .*# float(?:16)?\[.*$')
+CHANGES["com.microsoft.BiasGelu"] = "com.microsoft.FastGelu"
+NODE = re.compile(rf'(?m)"?([^ "]+)"? = ({"|".join(CHANGES)}) .*# float(?:16)?\[.*(?<!,1)\]')
+"""An Add of one number for each row is a norm's epsilon, whose sign is lost in rounding."""
 
 
 def changed(text: str) -> tuple[str, str] | None:

@@ -125,7 +125,7 @@ def trials(model: onnx.ModelProto, fault: str, count: int) -> Iterator[tuple[boo
     for index, position in random.Random(fault).sample(sites, min(count, len(sites))):
         data = model.SerializeToString()
         site = Site(onnx.load_from_string(data), onnx.load_from_string(data), index)
-        faulty = {site.node.output[0], "factor"}
+        faulty = {site.node.output[0], "factor", "a"}  # The last two are in what was appended.
         plant(site, position)
         failure = graphpass.check(site.good, site.bad).failure
         start = None if failure is None else failure.divergence

@@ -49,10 +49,12 @@ def _gate(results: Sequence[graphpass.Benchmark], least: float) -> Exit:
     status = Exit.DONE
     for inputs, group in itertools.groupby(results, key=lambda result: result.inputs):
         *others, last = group
+        if last.not_run is not None:
+            raise graphpass.InputError(f"--min-speedup cannot be shown: {last.not_run}")
         if not others or last.speedup is None:
             cause = "other jobs disturbed the timing" if others else "there is only one model"
             raise graphpass.InputError(f"--min-speedup cannot be shown on {inputs}, as {cause}")
-        if last.speedup < least:
+        if not last.speedup >= least:  # No speed-up reaches a NaN.
             terminal.complain(f"the speed-up on {inputs} is {last.speedup:.2f}x, under {least:g}x")
             status = Exit.DIFFERENT
     return status

@@ -61,12 +61,15 @@ class Benchmark:
     """The times by op are empty on CUDA, where onnxruntime's profiler times only the launches."""
     layers: tuple[LayerCost, ...] = ()
     """These come if they were asked for, and on the CPU alone."""
+    not_run: str | None = None
+    """Why the model's library was not timed, if it needs one."""
 
 
 class _Entry(NamedTuple):
     label: str
     has_library: bool
     setup: SessionSetup
+    not_run: str | None = None
 
 
 def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark]:
@@ -91,9 +94,10 @@ def run_bench(models: Iterable[ModelLike], settings: Settings) -> list[Benchmark
 
 def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_Entry]:
     """Yield the model alone, and then with its library if it has one."""
-    yield _Entry(source.label, False, resolve.timing_setup(settings, source.path))
     found = library_for(source, model, settings.trust_library)
-    if (problem := found.problem_on(settings.provider)) is None and found.loadable:
+    problem = found.problem_on(settings.provider)
+    yield _Entry(source.label, False, resolve.timing_setup(settings, source.path), found.problem)
+    if problem is None and found.loadable:
         setup = resolve.timing_setup(settings, source.path, found.loadable)
         yield _Entry(source.label, True, setup)
     elif problem and found.path:
@@ -101,7 +105,7 @@ def _entries(source: Source, model: ir.Model, settings: Settings) -> Iterator[_E
 
 
 def _require_gpu_nodes(entries: Iterable[_Entry]) -> None:
-    for label, has_library, setup in entries:
+    for label, has_library, setup, _ in entries:
         with contextlib.suppress(RunError), Session(setup) as session:  # Timing reports errors.
             placement_of(session, label, has_library)
 
@@ -123,13 +127,13 @@ def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator
             sessions = [stack.enter_context(Session(entry.setup)) for entry in entries]
             timings = time_sessions(sessions, case.feed, settings.seconds, _MIN_ROUNDS)
     except RunError as failure:
-        for label, _, setup in entries:  # find out which one it was
+        for label, _, setup, _ in entries:  # find out which one it was
             try:
                 run_once(setup, case.feed)
             except RunError as error:
                 raise InputError(f"{label} does not run on {case.label}: {error}") from error
         raise InputError(str(failure)) from failure
-    for (label, library, setup), timing in zip(entries, timings, strict=True):
+    for (label, library, setup, not_run), timing in zip(entries, timings, strict=True):
         settings.progress(f"profiling {label}")
         by_type = profile(setup, case.feed) if settings.by_op and setup.provider == "cpu" else {}
         ops = (OpTime(op_type=name, nodes=n, seconds=s) for name, (n, s) in by_type.items())
@@ -154,4 +158,5 @@ def _time(entries: Sequence[_Entry], case: Case, settings: Settings) -> Iterator
             speedup=None if timing.is_disturbed else timing.speedup_over(timings[0]),
             ops=tuple(sorted(ops, key=lambda op: -op.seconds)),
             layers=layers,
+            not_run=not_run,
         )

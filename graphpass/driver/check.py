@@ -45,7 +45,9 @@ def run_check(
     if settings.expected and (candidate is not None or has_golden):
         raise InputError("the expected outputs are the reference, so give one model and no more")
     if has_golden and (candidate is not None or settings.inputs):
-        raise InputError("a golden file holds the inputs and the reference, so give only one model")
+        raise InputError(
+            "a golden file holds the inputs and the reference. Give one model, and no --inputs"
+        )
     if settings.layers and (has_golden or settings.expected):
         raise InputError("stored outputs have no inner values, so --layers needs a second model")
     require_provider(settings)

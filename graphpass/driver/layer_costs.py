@@ -112,11 +112,13 @@ def _inline(model: ir.Model, keeps_groups: bool) -> Mapping[ir.Node, list[ir.Nod
 
 
 def _static_costs(model: ir.Model, setup: SessionSetup, feed: Feed) -> dict[str | None, _Cost]:
-    facts, shapes, parameters = Facts(model), node_shapes(setup, feed), _parameters(model)
+    precomputed = set().union(*map(constant_derived, nested_graphs(model.graph)))
+    facts, shapes = Facts(model), node_shapes(setup, feed)
+    parameters = _parameters(model, precomputed)
     costs = {}
     for node in nested_nodes(model.graph):
         work = 0
-        for profiled, results in shapes.get(node.name or "", ()):
+        for profiled, results in () if node in precomputed else shapes.get(node.name or "", ()):
             # A profile lacks the weights that onnxruntime has packed, whose shapes are fixed.
             inputs = list(profiled)
             for index, value in enumerate(node.inputs):
@@ -129,16 +131,14 @@ def _static_costs(model: ir.Model, setup: SessionSetup, feed: Feed) -> dict[str 
     return costs
 
 
-def _parameters(model: ir.Model) -> Counter[ir.Node]:
+def _parameters(model: ir.Model, precomputed: set[ir.Node]) -> Counter[ir.Node]:
     """A weight counts once, for the first node that applies it to data."""
-    graphs = list(nested_graphs(model.graph))
-    precomputed = set().union(*map(constant_derived, graphs))
 
     def readers(node: ir.Node) -> list[ir.Node]:
         return [user for value in node.outputs for user in users(value) if node in precomputed]
 
     counts = Counter[ir.Node]()
-    for value in (value for graph in graphs for value in defined_values(graph)):
+    for value in (value for graph in nested_graphs(model.graph) for value in defined_values(graph)):
         tensor = value.const_value if value.is_initializer() else constant_tensor(value)
         if tensor is not None and tensor.size > 1 and tensor.dtype not in _SIZES_AND_FLAGS:
             applying = (n for n in reachable(users(value), readers) if n not in precomputed)
@@ -150,6 +150,7 @@ def _parameters(model: ir.Model) -> Counter[ir.Node]:
 def _sources(model: ir.Model, as_run: onnx.ModelProto) -> dict[str, list[ir.Node]]:
     """Return the nodes of the model that each of onnxruntime's stands for."""
     values = {value.name: value for node in nested_nodes(model.graph) for value in node.outputs}
+    values |= {node.name: node.outputs[0] for node in nested_nodes(model.graph) if node.outputs}
     nodes = [node for graph in graphs_and_functions(as_run) for node in graph.node]
     results = {node.name: _results_of(node, values) for node in nodes}
     fused = varying_values(model.graph).difference(*results.values())
@@ -168,7 +169,7 @@ def _sources(model: ir.Model, as_run: onnx.ModelProto) -> dict[str, list[ir.Node
 
 
 def _results_of(node: onnx.NodeProto, values: Mapping[str | None, ir.Value]) -> list[ir.Value]:
-    """Where onnxruntime changes the layout of a result, it puts the old name before the node's."""
+    """Where onnxruntime changes the layout of a result, its node's name starts with an old one."""
     if kept := [values[name] for name in node.output if name and name in values]:
         return kept
     stem = node.name

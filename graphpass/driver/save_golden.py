@@ -10,6 +10,7 @@ from graphpass.driver.job import Job, ModelLike
 from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError
 from graphpass.formats.arrays import write_with_manifest
+from graphpass.formats.references import is_model_file
 from graphpass.formats.staging import staged_file
 from graphpass.graph.constants import Array
 from graphpass.verify.golden import Manifest, folder_manifest, is_golden
@@ -17,6 +18,8 @@ from graphpass.verify.golden import Manifest, folder_manifest, is_golden
 
 def run_save_golden(given: ModelLike, output: PathLike, settings: Settings) -> int:
     path, sources, arrays = Path(output), list[Path](), dict[str, Array]()
+    if is_model_file(path):
+        raise InputError(f"{path} would be taken for a model. Choose another name")
     if path.exists() and not is_golden(path):
         raise InputError(f"{path} is not a golden file, and would be replaced. Choose another name")
 

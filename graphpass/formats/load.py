@@ -16,7 +16,7 @@ from graphpass.formats import gaps, wire
 from graphpass.formats.loops import declare_stacked_shapes
 from graphpass.formats.size import check_size
 from graphpass.formats.validate import check_data, validate
-from graphpass.formats.weights import attach_external_data, attach_inline_data
+from graphpass.formats.weights import attach_external_data, attach_inline_data, checksums_in
 from graphpass.graph.collector import collector_paused
 from graphpass.graph.names import rename_duplicates
 from graphpass.graph.order import CycleError, sort_nodes
@@ -97,6 +97,7 @@ def _from_proto(
     if proto.training_info:
         raise InputError("it has training_info, which would be lost. Export an inference model")
     check_size(proto)
+    checksums = checksums_in(proto)
     try:
         hidden = gaps.hide(proto)
         model = ir.serde.deserialize_model(proto)
@@ -110,7 +111,7 @@ def _from_proto(
     validate(model)
     if path is not None:
         attach_inline_data(model, path, spans)
-    attach_external_data(model, path, proto)
+    attach_external_data(model, path, checksums)
     check_data(model)
     declare_stacked_shapes(model, proto)
     for graph in all_graphs(model):

@@ -20,8 +20,8 @@ from graphpass.graph.state import Key
 from graphpass.graph.tensors import FileTensor, file_chunks
 from graphpass.graph.walk import all_graphs
 
-_Place: TypeAlias = tuple[Path, int, int]
-"""A location, an offset and a length."""
+Checksums: TypeAlias = Mapping[tuple[Path, int, int], str]
+"""Each goes by a location, an offset and a length."""
 
 _DATA_FILES: Key[list[Path]] = Key("data_files", show=None)
 
@@ -34,21 +34,25 @@ def attach_inline_data(model: ir.Model, path: Path, spans: Mapping[str, Span]) -
         value.const_value = FileTensor(path, span.offset, value.const_value)
 
 
-def attach_external_data(model: ir.Model, path: Path | None, proto: onnx.ModelProto) -> None:
+def attach_external_data(model: ir.Model, path: Path | None, checksums: Checksums) -> None:
     """Point external tensors at their files, and check that the data is all there."""
     files = _DataFiles(path)
-    if any(isinstance(tensor, ir.ExternalTensor) for tensor in stored_tensors(model)):
-        replace_tensors(model, partial(files.attach, checksums=_checksums(proto)))
+    replace_tensors(model, partial(files.attach, checksums=checksums))
     _DATA_FILES.set(model, list(files.sizes))
 
 
-def _checksums(proto: onnx.ModelProto) -> dict[_Place, str]:
-    """onnx-ir drops them. Only those of a dump's references are read."""
+def checksums_in(proto: onnx.ModelProto) -> Checksums:
+    """Return those of a dump's references, which onnx-ir would drop."""
     found = {}
-    for tensor in protos.tensors(proto):
+    for tensor in (tensor for tensor in protos.tensors(proto) if tensor.external_data):
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        if entries.get("checksum", "").startswith((PLAIN, MESSAGE)):
+        try:
             offset, length = (int(entries.get(key, 0)) for key in ("offset", "length"))
+        except ValueError:
+            offset = length = -1
+        if min(offset, length) < 0:
+            raise InputError(f"malformed model: {tensor.name!r} has a bad offset or length")
+        if entries.get("checksum", "").startswith((PLAIN, MESSAGE)):
             found[Path(entries.get("location", "")), offset, length] = entries["checksum"]
     return found
 
@@ -60,17 +64,13 @@ class _DataFiles:
         self._homes = [self._folder.resolve(), *([] if model is None else [model.resolve().parent])]
         self.sizes: dict[Path, int] = {}
 
-    def attach(
-        self, tensor: ir.TensorProtocol, checksums: Mapping[_Place, str]
-    ) -> ir.TensorProtocol:
+    def attach(self, tensor: ir.TensorProtocol, checksums: Checksums) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         location, offset = Path(tensor.location), tensor.offset or 0
         mark = checksums.get((location, offset, tensor.length or 0))
         file = self._find(location, is_reference=mark is not None)
         misfit = InputError(f"malformed model: the data of {tensor.name!r} does not fit its shape")
-        if offset < 0:
-            raise misfit
         if mark is not None:
             self._require_unchanged(file, tensor, mark)
         if mark is not None and mark.startswith(MESSAGE):
@@ -99,13 +99,13 @@ class _DataFiles:
             if not file.is_file():
                 raise InputError(f"its {label} is missing from its folder")
             if not any(map(file.resolve().is_relative_to, self._homes)):
-                raise InputError(f"the {label} links out of the model's folder")
+                raise InputError(f"the {label} links out of the model's folder. Copy it there")
             self.sizes[file] = file.stat().st_size
         return file
 
     def _require_unchanged(self, file: Path, tensor: ir.ExternalTensor, mark: str) -> None:
         kind = MESSAGE if mark.startswith(MESSAGE) else PLAIN
-        offset, length = tensor.offset or 0, tensor.length or 0
+        offset, length = tensor.offset or 0, tensor.length or tensor.nbytes
         is_there = offset + length <= self.sizes[file]
         if not is_there or checksum(kind, file_chunks(file, offset, length)) != mark:
             raise InputError(

@@ -60,7 +60,8 @@ def ancestors(layer: str) -> Iterator[str]:
 def matching_layer(layer: str, pattern: str) -> str | None:
     """Return the outermost layer that holds this one and matches a glob."""
     dotted = pattern.strip("/").replace("/", ".")
-    return next((each for each in ancestors(layer) if fnmatchcase(each, dotted)), None)
+    matches = (each for each in ancestors(layer) if each == dotted or fnmatchcase(each, dotted))
+    return next(matches, None)
 
 
 def layers_in_call(call: ir.Node, body: Iterable[ir.Node]) -> Callable[[ir.Node], Layers]:

@@ -22,7 +22,7 @@ def multiply_adds(node: ir.Node, inputs: Shapes, results: Shapes) -> int:
         return 0
     first, result = math.prod(inputs[0]), math.prod(results[0])
     if "MatMul" in op_type:
-        return result * inputs[0][-1]
+        return result * inputs[0][-2:][0 if attribute(node, "transA", 0) else -1]
     if op_type.endswith("Gemm"):
         return first * results[0][-1]
     if "Conv" in op_type and len(inputs) > 1:
@@ -47,12 +47,20 @@ def _attention(node: ir.Node, inputs: Shapes, results: Shapes) -> int:
 
 
 def _einsum(equation: str, inputs: Shapes) -> int:
+    """The operands are multiplied from the left, and an axis is summed once no other needs it."""
+    terms, _, result = equation.replace(" ", "").partition("->")
     sizes: dict[str | int, int] = {}
-    terms = equation.replace(" ", "").partition("->")[0].split(",")
-    for term, shape in zip(terms, inputs, strict=False):
+    operands = []
+    for term, shape in zip(terms.split(","), inputs, strict=False):
         before, _, after = term.partition("...")
         unnamed = range(len(before) + len(after) - len(shape), 0)
         labels: list[str | int] = [*before, *unnamed, *after]
+        operands.append(set(labels))
         for label, size in zip(labels, shape, strict=False):
             sizes[label] = max(size, sizes.get(label, 0))
-    return math.prod(sizes.values())
+    total, held = 0, operands[0]
+    for index, own in enumerate(operands[1:], 2):
+        total += math.prod(sizes.get(label, 1) for label in held | own)
+        needed = set[str | int](result).union(*operands[index:])
+        held = {label for label in held | own if label in needed or isinstance(label, int)}
+    return total

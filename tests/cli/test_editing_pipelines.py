@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from helpers import normal, parse
+from helpers import SAMPLES, normal, parse
 from helpers import run_in_process as run
 
 import graphpass
@@ -112,3 +112,9 @@ def test_a_least_speed_up_is_a_gate(monkeypatch, speedups, status):
     results = [replace(timed, speedup=each) for each in speedups]
     monkeypatch.setattr(graphpass, "bench", lambda *models, **keywords: results)
     assert run("bench", "m.onnx", "--min-speedup", "1.5").returncode == status
+
+
+def test_a_least_speed_up_needs_the_library():
+    graphpass.optimize(SAMPLES / "mlp.onnx", "out.onnx", check=False).library.unlink()
+    done = run("bench", SAMPLES / "mlp.onnx", "out.onnx", "--seconds", 0, "--min-speedup", 0.01)
+    assert done.returncode == 2 and "out.so" in done.err

@@ -145,3 +145,62 @@ def test_an_edit_inside_nested_branches_fails_at_its_op():
     Path("m.onnxtxt").write_text(dump().replace("Tanh", "Sigmoid"))
     start = graphpass.check("m.onnx", "m.onnxtxt").failure.divergence
     assert (start.value, start.op_type) == ("a", "Sigmoid")
+
+
+def with_patches():
+    text = """g (float[1,2] x) => (y, z, n) {
+        y = Add (x, sparse) z = Add (x, odd) n = Cast <to = 1> (nibbles) }"""
+    model = parse(text, opset=21)
+    graph, tensor = model.graph, onnx.helper.make_tensor
+    graph.initializer.append(tensor("odd", 1, [2], [-np.nan, 3.0]))
+    graph.initializer.append(tensor("nibbles", onnx.TensorProto.INT4, [2], [1, 2]))
+    parts = tensor("sparse", 1, [1], [7.0]), tensor("at", 7, [1], [1])
+    graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2]))
+    graph.input[0].type.denotation = "TENSOR"
+    graph.node[0].doc_string = "kept"
+    return model
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{0.0, 7.0}", "{0.0, 8.0}"),
+        ("{nan, 3.0}", "{nan, 4.0}"),
+        ("nibbles = {}", "nibbles = {3}"),
+        ("float[1,2] x", "float[n,2] x"),
+    ],
+)
+def test_no_patch_undoes_an_edit(old, new):
+    onnx.save(with_patches(), "m.onnx")
+    Path("m.onnxtxt").write_text(dump().replace("Add (x, sparse)", "Sub (x, sparse)"))
+    graph = rewritten("m.onnxtxt").graph
+    assert (graph.node[0].op_type, graph.node[0].doc_string) == ("Sub", "kept")
+    assert np.signbit(onnx.numpy_helper.to_array(graph.initializer[0])[0])
+    Path("m.onnxtxt").write_text(dump().replace(old, new))
+    assert "would undo an edit" in run("dump", "m.onnxtxt").err
+
+
+def test_no_declared_shape_outlives_an_edit():
+    text = "g (float[1,4] x) => (y) <float[1,4] g> { g = com.microsoft.Gelu (x) y = Shape (g) }"
+    onnx.save(parse(text), "m.onnx")
+    Path("m.onnxtxt").write_text(dump().replace("float[1,4] x", "float[n,4] x"))
+    assert not rewritten("m.onnxtxt").graph.value_info[0].type.tensor_type.HasField("shape")
+
+
+def test_functions_that_share_a_name_keep_their_layers():
+    body = '<domain: "f", opset_import: ["": 20]> {0} (a) => (b) {{ ["/{0}/Neg"] b = Neg (a) }}'
+    text = """<ir_version: 10, opset_import: ["": 20, "f": 1]>
+        g (float[2] x) => (y) { h = f.first (x) y = f.second (h) }"""
+    onnx.save(parse(text + body.format("first") + body.format("second")), "m.onnx")
+    assert dump() == dump("m.onnxtxt", "again.onnxtxt")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [("layer: net.head", "layer: \\u{d800}", 0), ('"offset": "', '"offset": "x', 2)],
+)
+def test_odd_edits(old, new, status):
+    onnx.save(network(), "m.onnx")
+    Path("m.onnxtxt").write_text(dump().replace(old, new))
+    done = run("dump", "m.onnxtxt")
+    assert done.returncode == status and ("bad offset" in done.err) == bool(status)

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -12,8 +13,12 @@ from helpers import run_in_process as run
 from layered import BLOCKS, WIDTH, network
 
 import graphpass
+from graphpass.driver import layer_costs
+from graphpass.formats.save import save_model
 from graphpass.graph.layers import layers_of, layers_of_all
 from graphpass.graph.walk import nested_nodes
+from graphpass.runtime.profiles import profiler_events
+from graphpass.runtime.setup import SessionSetup
 
 
 @pytest.mark.parametrize(
@@ -139,6 +144,9 @@ LOOP = """y = Loop (three, "", x) <body = b (int64 i, bool go, float[2,4,6] v) =
         ("y = Conv <group = 2> (x, w)", (8, 2, 3), 2 * 8 * 4 * 2 * 3),
         ("y = ConvTranspose (x, w)", (4, 3, 2), 2 * 4 * 6 * 3 * 2),
         ('y = Einsum <equation = "...i,ij->...j"> (x, w)', (6, 5), 2 * 4 * 6 * 5),
+        ('y = Einsum <equation = "abi,ij,kj->abk"> (x, w, w)', (6, 5), 2 * 8 * 6 * 5),
+        ("y = com.microsoft.FusedMatMul <transA = 1> (x, w)", (4, 5), 2 * 6 * 4 * 5),
+        ("v = MatMul (w, w) y = MatMul (x, v)", (6, 6), 48 * 6),
         ("y = RNN <hidden_size = 6> (x, w, w)", (1, 6, 6), 2 * 4 * 2 * 36),
         ("y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)", (1,), 2 * 48 * 4),
         (LOOP.replace("square", "w"), (6, 6), 3 * 48 * 6),
@@ -148,3 +156,27 @@ def test_multiply_adds(body, weights, count):
     model = parse(f"g (float[2,4,6] x) => (y) {{ {body} }}", w=normal(*weights), three=3)
     (result,) = graphpass.bench([model], seconds=0, by_op=False, by_layer=True)
     assert sum(cost.multiply_adds for cost in result.layers) == count
+
+
+def test_a_layer_with_brackets_is_selected_by_its_name():
+    onnx.save(parse('g (float[2] x) => (y) { ["/blocks[0]/Neg"] y = Neg (x) }'), "m.onnx")
+    assert "y = Neg" in run("dump", "m.onnx", "--layer", "blocks[0]").out
+
+
+def test_a_quantized_convolution_keeps_its_own_time():
+    steps, weights = "", {"s": np.float32(0.1), "z": np.uint8(128), "zw": np.int8(0)}
+    for n in range(3):
+        steps += f"q{n} = QuantizeLinear (x{n}, s, z) d{n} = DequantizeLinear (q{n}, s, z) "
+        steps += (
+            f'v{n} = DequantizeLinear (w{n}, s, zw) ["/c{n}/Conv"] x{n + 1} = Conv (d{n}, v{n}) '
+        )
+        weights[f"w{n}"] = (normal(32, 32, 1, 1, seed=n) * 9).astype(np.int8)
+    steps += "q = QuantizeLinear (x3, s, z) y = DequantizeLinear (q, s, z)"
+    onnx.save(parse(f"g (float[1,32,8,8] x0) => (y) {{ {steps} }}", **weights), "m.onnx")
+    model = layer_costs._opened(Path("m.onnx"))
+    setup = SessionSetup(save_model(model, Path("named.onnx"))[0], optimized=True)
+    profiler_events(setup, [], saved := Path("run.onnx").absolute())
+    as_run = onnx.load(saved)
+    sources = layer_costs._sources(model, as_run)
+    convs = (node for node in as_run.graph.node if node.op_type == "QLinearConv")
+    assert [layers_of_all(sources[node.name]) for node in convs] == [("c0",), ("c1",), ("c2",)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 
 import onnx
 from google.protobuf import text_format
@@ -12,7 +13,7 @@ from graphpass.errors import InputError, suggestion
 from graphpass.formats.protos import bodies
 from graphpass.formats.text.errors import error_at
 from graphpass.formats.text.layer_comments import LAYER_COMMENT, apply_layer_comments
-from graphpass.formats.text.patches import PREFIX, apply_patches
+from graphpass.formats.text.patches import PATCH, Patcher, UndoesEditError
 
 DEFAULT_OPSET = 21
 _DEFAULT_IR_VERSION = 10
@@ -24,7 +25,7 @@ _POSITION = re.compile(r"line: (\d+) column: (\d+)")
 _ESCAPE = re.compile(r"\\u\{([0-9a-f]{1,5})\}|\\.")
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*+"|#[^\n]*')
 _WORD = re.compile(rf"{_STRING_OR_COMMENT.pattern}|(\w+)")
-_PATCH = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
+_PATCH_LINE = re.compile(r"^[ \t]*(#patch-\d+ .*)$", re.MULTILINE)
 
 
 def is_onnx_text(text: str) -> bool:
@@ -35,15 +36,8 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
     if not text.isascii():  # ONNX's parser takes such names only in quotes
         text = _WORD.sub(lambda m: f'"{m[1]}"' if m[1] and not m[1].isascii() else m[0], text)
     model = parse_syntax(text, label)
-    patches = list(_PATCH.finditer(text)) if "#patch-" in text else []
-    for patch in patches:
-        if not patch[1].startswith(PREFIX):
-            raise error_at(text, label, patch.start(1), "a newer graphpass wrote this. Upgrade")
-    try:
-        apply_patches(model, [patch[1] for patch in patches])
-    except text_format.ParseError as error:
-        offset = patches[(error.GetLine() or 1) - 1].start(1)
-        raise error_at(text, label, offset, "this patch is damaged") from error
+    if "#patch-" in text:
+        _apply_patches(model, text, label)
     if LAYER_COMMENT in text:
         apply_layer_comments(model, text, _unescaped)
     model.ir_version = model.ir_version or _DEFAULT_IR_VERSION
@@ -54,6 +48,20 @@ def parse_text(text: str, label: str) -> onnx.ModelProto:
     for function in model.functions:
         checker.nodes(function.node, set(function.input), function.output)
     return model
+
+
+def _apply_patches(model: onnx.ModelProto, text: str, label: str) -> None:
+    patcher = Patcher(model)
+    for line in _PATCH_LINE.finditer(text):
+        fail = partial(error_at, text, label, line.start(1))
+        if (patch := PATCH.match(line[1])) is None:
+            raise fail("a newer graphpass wrote this. Upgrade")
+        try:
+            patcher.apply(patch["text"], patch["checksum"])
+        except text_format.ParseError as error:
+            raise fail("this patch is damaged, or stands for what text cannot hold") from error
+        except UndoesEditError:
+            raise fail("this patch would undo an edit. Remove its line to keep the edit") from None
 
 
 def parse_syntax(text: str, label: str) -> onnx.ModelProto:

@@ -2,11 +2,15 @@
 
 A patch is a `ModelProto` in protobuf's text format that holds only what the parser got wrong, and
 the names that lead there. Other tools skip it. One for something that was edited away is unused.
+
+From version 2 on, it has a checksum of what it replaces, so that it never undoes an edit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import re
+import zlib
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import onnx
@@ -16,7 +20,8 @@ from google.protobuf.message import Message
 
 from graphpass.formats.text.ci_commands import without_ci_commands
 
-PREFIX = "#patch-1 "
+PREFIX = "#patch-2 "
+PATCH = re.compile(r"#patch-(?:1|2 (?P<checksum>\w+)) (?P<text>.*)")
 
 _KEYS: dict[str, tuple[str, ...]] = {
     "AttributeProto": ("name",),
@@ -35,17 +40,62 @@ _DATA_FIELDS = frozenset(
 )
 
 
-def patch_lines(wanted: onnx.ModelProto, parsed: onnx.ModelProto) -> Iterator[str]:
-    for patch in _patches(wanted, parsed):
-        line = PREFIX + text_format.MessageToString(patch, as_one_line=True, as_utf8=False)
-        yield without_ci_commands(line, "\\{:03o}")
+class UndoesEditError(Exception):
+    """The text no longer says what a patch was to replace."""
 
 
-def apply_patches(model: onnx.ModelProto, lines: Sequence[str]) -> None:
-    """Apply the patches. A `text_format.ParseError` has the bad one's position for its line."""
-    merged = onnx.ModelProto()
-    text_format.MergeLines([line.removeprefix(PREFIX) for line in lines], merged)
-    _apply(model, merged)
+def patch_lines(wanted: onnx.ModelProto, parsed: onnx.ModelProto) -> list[str]:
+    """Return the patches that turn `parsed` into `wanted`, and apply them."""
+    patcher, lines = Patcher(parsed), []
+    for patch in list(_patches(wanted, parsed)):
+        text = text_format.MessageToString(patch, as_one_line=True, as_utf8=False)
+        text = without_ci_commands(text, "\\{:03o}")
+        lines.append(f"{PREFIX}{patcher.apply(text)} {text}")
+    return lines
+
+
+class Patcher:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._indexes: dict[Hashable, dict[Hashable, Any]] = {}
+
+    def apply(self, text: str, checksum: str | None = None) -> str:
+        """Return the checksum of what it replaced. Raises `text_format.ParseError` too."""
+        replaced = list(self._apply(self._model, text_format.Parse(text, onnx.ModelProto()), ()))
+        found = f"{zlib.crc32(b''.join(replaced)):08x}"
+        if replaced and checksum not in (None, found):
+            raise UndoesEditError
+        return found
+
+    def _apply(self, target: Any, patch: Any, path: tuple[Hashable, ...]) -> Iterator[bytes]:
+        """Yield what the text said in the place of each field that is set."""
+        for field, value in patch.ListFields():
+            found, place = getattr(target, field.name), (*path, field.name)
+            if _kind(field) in _KEYS and _is_list(patch, field):
+                if place not in self._indexes:
+                    self._indexes[place] = {_key(item): item for item in found}
+                for item in value:
+                    if (match := self._indexes[place].get(key := _key(item))) is not None:
+                        yield from self._apply(match, item, (*place, key))
+                    elif field.name == "tensors" or (
+                        field.name in _CREATED and item.HasField("type")
+                    ):
+                        found.append(item)
+            elif _kind(field) in _DESCENDED and isinstance(value, Message):
+                yield from self._apply(found, value, place)
+            elif field.name not in _KEYS.get(patch.DESCRIPTOR.name, ()) or found != value:
+                yield _said(target, field, value)
+                _set(target, field, value)
+
+
+def _said(message: Any, field: FieldDescriptor, value: Any) -> bytes:
+    if field.name == "sparse_initializer":  # The text has these as dense ones.
+        names = {sparse.values.name for sparse in value}
+        return b"".join(t.SerializeToString() for t in message.initializer if t.name in names)
+    is_data = isinstance(message, onnx.TensorProto) and field.name in _DATA_FIELDS
+    names = {"data_type", "dims", *_DATA_FIELDS} if is_data else {field.name}
+    part = type(message)(**{f.name: own for f, own in message.ListFields() if f.name in names})
+    return bytes(part.SerializeToString())
 
 
 def _kind(field: FieldDescriptor) -> str | None:
@@ -87,6 +137,9 @@ def _patches(wanted: Any, parsed: Any, is_listed: bool = False) -> Iterator[Any]
                 patch = _stub(wanted, is_listed)
                 getattr(patch, field.name).CopyFrom(inner)
                 yield patch
+        elif isinstance(wanted, onnx.TensorProto) and field.name in ("float_data", "double_data"):
+            # As numbers, NaNs would lose their bits.
+            own.raw_data, has_own = onnx.numpy_helper.to_array(wanted).tobytes(), True
         else:
             _set(own, field, value)
             has_own = True
@@ -119,19 +172,3 @@ def _set(message: Any, field: FieldDescriptor, value: Any) -> None:
         getattr(message, field.name).CopyFrom(value)
     else:
         setattr(message, field.name, value)
-
-
-def _apply(target: Any, patch: Any) -> None:
-    for field, value in patch.ListFields():
-        found = getattr(target, field.name)
-        if _kind(field) in _KEYS and _is_list(patch, field):
-            by_key = {_key(item): item for item in found}
-            for item in value:
-                if (match := by_key.get(_key(item))) is not None:
-                    _apply(match, item)
-                elif field.name == "tensors" or (field.name in _CREATED and item.HasField("type")):
-                    found.append(item)
-        elif _kind(field) in _DESCENDED and isinstance(value, Message):
-            _apply(found, value)
-        else:
-            _set(target, field, value)

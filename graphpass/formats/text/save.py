@@ -14,7 +14,7 @@ from graphpass.formats.protos import tensors
 from graphpass.formats.references import WeightIndex
 from graphpass.formats.save import external_tensor, to_proto, weight_bytes
 from graphpass.formats.text.parse import parse_syntax
-from graphpass.formats.text.patches import PREFIX, apply_patches, patch_lines
+from graphpass.formats.text.patches import PREFIX, patch_lines
 from graphpass.formats.text.printer import View, is_elided, print_model
 from graphpass.formats.weights import replace_tensors, stored_tensors
 from graphpass.graph.layers import LAYERS_KEY
@@ -62,10 +62,9 @@ def dump_text(model: ir.Model, view: View) -> str:
 
 def _patches(wanted: onnx.ModelProto, text: str, label: str) -> list[str]:
     parsed = parse_syntax(text, label)
-    patches = list(patch_lines(wanted, parsed))
-    apply_patches(parsed, patches)
-    if lost := next(patch_lines(wanted, parsed), None):
-        raise InputError(f"It would lose: {lost[:200]}")
+    patches = patch_lines(wanted, parsed)
+    if lost := patch_lines(wanted, parsed):
+        raise InputError(f"It would lose: {lost[0][:200]}")
     return patches
 
 
@@ -85,9 +84,10 @@ def _as_dumped(model: ir.Model, view: View) -> onnx.ModelProto:
         for holder in holders:
             for key in list(filter(_UNDUMPED_KEYS.match, holder.metadata_props)):
                 del holder.metadata_props[key]
-        for value in (value for node in graph if not node.domain for value in node.outputs):
-            if not value.is_graph_output():
-                value.type = value.shape = None
+        for node in graph:
+            for value in (value for value in node.outputs if not value.is_graph_output()):
+                # The type of a custom op's result may be known in no other way.
+                value.type, value.shape = value.type if node.domain else None, None
     proto = to_proto(copy)
     for tensor in tensors(proto):
         tensor.ClearField("external_data")  # The text has these right.
