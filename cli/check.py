@@ -74,7 +74,9 @@ def check(reference: str, candidate: str | None, save_golden: str | None, **flag
     for name, part in (("", report), *report.models.items()):
         if part.saved_inputs is not None:
             command = _repeating(part.saved_inputs, name, filter(None, (reference, candidate)))
-            closing += [Styled("To repeat it on those inputs:", "dim"), Styled(command, "cyan")]
+            piped = ", with the same model on stdin" * (STANDARD_STREAM in (reference, candidate))
+            title = f"To repeat it on those inputs{piped}:"
+            closing += [Styled(title, "dim"), Styled(command, "cyan")]
     run.show([*check_sections(report), Section([[line] for line in closing])], report.notes)
     if report.verdict == graphpass.Verdict.MISMATCH:
         return Exit.DIFFERENT

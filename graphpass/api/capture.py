@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import inspect
 import os
@@ -60,7 +61,16 @@ class _Listener:
     def start(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if len(self.calls) < _MAX_CALLS:
             bound = inspect.signature(module.forward).bind(*arguments, **keywords)
-            self._running = CapturedCall(self._arrays_in(bound.arguments), [], [])
+            bound.apply_defaults()
+            inputs: Named = []
+            for name, item in bound.arguments.items():
+                if isinstance(item, bool | int | float):  # An exporter may make an input of it.
+                    inputs.append((name, np.array(item)))
+                elif bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                    inputs += self._arrays_in(item)
+                else:
+                    inputs += self._arrays_in({name: item})
+            self._running = CapturedCall(inputs, [], [])
 
     def hear(self, name: str, module: Any, arguments: object, result: object) -> None:
         if self._running is not None:
@@ -71,17 +81,23 @@ class _Listener:
             self.calls.append(self._running._replace(outputs=self._arrays_in(result)))
         self._running = None
 
-    def _arrays_in(self, item: object, name: str = "") -> Named:
-        """Flatten as an exporter does. A tensor is named by the key that holds it directly."""
+    def _arrays_in(self, item: Any) -> Named:
+        """Flatten as an exporter does. Only the outermost keys name tensors."""
         if hasattr(item, "detach"):
-            return [(name, self._copy(item))]
-        if isinstance(item, tuple) and hasattr(item, "_asdict"):
+            return [("", self._copy(item))]
+        if dataclasses.is_dataclass(item) and not isinstance(item, Mapping):
+            item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        elif isinstance(item, tuple) and hasattr(item, "_asdict"):
             item = item._asdict()
-        if isinstance(item, Mapping):
-            return [pair for key, part in item.items() for pair in self._arrays_in(part, str(key))]
         if isinstance(item, list | tuple):
-            return [pair for inner in item for pair in self._arrays_in(inner)]
-        return []
+            return [("", array) for part in item for _, array in self._arrays_in(part)]
+        if not isinstance(item, Mapping):
+            return []
+        return [
+            (str(key) if hasattr(part, "detach") else "", array)
+            for key, part in item.items()
+            for _, array in self._arrays_in(part)
+        ]
 
     def _copy(self, tensor: Any) -> Array:
         """A later op may write over the tensor, and a container returns it again."""

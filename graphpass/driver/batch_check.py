@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,8 +14,9 @@ from graphpass.driver.scratch import new_folder, temporary_directory
 from graphpass.driver.settings import Settings
 from graphpass.errors import InputError, LoadError, RunError
 from graphpass.formats.save import save_model
-from graphpass.frontends.batch import Batch
-from graphpass.frontends.pins import Pins, mixes_rows, pin_sizes
+from graphpass.frontends.batch.flow import Batch
+from graphpass.frontends.edits import Edits
+from graphpass.frontends.pins import Pins, mixes_rows
 from graphpass.passes.base import Context
 from graphpass.passes.simplify import Simplify
 from graphpass.passes.simplify.dce import DeadCode
@@ -36,31 +39,38 @@ def fold_sizes(model: ir.Model) -> None:
 
 
 def check_batch(
-    load: Callable[[], ir.Model], origin: Path | None, batch: Batch, settings: Settings
+    load: Callable[[], ir.Model],
+    origin: Path | None,
+    edits: Edits,
+    batch: Batch,
+    settings: Settings,
 ) -> None:
     """`load` gives the model as it was exported. Raises `InputError` unless each row holds."""
     settings.progress("comparing the rows of a batch")
+    pins, inputs = edits.pins, {value.name for value in load().graph.inputs}
+    if all(name in inputs for name, _ in batch.axes):  # A cut might take these away.
+        shapes = {name: sizes for name, sizes in pins.shapes.items() if name in inputs}
+        edits, pins = replace(edits, starts=()), replace(pins, shapes=shapes)
+    own = {pins.shapes[name][axis] for name, axis in batch.axes}
+    dims = {name: size for name, size in pins.dims.items() if name not in own}
 
-    def with_batch(size: int | str, scratch: str) -> ModelUnderTest:
-        shapes = {name: list(sizes) for name, sizes in settings.shapes.items()}
+    def with_batch(size: int | str) -> ModelUnderTest:
+        shapes = {name: list(sizes) for name, sizes in pins.shapes.items()}
         for name, axis in batch.axes:
             shapes[name][axis] = size
         model, folder = load(), new_folder(Path(scratch))
-        inputs = {value.name for value in model.graph.inputs}
-        shapes = {name: sizes for name, sizes in shapes.items() if name in inputs}
-        pin_sizes(model, Pins(shapes, dims, batch.axes, fold_sizes))
+        Edits(Pins(shapes, dims, batch.axes, pins.fold), edits.starts, edits.outputs).apply(model)
         path = save_model(model, folder / "model.onnx")[-1]
         return ModelUnderTest("the model", reference_setup(settings, path), model, folder)
 
-    own = {settings.shapes[name][axis] for name, axis in batch.axes}
-    dims = {name: size for name, size in settings.dims.items() if name not in own}
-    with temporary_directory() as scratch, with_batch(batch.size, scratch) as original:
+    with temporary_directory() as scratch, with_batch(batch.size) as original:
         given: list[Case] = []
-        if settings.inputs and not (settings.start_at or settings.outputs):
-            with with_batch("batch", scratch) as dynamic:
+        if settings.inputs:
+            # The command itself reports inputs that do not fit.
+            with with_batch("batch") as dynamic, contextlib.suppress(InputError):
                 cases = read_cases(settings.inputs, dynamic.model, origin)
-            given = [case for case in cases if row_count(batch, case.feed) > batch.size]
-        with with_batch("batch" if given else max(_ROWS, batch.size + 1), scratch) as batched:
+                given = [case for case in cases if row_count(batch, case.feed) > batch.size]
+        with with_batch("batch" if given else max(_ROWS, batch.size + 1)) as batched:
             try:
                 node = RowCheck(original, batched, batch).first_fault(given, settings.seed)
             except RunError as error:

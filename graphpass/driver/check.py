@@ -22,7 +22,7 @@ from graphpass.verify.checker import Checker
 from graphpass.verify.compare.budget import recorded_budget
 from graphpass.verify.compare.tolerance import Tolerance, tolerance_for
 from graphpass.verify.datasets import InputSource
-from graphpass.verify.feeds import Expected, read_cases, read_expected
+from graphpass.verify.feeds import read_cases, read_expected
 from graphpass.verify.framework import FrameworkReference
 from graphpass.verify.golden import Golden, GoldenReference, Manifest, golden_manifest, read_golden
 from graphpass.verify.inputs.generate import why_no_inputs
@@ -104,6 +104,8 @@ def run_check(
     notes = [*job.notes, *(note for report in reports for note in report.notes)]
     if verdict in (Verdict.MISMATCH, Verdict.INCONCLUSIVE) and not bounds.is_users:
         notes += _recorded_budget_notes(judged.subject)
+    if reports[0].interface and candidate is not None and settings.shapes:
+        notes.append("--shape changes only the first model. The second needs those shapes itself")
     if verdict == Verdict.MISMATCH and not (settings.ignore_padding or settings.slices):
         notes += _recorded_trim_notes(judged.subject)
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
@@ -174,11 +176,11 @@ def _reference_for(
     trim = Trim(settings.ignore_padding, settings.slices)
     whole = zip(cases, read_expected(stored, model, len(cases)), strict=True)
     results = {
-        case: Expected(trim.apply_to_arrays(model, case.feed, outputs), inner)
-        for case, (outputs, inner) in whole
+        case: given._replace(outputs=trim.apply_to_arrays(model, case.feed, given.outputs))
+        for case, given in whole
     }
     for name in (value.name or "" for value in model.graph.outputs):
-        if any(name not in given for given, _ in results.values()):
+        if any(name not in given.outputs for given in results.values()):
             job.notes.append(f"the output {name!r} was not compared, as --expected lacks it")
     return FrameworkReference(subject, results, tolerance)
 

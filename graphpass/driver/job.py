@@ -20,7 +20,7 @@ from graphpass.driver.settings import PathLike, Settings
 from graphpass.errors import InputError
 from graphpass.formats.save import save_model
 from graphpass.formats.weights import data_files
-from graphpass.frontends.batch import BATCH
+from graphpass.frontends.batch.flow import BATCH
 from graphpass.frontends.edits import Edits, overridable_weights
 from graphpass.frontends.pins import Pins
 from graphpass.frontends.trim import Trim
@@ -92,7 +92,7 @@ class Job(contextlib.ExitStack):
         if (batch := BATCH.get(model)) is not None and not self._has_checked_batch:
             self._has_checked_batch = True
             with _naming(label):
-                check_batch(parsed.load, origin, batch, settings)
+                check_batch(parsed.load, origin, edits, batch, settings)
         self.notes += parsed.notes
         if is_as_exported and not settings.wrt:
             self.notes += _hint_to_freeze(model)

@@ -53,10 +53,14 @@ class Edits:
         inner = {value.name for node in model.graph for value in node.outputs if self.starts}
         of_starts = {name: sizes for name, sizes in shapes.items() if name in inner}
         of_inputs = {name: sizes for name, sizes in shapes.items() if name not in of_starts}
+        outputs, is_cut = self.outputs, bool(self.starts or self.outputs)
+        if outputs and of_inputs:  # A node that goes does not have to follow the new shapes.
+            _cut_by_name(model, (), outputs, kept=list(model.graph.inputs))
+            outputs = ()
         was_resized = pin_sizes(model, replace(self.pins, shapes=of_inputs))
-        if is_cut := bool(self.starts or self.outputs):
-            _cut_by_name(model, self.starts, self.outputs)
-            pin_sizes(model, Pins(of_starts))
+        if is_cut:
+            _cut_by_name(model, self.starts, outputs, kept=())
+            pin_sizes(model, replace(self.pins, shapes=of_starts, dims={}))
         was_trimmed = self.trim.apply(model)
         was_opened = _mark_for_gradients(model, self.wrt)
         return is_cut or was_resized or was_trimmed or was_opened or bool(frozen)
@@ -105,7 +109,9 @@ def _mark_for_gradients(model: ir.Model, patterns: Sequence[str]) -> bool:
     return bool(weights)
 
 
-def _cut_by_name(model: ir.Model, starts: Sequence[str], outputs: Sequence[str]) -> None:
+def _cut_by_name(
+    model: ir.Model, starts: Sequence[str], outputs: Sequence[str], kept: Container[ir.Value]
+) -> None:
     graph = model.graph
     values = {value.name or "": value for value in defined_values(graph)}
     annotate(model, Facts(model))
@@ -134,7 +140,7 @@ def _cut_by_name(model: ir.Model, starts: Sequence[str], outputs: Sequence[str])
     lasts = (v for name in _split_at_commas(outputs, values) for v in named(name, _given_by))
     sources = list(dict.fromkeys(value for found in firsts.values() for value in found))
     names = {name: {value.name for value in found} for name, found in firsts.items()}
-    cut(model, sources, list(dict.fromkeys(lasts)) or list(graph.outputs), kept=())
+    cut(model, sources, list(dict.fromkeys(lasts)) or list(graph.outputs), kept)
     for name, own in names.items():
         if own.isdisjoint(value.name for value in graph.inputs):
             raise InputError(f"no output depends on {name!r}")

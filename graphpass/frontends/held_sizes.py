@@ -57,8 +57,13 @@ _CONSUMING = (
 """The results of these ops need not show the sizes of their operands."""
 
 
-def holder_of_size(model: ir.Model, axes: Collection[tuple[str, int]]) -> ir.Node | None:
-    """Return a node that would not follow, if these axes of the inputs changed together."""
+def holder_of_size(
+    model: ir.Model, axes: Collection[tuple[str, int]], trusts_reshapes: bool = False
+) -> ir.Node | None:
+    """Return a node that would not follow, if these axes of the inputs changed together.
+
+    With `trusts_reshapes`, a Reshape that keeps the dim may put it on any axis.
+    """
     copy = _inlined(model)
     ordinary = assume(copy, Facts(copy)).facts
 
@@ -68,7 +73,8 @@ def holder_of_size(model: ir.Model, axes: Collection[tuple[str, int]]) -> ir.Nod
 
     symbol = dims.symbol(_SYMBOL, is_positive=True)
     before, larger = facts_with(lambda old: old), facts_with(lambda old: old * _GROWTH)
-    search = _Search(before, facts_with(lambda _: symbol), copy.opset_imports.get("", 0))
+    opset = copy.opset_imports.get("", 0)
+    search = _Search(before, facts_with(lambda _: symbol), opset, trusts_reshapes)
     search.find_varying(larger)
     return search.first_holder(copy.graph)
 
@@ -98,8 +104,9 @@ def _inlined(model: ir.Model) -> ir.Model:
 
 
 class _Search:
-    def __init__(self, before: _Facts, after: _Facts, opset: int) -> None:
+    def __init__(self, before: _Facts, after: _Facts, opset: int, trusts_reshapes: bool) -> None:
         self._before, self._after, self._opset = before, after, opset
+        self._trusts_reshapes = trusts_reshapes
         self._varying: set[Dim] = set()
 
     def find_varying(self, larger: _Facts) -> None:
@@ -167,7 +174,9 @@ class _Search:
             return False
         axes = self._varying_axes(operand(node, 0))
         if op_type == "Reshape":
-            return any(self._displaces(node, axis) for axis, _ in axes)
+            return not self._trusts_reshapes and any(
+                self._displaces(node, axis) for axis, _ in axes
+            )
         return any(isinstance(old, int) and _ends_at(site, axis, old) for axis, old in axes)
 
     def _displaces(self, reshape: ir.Node, axis: int) -> bool:

@@ -10,7 +10,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from graphpass.errors import InputError, suggestion
-from graphpass.frontends.batch import BATCH, Batch, free_batch
+from graphpass.frontends.batch.flow import BATCH, Batch, Flow
+from graphpass.frontends.batch.rewrite import free_batch
 from graphpass.frontends.held_sizes import holder_of_size
 from graphpass.graph.names import describe_node
 from graphpass.graph.walk import nested_graphs
@@ -115,13 +116,13 @@ def _prepare_for(model: ir.Model, axes: _Axes, size: int | str, pins: Pins) -> N
         if node is None:
             folded, generic = _folded(model.clone(), axes, pins), Batch(axes, old, is_held=False)
             node = holder_of_size(folded, axes)
-            if node is None and is_named and (node := free_batch(folded, generic)) is None:
+            if node is None and is_named and (node := Flow(folded, generic).first_mixer()) is None:
                 BATCH.set(model, generic)
         if node is not None:
             BATCH.set(model, held := Batch(axes, old, is_held=True))
             if (node := free_batch(_folded(model, axes, pins), held)) is not None:
                 raise mixes_rows(node)
-            node = holder_of_size(model, axes)
+            node = holder_of_size(model, axes, trusts_reshapes=True)
     if node is not None:
         name, axis = axes[0]
         raise InputError(

@@ -80,10 +80,14 @@ def layers_in_call(call: ir.Node, body: Iterable[ir.Node]) -> Callable[[ir.Node]
 
 
 def _exported(node: ir.Node) -> Layers:
-    if (scopes := node.metadata_props.get(_SCOPES_KEY)) is not None:
-        # This is a list in Python's syntax, and its last entry names the op itself.
-        return tuple(filter(None, re.findall(r"'([^'\n]*)'", scopes)[-2:-1]))
-    return layers_in_name(node.name or "")
+    scopes = node.metadata_props.get(_SCOPES_KEY)
+    return layers_in_name(node.name or "") if scopes is None else _from_metadata(scopes)
+
+
+@functools.lru_cache(2**12)
+def _from_metadata(scopes: str) -> Layers:
+    """This is a list in Python's syntax, and its last entry names the op itself."""
+    return tuple(filter(None, re.findall(r"'([^'\n]*)'", scopes)[-2:-1]))
 
 
 def layers_in_name(name: str) -> Layers:

@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import os
 import re
+import signal
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
@@ -87,17 +88,19 @@ class CustomPassAdapter(base.Pass):
         known, sources = set(type_errors(model, context.facts)), _layers_by_reader(model)
         try:
             self.action.run(PassContext(context))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+                raise  # The command was terminated while the pass ran.
             raise InputError(f"the custom pass {self.name} failed: {_located(error)}") from error
         try:
             name_everything(model)
             validate(model)
             for graph in all_graphs(model):
                 sort_nodes(graph)
-        except (GraphpassError, ValueError) as error:
+            _inherit_layers(model, sources)
+            context.start_over(model)
+        except (GraphpassError, AttributeError, TypeError, ValueError) as error:
             raise InputError(f"the custom pass {self.name} broke the graph: {error}") from error
-        _inherit_layers(model, sources)
-        context.start_over(model)
         for problem in type_errors(model, context.facts):
             if problem not in known:
                 raise InputError(f"the custom pass {self.name} broke the graph: {problem}")
@@ -181,7 +184,7 @@ def _table_in(path: Path) -> Mapping[str, type[Pass]]:
     return table
 
 
-def _located(error: Exception) -> str:
+def _located(error: BaseException) -> str:
     """Describe the error, with the innermost line that is the user's own."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [f for f in frames if not re.search(r"site-packages|^<", f.filename)] or frames

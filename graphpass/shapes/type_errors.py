@@ -1,4 +1,4 @@
-"""Finding the nodes whose operands have types that their op does not take."""
+"""Finding the nodes that their op does not allow, such as for the types of their operands."""
 
 from __future__ import annotations
 
@@ -16,13 +16,19 @@ def type_errors(model: ir.Model, facts: Facts) -> Iterator[str]:
     """Only ONNX's own ops, and types that are proven, are looked at."""
     opset = model.opset_imports.get("", 0)
     for node in nested_nodes(model.graph):
-        if node.domain != "" or not onnx.defs.has(node.op_type, opset):
+        if node.domain not in model.opset_imports:
+            yield f"the model does not import the domain {node.domain!r}"
+        elif node.domain != "":
             continue
-        if problem := _problem(node, onnx.defs.get_schema(node.op_type, opset), facts):
+        elif not onnx.defs.has(node.op_type, opset):
+            yield f"opset {opset} has no {node.op_type}"
+        elif problem := _problem(node, onnx.defs.get_schema(node.op_type, opset), facts):
             yield f"{describe_node(node)} {problem}"
 
 
 def _problem(node: ir.Node, schema: onnx.defs.OpSchema, facts: Facts) -> str | None:
+    if unknown := node.attributes.keys() - schema.attributes.keys():
+        return f"cannot have the attribute {min(unknown)!r}"
     formals, bound = schema.inputs, dict[str, str]()
     for index, value in enumerate(node.inputs):
         if value is None or (dtype := facts[value].dtype) is None:

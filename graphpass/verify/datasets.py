@@ -15,13 +15,14 @@ from google.protobuf.message import DecodeError
 from graphpass.errors import InputError
 from graphpass.formats.arrays import read_arrays
 from graphpass.formats.captures import is_capture, read_capture
+from graphpass.graph.constants import Array
 from graphpass.runtime.setup import Feed
 
 InputSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """Arrays by name, an .npz file, an .npy or .pb file, `NAME=FILE.npy`, or a folder of test data."""
 
 CAPTURED = ""
-"""Among the outputs from a capture, this key has the results of the inner modules."""
+"""Among the outputs from a capture, this key has the whole call."""
 
 
 class Side:
@@ -143,16 +144,32 @@ def _read_capture(path: Path, side: Side) -> Iterator[tuple[str, Feed]]:
         feed: Feed = {name: array for name, array in named if name in side.declared}
         others = [array for name, array in named if name not in feed]
         missing = [name for name in side.names if name not in feed]
-        if len(others) == len(missing):
+        if side.kind == "input":
+            feed = _as_exported(feed, others, side)
+        elif len(others) == len(missing):
             feed |= zip(missing, others, strict=True)
-        elif missing and not feed:
+        elif not feed:
             raise InputError(
-                f"{path}: the module has {len(named)} {side.kind}s, and none is called like one of "
+                f"{path}: the module has {len(named)} outputs, and none is called like one of "
                 f"the model's {len(missing)}. Capture the module that was exported"
             )
         if side.kind == "output":
-            feed[CAPTURED] = call.layers
+            feed[CAPTURED] = call
         yield f"{path}, call {number}" if calls[1:] else str(path), feed
+
+
+def _as_exported(named: Feed, others: list[Array], side: Side) -> Feed:
+    """An exporter drops the arguments that are unused, and gives Python's numbers its own types."""
+    feed, remaining = {}, iter(others)
+    for name, value in side.declared.items():
+        rank = None if value.shape is None else len(value.shape)
+        fitting = (array for array in remaining if rank in (None, array.ndim))
+        array = named.get(name) if name in named or name not in side.names else next(fitting, None)
+        if array is not None and array.ndim == 0 and isinstance(value.type, ir.TensorType):
+            array = array.astype(value.type.dtype.numpy())
+        if array is not None:
+            feed[name] = array
+    return feed
 
 
 def _numbered(paths: Iterable[Path]) -> list[Path]:

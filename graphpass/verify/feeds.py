@@ -109,6 +109,8 @@ class Expected(NamedTuple):
     outputs: Feed
     inner: Named
     """Each of these has the name of a layer or of an inner value."""
+    captured: Named | None = None
+    """A capture has all the outputs of its module, whether or not the model does."""
 
 
 def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -> list[Expected]:
@@ -125,7 +127,8 @@ def read_expected(sources: Iterable[InputSource], model: ir.Model, count: int) -
 def _expected(label: str, arrays: Feed, graph: ir.Graph) -> Expected:
     declared = [value.name or "" for value in graph.outputs]
     layers, values = nodes_in_layers(graph), {v.name for node in graph for v in node.outputs}
-    outputs, inner = {}, as_the_model_names(arrays.pop(CAPTURED, []), layers)
+    outputs, call = {}, arrays.pop(CAPTURED, None)
+    inner = as_the_model_names(call.layers, layers) if call else []
     for name, data in arrays.items():
         if isinstance(data, np.ndarray) and data.dtype.kind == "V":
             raise InputError(
@@ -141,7 +144,7 @@ def _expected(label: str, arrays: Feed, graph: ir.Graph) -> Expected:
             raise InputError(f"{label}: the model has no output {name!r}. {hint}")
     if not outputs:
         raise InputError(f"{label} holds no {'output of the model' if inner else 'arrays'}")
-    return Expected(outputs, inner)
+    return Expected(outputs, inner, call and call.outputs)
 
 
 def conform(case: Case, model: ir.Model) -> Feed:

@@ -34,6 +34,7 @@ class FrameworkReference(Reference):
         self, subject: ModelUnderTest, stored: dict[Case, Expected], tolerance: Tolerance
     ) -> None:
         outputs = {case: each.outputs for case, each in stored.items()}
+        self._captures = [each for each in stored.values() if each.captured is not None]
         self._inner = {case: each.inner for case, each in stored.items()}
         self.tolerance = tolerance.as_coarse_as(outputs.values())
         self._subject, self._outputs, self.provider = subject, outputs, subject.setup.provider
@@ -67,7 +68,9 @@ class FrameworkReference(Reference):
             if node is not None and isinstance(array, np.ndarray):
                 stored.setdefault(value, []).append(Counterpart(layer_of(node), array))
         try:
-            return first_departure(self._subject, case.feed, stored, wrong_outputs, self.tolerance)
+            return first_departure(
+                self._subject, case.feed, self._inner[case], stored, wrong_outputs, self.tolerance
+            )
         except RunError:
             return None
 
@@ -83,7 +86,9 @@ class FrameworkReference(Reference):
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         if any(self.expected.values()):
-            return []
+            declared = (value.name for value in self._subject.model.graph.outputs)
+            unpaired = (n for n in declared if any(n not in e.outputs for e in self._captures))
+            return [f"no output of the captured module is known to be {n!r}" for n in unpaired]
         return ["every output is sampled by a random op, so no stored one can be compared"]
 
     @property
@@ -92,6 +97,9 @@ class FrameworkReference(Reference):
             f"the output {name!r} was not compared, as a random op samples it"
             for name in self._sampled
         ]
+        for each in self._captures[:1]:
+            if (lost := len(each.captured or ()) - len(each.outputs)) > 0:
+                notes.append(f"the model lacks {lost} of the captured module's outputs")
         fed = {name for case in self._outputs for name in case.feed}
         defaults = (value for value in self._subject.model.graph.inputs if value.is_initializer())
         if unfed := [value.name or "" for value in defaults if value.name not in fed]:

@@ -74,6 +74,8 @@ class Divergence:
     op_type: str
     layer: str
     difference: Difference
+    or_earlier: str | None = None
+    """Stored values cannot tell the node from this other place beside it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +209,8 @@ def describe_failure(run: Run) -> str:
     if (start := run.divergence) is not None:
         node = describe_place(start.op_type, start.node, start.layer)
         text += f". It starts at {start.value!r}, from {node}"
+        if start.or_earlier:
+            text += f", or at {start.or_earlier}"
     return text
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphpass.frontends.batch import Batch
+from graphpass.errors import RunError
+from graphpass.frontends.batch.flow import Batch
 from graphpass.graph.dataflow import varying_outputs, varying_values
 from graphpass.runtime.setup import Feed
 from graphpass.verify.compare.difference import compare, error_of
@@ -44,6 +45,8 @@ class RowCheck:
         tolerance = tolerance_for(batched.model, Tolerance())
         actual = Suite([batched], given, tolerance, seed).expected
         cases = [case for case in actual if row_count(self._batch, case.feed)]
+        if not cases and any(name in case.feed for case in actual for name, _ in self._batch.axes):
+            raise RunError("no inputs were found that agree on their number of rows")
         expected = {case: self._row_by_row(self._original.run, case.feed) for case in cases}
         evidence = Evidence(varying_outputs(batched.model), tolerance)
         meter, undecided = NoiseMeter(batched, tolerance), []

@@ -2,6 +2,7 @@
 
 import json
 import stat
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx
 import pytest
 from helpers import normal, open_session, parse
 from helpers import run_in_process as run
-from layered import BLOCKS, WIDTH, Tensor, module, network
+from layered import BLOCKS, WIDTH, Module, Tensor, module, network
 
 import graphpass
 
@@ -109,3 +110,53 @@ def test_a_capture_that_cannot_be_read(change, cause):
     )
     with pytest.raises(graphpass.InputError, match=cause):
         graphpass.check(network(), expected="c.npz")
+
+
+def test_a_layer_that_the_export_has_lost_is_named():
+    capture()
+    model = network()
+    (lost,) = (node for node in model.graph.node if node.output == ["n0"])
+    model.graph.node.remove(lost)
+    for node in model.graph.node:
+        node.input[:] = ["s0" if name == "n0" else name for name in node.input]
+    start = graphpass.check(model, expected="c.npz").failure.divergence
+    assert start.layer == "net.blocks.0"
+    assert "'net.blocks.0.norm', which the exporter has merged" in start.or_earlier
+
+
+def test_a_node_between_layers_is_named():
+    capture()
+    model = network()
+    model.graph.node[-1].input[0] = "between"
+    model.graph.node.insert(
+        len(model.graph.node) - 1, onnx.helper.make_node("Neg", ["n2"], ["between"])
+    )
+    assert "or at the Neg node" in graphpass.check(model, expected="c.npz").summary()
+
+
+@dataclass
+class Result:
+    first: Tensor
+    others: list
+
+
+class Scaling(Module):
+    def forward(self, x, factor=2.0):
+        return Result(Tensor(x.array * np.float32(factor)), [{"first": Tensor(-x.array)}])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "verdict", "note"),
+    [
+        ("first, aux", "match", ""),
+        ("first", "match", "lacks 1"),
+        ("first, aux, c", "inconclusive", ""),
+    ],
+)
+def test_numbers_and_nested_results(outputs, verdict, note):
+    with graphpass.capture(net := Scaling(None), "c.npz"):
+        net(Tensor(X))
+    text = f"g (float[n,{WIDTH}] a, float k) => ({outputs}) "
+    model = parse(text + "{ first = Mul (a, k) aux = Neg (a) c = Abs (a) }")
+    report = graphpass.check(model, expected="c.npz")
+    assert report.verdict == verdict and note in " ".join(report.notes)

@@ -1,5 +1,6 @@
 """Changing a pipeline without spelling it out, and what is asked of a plugin."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -82,6 +83,24 @@ def test_a_plugin_that_mixes_types_is_named(number, problem):
 
     with pytest.raises(graphpass.InputError, match=f"halve broke the graph: the Mul .*{problem}"):
         names_of(passes="halve", plugins=[{"halve": Halve}])
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (lambda node: setattr(node, "op_type", "Nope"), "has no Nope"),
+        (lambda node: setattr(node, "domain", "ours"), "does not import the domain 'ours'"),
+        (lambda node: node.attributes.add(ir.AttrInt64("odd", 1)), "the attribute 'odd'"),
+        (lambda node: sys.exit(0), "failed: SystemExit"),
+    ],
+)
+def test_a_plugin_that_goes_wrong_is_named(edit, problem):
+    class Wrong(graphpass.Pass):
+        def run(self, context):
+            edit(context.model.graph[0])
+
+    with pytest.raises(graphpass.InputError, match=f"the custom pass wrong .*{problem}"):
+        names_of(passes="wrong", plugins=[{"wrong": Wrong}])
 
 
 def test_a_key_for_plugins_stops_only_the_commands_that_take_them():

@@ -46,6 +46,10 @@ HELD = [
     "y = Gather (x, rows)",
     "y = GatherND (x, places)",
     "i = Expand ([2], [B, 1, 3, 3]) y = GatherElements <axis = 1> (x, i)",
+    # This is how an attention with the sequence first merges its heads.
+    "t = Transpose <perm = [1, 0, 2, 3]> (x) h = Reshape (t, [4, -1, 3]) m = Reshape (h, [-1, 9])"
+    " r = Reshape (m, [4, B, 9]) y = Transpose <perm = [1, 0, 2]> (r)",
+    "s = Shape (x) c = ConstantOfShape ([B, 4, 1, 1]) e = Expand (c, s) y = Add (x, e)",
     # Only folding shows the sizes after this Pad.
     "m = Reshape ([0, 0, 0, 0, 1, 1, 0, 2], [4, 2]) t = Transpose (m) p = Reshape (t, [-1])"
     " q = Pad (x, p) y = Reshape (q, [B, 100])",
@@ -58,8 +62,9 @@ MIXED = [
     "bad = Softmax <axis = 0> (x)",
     "bad = ReduceMax (x) y = Sub (x, bad)",
     "f = Flatten (x) t = Transpose (f) bad = MatMul (f, t)",
-    # No shape shows these two.
     "r = Relu (x) bad = CumSum (r, zero) y = Neg (bad)",
+    "n = IsNaN (x) bad = NonZero (n) s = Size (bad) c = Cast <to = 1> (s) y = Add (x, c)",
+    # Only a run shows this one.
     "s = Shape <end = 1> (x) n = Cast <to = 1> (s) bad = Mul (x, n) y = Neg (bad)",
 ]
 MIXED_AT = {
@@ -201,10 +206,30 @@ def test_check_holds_another_model_to_the_rows_of_the_original():
 
 
 def test_the_rows_of_your_own_inputs_are_held_too():
-    # Only an input of 123 makes this model mix its rows.
+    # Only an input of 123 makes this model use the size of its batch.
     body = """c = Constant <value = float {15252}> () m = Mul (x, x) s = Add (m, x) e = Equal (s, c)
-        f = Cast <to = 1> (e) bad = CumSum (f, zero) y = Add (x, bad)"""
+        f = Cast <to = 1> (e) n = Shape <end = 1> (x) k = Cast <to = 1> (n) bad = Mul (f, k)
+        y = Add (x, bad)"""
+    model, shapes = model_of(body, (1, 4, 3, 3)), {"x": ["batch", 4, 3, 3]}
     x = np.full((3, 4, 3, 3), 123, np.float32)
     with pytest.raises(graphpass.InputError, match="'bad' would not give each row"):
-        model, shapes = model_of(body, (1, 4, 3, 3)), {"x": ["batch", 4, 3, 3]}
         graphpass.optimize(model, "out.onnx", shapes=shapes, inputs={"x": x})
+
+
+@pytest.mark.parametrize("pick", ["i = Identity (at)", "i = Sub (at, four)"])
+def test_each_row_picks_by_an_index_of_its_own(pick):
+    text = f"""g (float[1,4,3] x) => (y) <int64 four = {{4}}, int64[2] flat = {{4, 3}}> {{
+        m = ReduceMax <keepdims = 0> (x, last) at = ArgMax <axis = 1, keepdims = 0> (m) {pick}
+        f = Reshape (x, flat) y = Gather (f, i) }}"""
+    resize(parse(text, last=[2]), ["batch", 4, 3])
+    x = normal(7, 4, 3)
+    assert_same(open_session("out.onnx").run(None, {"x": x}), [x[range(7), x.max(2).argmax(1)]])
+
+
+def test_a_batch_beside_a_cut():
+    text = """g (float[1,4] x) => (float[1,4] y, float[1,4] loss) { r = Relu (x) y = Neg (r)
+        n = Shape <end = 1> (r) k = Cast <to = 1> (n) loss = Mul (r, k) }"""
+    graphpass.optimize(parse(text), "out.onnx", shapes={"x": ["batch", 4]}, outputs="y")
+    graphpass.optimize(parse(text), "o.onnx", shapes={"r": ["batch", 4]}, start_at="r", outputs="y")
+    with pytest.raises(graphpass.InputError, match="'loss' would not give each row"):
+        graphpass.optimize(parse(text), "out.onnx", shapes={"r": ["batch", 4]}, start_at="r")

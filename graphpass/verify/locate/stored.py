@@ -13,8 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.formats.captures import Named
 from graphpass.graph.constants import Array
 from graphpass.graph.dataflow import varying_values
+from graphpass.graph.names import describe_node
+from graphpass.graph.selection import nodes_in_layers
 from graphpass.graph.walk import dependencies, reachable
 from graphpass.runtime.setup import Feed
 from graphpass.verify.compare.difference import error_of
@@ -35,6 +38,7 @@ class _Comparison(NamedTuple):
 def first_departure(
     subject: ModelUnderTest,
     feed: Feed,
+    inner: Named,
     stored: Mapping[ir.Value, Sequence[Counterpart]],
     wrong_outputs: Collection[str],
     tolerance: Tolerance,
@@ -62,7 +66,32 @@ def first_departure(
         return None
     counterpart, difference = suspects[blamed[0]]
     place = subject.cutter.place(blamed[0].name or "") | {"layer": counterpart.layer}
-    return Divergence(**place, difference=difference)
+    seen = {id(compared[value].counterpart.array) for value in agreeing}
+    unmet = [(name, array) for name, array in inner if id(array) not in seen]
+    rival = _rival(subject, blamed[0], counterpart, compared, unmet)
+    return Divergence(**place, difference=difference, or_earlier=rival)
+
+
+def _rival(
+    subject: ModelUnderTest,
+    value: ir.Value,
+    counterpart: Counterpart,
+    compared: Collection[ir.Value],
+    unmet: Named,
+) -> str | None:
+    """Name what lies between the blamed layer and the last values that agree, if anything does."""
+    graph = subject.model.graph
+    layers, varying = nodes_in_layers(graph), varying_values(graph)
+    own = layers.get(counterpart.layer, [])
+    between = subject.cutter.fragment([value.name or ""], {each.name for each in compared}).nodes
+    for node in between[:-1]:
+        if node not in own and not varying.isdisjoint(node.outputs):
+            return describe_node(node)
+    place = next((i for i, (_, array) in enumerate(unmet) if array is counterpart.array), None)
+    for name, _ in () if place is None else unmet[max(place - 1, 0) : place + 1]:
+        if name not in layers and name not in subject.cutter.values:
+            return f"the layer {name!r}, which the exporter has merged into another or lost"
+    return None
 
 
 def _compare_all(
