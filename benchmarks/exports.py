@@ -46,7 +46,7 @@ def export(module: torch.nn.Module, inputs: Inputs, path: Path, dynamo: bool) ->
 def is_traced(model: Path, capture: Path, norm: str) -> bool:
     """One exporter folds a BatchNorm into its convolution, and the report then names both."""
     failure = graphpass.check(model, expected=capture).failure
-    start = failure and failure.divergence
+    start = failure.divergence if failure else None
     return start is not None and (start.layer == norm or repr(norm) in (start.or_earlier or ""))
 
 

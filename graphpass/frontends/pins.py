@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -20,6 +20,8 @@ from graphpass.shapes.annotate import declared_names
 from graphpass.shapes.fact import Fact
 
 _Axes: TypeAlias = Sequence[tuple[str, int]]
+_Change: TypeAlias = tuple[int | str, bool]
+"""A new size, and whether the dim is called a batch."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,27 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
     """
     if not pins.shapes and not pins.dims:
         return False
-    changes: dict[int | str, list[tuple[str, int]]] = defaultdict(list)
     inputs = {value.name or "": value for value in model.graph.inputs}
+    changes: dict[_Change, list[tuple[str, int]]] = defaultdict(list)
     for name, sizes in pins.shapes.items():
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}. {suggestion(name, inputs)}")
         for axis in _changed_axes(inputs[name], sizes):
-            changes[sizes[axis]].append((name, axis))
-    for size, axes in changes.items():
-        _prepare_for(model, axes, size, pins)
+            is_named = "batch" in str(sizes[axis]).lower() or (name, axis) in pins.batch
+            changes[sizes[axis], is_named].append((name, axis))
+    batch = _possible_batch(model, changes)
+    for key, axes in changes.items():
+        if key != batch:
+            _refuse_if_held(holder_of_size(model, axes), axes, key[0])
+    if batch is not None:
+        # Its constants are rewritten for the sizes that the other dims will have.
+        for name, sizes in pins.shapes.items():
+            shape = list(sizes)
+            for axis in (axis for each, axis in changes[batch] if each == name):
+                shape[axis] = _old_size(model, [(name, axis)])
+            inputs[name].shape = ir.Shape(shape)
+        holder = _free(model, changes[batch], batch[1], pins)
+        _refuse_if_held(holder, changes[batch], batch[0])
     for name, sizes in pins.shapes.items():
         inputs[name].shape = ir.Shape(sizes)
     known = dim_names(model)
@@ -78,7 +92,7 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
     for value in model.graph.outputs:
         _set_known(value, facts[value].shape or ())
     if changes:
-        _name_dims(model, [size for size in changes if isinstance(size, str)])
+        _name_dims(model, [size for size, _ in changes if isinstance(size, str)])
     return bool(changes)
 
 
@@ -105,24 +119,42 @@ def _forget_sizes(model: ir.Model) -> None:
                 value.shape = ir.Shape(None if isinstance(d, int) else d for d in value.shape)
 
 
-def _prepare_for(model: ir.Model, axes: _Axes, size: int | str, pins: Pins) -> None:
-    """Refuse the size if a constant holds the old one, unless the dim is a batch."""
-    inputs = {value.name: value for value in model.graph.inputs}
-    old, *others = {list(inputs[name].shape or ())[axis] for name, axis in axes}
-    node = holder_of_size(model, axes)
-    is_named = "batch" in str(size).lower() or set(axes) == set(pins.batch)
-    may_be_batch = is_named or all(axis == 0 for _, axis in axes)
-    if may_be_batch and isinstance(old, int) and old and not others and not BATCH.is_set(model):
-        if node is None:
-            folded, generic = _folded(model.clone(), axes, pins), Batch(axes, old, is_held=False)
-            node = holder_of_size(folded, axes)
-            if node is None and is_named and (node := Flow(folded, generic).first_mixer()) is None:
-                BATCH.set(model, generic)
-        if node is not None:
-            BATCH.set(model, held := Batch(axes, old, is_held=True))
-            if (node := free_batch(_folded(model, axes, pins), held)) is not None:
-                raise mixes_rows(node)
-            node = holder_of_size(model, axes, trusts_reshapes=True)
+def _possible_batch(model: ir.Model, changes: Mapping[_Change, _Axes]) -> _Change | None:
+    """Return the change of the dim that is called a batch, or else that of the first axes."""
+    named = [key for key in changes if key[1]]
+    first = [key for key, axes in changes.items() if all(axis == 0 for _, axis in axes)]
+    fitting = (key for key in named or first if _old_size(model, changes[key]))
+    return None if BATCH.is_set(model) else next(fitting, None)
+
+
+def _old_size(model: ir.Model, axes: _Axes) -> int:
+    """Return 0 unless they all have one size."""
+    shapes = {value.name: list(value.shape or ()) for value in model.graph.inputs}
+    size, *others = {shapes[name][axis] for name, axis in axes}
+    return size if isinstance(size, int) and not others else 0
+
+
+def _free(model: ir.Model, axes: _Axes, is_named: bool, pins: Pins) -> ir.Node | None:
+    """Let a batch have any size, and return a node that still holds the old one.
+
+    A dim that is not called a batch, and that nothing holds, need not be one.
+    """
+    batch = Batch(axes, _old_size(model, axes), is_held=True)
+    if holder_of_size(model, axes) is None:
+        folded = _folded(model.clone(), axes, pins)
+        is_held = holder_of_size(folded, axes) is not None
+        if not is_held and not is_named:
+            return None
+        batch = replace(batch, is_held=is_held or Flow(folded, batch).first_mixer() is not None)
+    BATCH.set(model, batch)
+    if not batch.is_held:
+        return None
+    if (mixer := free_batch(_folded(model, axes, pins), batch)) is not None:
+        raise mixes_rows(mixer)
+    return holder_of_size(model, axes, trusts_reshapes=True)
+
+
+def _refuse_if_held(node: ir.Node | None, axes: _Axes, size: int | str) -> None:
     if node is not None:
         name, axis = axes[0]
         raise InputError(

@@ -233,3 +233,8 @@ def test_a_batch_beside_a_cut():
     graphpass.optimize(parse(text), "o.onnx", shapes={"r": ["batch", 4]}, start_at="r", outputs="y")
     with pytest.raises(graphpass.InputError, match="'loss' would not give each row"):
         graphpass.optimize(parse(text), "out.onnx", shapes={"r": ["batch", 4]}, start_at="r")
+
+
+def test_another_dim_may_get_the_size_with_which_rows_are_tried():
+    resize(parse("g (float[1,3] x) => (y) { y = Reshape (x, s) }", s=[1, -1, 1]), ["batch", 5])
+    assert_same(open_session("out.onnx").run(None, {"x": normal(2, 5)}), [normal(2, 5)[..., None]])

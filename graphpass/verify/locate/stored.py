@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphpass.errors import listed
 from graphpass.formats.captures import Named
 from graphpass.graph.constants import Array
 from graphpass.graph.dataflow import varying_values
@@ -67,7 +68,7 @@ def first_departure(
     counterpart, difference = suspects[blamed[0]]
     place = subject.cutter.place(blamed[0].name or "") | {"layer": counterpart.layer}
     seen = {id(compared[value].counterpart.array) for value in agreeing}
-    unmet = [(name, array) for name, array in inner if id(array) not in seen]
+    unmet = _since_agreement(inner, counterpart.array, seen)
     rival = _rival(subject, blamed[0], counterpart, compared, unmet)
     return Divergence(**place, difference=difference, or_earlier=rival)
 
@@ -77,7 +78,7 @@ def _rival(
     value: ir.Value,
     counterpart: Counterpart,
     compared: Collection[ir.Value],
-    unmet: Named,
+    unmet: Sequence[str],
 ) -> str | None:
     """Name what lies between the blamed layer and the last values that agree, if anything does."""
     graph = subject.model.graph
@@ -87,11 +88,20 @@ def _rival(
     for node in between[:-1]:
         if node not in own and not varying.isdisjoint(node.outputs):
             return describe_node(node)
-    place = next((i for i, (_, array) in enumerate(unmet) if array is counterpart.array), None)
-    for name, _ in () if place is None else unmet[max(place - 1, 0) : place + 1]:
-        if name not in layers and name not in subject.cutter.values:
-            return f"the layer {name!r}, which the exporter has merged into another or lost"
-    return None
+    absent = [name for name in unmet if name not in layers and name not in subject.cutter.values]
+    if not absent:
+        return None
+    return f"{listed(absent)}, which the exporter has merged into another layer or lost"
+
+
+def _since_agreement(inner: Named, array: Array, agreeing: Collection[int]) -> list[str]:
+    """Return the names of the arrays after the last that agrees, up to this one."""
+    names: list[str] = []
+    for name, other in inner:
+        names = [] if id(other) in agreeing else [*names, name]
+        if other is array:
+            return list(dict.fromkeys(names))
+    return []
 
 
 def _compare_all(
