@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,8 +93,8 @@ def run_check(
             original = _open(job, reference, on_provider=True).subject
             if Checker(truth, original, None, settings.progress).check().failure is not None:
                 job.notes.append(DIFFERS_ON_CUDA)
-        failures = filter(None, (report.failure for report in reports))
-        failure = next(iter(sorted(failures, key=lambda run: run.divergence is None)), None)
+        runs = tuple(run for report in reports for run in report.runs)
+        failure = CheckReport(verdict=Verdict.MISMATCH, runs=runs).failure
         saved = save_failed_inputs(job, truth, failure) if failure else None
         if failure and isinstance(truth, FrameworkReference) and not failure.divergence:
             job.notes += truth.why_no_departure(failure)
@@ -111,7 +111,7 @@ def run_check(
     no_evidence = dict.fromkeys(why for report in reports for why in report.no_evidence)
     return CheckReport(
         verdict=verdict,
-        runs=tuple(run for report in reports for run in report.runs),
+        runs=runs,
         interface=reports[0].interface,
         notes=tuple(dict.fromkeys(notes)),
         no_evidence=tuple(no_evidence) if verdict == Verdict.INCONCLUSIVE else (),
@@ -186,7 +186,8 @@ def _reference_for(
 
 
 def _holds_inputs(expected: InputSource) -> bool:
-    return not isinstance(expected, Mapping) and (is_folder(expected) or is_capture(Path(expected)))
+    is_path = isinstance(expected, str | os.PathLike)
+    return is_folder(expected) or (is_path and is_capture(Path(str(expected))))
 
 
 def golden_of(job: Job, given: ModelLike, path: Path, arrays: dict[str, Array]) -> Manifest:

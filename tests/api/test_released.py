@@ -46,6 +46,14 @@ def test_configuration_and_patches():
     assert onnx.load("out.onnx").graph.node[0].doc_string == "needs a patch"
 
 
+def test_a_dump_a_capture_and_the_golden_outputs_of_a_folder():
+    folder = RELEASED / "layered-1"
+    assert graphpass.check(folder, golden=RELEASED / "golden-4.npz").passed
+    assert graphpass.check(folder / "m.onnxtxt", expected=RELEASED / "capture-1.npz").passed
+    text = next(graphpass.dump(folder / "m.onnxtxt")).text()
+    assert "# layer: scale" in text and "needs a patch" in text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_model_of_a_release_runs_with_its_library(release):
