@@ -251,9 +251,10 @@ def check(
 
     `golden` is a file from `save_golden`. `expected` holds the outputs that another framework gave
     for `inputs`, in any of their forms, or is a file from `capture`.
-    `trust_library` loads a model's kernel library even if
-    someone else built it. A library that cannot be run makes the verdict `unchecked`, unless
-    `library` is false, which checks the model alone. Without `strict`, `inconclusive` passes.
+
+    `trust_library` loads a model's kernel library even if someone else built it. A library that
+    cannot be run makes the verdict `unchecked`, unless `library` is false, which checks the model
+    alone. Without `strict`, `inconclusive` passes.
     `require_kernels` raises `InputError` for a model whose kernels would not run, or that has none.
     Folders are compared model by model.
 

@@ -66,11 +66,14 @@ def check_batch(
     with temporary_directory() as scratch, with_batch(batch.size) as original:
         given: list[Case] = []
         if settings.inputs:
+            batched = with_batch("batch")
             # The command itself reports inputs that do not fit.
-            with with_batch("batch") as dynamic, contextlib.suppress(InputError):
-                cases = read_cases(settings.inputs, dynamic.model, origin)
+            with contextlib.suppress(InputError):
+                cases = read_cases(settings.inputs, batched.model, origin)
                 given = [case for case in cases if row_count(batch, case.feed) > batch.size]
-        with with_batch("batch" if given else max(_ROWS, batch.size + 1)) as batched:
+        if not given:
+            batched = with_batch(max(_ROWS, batch.size + 1))
+        with batched:
             try:
                 node = RowCheck(original, batched, batch).first_fault(given, settings.seed)
             except RunError as error:

@@ -15,6 +15,7 @@ from graphpass.driver.neighbours import model_that_needs
 from graphpass.driver.settings import TABLE, Kind, PathLike, Settings
 from graphpass.errors import InputError
 from graphpass.formats.recording import is_recording, is_sample
+from graphpass.formats.references import is_model_file
 from graphpass.libraries.platforms import LIBRARY_SUFFIXES
 
 STDIN = Path("/dev/stdin")
@@ -66,7 +67,7 @@ class FileClaims:
         require_folder(path)
         if path.is_file() and LIBRARY_SUFFIXES & {path.suffix, path.resolve().suffix}:
             raise InputError(f"{path} is a library, and would be replaced. {_WAY_OUT}")
-        if path.is_file() and path.suffix.lower() == ".onnx":
+        if path.is_file() and is_model_file(path):
             raise InputError(f"{path} is a model, and would be replaced by {role}. {_WAY_OUT}")
         refuse_if_needed(path)
 

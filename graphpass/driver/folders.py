@@ -15,6 +15,7 @@ from graphpass.driver.settings import TABLE, Kind, Settings
 from graphpass.errors import InputError, reading
 from graphpass.formats.load import load_model
 from graphpass.formats.record import is_record
+from graphpass.formats.references import is_model_file
 from graphpass.formats.staging import is_staging_folder
 from graphpass.frontends.pins import dim_names
 from graphpass.frontends.trim import can_ignore_padding, parse_slice
@@ -47,7 +48,7 @@ def entries_under(folder: Path) -> Iterator[Path]:
 
 def is_model(path: Path) -> bool:
     """macOS leaves a file `._NAME` beside each that it copies to another file system."""
-    return path.suffix.lower() == ".onnx" and path.is_file() and not path.name.startswith("._")
+    return is_model_file(path) and path.is_file() and not path.name.startswith("._")
 
 
 def models_under(folder: Path) -> list[Path]:

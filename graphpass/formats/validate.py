@@ -51,7 +51,7 @@ def check_data(model: ir.Model) -> None:
 def _check_signature(node: ir.Node, opset: int) -> None:
     if not onnx.defs.has(node.op_type, opset):
         return
-    schema, attributes = _schema(node.op_type, opset)
+    schema, attributes = schema_of(node.op_type, opset)
     label = f"malformed model: the {node.op_type} node {node.name or ''!r}"
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
     omitted = (schema.inputs[: n + 1][-1] for n, value in enumerate(node.inputs) if value is None)
@@ -70,5 +70,5 @@ def _check_signature(node: ir.Node, opset: int) -> None:
 
 
 @functools.cache
-def _schema(op_type: str, opset: int) -> tuple[onnx.defs.OpSchema, dict[str, Any]]:
+def schema_of(op_type: str, opset: int) -> tuple[onnx.defs.OpSchema, dict[str, Any]]:
     return (schema := onnx.defs.get_schema(op_type, opset)), schema.attributes  # Both are copies.

@@ -91,8 +91,8 @@ def pin_sizes(model: ir.Model, pins: Pins) -> bool:
         _forget_sizes(model)
     for value in model.graph.outputs:
         _set_known(value, facts[value].shape or ())
-    if changes:
-        _name_dims(model, [size for size, _ in changes if isinstance(size, str)])
+    if names := [size for size, _ in changes if isinstance(size, str)]:
+        _name_dims(model, names)
     return bool(changes)
 
 

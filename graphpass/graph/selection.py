@@ -23,12 +23,8 @@ def nodes_in_layers(nodes: Iterable[ir.Node]) -> dict[str, list[ir.Node]]:
 
 def nodes_by_layer(nodes: Iterable[ir.Node], pattern: str) -> dict[str, list[ir.Node]]:
     """Return each outermost layer that matches, with the nodes in it."""
-    found: dict[str, list[ir.Node]] = defaultdict(list)
-    for node in nodes:
-        matches = (matching_layer(layer, pattern) for layer in layers_of(node))
-        for layer in dict.fromkeys(filter(None, matches)):
-            found[layer].append(node)
-    return dict(found)
+    layers = nodes_in_layers(nodes)
+    return {name: own for name, own in layers.items() if matching_layer(name, pattern) == name}
 
 
 def selector(patterns: Sequence[str]) -> Callable[[ir.Node], bool]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from graphpass.formats.validate import schema_of
 from graphpass.graph.names import describe_node
 from graphpass.graph.walk import nested_nodes
 from graphpass.shapes.analysis import Facts
@@ -22,12 +23,13 @@ def type_errors(model: ir.Model, facts: Facts) -> Iterator[str]:
             continue
         elif not onnx.defs.has(node.op_type, opset):
             yield f"opset {opset} has no {node.op_type}"
-        elif problem := _problem(node, onnx.defs.get_schema(node.op_type, opset), facts):
+        elif problem := _problem(node, opset, facts):
             yield f"{describe_node(node)} {problem}"
 
 
-def _problem(node: ir.Node, schema: onnx.defs.OpSchema, facts: Facts) -> str | None:
-    if unknown := node.attributes.keys() - schema.attributes.keys():
+def _problem(node: ir.Node, opset: int, facts: Facts) -> str | None:
+    schema, attributes = schema_of(node.op_type, opset)
+    if unknown := node.attributes.keys() - attributes.keys():
         return f"cannot have the attribute {min(unknown)!r}"
     formals, bound = schema.inputs, dict[str, str]()
     for index, value in enumerate(node.inputs):

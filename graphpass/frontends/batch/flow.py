@@ -127,6 +127,8 @@ class Flow:
             first = attribute(node, "batch_dims", 0)
             depth = dims.static_size((self.old[operand(node, 1)].shape or ())[-1:])
             picked = list(range(first, first + (depth or 0)))
+        if axis.index not in picked:
+            return False
 
         def sources(reader: ir.Node) -> Iterator[ir.Node]:
             read = () if reader.op_type in _GATHERS else operands(reader)
@@ -134,7 +136,7 @@ class Flow:
 
         behind = reachable(filter(None, [operand(node, 1).producer()]), sources)
         ranges = (each.outputs[0] for each in behind if each.op_type == "Range")
-        return axis.index in picked and not any(map(self.varying_axes, ranges))
+        return not any(map(self.varying_axes, ranges))
 
     def _mixes(self, node: ir.Node, result: ir.Value) -> bool:
         if self.axes.keys().isdisjoint(node.inputs):
